@@ -1,0 +1,67 @@
+"""How a load or store moves through memory as one loop variable steps across a vector's lanes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import accumulate
+from math import gcd
+
+from ..ir.nodes import Node, const, make, mul
+from ..ir.program import Tensor
+from .polynomial import Polynomial
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive indices along one axis of a tensor. Any other access is uniform or a gather."""
+
+    axis: int
+    contiguous: bool
+    position: Node  # of the first lane, within its part of a tuple
+    room: Node  # the size of that part along the axis
+
+    def alignment(self, tensor: Tensor, lane: Node, width: int) -> int:
+        """The elements that the address is a multiple of, when `lane` is a multiple of `width`."""
+        return gcd(width, tensor.layout.alignment, Polynomial.of(self.position).divisor({lane: width}))
+
+    def is_whole(self, lane: Node, width: int) -> bool:
+        """Whether a vector lies either inside the tensor or outside it, never across its end."""
+        return all(Polynomial.of(node).divisor({lane: width}) % width == 0 for node in (self.position, self.room))
+
+
+def local_indices(load: Node) -> tuple[Node, ...]:
+    """The indices within the part of a tuple that holds the element."""
+    tensor: Tensor = load.payload
+    indices = list(load.args[: len(tensor.shape)])
+    if tensor.parts:
+        if len(set(tensor.parts)) == 1:
+            start = mul(load.args[-1], const(tensor.parts[0]))
+        else:
+            start = make("lookup", load.args[-1], payload=(0, *accumulate(tensor.parts[:-1])))
+        indices[tensor.split_axis] = (Polynomial.of(indices[tensor.split_axis]) - Polynomial.of(start)).node()
+    return tuple(indices)
+
+
+def run_along(load: Node, lane: Node) -> Run | None:
+    tensor: Tensor = load.payload
+    moving = [axis for axis, index in enumerate(load.args) if lane in index.free]
+    if len(moving) != 1 or moving[0] >= len(tensor.shape) or tensor.refinement:
+        return None
+    axis = moving[0]
+    if Polynomial.of(load.args[axis]).slope(lane) != 1:
+        return None
+    is_split = tensor.parts and axis == tensor.split_axis
+    room = make("lookup", load.args[-1], payload=tensor.parts) if is_split else tensor.shape[axis]
+    return Run(axis, axis == tensor.layout.unit_axis, local_indices(load)[axis], room)
+
+
+def label(load: Node, lane: Node, width: int) -> str:
+    """For `explain`."""
+    if lane not in load.free:
+        return "uniform"
+    run = run_along(load, lane)
+    if run is None:
+        return "gather"
+    if not run.contiguous:
+        return "strided"
+    return f"contiguous, {run.alignment(load.payload, lane, width) * load.payload.element.size}-byte accesses"

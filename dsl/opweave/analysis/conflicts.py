@@ -1,0 +1,163 @@
+"""Which iterations of unordered loops can meet at one element."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from ..ir.nodes import ZERO, Node, Symbol, evaluate, find, is_data_free, make, rewriter, substitute, var
+from ..ir.program import Loop, Store, sizes_in
+from ..ir.text import text
+from .bounds import Facts
+from .polynomial import Polynomial
+
+_SAMPLE_SIZE = 3
+_SAMPLE_POINTS = 20_000
+
+
+def determined(indices: Sequence[Node], facts: Facts) -> set[Node]:
+    """The loop variables whose values follow from the values of `indices`."""
+    known: set[Node] = set()
+
+    def is_known(node: Node) -> bool:
+        return node in known or node.free <= known
+
+    while True:
+        before = len(known)
+        for index in (*indices, *known):
+            known.update(_digits(Polynomial.of(index), facts, is_known))
+        for remainder in [node for node in known if node.op == "mod"]:
+            if make("floordiv", *remainder.args) in known and is_known(remainder.args[1]):
+                known.add(remainder.args[0])
+        if len(known) == before:
+            return {node for node in known if node.op == "var"}
+
+
+def _digits(index: Polynomial, facts: Facts, is_known: Callable[[Node], bool]) -> Iterable[Node]:
+    """The atoms that can be read off an index as digits off a number, such as s and r off s * R + r."""
+    rest = Polynomial({m: c for m, c in index.terms.items() if not all(map(is_known, m))})
+    for atom in rest.atoms:
+        weight, lower = rest.split(atom)
+        if is_known(atom) or not all(map(is_known, weight.atoms)):
+            continue
+        for step in (weight, -weight):
+            if facts.proves_nonnegative(lower) and facts.proves_nonnegative(step - lower - 1):
+                return [atom, *_digits(lower, facts, is_known)]
+    return []
+
+
+def colliding_loops(store: Store) -> list[Loop]:
+    """The loops in which two iterations may store to one element."""
+    facts = Facts().within(*store.loops).given(store.guards)
+    apart = determined(store.indices, facts)
+    return [loop for loop in store.loops if loop.var not in apart and not facts.proves(make("le", loop.var, ZERO))]
+
+
+def accumulated(store: Store) -> Node | None:
+    """What a store adds to its element, if it is a `+=`."""
+    if store.value.op in ("add", "sub") and store.value.args[0] is store.target:
+        return store.value.args[1] if store.value.op == "add" else make("neg", store.value.args[1])
+    if store.value.op == "add" and store.value.args[1] is store.target:
+        return store.value.args[0]
+    return None
+
+
+def sum_collisions(store: Store) -> Store:
+    """Turn `out[t] += x[t, k]` into a sum over k, so that both spellings get one schedule."""
+    term = accumulated(store)
+    if term is None:
+        return store
+    used = frozenset().union(*(index.free for index in store.indices))
+    kept: list[Loop] = []
+    guards = list(store.guards)
+    for loop in reversed(store.loops):
+        if loop.var in used:
+            kept.insert(0, loop)
+            used |= loop.extent.free
+            continue
+        for guard in [guard for guard in guards if loop.var in guard.free][::-1]:
+            term = make("where", guard, term, make(term.kind, ZERO))
+            guards.remove(guard)
+        term = make("reduce", loop.var, loop.extent, term, payload="sum")
+    if len(kept) == len(store.loops):
+        return store
+    return replace(store, loops=tuple(kept), guards=tuple(guards), value=make("add", store.target, term))
+
+
+def check_store(store: Store, earlier: Sequence[Store]) -> None:
+    """Raise where the result would depend on the order of an unordered loop."""
+    colliding = colliding_loops(store)
+    if colliding and accumulated(store) is None and (witness := _find_collision(store)):
+        raise store.line.error(
+            f"two iterations store to one element of {store.tensor.name}: {witness}. Use += or sum() to combine them"
+        )
+    for read in _loads_of(store, store):
+        is_sum_so_far = read is store.target and (not colliding or accumulated(store) is not None)
+        if not is_sum_so_far and _may_cross(store, store.indices, store, read.args):
+            raise store.line.error(
+                f"{text(read)} is read while other iterations write {store.tensor.name}. Store it in a temp() first"
+            )
+    for other in earlier:
+        pairs = [(other.indices, read.args) for read in _loads_of(other, store)]
+        pairs += [(read.args, store.indices) for read in _loads_of(store, other)]
+        pairs += [(other.indices, store.indices)] * (other.tensor is store.tensor)
+        if any(_may_cross(other, theirs, store, ours) for theirs, ours in pairs):
+            raise store.line.error(
+                f"this and line {other.line.number} may touch one element from different iterations of their loop, "
+                "which has no order. Give each its own loop"
+            )
+
+
+def _loads_of(writer: Store, reader: Store) -> list[Node]:
+    return [node for node in find("load", *reader.inputs) if node.payload is writer.tensor]
+
+
+def _facts_in(store: Store) -> Facts:
+    sums = [Loop(*node.args[:2]) for node in find("reduce", *store.inputs)]
+    return Facts().within(*store.loops, *sums)
+
+
+def _may_cross(first: Store, first_at: Sequence[Node], second: Store, second_at: Sequence[Node]) -> bool:
+    """Whether the two accesses may meet from different iterations of the loops that they share."""
+    facts = _facts_in(first)
+    shared = {loop.var for loop in first.loops if loop in second.loops}
+    same = [a for a, b in zip(first_at, second_at) if a is b]
+    if shared <= determined(same, facts):
+        return False
+    theirs = _facts_in(second).ranges
+    twins = {variable: var() for variable in theirs}
+    for variable, (low, high) in theirs.items():
+        facts = facts.ranging(twins[variable], low, substitute(high, twins))
+    for a, b in zip(first_at, second_at):
+        b = substitute(b, twins)
+        gap = Polynomial.of(a) - Polynomial.of(b)
+        offset = gap.terms.get((), 0)
+        step = (gap - offset).divisor({})
+        if facts.proves(make("ne", a, b)) or (step and offset % step):
+            return False
+    return True
+
+
+def _find_collision(store: Store) -> str | None:
+    """Try small sizes. An index read from a tensor is left to the data: there the last iteration wins."""
+    store = store.map(rewriter(lambda node, _: ZERO if node.op == "segment" else None))
+    if not is_data_free(*store.indices):
+        return None
+    facts = Facts().within(*store.loops)
+    extents = [loop.extent if is_data_free(loop.extent) else facts.ceiling(loop.extent) or ZERO for loop in store.loops]
+    guards = [guard for guard in store.guards if is_data_free(guard)]
+    values: dict[Symbol, int] = dict.fromkeys(sizes_in(*extents, *guards, *store.indices), _SAMPLE_SIZE)
+
+    def points(level: int) -> Iterable[str]:
+        if level == len(extents):
+            yield ", ".join(f"{text(loop.var)}={values[loop.var.payload]}" for loop in store.loops)
+            return
+        for values[store.loops[level].var.payload] in range(min(evaluate(extents[level], values), 8)):
+            yield from points(level + 1)
+
+    seen: dict[tuple[int, ...], str] = {}
+    for point in itertools.islice(points(0), _SAMPLE_POINTS):
+        if all(evaluate(guard, values) for guard in guards):
+            first = seen.setdefault(tuple(evaluate(index, values) for index in store.indices), point)
+            if first != point:
+                return f"({first}) and ({point})"
+    return None

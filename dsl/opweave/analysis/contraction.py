@@ -1,0 +1,215 @@
+"""The normal form that matrix schedules match: output axes, a contraction and an epilogue.
+
+    store[...] = epilogue(sum over depth of left(row, depth) * right(column, depth))
+
+Both operands may also depend on batch axes, on the row's key, and on the column's segment. Rows that share a key
+share the right operand, so they are grouped by it; columns that share a segment share the left one.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+from ..ir import nodes
+from ..ir.dtypes import F32, DType
+from ..ir.groups import BAD_KEY
+from ..ir.nodes import ONE, ZERO, Node, all_of, const, find, flatten, make, mul, rewriter, substitute, walk
+from ..ir.program import Loop, Store, Tensor
+from ..ir.text import text
+from .bounds import Facts, declared_range
+from .conflicts import colliding_loops
+from .nests import boxed, ceiling_of, in_storage_order
+from .safety import store_validity, validity
+from .specialize import stored_dtype
+
+
+class NoMatch(Exception):
+    """Why a stage does not have the form that was asked for."""
+
+
+@dataclass(frozen=True)
+class RowKey:
+    var: Node  # stands for the key within a tile
+    source: Node  # the spec's expression, of the row alone
+    checked: Node  # the same, or BAD_KEY
+    slots: Node
+    stores_unkeyed: bool  # rows whose key is -1 store something too
+
+
+@dataclass(frozen=True)
+class ColumnSegments:
+    var: Node
+    source: Tensor | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    batch: tuple[Loop, ...]
+    row: Loop
+    column: Loop  # its extent may vary between tiles, as may the depth's
+    depth: Loop
+    column_ceiling: Node
+    depth_ceiling: Node | None
+    key: RowKey | None
+    segments: ColumnSegments | None
+    left: Node
+    right: Node
+    dtype: DType  # holds both operands exactly
+    needed: Node  # whether a tile's epilogue uses the sum at all
+    result: Node  # stands for the sum in `store`
+    store: Store  # its guards include the checks for bad values
+    facts: Facts
+
+    @property
+    def tile_vars(self) -> frozenset[Node]:
+        extra = [part.var for part in (self.key, self.segments) if part]
+        return frozenset([*(loop.var for loop in self.batch), *extra])
+
+
+def normal_form(store: Store) -> Contraction:
+    store = store.map(rewriter(_hoist_factors))
+    reductions = find("reduce", *store.inputs)
+    if len(reductions) != 1:
+        raise NoMatch(f"the stage has {len(reductions) or 'no'} reductions, not one")
+    total = reductions[0]
+    if total.payload != "sum" or total.kind != "float" or total not in walk(store.value):
+        raise NoMatch("the reduction is not a sum of floats in the stored value")
+    if colliding_loops(store):
+        raise NoMatch("two iterations may store to one element")
+    loops = in_storage_order(store)[::-1]
+    pairs = [(row, column) for column, row in itertools.permutations(loops, 2) if nodes.is_data_free(row.extent)]
+    # Token counts make the best rows: kernels are specialized on their columns.
+    for row, column in sorted(pairs, key=lambda pair: pair[0].extent.op == "const"):
+        segments = [None, *(node for node in find("segment", total) if node.args[0] is column.var)]
+        for key, segment in itertools.product([None, *_keys(total, row, store)], segments):
+            if form := _with_roles(store, total, row, column, key, segment):
+                return form
+    raise NoMatch("the summed term is not a product of a factor without columns and a factor without rows")
+
+
+def _hoist_factors(node: Node, args: tuple[Node, ...]) -> Node | None:
+    """sum(c * f(k)) is c * sum(f(k)), and likewise for a divisor."""
+    if node.op != "reduce" or node.payload != "sum" or node.kind != "float":
+        return None
+    variable, extent, term = args
+    divisor = None
+    if term.op == "div" and variable not in term.args[1].free:
+        term, divisor = term.args
+    inside = [factor for factor in flatten(term, "mul") if variable in factor.free]
+    outside = [factor for factor in flatten(term, "mul") if variable not in factor.free]
+    if not inside or not (outside or divisor):
+        return None
+    total = mul(*outside, make("reduce", variable, extent, mul(*inside), payload="sum"))
+    return make("where", make("lt", ZERO, extent), make("div", total, divisor) if divisor else total, const(0.0))
+
+
+def _keys(total: Node, row: Loop, store: Store) -> list[Node]:
+    """The indices of the row alone that the sum depends on, outermost first."""
+    facts = Facts().within(row).given(store.guards)
+
+    def is_key(node: Node) -> bool:
+        is_index = node.op == "load" and node.payload.refinement and node.payload.refinement.kind == "index"
+        if node.free != {row.var} or not (is_index or node.op == "segment"):
+            return False
+        return all(condition.op == "valid" for condition in validity(node, facts))
+
+    return [node for node in walk(total) if is_key(node)][::-1]
+
+
+def _operands(term: Node, row: Node, column: Node) -> tuple[Node, Node] | None:
+    if term.op == "where" and term.args[2] is const(0.0) and not term.args[0].free & {row, column}:
+        inner = _operands(term.args[1], row, column)
+        return inner and (make("where", term.args[0], inner[0], const(0.0)), make("where", term.args[0], inner[1], const(0.0)))
+    right = [factor for factor in flatten(term, "mul") if column in factor.free]
+    left = [factor for factor in flatten(term, "mul") if column not in factor.free]
+    if not right or any(row in factor.free for factor in right) or not any(row in factor.free for factor in left):
+        return None
+    return mul(*left), mul(*right)
+
+
+def _with_roles(
+    original: Store, total: Node, row: Loop, column: Loop, key: Node | None, segment: Node | None
+) -> Contraction | None:
+    stand_ins = {node: nodes.var(name) for node, name in ((key, "key"), (segment, "segment")) if node}
+    total = substitute(total, stand_ins)
+    depth = Loop(*total.args[:2])
+    operands = _operands(total.args[2], row.var, column.var)
+    if operands is None or depth.extent.free & {row.var, column.var} or row.extent.free:
+        return None
+
+    # A row has a key only if it lies in the segment that the key is read from.
+    implied = [make("le", ZERO, node) for node in find("segment", *key.args)] if key else []
+    store = replace(original, guards=tuple(guard for guard in original.guards if guard not in implied))
+    store = store.map(lambda node: substitute(node, stand_ins))
+    facts = Facts().within(*store.loops)
+    for node, variable in stand_ins.items():
+        low, high = declared_range(node) or (ZERO, ZERO)
+        may_be_none = node is key and (node.op == "segment" or node.payload.refinement.has_none)
+        facts = facts.ranging(variable, low if may_be_none else ZERO, high)
+    guards = [leaf for guard in store.guards for leaf in flatten(guard, "and")] + store_validity(store, facts)
+    if find("reduce", *guards):
+        raise NoMatch("an operand is gathered along the summed axis, so every term needs a check")
+
+    row_key = None
+    if key:
+        variable, highest = stand_ins[key], facts.ranges[stand_ins[key]][1]
+        stores_unkeyed = not facts.given(guards).proves(make("le", ZERO, variable))
+        facts = facts if stores_unkeyed else facts.ranging(variable, ZERO, highest)
+        checked = make("where", all_of(validity(key, Facts().within(row))), key, const(BAD_KEY))
+        row_key = RowKey(variable, key, checked, Facts().ceiling(make("add", highest, ONE)) or ZERO, stores_unkeyed)
+
+    extents = {loop.var: loop.extent for loop in store.loops}
+    others = [loop for loop in in_storage_order(original) if loop not in (row, column)]
+    batch, box_guards = boxed(others, original)
+    column_ceiling, column_extent = ceiling_of(column, original), extents[column.var]
+    if row.var in column_extent.free:
+        box_guards.append(make("lt", column.var, column.extent))
+        column_extent = column_ceiling
+    column = Loop(column.var, column_extent)
+    facts = facts.within(*batch, column, depth)
+    guards += [substitute(guard, stand_ins) for guard in box_guards]
+
+    result = nodes.var("sum", "float")
+    tile_vars = {*stand_ins.values(), *(loop.var for loop in batch)}
+    dtypes = {stored_dtype(operand) for operand in operands}
+    return Contraction(
+        batch=tuple(batch),
+        row=row,
+        column=column,
+        depth=depth,
+        column_ceiling=column_ceiling,
+        depth_ceiling=facts.ceiling(depth.extent),
+        key=row_key,
+        segments=segment and ColumnSegments(stand_ins[segment], segment.payload),
+        left=operands[0],
+        right=operands[1],
+        dtype=dtypes.pop() if len(dtypes) == 1 else F32,
+        needed=all_of(test for test in _tests_before(store.value, total) if test.free <= tile_vars),
+        result=result,
+        store=replace(
+            store,
+            guards=tuple(guard for guard in dict.fromkeys(guards) if not facts.proves(guard)),
+            value=substitute(store.value, {total: result}),
+        ),
+        facts=facts,
+    )
+
+
+def _tests_before(root: Node, target: Node) -> list[Node]:
+    """The conditions of `where` that hold wherever `root` uses `target`."""
+    tests: dict[Node, list[Node]] = {target: []}
+    for node in walk(root):
+        branch_tests = [[], [node.args[0]], [make("not", node.args[0])]] if node.op == "where" else [[]] * len(node.args)
+        paths = [tests[arg] + extra for arg, extra in zip(node.args, branch_tests) if arg in tests]
+        if paths and node is not target:
+            tests[node] = [test for test in paths[0] if all(test in path for path in paths)]
+    return [test for test in tests[root] if target not in walk(test)]
+
+
+def describe(form: Contraction) -> str:
+    roles = [f"rows {text(form.row.var)}", f"columns {text(form.column.var)}", f"depth {text(form.depth.var)}"]
+    roles += [f"batch {text(loop.var)}" for loop in form.batch]
+    roles += [f"rows grouped by {text(form.key.source)}"] if form.key else []
+    roles += ["columns in segments"] if form.segments else []
+    return f"{', '.join(roles)}; {form.dtype.name} operands"

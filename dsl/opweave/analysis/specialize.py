@@ -1,0 +1,122 @@
+"""Fixes a body's dtypes, layouts and all sizes but the run-time ones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from math import gcd
+
+from ..ir import nodes
+from ..ir.dtypes import F32, I64, DType, DTypeVariable
+from ..ir.nodes import Node, Symbol, const, make, rewriter
+from ..ir.program import Body, Layout, Loop, Store, Tensor
+from .bounds import Facts
+from .polynomial import Polynomial
+
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class ArgumentClass:
+    """What kernels know about one tensor argument beyond its type."""
+
+    name: str
+    layout: Layout
+    parts: tuple[int, ...] | None = None
+    split_axis: int = 0
+    is_plan: bool = False
+
+
+@dataclass(frozen=True)
+class Specialization:
+    sizes: tuple[tuple[Symbol, int], ...]
+    dtypes: tuple[tuple[DTypeVariable, DType], ...]
+    arguments: tuple[ArgumentClass, ...]
+
+
+@cache
+def capacity_symbol(argument: str) -> Symbol:
+    """The run-time size that holds the capacity of the plan given for an argument."""
+    return Symbol(f"{argument}_capacity", runtime=True)
+
+
+def stored_dtype(node: Node) -> DType:
+    """The narrowest dtype that is known to hold a value exactly."""
+    if node.op in ("load", "cast"):
+        dtype: DType = node.payload.element if node.op == "load" else node.payload
+        return dtype
+    if node.kind != "float":
+        return I64
+    if node.op in ("neg", "abs", "where", "min", "max"):
+        values = node.args[1:] if node.op == "where" else node.args
+        found = {stored_dtype(value) for value in values if not (value.op == "const" and value.payload == 0)}
+        return found.pop() if len(found) == 1 else F32
+    return F32
+
+
+def specialize(body: Body, how: Specialization) -> Body:
+    sizes, dtypes = dict(how.sizes), dict(how.dtypes)
+    arguments = {argument.name: argument for argument in how.arguments}
+    tensors: dict[Tensor, Tensor] = {}
+
+    def resolve(dtype: DType | DTypeVariable) -> DType:
+        return dtypes[dtype] if isinstance(dtype, DTypeVariable) else dtype
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        if node.op == "size" and node.payload in sizes:
+            return const(sizes[node.payload])
+        if node.op == "cast":
+            dtype = resolve(node.payload)
+            is_exact = args[0].kind == dtype.kind and dtype in (F32, I64, stored_dtype(args[0]))
+            return args[0] if is_exact else make("cast", *args, payload=dtype)
+        if isinstance(node.payload, Tensor):
+            tensor = tensors[node.payload]
+            if node.op == "load" and tensor.parts:
+                args = (*args, make("segment", args[tensor.split_axis], payload=tensor.parts))
+            return make(node.op, *args, payload=tensor)
+        return None
+
+    rewrite = rewriter(rule)
+    for tensor in body.tensors:
+        fixed = tensors[tensor] = replace(tensor, dtype=resolve(tensor.dtype), shape=tuple(map(rewrite, tensor.shape)))
+        if tensor.refinement:
+            fixed.refinement = replace(tensor.refinement, limit=rewrite(tensor.refinement.limit))
+        if argument := arguments.get(tensor.name):
+            fixed.layout, fixed.parts, fixed.split_axis = argument.layout, argument.parts, argument.split_axis
+            fixed.plan_capacity = nodes.size(capacity_symbol(tensor.name)) if argument.is_plan else None
+        else:
+            fixed.layout = _contiguous(fixed)
+    stages = [replace(stage.map(rewrite), tensor=tensors[stage.tensor]) for stage in body.stages]
+    return Body(
+        tuple(tensors.values()),
+        body.scalars,
+        tuple(_simplify_parts(stage) if isinstance(stage, Store) else stage for stage in stages),
+        tuple(tensors[output] for output in body.outputs),
+    )
+
+
+def _contiguous(tensor: Tensor) -> Layout:
+    if not tensor.shape:
+        return Layout()
+    widest = VECTOR_BYTES // tensor.element.size
+    row = Polynomial.of(tensor.shape[-1]).divisor({}) if len(tensor.shape) > 1 else 0
+    return Layout(len(tensor.shape) - 1, gcd(widest, row))
+
+
+def _simplify_parts(store: Store) -> Store:
+    """Among parts of width R, the position s * R + r lies in part s."""
+    sums = [Loop(*node.args[:2]) for node in nodes.find("reduce", *store.inputs)]
+    facts = Facts().within(*store.loops, *sums)
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        if node.op != "segment" or not isinstance(node.payload, tuple) or len(set(node.payload)) != 1:
+            return None
+        width, position = max(node.payload[0], 1), Polynomial.of(args[0])
+        for atom in position.atoms:
+            inside = position - Polynomial.of(atom) * Polynomial.of(width)
+            ends = inside, -inside + (width - 1), Polynomial.of(atom), -Polynomial.of(atom) + (len(node.payload) - 1)
+            if (inside.atoms or width > 1) and all(map(facts.proves_nonnegative, ends)):
+                return atom
+        return None
+
+    return store.map(rewriter(rule))

@@ -1,0 +1,61 @@
+"""The one struct that all kernels of a call take: addresses, then scalars, then strides and run-time sizes."""
+
+import struct
+from collections.abc import Mapping, Sequence
+
+from ..ir.nodes import Node, Symbol
+from ..ir.program import Tensor
+from ..ir.text import shape_text
+from .names import Names, c_type, comment
+
+
+class Arguments:
+    def __init__(self, tensors: Sequence[Tensor], scalars: Sequence[Node], sizes: Sequence[Symbol]) -> None:
+        self.tensors, self.scalars, self.sizes = tuple(tensors), tuple(scalars), tuple(sizes)
+        names = Names()
+        things: list[Tensor | Symbol] = [*tensors, *(scalar.payload for scalar in scalars), *sizes]
+        self._names = {thing: names.fresh(thing.name) for thing in things}
+
+    def field(self, thing: Tensor | Symbol) -> str:
+        return f"args.{self._names[thing]}"
+
+    @property
+    def _strided(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.shape and tensor.plan_capacity is None]
+
+    def declarations(self) -> list[str]:
+        def parts(tensor: Tensor) -> str:
+            return f"[{len(tensor.parts)}]" if tensor.parts else ""
+
+        lines = []
+        for tensor in self.tensors:
+            constant = "const " * (tensor.role == "in" and tensor.plan_capacity is None)
+            lines.append(f"{constant}{c_type(tensor.element)}* {self._names[tensor]}{parts(tensor)};  // {_promises(tensor)}")
+        lines += [f"{'float' if node.kind == 'float' else 'i64'} {self._names[node.payload]};" for node in self.scalars]
+        lines += [f"i64 {self._names[tensor]}stride{parts(tensor)}[{len(tensor.shape)}];" for tensor in self._strided]
+        return lines + [f"int {self._names[symbol]};" for symbol in self.sizes]
+
+    @property
+    def head(self) -> struct.Struct:
+        """What changes from call to call."""
+        addresses = sum(len(tensor.parts or (1,)) for tensor in self.tensors)
+        return struct.Struct("P" * addresses + "".join("f" if node.kind == "float" else "q" for node in self.scalars))
+
+    def tail(self, strides: Mapping[str, Sequence[Sequence[int]]], sizes: Mapping[Symbol, int]) -> bytes:
+        """The rest, with the padding that C++ puts before and after it."""
+        steps = [step for tensor in self._strided for part in strides[tensor.name] for step in part]
+        layout = f"{self.head.size}x{'q' * len(steps)}{len(self.sizes)}i0P"
+        return struct.pack(layout, *steps, *(sizes[symbol] for symbol in self.sizes))[self.head.size :]
+
+
+def _promises(tensor: Tensor) -> str:
+    if tensor.plan_capacity is not None:
+        return "the words of a plan; see Groups"
+    facts = [f"{'scratch' if tensor.role == 'temp' else tensor.role} {shape_text(tensor.shape)}"]
+    if tensor.parts:
+        facts.append(f"cut along axis {tensor.split_axis} into {tensor.parts}")
+    if tensor.layout.unit_axis is not None:
+        facts.append(f"stride 1 along axis {tensor.layout.unit_axis}")
+    if tensor.layout.alignment > 1:
+        facts.append(f"address and other strides multiples of {tensor.layout.alignment * tensor.element.size} bytes")
+    return comment(", ".join(facts))

@@ -1,0 +1,222 @@
+"""The `struct Op` of a contraction: locate a tile and a row, fetch raw bits, decode them, and finish."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+from ..analysis.access import run_along
+from ..analysis.contraction import Contraction
+from ..analysis.polynomial import Polynomial
+from ..ir import nodes
+from ..ir.nodes import ZERO, Node, make, mul
+from ..ir.program import Tensor
+from .arguments import Arguments
+from .function import Function, bare
+from .names import Names, c_type
+from .row_hooks import RowGroups, row_hooks, simple_hook, unflatten
+from .vectors import Lanes, VectorCode
+
+_COMMON = "const Args& args, const Tile& tile"
+
+
+@dataclass(frozen=True)
+class Widths:
+    """The lanes that a skeleton asks each hook for."""
+
+    left: int
+    right: int
+    store: int
+    right_along_depth: bool
+    copies: bool = False  # the skeleton copies plain operands asynchronously
+
+
+def is_copyable(operand: Node, lane: Node, form: Contraction) -> bool:
+    """Whether an operand is a tensor's own elements, in aligned runs of 16 bytes."""
+    run = run_along(operand, lane) if operand.op == "load" and operand.payload.dtype == form.dtype else None
+    width = 16 // form.dtype.size
+    return bool(run and run.contiguous and run.alignment(operand.payload, lane, width) == width)
+
+
+def contraction_hooks(
+    form: Contraction, arguments: Arguments, widths: Widths, parts: Node, groups: RowGroups | None
+) -> str:
+    return "\n".join(_Hooks(form, arguments, widths).all(parts, groups))
+
+
+class _Hooks:
+    def __init__(self, form: Contraction, arguments: Arguments, widths: Widths) -> None:
+        self.form, self.arguments, self.widths = form, arguments, widths
+        guards, tile_vars = form.store.guards, form.tile_vars
+        row_vars = tile_vars | {form.row.var}
+        self.tile_guards = [guard for guard in guards if guard.free <= tile_vars]
+        self.row_guards = [guard for guard in guards if guard.free <= row_vars and not guard.free <= tile_vars]
+        self.lane_guards = [guard for guard in guards if not guard.free <= row_vars]
+        # What a tile or a row has loaded once, later hooks read from its struct.
+        later = [form.left, form.right, form.store.value, *form.store.indices, *self.lane_guards]
+        row_loads = [node for node in _outermost_loads(later, row_vars) if form.row.var in node.free]
+        names = Names()
+        tile_values = [*sorted(tile_vars, key=lambda node: node.serial), *_outermost_loads([*later, *self.row_guards], tile_vars)]
+        self.tile_fields = {node: names.fresh(_name_of(node)) for node in tile_values}
+        self.row_fields = {node: names.fresh(_name_of(node)) for node in (form.row.var, *row_loads)}
+        self.column, self.depth = (names.fresh(loop.var.payload.name or "i") for loop in (form.column, form.depth))
+
+    def all(self, parts: Node, groups: RowGroups | None) -> Iterable[str]:
+        form, widths = self.form, self.widths
+        right_lane = form.depth.var if widths.right_along_depth else form.column.var
+        copies = [widths.copies and is_copyable(*operand, form) for operand in ((form.left, form.depth.var), (form.right, right_lane))]
+        flags = {
+            "RIGHT_ALONG_DEPTH": widths.right_along_depth,
+            "SEGMENTED": bool(form.segments),
+            "STORES_UNKEYED": bool(form.key and form.key.stores_unkeyed),
+        }
+        flags |= {"LEFT_COPIES": copies[0], "RIGHT_COPIES": copies[1]} if widths.copies else {}
+        yield f"using Operand = {c_type(form.dtype)};"
+        yield f"static constexpr int LEFT_WIDTH = {widths.left}, STORE_WIDTH = {widths.store};"
+        yield from (f"static constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items())
+        yield ""
+        yield from row_hooks(self.arguments, form.row, form.key.checked if form.key and not groups else None, groups)
+        yield simple_hook(self.arguments, "i64 batches", mul(*(loop.extent for loop in form.batch)))
+        yield simple_hook(self.arguments, "int columns", form.column_ceiling)
+        yield simple_hook(self.arguments, "int parts", parts)
+        yield from ("", *self._tile(), "", *self._row())
+        yield from ("", *self._operand("left", form.left, form.depth.var, widths.left, copies[0]))
+        yield from ("", *self._operand("right", form.right, right_lane, widths.right, copies[1]))
+        yield from ("", *self._epilogue())
+
+    def _struct(self, name: str, fixed: str, fields: dict[Node, str], function: Function) -> str:
+        return f"struct {name} {{ {fixed} {''.join(f'{function.type_of(node)} {field}; ' for node, field in fields.items())}}};"
+
+    def _tile(self) -> list[str]:
+        form, function = self.form, Function(self.arguments, self.form.facts)
+        if form.key:
+            function.know(form.key.var, "key")
+        unflatten(function, form.batch, "batch")
+        first, last = self._columns(function)
+        depth = make("where", form.needed, form.depth.extent, ZERO)
+        values = [first, last, f"int({bare(function.value(depth))})", function.holds(self.tile_guards)]
+        values += [f"{function.type_of(node)}({bare(function.value(node))})" for node in self.tile_fields]
+        function.line(f"return {{{', '.join(values)}}};")
+        return [
+            "// Columns [first, last) are those of the segment at or after `column`.",
+            self._struct("Tile", "int first, last, depth; bool live;", self.tile_fields, function),
+            function.render("Tile tile(const Args& args, int key, i64 batch, int column)"),
+        ]
+
+    def _columns(self, function: Function) -> tuple[str, str]:
+        segments, extent = self.form.segments, self.form.column.extent
+        if segments is None:
+            return "0", f"int({bare(function.value(extent))})"
+        if isinstance(segments.source, Tensor):
+            function.line(f"const Segment found = {function.segment_call('segment_from', segments.source, 'column')};")
+            function.line("if (found.index < 0) return {};")
+            function.know(segments.var, "found.index")
+            first, last = "found.first", "found.last"
+        else:
+            edges, column = (0, *accumulate(segments.source)), nodes.var()
+            function.know(column, "column")
+            function.know(segments.var, function.value(make("segment", column, payload=segments.source)))
+            first, last = (bare(function.value(make("lookup", segments.var, payload=table))) for table in (edges[:-1], edges[1:]))
+        return first, f"minimum<int>({last}, {bare(function.value(extent))})"
+
+    def _function(self, *, has_row: bool) -> Function:
+        """Skeletons call the later hooks only for live tiles."""
+        function = Function(self.arguments, self.form.facts.given(self.tile_guards))
+        for name in (self.column, self.depth):
+            function.names.fresh(name)
+        for node, field in self.tile_fields.items():
+            function.know(node, f"tile.{field}")
+        for node, field in self.row_fields.items() if has_row else ():
+            function.know(node, f"row.{field}", "row.live" if node.op == "var" else None)
+        return function
+
+    def _row(self) -> list[str]:
+        function = self._function(has_row=False)
+        function.know(self.form.row.var, "index", "live")
+        values = [function.holds(self.row_guards, "live")]
+        values += [f"{function.type_of(node)}({bare(function.value(node))})" for node in self.row_fields]
+        function.line(f"return {{{', '.join(values)}}};")
+        return [
+            self._struct("Row", "bool live;", self.row_fields, function),
+            function.render(f"Row row({_COMMON}, int index, bool live)"),
+        ]
+
+    def _lanes(self, variable: Node, width: int) -> Lanes:
+        form = self.form
+        if variable is form.depth.var:
+            return Lanes(variable, width, self.depth, "tile.depth", whole=_is_multiple(form.depth.extent, width))
+        source = form.segments.source if form.segments else ()
+        whole = isinstance(source, tuple) and _is_multiple(form.column.extent, width) and not any(w % width for w in source)
+        return Lanes(variable, width, self.column, "tile.last", "tile.first" if form.segments else "0", whole)
+
+    def _vector_code(self, lane: Node, width: int, *, has_row: bool) -> VectorCode:
+        function = self._function(has_row=has_row)
+        for variable in () if has_row else {self.form.column.var, self.form.depth.var} - {lane}:
+            scalar = self._lanes(variable, 1)
+            function.know(variable, scalar.base, scalar.any_live)
+        return VectorCode(function, self._lanes(lane, width))
+
+    def _fetch(self, name: str, parameters: str, code: VectorCode, *roots: Node) -> tuple[dict[Node, str], list[str]]:
+        names = Names()
+        fields = {load: names.fresh(load.payload.name) for load in code.runs(*roots)}
+        code.function.line(f"return {{{', '.join(map(code.fetch, fields))}}};")
+        struct = f"struct {name.title()}Raw {{ {''.join(f'{code.pack_type(load)} {field}; ' for load, field in fields.items())}}};"
+        packs = {load: f"raw.{field}" for load, field in fields.items()}
+        return packs, [struct, code.function.render(f"{name.title()}Raw fetch_{name}({parameters})")]
+
+    def _operand(self, side: str, operand: Node, lane: Node, width: int, copies: bool) -> list[str]:
+        def start() -> VectorCode:
+            return self._vector_code(lane, width, has_row=side == "left")
+
+        parameters = f"{_COMMON}, {'const Row& row' if side == 'left' else f'int {self.column}'}, int {self.depth}"
+        packs, hooks = self._fetch(side, parameters, start(), operand)
+        code, along_depth = start(), lane is self.form.depth.var
+        inside_depth = f"tile.depth - {self.depth}" if along_depth else f"{self.depth} < tile.depth ? {width} : 0"
+        is_plain = operand in packs and operand.payload.dtype == self.form.dtype
+        value = packs[operand] if is_plain else code.computed(operand, c_type(self.form.dtype), packs)
+        # Past the depth both operands must be zero, or a NaN in the padding would reach the sum.
+        is_zero_already = is_plain and (code.lanes.whole or not along_depth)
+        code.function.line(f"return {value if is_zero_already else f'keep({value}, {inside_depth})'};")
+        hooks.append(code.function.render(f"Pack<Operand, {width}> decode_{side}({parameters}, const {side.title()}Raw& raw)"))
+        if copies:
+            code = start()
+            code.function.line(f"return {code.source(operand, inside_depth if along_depth else str(width))};")
+            hooks.append(code.function.render(f"Source<Operand> {side}_source({parameters})"))
+        return hooks
+
+    def _epilogue(self) -> list[str]:
+        form, width = self.form, self.widths.store
+        parameters = f"{_COMMON}, const Row& row, int {self.column}"
+        fetcher, code = (self._vector_code(form.column.var, width, has_row=True) for _ in range(2))
+        packs, hooks = self._fetch("out", parameters, fetcher, form.store.value, *self.lane_guards)
+        code.function.line("if (!row.live) return;")
+        code.store(form.store, self.lane_guards, packs | {form.result: "sum"})
+        return [*hooks, code.function.render(f"void finish({parameters}, const Pack<float, {width}>& sum, const OutRaw& raw)")]
+
+
+def _is_multiple(extent: Node, width: int) -> bool:
+    return Polynomial.of(extent).divisor({}) % width == 0
+
+
+def _name_of(node: Node) -> str:
+    if node.op == "valid":
+        return f"{node.args[0].payload.name}_ok"
+    return getattr(node.payload, "name", node.op) or "i"
+
+
+def _outermost_loads(roots: Iterable[Node], variables: frozenset[Node]) -> list[Node]:
+    found: dict[Node, None] = {}
+    seen: set[Node] = set()
+
+    def visit(node: Node) -> None:
+        if node.op in ("load", "valid", "segment") and node.free <= variables:
+            found[node] = None
+        elif node not in seen:
+            seen.add(node)
+            for arg in node.args:
+                visit(arg)
+
+    for root in roots:
+        visit(root)
+    return list(found)

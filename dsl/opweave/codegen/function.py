@@ -1,0 +1,252 @@
+"""Writes the body of one C++ function from expressions.
+
+Every load guards itself, so any expression may be computed early. Each is computed once, in the outermost block that
+has its variables.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from ..analysis.access import local_indices
+from ..analysis.bounds import Facts
+from ..analysis.safety import in_range
+from ..ir.nodes import COMPARISONS, MATH, ONE, ZERO, Node, make, neutral
+from ..ir.program import Loop, Tensor
+from .arguments import Arguments
+from .names import Names, c_type
+
+_SIGNS = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
+    "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+_CALLS = {"min": "minimum", "max": "maximum", "abs": "absolute", "floordiv": "floor_div", "mod": "floor_mod"}
+_LONGEST_INLINE = 70
+
+
+@dataclass
+class _Block:
+    lines: list[str] = field(default_factory=list)
+    values: dict[Node, str] = field(default_factory=dict)
+    is_fence: bool = False  # nothing is hoisted out of it
+
+
+def bare(expression: str) -> str:
+    """Without its outer brackets."""
+    depths = accumulate((c == "(") - (c == ")") for c in expression[:-1])
+    return expression[1:-1] if expression.startswith("(") and all(depths) else expression
+
+
+def conjunction(conditions: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(condition for condition in conditions if condition != "true"))
+    return " && ".join(c if re.search(r"\|\||\?", c) else bare(c) for c in unique) or "true"
+
+
+class Function:
+    def __init__(self, arguments: Arguments, facts: Facts) -> None:
+        self.arguments, self.facts, self.names = arguments, facts, Names()
+        self._blocks = [_Block()]
+        self._live: dict[Node, str] = {}
+
+    def render(self, signature: str) -> str:
+        lines = self._blocks[0].lines
+        if len(lines) == 1 and len(signature) + len(lines[0]) < 100:
+            return f"OW_FN static {signature} {{ {lines[0]} }}"
+        return "\n".join([f"OW_FN static {signature} {{", *_indented(lines), "}"])
+
+    def line(self, text: str) -> None:
+        self._blocks[-1].lines.append(text)
+
+    def know(self, node: Node, text: str, live: str | None = None) -> None:
+        """Give a node's value. `live` tells whether a variable is inside its loop's range, if it may not be."""
+        self._blocks[-1].values[node] = text
+        self._live.pop(node, None)
+        if live:
+            self._live[node] = live
+
+    def define(self, variable: Node, text: str, live: str | None = None) -> str:
+        name = self.names.fresh(variable.payload.name or "i")
+        self.line(f"const int {name} = {text};")
+        self.know(variable, name, live)
+        return name
+
+    def knows(self, node: Node) -> bool:
+        return any(node in block.values for block in self._blocks)
+
+    @contextmanager
+    def block(self, header: str, *, pragma: str = "", fence: bool = False) -> Iterator[None]:
+        self._blocks.append(_Block(is_fence=fence))
+        yield
+        lines = self._blocks.pop().lines
+        self._blocks[-1].lines += [f"#pragma {pragma}"] * bool(pragma) + [f"{header} {{".strip(), *_indented(lines), "}"]
+
+    @contextmanager
+    def loop(self, loop: Loop, *, fence: bool = False) -> Iterator[None]:
+        name, extent = self.names.fresh(loop.var.payload.name or "i"), self.value(loop.extent)
+        self.facts = self.facts.within(loop)
+        with self.block(f"for ({self.type_of(loop.extent)} {name} = 0; {name} < {extent}; ++{name})", fence=fence):
+            self.know(loop.var, name)
+            yield
+
+    def type_of(self, node: Node) -> str:
+        return node.kind if node.kind != "int" or self.facts.fits_int32(node) else "i64"
+
+    def value(self, node: Node) -> str:
+        for block in reversed(self._blocks):
+            if node in block.values:
+                return block.values[node]
+        with self._in_home_of(node):
+            text = self._expression(node)
+            if len(text) > _LONGEST_INLINE or node.op in ("segment", *MATH):
+                text = self._local(self.type_of(node), node.op, text)
+            self._blocks[-1].values[node] = text
+        return text
+
+    def holds(self, conditions: Iterable[Node], *others: str) -> str:
+        return conjunction([*others, *(self.value(test) for test in conditions if not self.facts.proves(test))])
+
+    def liveness(self, *roots: Node) -> list[str]:
+        return [live for variable, live in self._live.items() if any(variable in root.free for root in roots)]
+
+    def element(self, load: Node) -> tuple[str, str]:
+        """The pointer and the offset of an element, unguarded."""
+        tensor: Tensor = load.payload
+        terms = [
+            self.value(index) if axis == tensor.layout.unit_axis else f"{self.value(index)} * {self.stride(load, axis)}"
+            for axis, index in enumerate(local_indices(load))
+            if index is not ZERO and (tensor.shape[axis] is not ONE or axis == tensor.layout.unit_axis)
+        ]
+        return self.arguments.field(tensor) + self._part(load), bare(" + ".join(terms)) or "0"
+
+    def stride(self, load: Node, axis: int) -> str:
+        return f"{self.arguments.field(load.payload)}stride{self._part(load)}[{axis}]"
+
+    def groups(self, tensor: Tensor, capacity: Node, slots: Node) -> str:
+        return f"Groups{{{self.arguments.field(tensor)}, int({bare(self.value(capacity))}), int({bare(self.value(slots))})}}"
+
+    def segment_call(self, function: str, tensor: Tensor, position: str) -> str:
+        assert tensor.refinement
+        values, is_offsets = self.arguments.field(tensor), tensor.refinement.kind == "offsets"
+        sizes = ", ".join(bare(self.value(size)) for size in (tensor.segment_count, tensor.refinement.limit))
+        return f"{function}<{str(is_offsets).lower()}>({values}, {values}stride[0], {sizes}, {position})"
+
+    def stored(self, tensor: Tensor, value: Node) -> str:
+        text, element = bare(self.value(value)), c_type(tensor.element)
+        return f"{element}({text})" if tensor.dtype.kind == "int" else f"narrow<{element}>({text})"
+
+    @contextmanager
+    def _in_home_of(self, node: Node) -> Iterator[None]:
+        homes = (at for at, block in enumerate(self._blocks) if block.is_fence or node.free & block.values.keys())
+        home = max(homes, default=0)
+        inner, self._blocks = self._blocks[home + 1 :], self._blocks[: home + 1]
+        yield
+        self._blocks += inner
+
+    def _local(self, kind: str, name: str, text: str) -> str:
+        local = self.names.fresh(name)
+        self.line(f"const {kind} {local} = {bare(text)};")
+        return local
+
+    def _part(self, load: Node) -> str:
+        return f"[{bare(self.value(load.args[-1]))}]" if load.payload.parts else ""
+
+    def _expression(self, node: Node) -> str:
+        op = node.op
+        if op == "const":
+            return _literal(node.payload)
+        if op in ("size", "scalar"):
+            return self.arguments.field(node.payload)
+        if op == "load":
+            return self._load(node)
+        if op == "valid":
+            self.value(node.args[0])
+            return self.value(node)
+        if op == "reduce":
+            return self._serial_reduction(node)
+        assert op != "var", f"{node.payload.name} is not bound"
+        args = [self.value(arg) for arg in node.args]
+        if op == "segment" and isinstance(node.payload, Tensor):
+            return self.segment_call("segment_of", node.payload, bare(args[0]))
+        if op == "segment":
+            return f"({' + '.join(f'({args[0]} >= {edge})' for edge in accumulate(node.payload[:-1]))})"
+        if op == "lookup":
+            cases = "".join(f"{args[0]} == {at} ? {value} : " for at, value in enumerate(node.payload[:-1]))
+            return f"({cases}{node.payload[-1]})"
+        if op == "cast" and node.kind == "float":
+            return f"widen(narrow<{c_type(node.payload)}>({bare(args[0])}))"
+        if op == "cast":
+            element = c_type(node.payload)
+            return f"{f'saturate<{element}>' if node.args[0].kind == 'float' else element}({bare(args[0])})"
+        if op == "where":
+            return f"({args[0]} ? {args[1]} : {args[2]})"
+        if op in MATH:
+            return f"math::{op}({bare(args[0])})"
+        if op in ("int", "float"):
+            return f"{op}({bare(args[0])})"
+        return self._arithmetic(node, args)
+
+    def _arithmetic(self, node: Node, args: Sequence[str]) -> str:
+        op = node.op
+        if op == "not":
+            return f"!{args[0]}"
+        if node.kind == "bool":
+            sign = _SIGNS[op] if op in COMPARISONS else {"and": "&&", "or": "||", "xor": "!="}[op]
+            return f"({args[0]} {sign} {args[1]})"
+        kind, operand_kinds = self.type_of(node), {self.type_of(arg) for arg in node.args}
+        if op in ("floordiv", "mod") and self.facts.proves(make("and", make("le", ZERO, node.args[0]), make("lt", ZERO, node.args[1]))):
+            return f"({args[0]} {'/' if op == 'floordiv' else '%'} {args[1]})"
+        if op in _CALLS:
+            return f"{_CALLS[op]}<{'i64' if 'i64' in operand_kinds else kind}>({', '.join(map(bare, args))})"
+        if op in ("shl", "shr"):
+            return f"(i64({bare(args[0])}) {'<<' if op == 'shl' else '>>'} ({args[1]} & 63))"
+        first = f"i64({bare(args[0])})" if kind == "i64" else args[0]
+        return f"(-{first})" if op == "neg" else f"({first} {_SIGNS[op]} {args[1]})"
+
+    def _load(self, node: Node) -> str:
+        tensor: Tensor = node.payload
+        refinement = tensor.refinement
+        guard = self.holds(in_range(tensor, node.args), *self.liveness(node))
+        if refinement and tensor.plan_capacity is not None:
+            text = f"{self.groups(tensor, tensor.plan_capacity, refinement.limit)}.key({bare(self.value(node.args[0]))})"
+        else:
+            text = "{}[{}]".format(*self.element(node))
+        absent = -1 if refinement and refinement.kind == "index" else 0
+        text = f"widen({text})" if node.kind == "float" else text
+        text = text if guard == "true" else f"{guard} ? {text} : {_literal(0.0) if node.kind == 'float' else absent}"
+        if refinement is None:
+            return self._local(self.type_of(node), tensor.name, text)
+        raw = self._local(c_type(tensor.element), f"{tensor.name}_raw", text)
+        below = "<" if refinement.kind == "index" else "<="
+        test = f"{-refinement.has_none} <= {raw} && {raw} {below} {self.value(refinement.limit)}"
+        valid = self._blocks[-1].values[make("valid", node)] = self._local("bool", f"{tensor.name}_ok", test)
+        return self._local(self.type_of(node), tensor.name, f"{valid} ? {raw} : {absent}")
+
+    def _serial_reduction(self, node: Node) -> str:
+        kind, total = "float" if node.kind == "float" else "i64", self.names.fresh(node.payload)
+        self.line(f"{kind} {total} = {self.value(neutral(node.payload, node.kind))};")
+        with self.loop(Loop(*node.args[:2])):
+            self.line(f"{total} = {node.payload.title()}::combine<{kind}>({total}, {bare(self.value(node.args[2]))});")
+        return total
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _literal(value: bool | int | float) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int):
+        text = f"{value + 1}ll - 1" if value == -(2**63) else f"{value}{'ll' * (abs(value) >= 2**31)}"
+    elif math.isfinite(value) and (value == 0 or 1e-37 < abs(value) < 3e38):
+        text = f"{value!r}f"
+    else:
+        single = math.copysign(math.inf, value) if abs(value) > 3.4028235e38 else value
+        return f"float_of_bits({struct.unpack('I', struct.pack('f', single))[0]:#x}u)"
+    return f"({text})" if text.startswith("-") else text

@@ -1,0 +1,100 @@
+"""The `struct Op` of the `loops` schedule: the spec's loops, shared out among a team of threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ..analysis.bounds import Facts
+from ..analysis.polynomial import Polynomial
+from ..ir import nodes
+from ..ir.nodes import Node, ceil_div, mul, neutral
+from ..ir.program import Loop, Store
+from .arguments import Arguments
+from .function import Function, bare
+from .row_hooks import simple_hook, unflatten
+from .vectors import Lanes, VectorCode, write_element
+
+
+@dataclass(frozen=True)
+class Nest:
+    """One store, as the team at one outer point runs it."""
+
+    store: Store  # its guards include the checks for bad values, and cut the box back to the spec's loops
+    shared: tuple[Node, ...]  # reductions that the team computes together, inner ones first
+    parallel: tuple[Loop, ...]
+    serial: tuple[Loop, ...]  # loops whose iterations may collide, run in order by one thread
+    width: int  # lanes along the last parallel loop
+
+    @property
+    def points(self) -> Node:
+        extents = [loop.extent for loop in self.parallel]
+        return mul(*extents[:-1], *(ceil_div(extent, self.width) for extent in extents[-1:]))
+
+
+def loop_hooks(arguments: Arguments, outer: Sequence[Loop] | None, nests: Sequence[Nest], team: int, width: int) -> str:
+    """Without `outer`, each thread takes one point of the only nest. `width` is that of the reductions."""
+    function = Function(arguments, Facts().within(*outer or ()))
+    if outer is None:
+        points = nests[0].points
+        _write_point(function, nests[0], "point")
+    else:
+        points = mul(*(loop.extent for loop in outer))
+        unflatten(function, outer, "point")
+        for nest in nests:
+            if nest is not nests[0]:
+                function.line("team.sync();")
+            with function.block("", fence=True):
+                for reduction in nest.shared:
+                    _write_reduction(function, reduction, team, width)
+                header = f"for (i64 at = team.member; at < {function.value(nest.points)}; at += {team})"
+                with function.block(header):
+                    _write_point(function, nest, "at")
+    run = function.render("void run(const Args& args, i64 point, const Team& team)")
+    return "\n".join([simple_hook(arguments, "i64 points", points), "template <class Team>", run])
+
+
+def _vector_code(function: Function, loop: Loop, width: int, base: str) -> VectorCode:
+    whole = Polynomial.of(loop.extent).divisor({}) % width == 0
+    return VectorCode(function, Lanes(loop.var, width, base, function.value(loop.extent), whole=whole))
+
+
+def _write_reduction(function: Function, reduction: Node, team: int, width: int) -> None:
+    loop, term, how = Loop(*reduction.args[:2]), reduction.args[2], reduction.payload.title()
+    kind = "float" if reduction.kind == "float" else "i64"
+    function.facts = function.facts.within(loop)
+    lanes, base = function.names.fresh("lanes"), function.names.fresh(loop.var.payload.name or "i")
+    function.line(f"Pack<{kind}, {width}> {lanes}{{}};")
+    if reduction.payload != "sum":
+        function.line(f"for (int i = 0; i < {width}; ++i) {lanes}.set(i, {function.value(neutral(reduction.payload, reduction.kind))});")
+    header = f"for ({function.type_of(loop.extent)} {base} = team.member * {width}; {base} < {function.value(loop.extent)}; {base} += {team * width})"
+    with function.block(header, pragma="unroll 4"):
+        code = _vector_code(function, loop, width, base)
+        with code.each(code.fetch_all(term)) as live:
+            update = f"{lanes}.set(i, {how}::combine<{kind}>({lanes}[i], {bare(function.value(term))}));"
+            function.line(update if code.lanes.whole else f"if ({live}) {update}")
+    total = function.names.fresh(reduction.payload)
+    function.line(f"const {kind} {total} = team.template reduce<{how}>({lanes});")
+    function.know(reduction, total)
+
+
+def _write_point(function: Function, nest: Nest, flat: str) -> None:
+    store = nest.store
+    function.facts = function.facts.within(*nest.parallel)
+    if nest.width == 1:
+        unflatten(function, nest.parallel, flat)
+        with ExitStack() as stack:
+            for loop in nest.serial:
+                stack.enter_context(function.loop(loop))
+            stack.enter_context(function.block(f"if ({function.holds(store.guards)})", fence=True))
+            write_element(function, store, ())
+        return
+    *others, last = nest.parallel
+    vector = Loop(nodes.var(f"{last.var.payload.name}_vector"), ceil_div(last.extent, nest.width))
+    unflatten(function, [*others, vector], flat)
+    base = function.names.fresh(last.var.payload.name or "i")
+    function.line(f"const int {base} = {function.value(vector.var)} * {nest.width};")
+    with function.block(f"if ({function.holds(store.guards)})", fence=True):
+        code = _vector_code(function, last, nest.width, base)
+        code.store(store, (), code.fetch_all(store.value))

@@ -1,0 +1,48 @@
+"""Hooks that count points and rows and give rows' keys, which every schedule shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..analysis.bounds import Facts
+from ..ir.nodes import Node, mul
+from ..ir.program import Loop, Tensor
+from .arguments import Arguments
+from .function import Function, bare
+
+
+@dataclass(frozen=True)
+class RowGroups:
+    """A buffer in the layout of `ir/groups.py`."""
+
+    tensor: Tensor
+    capacity: Node
+    slots: Node
+
+
+def simple_hook(arguments: Arguments, declaration: str, value: Node) -> str:
+    function = Function(arguments, Facts())
+    function.line(f"return {bare(function.value(value))};")
+    return function.render(f"{declaration}(const Args& args)")
+
+
+def row_hooks(arguments: Arguments, rows: Loop, key: Node | None, groups: RowGroups | None) -> list[str]:
+    hooks = [simple_hook(arguments, "int rows", rows.extent)]
+    if key:
+        function = Function(arguments, Facts().within(rows))
+        function.know(rows.var, name := function.names.fresh(rows.var.payload.name or "row"))
+        function.line(f"return {bare(function.value(key))};")
+        hooks.append(function.render(f"int key(const Args& args, int {name})"))
+    if groups:
+        function = Function(arguments, Facts())
+        function.line(f"return {function.groups(groups.tensor, groups.capacity, groups.slots)};")
+        hooks.append(function.render("Groups groups(const Args& args)"))
+    return hooks
+
+
+def unflatten(function: Function, loops: Sequence[Loop], flat: str) -> None:
+    """Define the loops' variables from one index that counts through them all, the last fastest."""
+    for at, loop in enumerate(loops):
+        inner = mul(*(later.extent for later in loops[at + 1 :]))
+        # An empty box has no points, but a compiler refuses a constant division by zero.
+        step, extent = ("1" if text == "0" else text for text in map(function.value, (inner, loop.extent)))
+        function.define(loop.var, flat + (f" / {step}" if step != "1" else "") + (f" % {extent}" if at else ""))

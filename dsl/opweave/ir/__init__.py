@@ -1,0 +1,1 @@
+"""The intermediate representation: expressions, and the loop nests that store them. Private."""

@@ -1,0 +1,158 @@
+"""Tensors, and the stages that make up an op's body."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..errors import SpecError
+from .dtypes import DType, DTypeVariable
+from .nodes import ONE, Node, Symbol, make, walk
+
+
+@dataclass(frozen=True)
+class Line:
+    """A place in the user's source."""
+
+    file: str
+    number: int
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def __str__(self) -> str:
+        return f'  File "{self.file}", line {self.number}\n    {self.text}'
+
+    def error(self, message: str) -> SpecError:
+        return SpecError(f"{message}\n{self}")
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """What the values of an integer tensor promise."""
+
+    kind: Literal["index", "extent", "lengths", "offsets"]
+    limit: Node
+    has_none: bool = False  # -1 is allowed
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a kernel may assume of a tensor's strides; their values come at run time."""
+
+    unit_axis: int | None = None  # the axis whose stride is 1
+    alignment: int = 1  # in elements, of the base and of every other stride
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str
+    dtype: DType | DTypeVariable
+    shape: tuple[Node, ...]
+    role: Literal["in", "inout", "out", "temp"]
+    refinement: Refinement | None = None
+    # The rest is known once the op is specialized.
+    layout: Layout = Layout()  # noqa: RUF009 (frozen)
+    parts: tuple[int, ...] | None = None  # a tuple of tensors, with these widths along `split_axis`
+    split_axis: int = 0
+    plan_capacity: Node | None = None  # an index that came as a plan
+
+    @property
+    def element(self) -> DType:
+        assert isinstance(self.dtype, DType), "the op is not specialized"
+        return self.dtype
+
+    @property
+    def segment_count(self) -> Node:
+        assert self.refinement
+        return make("sub", self.shape[0], ONE) if self.refinement.kind == "offsets" else self.shape[0]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`var` takes every value in [0, extent), in no order."""
+
+    var: Node
+    extent: Node
+
+
+@dataclass(frozen=True)
+class Store:
+    """One stage: `tensor[indices] = value` at every point of `loops` where the guards hold."""
+
+    loops: tuple[Loop, ...]
+    guards: tuple[Node, ...]
+    tensor: Tensor
+    indices: tuple[Node, ...]
+    value: Node
+    line: Line
+
+    @property
+    def target(self) -> Node:
+        return make("load", *self.indices, payload=self.tensor)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (*(loop.extent for loop in self.loops), *self.guards, *self.indices, self.value)
+
+    def map(self, rewrite: Callable[[Node], Node]) -> Store:
+        return replace(
+            self,
+            loops=tuple(Loop(loop.var, rewrite(loop.extent)) for loop in self.loops),
+            guards=tuple(map(rewrite, self.guards)),
+            indices=tuple(map(rewrite, self.indices)),
+            value=rewrite(self.value),
+        )
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A stage that sorts the rows of `loop` by `key` into `tensor`, in the layout of `ir/groups.py`."""
+
+    loop: Loop
+    key: Node
+    slots: Node
+    capacity: Node
+    tensor: Tensor
+    line: Line
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.loop.extent, self.key, self.slots, self.capacity
+
+    def map(self, rewrite: Callable[[Node], Node]) -> Grouping:
+        extent, key, slots, capacity = map(rewrite, self.inputs)
+        return replace(self, loop=Loop(self.loop.var, extent), key=key, slots=slots, capacity=capacity)
+
+
+Stage = Store | Grouping
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on sizes that a call must meet."""
+
+    condition: Node
+    line: Line
+
+
+@dataclass(frozen=True)
+class Body:
+    """Stages run in order, each to its end."""
+
+    tensors: tuple[Tensor, ...]
+    scalars: tuple[Node, ...]
+    stages: tuple[Stage, ...]
+    outputs: tuple[Tensor, ...]
+    requirements: tuple[Requirement, ...] = ()
+
+
+def tensors_read(*roots: Node) -> Iterator[Tensor]:
+    return (node.payload for node in walk(*roots) if isinstance(node.payload, Tensor))
+
+
+def sizes_in(*roots: Node) -> list[Symbol]:
+    return [node.payload for node in walk(*roots) if node.op == "size"]

@@ -1,0 +1,1 @@
+"""The spec language. Its public names are exported by `opweave`."""

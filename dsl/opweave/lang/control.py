@@ -1,0 +1,129 @@
+"""Loops, conditions and reductions."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from ..ir import nodes
+from ..ir.nodes import make, neutral
+from ..ir.program import Grouping, Loop, Requirement
+from .tensors import TensorValue
+from .trace import Trace, current, here, mistake
+from .values import Number, Value, apply, common_kind, condition, convert, derive, integer, lift
+
+
+def span(start: Value | int, stop: Value | int | None = None) -> Iterator[Value]:
+    """An unordered loop over [0, start) or [start, stop)."""
+    first = integer(0 if stop is None else start, "a loop's bound")
+    count = integer(start if stop is None else stop, "a loop's bound") - first
+    trace, variable, line = current(), nodes.var(), here()
+    trace.check_scope(count._node)
+    trace.opened_at[variable] = line
+    trace.loops.append(Loop(variable, count._node))
+    trace.held.append(count)
+    try:
+        yield first + Value(variable)
+    except GeneratorExit:
+        trace.left_early = trace.left_early or line
+        raise
+    if trace.loops[-1].var is not variable:
+        raise line.error("loops must nest; two cannot advance together, as zip() makes them")
+    trace.loops.pop()
+    trace.held.pop()
+
+
+def grid(*sizes: Value | int) -> Iterator[tuple[Value, ...]]:
+    """Nested spans: `for t, n in grid(T, N)`."""
+    if not sizes:
+        yield ()
+        return
+    for first in span(sizes[0]):
+        for rest in grid(*sizes[1:]):
+            yield (first, *rest)
+
+
+def ragged(segments: TensorValue | tuple[int, ...]) -> Iterator[tuple[Value, Value]]:
+    """Loop over (segment, position) for segments that lie end to end. Positions count across all segments."""
+    if isinstance(segments, tuple) and segments and all(isinstance(width, int) and width >= 0 for width in segments):
+        for position in span(builtins.sum(segments)):
+            yield Value(make("segment", position._node, payload=segments)), position
+        return
+    tensor = segments._tensor if isinstance(segments, TensorValue) and segments._fill is None else None
+    if not (tensor and tensor.refinement and tensor.refinement.kind in ("lengths", "offsets")):
+        raise mistake(f"ragged() takes a lengths() or offsets() tensor or a tuple of widths, not {segments!r}")
+    for position in span(Value(tensor.refinement.limit)):
+        segment = Value(make("segment", position._node, payload=tensor))
+        with when(segment >= 0):
+            yield segment, position
+
+
+@contextmanager
+def when(test: Value | bool) -> Iterator[None]:
+    """Run the block only where `test` holds."""
+    trace, value = current(), condition(test)
+    trace.check_scope(value._node)
+    trace.guards.append(value._node)
+    trace.held.append(value)
+    yield
+    trace.guards.pop()
+    trace.held.pop()
+
+
+def where(test: Value | bool, chosen: Number, otherwise: Number) -> Value:
+    """`chosen` where `test` holds, else `otherwise`. The loads of the side not taken do not happen."""
+    values = condition(test), lift(chosen), lift(otherwise)
+    kind = common_kind(*values[1:])
+    return derive(make("where", values[0]._node, *(convert(value._node, kind) for value in values[1:])), *values)
+
+
+def require(test: Value | bool) -> None:
+    """Refuse calls whose sizes do not meet `test`."""
+    node = condition(test)._node
+    if node.free or not nodes.is_data_free(node):
+        raise mistake("require() takes a condition on sizes; give data a type such as index() or extent()")
+    current().requirements.append(Requirement(node, here()))
+
+
+def _close(trace: Trace, how: str, term: Value, loops: int, guards: int, held: int) -> Value:
+    """Reduce `term` over the loops that its generator has opened."""
+    node = convert(term._node, "int")
+    trace.check_scope(node)
+    for guard in reversed(trace.guards[guards:]):
+        node = make("where", guard, node, neutral(how, node.kind))
+    for loop in reversed(trace.loops[loops:]):
+        node = make("reduce", loop.var, loop.extent, node, payload=how)
+    return derive(node, term, *trace.held[held:])
+
+
+def _reduce(how: str, terms: Iterable[Number]) -> Value:
+    trace = current()
+    depths = len(trace.loops), len(trace.guards), len(trace.held)
+    parts = [_close(trace, how, lift(term), *depths) for term in terms] or [Value(neutral(how, "int"))]
+    while len(parts) > 1:  # pairwise, so that an unrolled sum stays shallow
+        pairs = [apply("add" if how == "sum" else how, a, b) for a, b in zip(parts[::2], parts[1::2])]
+        parts = pairs + parts[2 * len(pairs) :]
+    return parts[0]
+
+
+def sum(terms: Iterable[Number]) -> Value:
+    """`sum(x[t, k] for k in span(K))`, accumulated in f32 or in 64-bit integers."""
+    return _reduce("sum", terms)
+
+
+def amax(terms: Iterable[Number]) -> Value:
+    """The largest term; -inf for none, and NaN if any is NaN."""
+    return _reduce("max", terms)
+
+
+def amin(terms: Iterable[Number]) -> Value:
+    """The smallest term; inf for none, and NaN if any is NaN."""
+    return _reduce("min", terms)
+
+
+def group_rows(keys: TensorValue, buffer: TensorValue, slots: Value, capacity: Value) -> None:
+    """Sort rows by `keys` into a plan's buffer. Only `route` uses this; it is not part of the language."""
+    for row in span(keys.shape[0]):
+        loop = current().loops[-1]
+        current().stages.append(Grouping(loop, keys[row]._node, slots._node, capacity._node, buffer._tensor, here()))

@@ -1,0 +1,133 @@
+"""Tensors as a spec sees them: indexing loads, and assignment stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NoReturn
+
+from ..analysis.conflicts import check_store, sum_collisions
+from ..ir import nodes
+from ..ir.nodes import ZERO, Node, make
+from ..ir.parameters import TensorType
+from ..ir.program import Loop, Store, Tensor
+from ..ir.text import shape_text, text
+from .trace import Trace, current, here, mistake, user_frame
+from .values import Value, convert, derive, integer, lift
+
+
+class TensorValue:
+    def __init__(self, tensor: Tensor, fill: Node | None = None) -> None:
+        self._tensor, self._fill = tensor, fill
+
+    @property
+    def shape(self) -> tuple[Value, ...]:
+        return tuple(map(Value, self._tensor.shape))
+
+    def __repr__(self) -> str:
+        return f"the tensor {self._tensor.name}{shape_text(self._tensor.shape)}"
+
+    def __iter__(self) -> Iterator[NoReturn]:
+        raise mistake(f"cannot iterate over {self!r}; loop with span() and index it")
+
+    def __bool__(self) -> NoReturn:
+        raise mistake(f"Python's if cannot see the data of {self!r}. Use `is None`, when() or where()")
+
+    def __getitem__(self, where: object) -> Value:
+        trace, tensor = current(), self._tensor
+        indices = self._indices(trace, where)
+        if self._fill is not None:
+            return Value(convert(self._fill, tensor.dtype.kind))
+        if tensor.role in ("temp", "out") and tensor not in trace.writes:
+            raise mistake(f"{tensor.name} is read before anything is stored in it. Start from zeros() to accumulate")
+        loaded = derive(make("load", *(index._node for index in indices), payload=tensor), *indices)
+        if tensor.role != "in":
+            loaded._reads |= {(tensor, len(trace.writes.get(tensor, ())), here())}
+        return loaded
+
+    def __setitem__(self, where: object, stored: object) -> None:
+        trace, tensor = current(), self._tensor
+        indices, value = self._indices(trace, where), lift(stored)
+        if tensor.role == "in":
+            raise mistake(f"{tensor.name} is In, so it cannot be written. Declare it InOut")
+        if tensor.dtype.kind == "int" and value._node.kind == "float":
+            raise mistake(f"{tensor.name} holds integers; say how to get one from a float with cast()")
+        trace.check_scope(value._node)
+        check_fresh(trace, value, *indices, *trace.held)
+        at = tuple(index._node for index in indices)
+        store = Store(tuple(trace.loops), tuple(trace.guards), tensor, at, convert(value._node, tensor.dtype.kind), here())
+        check_store(store, [stage for stage in trace.stages if isinstance(stage, Store)])
+        _record(trace, sum_collisions(store))
+
+    def _indices(self, trace: Trace, where: object) -> list[Value]:
+        _name_after_locals(trace, self._tensor)
+        given = where if isinstance(where, tuple) else (where,)
+        if len(given) != len(self._tensor.shape):
+            raise mistake(f"{self!r} takes {len(self._tensor.shape)} indices, not {len(given)}")
+        if any(isinstance(index, slice) for index in given):
+            raise mistake("a spec indexes single elements; write x[t, start + k] in a loop instead of a slice")
+        indices = [integer(index, "an index") for index in given]
+        trace.check_scope(*(index._node for index in indices))
+        facts = trace.facts
+        for axis, (index, size) in enumerate(zip(indices, self._tensor.shape)):
+            if facts.proves(make("lt", index._node, ZERO)) or facts.proves(make("le", size, index._node)):
+                raise mistake(
+                    f"the index {index!r} is always outside axis {axis} of {self._tensor.name}, of size {text(size)}"
+                )
+        return indices
+
+
+def check_fresh(trace: Trace, *values: Value) -> None:
+    """A value is an expression, not a copy, so what it read must not have changed since."""
+    for tensor, version, line in (read for value in values for read in value._reads):
+        if len(writes := trace.writes.get(tensor, [])) > version:
+            raise mistake(
+                f"this uses {tensor.name} as read at line {line.number}, but line {writes[version].number} has "
+                "overwritten it since. Keep the old value in a temp()"
+            )
+
+
+def _record(trace: Trace, store: Store) -> None:
+    trace.stages.append(store)
+    trace.writes.setdefault(store.tensor, []).append(store.line)
+
+
+def _name_after_locals(trace: Trace, tensor: Tensor) -> None:
+    """Give loop variables and new tensors the names that the user's code has for them."""
+    if tensor.name and all(loop.var.payload.name for loop in trace.loops):
+        return
+    for name, value in user_frame().f_locals.items():
+        if isinstance(value, TensorValue):
+            value._tensor.name = value._tensor.name or name
+        elif isinstance(value, Value) and value._node.op == "var":
+            value._node.payload.name = value._node.payload.name or name
+    tensor.name = tensor.name or tensor.role
+
+
+def _allocate(kind: TensorType) -> TensorValue:
+    trace = current()
+    if not isinstance(kind, TensorType) or kind != TensorType(kind.dtype, kind.shape):
+        raise mistake("a new tensor takes a plain type such as f32[T, N]")
+    if trace.loops or trace.guards:
+        raise mistake("make a tensor outside all loops and conditions, with an axis for each loop")
+    trace.tensors.append(tensor := Tensor("", kind.dtype, kind.shape, "temp"))
+    trace.made_at[tensor] = here()
+    return TensorValue(tensor)
+
+
+def temp(kind: TensorType) -> TensorValue:
+    """An intermediate tensor. A store to it rounds to its dtype."""
+    return _allocate(kind)
+
+
+def empty(kind: TensorType) -> TensorValue:
+    """A tensor to return. Elements that the spec never stores hold anything."""
+    return _allocate(kind)
+
+
+def zeros(kind: TensorType) -> TensorValue:
+    """A tensor of zeros, to return or to keep as an intermediate."""
+    made = _allocate(kind)
+    loops = tuple(Loop(nodes.var(f"i{axis}"), size) for axis, size in enumerate(kind.shape))
+    at = tuple(loop.var for loop in loops)
+    _record(current(), Store(loops, (), made._tensor, at, convert(ZERO, kind.dtype.kind), here()))
+    return made

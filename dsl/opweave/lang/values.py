@@ -1,0 +1,147 @@
+"""The symbolic numbers that a spec computes with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ..ir import nodes
+from ..ir.nodes import Node, make
+from ..ir.program import Line, Tensor
+from ..ir.text import text
+from .trace import active, here, mistake
+
+Read = tuple[Tensor, int, Line]  # a tensor, the stores to it so far, and where it was read
+_INTEGER_ONLY = {"floordiv": "//", "mod": "%", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+
+
+def _binary(op: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
+    return lambda self, other: apply(op, other, self) if swapped else apply(op, self, other)
+
+
+class Value:
+    """A number that is known only when the op runs."""
+
+    def __init__(self, node: Node, reads: frozenset[Read] = frozenset()) -> None:
+        self._node, self._reads = node, reads
+        if trace := active.get():
+            trace.count(node)
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
+    __floordiv__, __rfloordiv__ = _binary("floordiv"), _binary("floordiv", True)
+    __mod__, __rmod__ = _binary("mod"), _binary("mod", True)
+    __and__, __rand__ = _binary("and"), _binary("and", True)
+    __or__, __ror__ = _binary("or"), _binary("or", True)
+    __xor__, __rxor__ = _binary("xor"), _binary("xor", True)
+    __lshift__, __rlshift__ = _binary("shl"), _binary("shl", True)
+    __rshift__, __rrshift__ = _binary("shr"), _binary("shr", True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", True)
+    __le__, __ge__ = _binary("le"), _binary("le", True)
+
+    def __eq__(self, other: object) -> Value:  # type: ignore[override]
+        return apply("eq", self, other)
+
+    def __ne__(self, other: object) -> Value:  # type: ignore[override]
+        return apply("ne", self, other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __invert__(self) -> Value:
+        return derive(make("not", self._node), self) if self._node.kind == "bool" else apply("xor", self, -1)
+
+    def __pow__(self, power: int) -> Value:
+        if not isinstance(power, int) or power < 1:
+            raise mistake("** takes a positive Python int; use sqrt(), exp() and log() for other powers")
+        if power == 1:
+            return self
+        square = (self * self) ** (power // 2)
+        return square * self if power % 2 else square
+
+    def __bool__(self) -> NoReturn:
+        raise mistake(
+            f"Python's if, and, or, not, min and max cannot see {text(self._node)}, which is known only when the op "
+            "runs. Use when(), where(), &, |, ~, minimum() or maximum(), or make the argument Static"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise mistake(f"{text(self._node)} is not a Python int. Loop over it with span(), not range()")
+
+    def __float__(self) -> NoReturn:
+        raise mistake(f"{text(self._node)} is not a Python float. Use opweave's maths functions, not math's")
+
+    def __repr__(self) -> str:
+        return text(self._node)
+
+
+class Size(Value):
+    """A symbolic size. Kernels are specialized on its value unless `runtime` is set."""
+
+    def __init__(self, *, runtime: bool = False) -> None:
+        super().__init__(nodes.size(nodes.Symbol(runtime=runtime)))
+
+
+Number = Value | bool | int | float
+
+
+def lift(value: object) -> Value:
+    if isinstance(value, bool | int | float):
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise mistake(f"{value} does not fit 64 bits")
+        return Value(nodes.const(value))
+    if not isinstance(value, Value):
+        hint = "; index a tensor to get one" if hasattr(value, "shape") else ""
+        raise mistake(f"expected a number, got {value!r}{hint}")
+    if (trace := active.get()) and nodes.is_data_free(value._node) and value._node not in trace.sizes_used:
+        trace.sizes_used[value._node] = here()
+    return value
+
+
+def derive(node: Node, *sources: Value) -> Value:
+    return Value(node, frozenset().union(*(source._reads for source in sources)))
+
+
+def convert(node: Node, kind: str) -> Node:
+    """Widen bool to int to float."""
+    if node.kind == "bool" and kind != "bool":
+        node = make("int", node)
+    return make("float", node) if node.kind == "int" and kind == "float" else node
+
+
+def common_kind(*values: Value) -> str:
+    return max((value._node.kind for value in values), key=["bool", "int", "float"].index)
+
+
+def apply(op: str, *operands: object) -> Value:
+    values = [lift(operand) for operand in operands]
+    kind = common_kind(*values)
+    if op in _INTEGER_ONLY and kind == "float":
+        raise mistake(f"{_INTEGER_ONLY[op]} takes integers, not floats. Put comparisons in brackets: (a < b) & (c < d)")
+    if op == "div" or op in nodes.MATH:
+        kind = "float"
+    elif kind == "bool" and op not in ("and", "or", "xor"):
+        kind = "int"
+    return derive(make(op, *(convert(value._node, kind) for value in values)), *values)
+
+
+def condition(value: object) -> Value:
+    lifted = lift(value)
+    if lifted._node.kind != "bool":
+        raise mistake(f"{lifted!r} is a number, not a condition. Compare it, as in {lifted!r} != 0")
+    return lifted
+
+
+def integer(value: object, what: str) -> Value:
+    lifted = lift(value)
+    if lifted._node.kind == "float":
+        raise mistake(f"{what} must be an integer, and {lifted!r} is a float")
+    return derive(convert(lifted._node, "int"), lifted)

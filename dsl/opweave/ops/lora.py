@@ -1,0 +1,175 @@
+"""Multi-LoRA as specs. `opweave.lora` adapts the callers' signatures to these."""
+
+from .. import (
+    DType, Float, In, InOut, Out, Size, Static, Value, broadcast, cast, extent, f32, fill, grid, grouped, index,
+    lengths, minimum, offsets, op, ragged, require, span, split, sum, temp, unit_axis, when, where, widths, zeros,
+)
+
+T, L, G = Size(runtime=True), Size(runtime=True), Size(runtime=True)  # tokens, slots, segments
+K, N, R, S = Size(), Size(), Size(), Size()  # input width, output width, the pool's rank, slices
+C, M = Size(), Size()  # the widths of the caller's buffers, which may differ from the weights'
+OFFSET = Size()
+F, X, W, Y = DType(), DType(), DType(), DType()
+SLICES = widths(N)[S]
+SLOT = index(L, none=-1)
+
+
+@op
+def add_lora(
+    y: InOut = F[T, N],
+    x: In = F[T, K],
+    a: In = unit_axis(split(F[L, S * R, K], axis=1, parts=S), axis=1),
+    b: In = unit_axis(split(F[L, N, R], axis=1, parts=SLICES), axis=1),
+    plan: In = grouped(SLOT[T]),
+    slices: Static = SLICES,
+    ranks: In = fill(extent(R)[L, S], R),
+    scales: In = fill(W[L, S], 1),
+) -> None:
+    """y += scale * (x A^T) B^T, with each row's own adapter."""
+    h = temp(F[T, S, R])
+    for t, s in grid(T, S):
+        with when((l := plan[t]) >= 0):
+            for r in span(ranks[l, s]):
+                h[t, s, r] = scales[l, s] * sum(x[t, k] * a[l, s * R + r, k] for k in span(K))
+    for t in span(T):
+        with when((l := plan[t]) >= 0):
+            for s, n in ragged(slices):
+                with when(ranks[l, s] > 0):
+                    y[t, n] += sum(h[t, s, r] * b[l, n, r] for r in span(ranks[l, s]))
+
+
+def shrink_row(x: In, a: In, out: InOut, t: Value, l: Value, scaling: Value) -> None:
+    require(R <= C)
+    for r in span(R):
+        out[t, r] = where(l >= 0, scaling * sum(x[t, k] * a[l, r, k] for k in span(K)), 0)
+
+
+def expand_row(h: In, b: In, out: InOut, t: Value, l: Value, start: int, width: Value, add_inputs: bool) -> None:
+    with when(l >= 0):
+        for n in span(width):
+            delta = sum(cast(Y, h[t, r]) * b[l, n, r] for r in span(R))
+            out[t, start + n] = out[t, start + n] + delta if add_inputs else delta
+
+
+@op
+def bgmv_shrink(
+    inputs: In = X[T, K],
+    lora_a_weights: In = unit_axis(W[L, R, K], axis=1),
+    output_tensor: InOut = Y[T, C],
+    lora_indices_tensor: In = grouped(SLOT[T]),
+    scaling: Float = 1.0,
+) -> None:
+    """output = scaling * inputs A^T, with an adapter per row."""
+    for t in span(T):
+        shrink_row(inputs, lora_a_weights, output_tensor, t, lora_indices_tensor[t], scaling)
+
+
+@op
+def bgmv_expand(
+    inputs: In = broadcast(X[T, R], axis=0),
+    lora_b_weights: In = unit_axis(W[L, N, R], axis=1),
+    output_tensor: InOut = Y[T, M],
+    lora_indices_tensor: In = grouped(broadcast(SLOT[T], axis=0)),
+    add_inputs: Static = True,
+) -> None:
+    """output += inputs B^T, with an adapter per row."""
+    for t in span(T):
+        expand_row(inputs, lora_b_weights, output_tensor, t, lora_indices_tensor[t], 0, minimum(N, M), add_inputs)
+
+
+@op
+def bgmv_expand_slice(
+    inputs: In = broadcast(X[T, R], axis=0),
+    lora_b_weights: In = unit_axis(W[L, N, R], axis=1),
+    output_tensor: InOut = Y[T, M],
+    lora_indices_tensor: In = grouped(broadcast(SLOT[T], axis=0)),
+    slice_offset: Static = OFFSET,
+    slice_size: Static = N,
+    add_inputs: Static = True,
+) -> None:
+    """output[:, slice] += inputs B^T, with an adapter per row."""
+    require(OFFSET + N <= M)
+    for t in span(T):
+        expand_row(inputs, lora_b_weights, output_tensor, t, lora_indices_tensor[t], slice_offset, N, add_inputs)
+
+
+@op
+def sgmv_shrink(
+    inputs: In = X[T, K],
+    lora_a_weights: In = unit_axis(W[L, R, K], axis=1),
+    output_tensor: InOut = Y[T, C],
+    seq_len_tensor: In = lengths(T)[G],
+    lora_indices_tensor: In = SLOT[G],
+    scaling: Float = f32,
+) -> None:
+    """output = scaling * inputs A^T, with an adapter per sequence."""
+    for g, t in ragged(seq_len_tensor):
+        shrink_row(inputs, lora_a_weights, output_tensor, t, lora_indices_tensor[g], scaling)
+
+
+@op
+def sgmv_expand(
+    inputs: In = X[T, R],
+    lora_b_weights: In = unit_axis(W[L, N, R], axis=1),
+    output_tensor: InOut = Y[T, M],
+    seq_len_tensor: In = lengths(T)[G],
+    lora_indices_tensor: In = SLOT[G],
+    add_inputs: Static = False,
+) -> None:
+    """output = inputs B^T, with an adapter per sequence."""
+    for g, t in ragged(seq_len_tensor):
+        expand_row(inputs, lora_b_weights, output_tensor, t, lora_indices_tensor[g], 0, minimum(N, M), add_inputs)
+
+
+@op
+def sgmv_expand_slice(
+    inputs: In = X[T, R],
+    lora_b_weights: In = unit_axis(W[L, N, R], axis=1),
+    output_tensor: InOut = Y[T, M],
+    seq_len_tensor: In = lengths(T)[G],
+    lora_indices_tensor: In = SLOT[G],
+    slice_offset: Static = OFFSET,
+    slice_size: Static = N,
+    add_inputs: Static = False,
+) -> None:
+    """output[:, slice] = inputs B^T, with an adapter per sequence."""
+    require(OFFSET + N <= M)
+    for g, t in ragged(seq_len_tensor):
+        expand_row(inputs, lora_b_weights, output_tensor, t, lora_indices_tensor[g], slice_offset, N, add_inputs)
+
+
+@op
+def sgemm_lora_a_fwd(
+    inputs: In = X[T, K],
+    weights: In = unit_axis(W[L, S * R, K], axis=1),
+    weight_indices: In = SLOT[G],
+    seg_len_tensor: In = lengths(T)[G],
+    lora_ranks: In = extent(R)[L],
+    scaling_tensor: In = F[L],
+    num_slices: Static = S,
+) -> Out:
+    """scaling * inputs A^T, with an adapter per segment and its slices packed by its own rank."""
+    output = zeros(X[T, S * R])
+    for g, t in ragged(seg_len_tensor):
+        with when((l := weight_indices[g]) >= 0):
+            for j in span(S * lora_ranks[l]):
+                output[t, j] = scaling_tensor[l] * sum(inputs[t, k] * weights[l, j, k] for k in span(K))
+    return output
+
+
+@op
+def sgemm_lora_b_fwd(
+    inputs: In = X[T, C],
+    weights: In = unit_axis(W[L, N, R], axis=1),
+    weight_indices: In = SLOT[G],
+    seg_len_tensor: In = lengths(T)[G],
+    lora_ranks: In = extent(R)[L],
+    slice_offsets: In = offsets(minimum(N, M))[S + 1],
+    base_output: InOut = Y[T, M],
+) -> None:
+    """base_output += inputs B^T, slice by slice, with an adapter per segment."""
+    for g, t in ragged(seg_len_tensor):
+        l = weight_indices[g]
+        with when(l >= 0), when((rank := lora_ranks[l]) > 0):
+            for s, n in ragged(slice_offsets):
+                base_output[t, n] += sum(inputs[t, s * rank + r] * weights[l, n, r] for r in span(rank))

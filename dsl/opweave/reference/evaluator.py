@@ -1,0 +1,243 @@
+"""Runs a traced body in float64. Each loop is an axis, and values broadcast along the loops that they do not use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ..analysis.bounds import Facts
+from ..analysis.conflicts import accumulated
+from ..errors import BadValueError
+from ..ir import nodes
+from ..ir.dtypes import F32, DType, DTypeVariable
+from ..ir.nodes import Node, Symbol, find
+from ..ir.program import Body, Loop, Store, Tensor, tensors_read
+from ..ir.text import text
+from . import arithmetic
+from .arithmetic import Bounded
+
+_CHUNK_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Inside some loops and conditions."""
+
+    axes: Mapping[Node, int]
+    variables: Mapping[Node, torch.Tensor]
+    masks: tuple[torch.Tensor, ...] = ()
+    values: dict[Node, Bounded] = field(default_factory=dict)
+
+    def given(self, mask: torch.Tensor) -> _Place:
+        return replace(self, masks=(*self.masks, mask), values=dict(self.values))
+
+    def live(self, among: torch.Tensor) -> torch.Tensor:
+        for mask in self.masks:
+            among = among & mask
+        return among
+
+
+class Evaluator:
+    def __init__(
+        self,
+        body: Body,
+        sizes: Mapping[Symbol, int],
+        dtypes: Mapping[DTypeVariable, DType],
+        arguments: Mapping[str, torch.Tensor],
+        scalars: Mapping[Node, float],
+        device: torch.device,
+    ) -> None:
+        self._body, self._sizes, self._dtypes, self._scalars, self._device = body, sizes, dtypes, scalars, device
+        self._arguments = arguments
+        self._written: dict[Tensor, Bounded] = {}
+
+    def run(self) -> dict[str, Bounded]:
+        """The written tensors. An element that was never stored has an infinite bound."""
+        for store in self._stores:
+            self._run_store(store)
+        return {tensor.name: result for tensor, result in self._written.items() if tensor.role != "temp"}
+
+    def check_accesses(self) -> None:
+        """Raise if an access leaves its tensor, computing no more than the indices and conditions."""
+        written = {store.tensor for store in self._stores}
+        for store in self._stores:
+            steering = [*store.inputs[:-1]]
+            for node in nodes.walk(store.value):
+                steering += {"load": node.args, "where": node.args[:1], "reduce": node.args[1:2]}.get(node.op, ())
+            if written & set(tensors_read(*steering)):
+                self.run()
+                return
+        for store in self._stores:
+            place = self._enter(store, self._axes(store), None)
+            for node in (store.target, store.value):
+                self._visit_accesses(node, place, set())
+
+    @property
+    def _stores(self) -> list[Store]:
+        return [stage for stage in self._body.stages if isinstance(stage, Store)]
+
+    def _visit_accesses(self, node: Node, place: _Place, seen: set[Node]) -> None:
+        if node in seen:
+            return
+        seen.add(node)
+        if node.op == "load":
+            self._indices(node, place)
+        elif node.op == "where":
+            test = self._value(node.args[0], place).value
+            self._visit_accesses(node.args[1], place.given(test), set())
+            self._visit_accesses(node.args[2], place.given(~test), set())
+        elif node.op == "reduce":
+            self._visit_accesses(node.args[2], self._open(Loop(*node.args[:2]), place), set())
+        else:
+            for arg in node.args:
+                self._visit_accesses(arg, place, seen)
+
+    @staticmethod
+    def _axes(store: Store) -> dict[Node, int]:
+        axes = {loop.var: axis for axis, loop in enumerate(store.loops)}
+        # Sums that do not nest share an axis, which keeps the rank low.
+        for node in find("reduce", *store.inputs):
+            inner = [axes[other.args[0]] for other in find("reduce", node.args[2])]
+            axes[node.args[0]] = max([len(store.loops) - 1, axes.get(node.args[0], 0) - 1, *inner]) + 1
+        return axes
+
+    def _open(self, loop: Loop, place: _Place, rows: slice | None = None) -> _Place:
+        extent = self._value(loop.extent, place).value
+        shape = [1] * (max(place.axes.values()) + 1)
+        shape[place.axes[loop.var]] = -1
+        # An empty loop keeps one masked point, so that no axis has size zero.
+        steps = torch.arange(max(int(extent.max()), 1), device=self._device)[rows or slice(None)].view(shape)
+        return replace(place.given(steps < extent), variables={**place.variables, loop.var: steps})
+
+    def _enter(self, store: Store, axes: Mapping[Node, int], rows: slice | None) -> _Place:
+        place, waiting = _Place(axes, {}), list(store.guards)
+        for loop in (None, *store.loops):
+            place = self._open(loop, place, rows if loop is store.loops[0] else None) if loop else place
+            while waiting and waiting[0].free <= place.variables.keys():
+                place = place.given(self._value(waiting.pop(0), place).value)
+        return place
+
+    def _run_store(self, store: Store) -> None:
+        loops = [*store.loops, *(Loop(*node.args[:2]) for node in find("reduce", *store.inputs))]
+        facts, axes = Facts().within(*loops), self._axes(store)
+        ceilings = {axes[loop.var]: nodes.evaluate(facts.ceiling(loop.extent) or nodes.ONE, self._sizes) for loop in loops}
+        rows = ceilings.pop(0) if store.loops else 1
+        step = max(1, _CHUNK_ELEMENTS // max(1, math.prod(ceilings.values())))
+        for start in range(0, max(rows, 1), step):
+            self._store(store, self._enter(store, axes, slice(start, start + step)))
+
+    def _store(self, store: Store, place: _Place) -> None:
+        target = self._contents(store.tensor)
+        if store.tensor not in self._written:
+            wide = target.value.to(torch.float64 if store.tensor.dtype.kind == "float" else torch.int64)
+            target = Bounded(wide.clone(memory_format=torch.contiguous_format), target.slack.expand(wide.shape).clone())
+            self._written[store.tensor] = target
+        live = place.live(torch.ones((), dtype=torch.bool, device=self._device))
+        flat = torch.zeros((), dtype=torch.int64, device=self._device)
+        for index, size in zip(self._indices(store.target, place), target.value.shape):
+            flat = flat * size + index
+        flat, live = torch.broadcast_tensors(flat, live)
+        flat = flat[live]
+        if not len(flat):
+            return
+
+        def at_live_points(node: Node) -> Bounded:
+            x = self._value(node, place)
+            value, error, mask = torch.broadcast_tensors(x.value, x.slack, live)
+            return Bounded(value[mask], error[mask])
+
+        dtype, values, errors = self._dtype(store.tensor.dtype), target.value.view(-1), target.slack.view(-1)
+        elements, inverse, visits = flat.unique(return_inverse=True, return_counts=True)
+        term = accumulated(store) if len(elements) < len(flat) else None
+        if term is None:
+            stored = arithmetic.rounded(at_live_points(store.value), dtype)
+            last = torch.zeros_like(elements).scatter_reduce(0, inverse, torch.arange(len(flat), device=self._device), "amax")
+            values[elements], errors[elements] = stored.value[last], stored.slack.expand(len(flat))[last]
+            return
+        terms = at_live_points(term)
+        reach = values[elements].abs().index_add(0, inverse, terms.value.abs()).double()
+        values.index_add_(0, flat, terms.value)
+        errors.index_add_(0, flat, terms.slack)
+        if dtype.kind == "float":  # each visit rounds
+            errors[elements] += visits * torch.finfo(dtype.torch).eps * (reach + errors[elements])
+
+    def _dtype(self, dtype: DType | DTypeVariable) -> DType:
+        return self._dtypes[dtype] if isinstance(dtype, DTypeVariable) else dtype
+
+    def _contents(self, tensor: Tensor) -> Bounded:
+        if tensor in self._written:
+            return self._written[tensor]
+        if tensor.role in ("in", "inout"):
+            return Bounded(self._arguments[tensor.name])
+        shape = [nodes.evaluate(size, self._sizes) for size in tensor.shape]
+        unknown = torch.full((), torch.inf, dtype=torch.float64, device=self._device)
+        return Bounded(torch.zeros(shape, dtype=self._dtype(tensor.dtype).torch, device=self._device), unknown.expand(shape))
+
+    def _indices(self, load: Node, place: _Place) -> list[torch.Tensor]:
+        """Checked where the access happens, and clamped elsewhere."""
+        indices = []
+        for axis, (node, size_node) in enumerate(zip(load.args, load.payload.shape)):
+            index, size = self._value(node, place).value, nodes.evaluate(size_node, self._sizes)
+            outside = (index < 0) | (index >= size)
+            if outside.any() and (outside := place.live(outside)).any():
+                first = int(index.expand_as(outside)[outside][0])
+                sources = ", ".join(dict.fromkeys(tensor.name for tensor in tensors_read(node)))
+                raise BadValueError(
+                    f"{load.payload.name}: the index {text(node)} reaches {first}, and axis {axis} has size {size}"
+                    + (f"; check the values of {sources}" if sources else "")
+                )
+            indices.append(index.clamp(0, max(size - 1, 0)))
+        return indices
+
+    def _value(self, node: Node, place: _Place) -> Bounded:
+        if node not in place.values:
+            place.values[node] = self._compute(node, place)
+        return place.values[node]
+
+    def _constant(self, value: float, kind: str) -> Bounded:
+        dtype = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}[kind]
+        constant = Bounded(torch.tensor(value, dtype=dtype, device=self._device))
+        return arithmetic.rounded(constant, F32) if kind == "float" else constant
+
+    def _compute(self, node: Node, place: _Place) -> Bounded:
+        op, args = node.op, node.args
+        if op in ("const", "size", "scalar"):
+            value = node.payload if op == "const" else self._sizes[node.payload] if op == "size" else self._scalars[node]
+            return self._constant(value, node.kind)
+        if op == "var":
+            return Bounded(place.variables[node])
+        if op == "load":
+            return self._load(node, place)
+        if op == "reduce":
+            inside = self._open(Loop(*args[:2]), place)
+            return arithmetic.reduced(node.payload, self._value(args[2], inside), inside.masks[-1], place.axes[args[0]])
+        first = self._value(args[0], place)
+        if op == "segment":
+            return Bounded(self._segment_of(node.payload, first.value))
+        if op == "cast":
+            dtype = self._dtype(node.payload)
+            return (arithmetic.rounded if dtype.kind == args[0].kind else arithmetic.truncated)(first, dtype)
+        if op == "where":
+            chosen, otherwise = self._value(args[1], place.given(first.value)), self._value(args[2], place.given(~first.value))
+            return arithmetic.select(first, chosen, otherwise)
+        if op == "and" and node.kind == "bool":
+            place = place.given(first.value)
+        return arithmetic.apply(op, first, *(self._value(arg, place) for arg in args[1:]))
+
+    def _load(self, node: Node, place: _Place) -> Bounded:
+        contents, at = self._contents(node.payload), tuple(self._indices(node, place))
+        if not contents.value.numel():
+            return self._constant(0, node.kind)
+        value = contents.value[at].to(torch.float64 if node.kind == "float" else torch.int64)
+        error = None if contents.error is None else contents.error[at]
+        return Bounded(value.clone() if node.payload in self._written else value, error.clone() if error is not None and error.any() else None)
+
+    def _segment_of(self, source: Tensor | tuple[int, ...], position: torch.Tensor) -> torch.Tensor:
+        is_offsets = isinstance(source, Tensor) and source.refinement and source.refinement.kind == "offsets"
+        values = self._arguments[source.name].long() if isinstance(source, Tensor) else torch.tensor(source, device=self._device)
+        edges = values if is_offsets else torch.cat([values.new_zeros(1), values.cumsum(0)])
+        segment = torch.searchsorted(edges.contiguous(), position.contiguous(), right=True) - 1
+        return torch.where(segment < len(edges) - 1, segment, -1)

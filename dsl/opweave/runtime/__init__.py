@@ -1,0 +1,1 @@
+"""Calls: argument checks, compilation, launches and the torch registration. Private, but for `Op` and `Plan`."""

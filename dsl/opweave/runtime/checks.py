@@ -1,0 +1,91 @@
+"""Checks of a call that need its addresses or its data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import ArgumentError, BadValueError
+from ..ir.nodes import Symbol, evaluate
+from ..ir.program import Refinement
+from ..reference.evaluator import Evaluator
+from .binding import Binding
+
+_MOST_OVERLAP_WORK = 100_000
+
+
+def extent_bytes(tensor: torch.Tensor) -> int:
+    """From the first element to the end of the last."""
+    if not tensor.numel():
+        return 0
+    return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.element_size()
+
+
+def _addresses(tensor: torch.Tensor) -> Any:
+    """An array at the tensor's addresses, which may be a GPU's. It is compared and never read."""
+    size = tensor.element_size()
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * size for stride in tensor.stride()),
+        "typestr": f"|V{size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _share_memory(first: Any, second: Any) -> bool:
+    try:
+        return bool(np.shares_memory(first, second, max_work=_MOST_OVERLAP_WORK))  # type: ignore[call-overload,unused-ignore,arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def check_apart(op: str, written: str, output: torch.Tensor, name: str, other: torch.Tensor) -> None:
+    if output.numel() and other.numel() and _share_memory(_addresses(output), _addresses(other)):
+        raise ArgumentError(f"{op}: {written} is written and overlaps {name} in memory, expected separate tensors")
+
+
+def check_elements_apart(op: str, name: str, output: torch.Tensor) -> None:
+    if output.is_contiguous():
+        return
+    rest = _addresses(output)
+    for _ in range(output.dim()):
+        if _share_memory(rest[:1], rest[1:]):
+            raise ArgumentError(f"{op}: {name} is written and has strides {output.stride()}, so its elements overlap")
+        rest = rest[0, ...]
+
+
+def refuse_gradient(op: str, name: str) -> ArgumentError:
+    return ArgumentError(f"{op}: {name} requires a gradient, and this op has no backward. Use torch.no_grad() or detach()")
+
+
+def check_values(op: str, sizes: Mapping[Symbol, int], tensors: Iterable[tuple[str, Refinement, torch.Tensor]]) -> None:
+    """Raise if an index, extent, lengths or offsets tensor breaks its promise."""
+    for name, refinement, tensor in tensors:
+        values, limit = tensor.cpu().numpy(), evaluate(refinement.limit, sizes)
+        low, high = -refinement.has_none, limit - (refinement.kind == "index")
+        if not values.size:
+            continue
+        if values.min() < low or values.max() > high:
+            at = tuple(int(i) for i in np.argwhere((values < low) | (values > high))[0])
+            raise BadValueError(f"{op}: {name}{list(at)} is {values[at]}, expected a value from {low} to {high}")
+        if refinement.kind == "lengths" and values.sum() > limit:
+            raise BadValueError(f"{op}: {name} sums to {values.sum()}, expected at most {limit}")
+        if refinement.kind == "offsets" and (drops := np.flatnonzero(np.diff(values) < 0)).size:
+            raise BadValueError(f"{op}: {name} falls from {values[drops[0]]} to {values[drops[0] + 1]}, expected no decrease")
+
+
+def evaluator_for(binding: Binding) -> Evaluator:
+    return Evaluator(binding.body, binding.sizes, binding.dtypes, binding.logical_tensors(), binding.scalars, binding.device)
+
+
+def check_accesses(op: str, binding: Binding) -> None:
+    try:
+        evaluator_for(binding).check_accesses()
+    except BadValueError as error:
+        raise BadValueError(f"{op}: {error}") from None

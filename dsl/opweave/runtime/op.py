@@ -1,0 +1,147 @@
+"""`@op`: a spec as a function of torch tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from ..errors import ArgumentError
+from ..ir.parameters import REQUIRED, ScalarParameter
+from ..lang.spec import Spec
+from ..schedules.planner import Program
+from ..schedules.target import NO_OVERRIDES, TARGETS, Overrides, Target
+from .backend import backend_for
+from .binding import bind
+from .call import Call
+from .sorted_rows import SortedRows
+from .torch_op import TorchOp
+from .variants import Variants
+
+_MOST_CALLS = 4096  # prepared, per op
+_PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+_PLAIN_VALUES = frozenset((bool, int, float, str, type(None)))
+_is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
+_overrides: ContextVar[Overrides | None] = ContextVar("opweave_overrides", default=None)
+
+
+@contextmanager
+def overriding(overrides: Overrides) -> Iterator[None]:
+    token = _overrides.set(overrides)
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+class Op:
+    """Call it with tensors. It compiles a kernel at the first call with new widths, dtypes or layouts."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._variants = spec, Variants(spec)
+        self._torch_op = TorchOp(spec, lambda arguments: self._run(arguments, dispatched=True))
+        self._calls: dict[tuple[Any, ...], Call] = {}
+        self._defaults = {parameter.name: parameter.default for parameter in spec.parameters}
+        self._is_scalar = [isinstance(parameter, ScalarParameter) for parameter in spec.parameters]
+        self.__name__, self.__doc__ = spec.name, spec.doc
+
+    def __repr__(self) -> str:
+        return f"<opweave op {self.__name__}({', '.join(self._defaults)})>"
+
+    @property
+    def torch_op(self) -> Any:
+        """The op's overload under `torch.ops.opweave`."""
+        return self._torch_op.overload
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if keywords or len(arguments) != len(self._is_scalar):
+            arguments = self._complete(arguments, keywords)
+        # torch's dispatcher would add half a launch's time, so plain eager calls go around it.
+        if _is_compiling() or _dispatch_modes():
+            return self._torch_op.call(arguments)
+        return self._run(arguments)
+
+    def _complete(self, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
+        names = list(self._defaults)
+        if len(given) > len(names):
+            raise ArgumentError(f"{self.__name__} takes {len(names)} arguments ({', '.join(names)}), not {len(given)}")
+        for name in keywords:
+            if name not in names[len(given) :]:
+                raise ArgumentError(f"{self.__name__}: {name} is {'given twice' if name in names else 'not an argument'}")
+        rest = [keywords.get(name, self._defaults[name]) for name in names[len(given) :]]
+        for name, value in zip(names[len(given) :], rest):
+            if value is REQUIRED:
+                raise ArgumentError(f"{self.__name__}: {name} is missing")
+        return (*given, *rest)
+
+    def _run(self, arguments: Sequence[Any], dispatched: bool = False) -> Any:
+        key: list[Any] = [_overrides.get()]
+        tensors: list[Any] = []
+        for value, is_scalar in zip(arguments, self._is_scalar):
+            kind = type(value)
+            if kind in _PLAIN_TENSORS:
+                tensors.append(value)
+                key.append(kind)
+            elif is_scalar or kind in _PLAIN_VALUES:
+                key.append(kind if is_scalar else (kind, value))
+            elif kind is tuple or kind is list:
+                tensors += [part for part in value if isinstance(part, torch.Tensor)]
+                key.append(tuple([part if type(part) is int else repr(type(part)) for part in value]))
+                if not dispatched and any(isinstance(part, torch.Tensor) and type(part) not in _PLAIN_TENSORS for part in value):
+                    return self._dispatch(arguments)
+            elif isinstance(value, SortedRows):
+                tensors.append(value._buffer)
+                key.append((value._num_slots, value._capacity, value._padded, value._length))
+            elif isinstance(value, torch.Tensor):
+                if not dispatched:
+                    return self._dispatch(arguments)
+                tensors.append(value)
+                key.append(kind)
+            else:  # such as numpy's integers
+                bind(self._spec, arguments)
+                key.append((kind, repr(value)))
+        addresses = []
+        try:
+            for tensor in tensors:
+                addresses.append(address := tensor.data_ptr())
+                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, tensor.requires_grad, tensor.is_neg()
+        except RuntimeError:  # it has no plain storage, which `bind` explains
+            bind(self._spec, arguments)
+            raise
+        call = self._calls.get(signature := tuple(key))
+        if call is None:
+            if any(tensor.is_meta for tensor in tensors):
+                return self._dispatch(arguments)
+            if len(self._calls) >= _MOST_CALLS:
+                self._calls.clear()
+            call = self._calls[signature] = self._prepare(arguments)
+        return call.run(arguments, tensors, addresses)
+
+    def _dispatch(self, arguments: Sequence[Any]) -> Any:
+        bind(self._spec, arguments)  # for our messages in place of the schema's
+        return self._torch_op.call(arguments)
+
+    def _prepare(self, arguments: Sequence[Any]) -> Call:
+        binding, overrides = bind(self._spec, arguments), _overrides.get() or NO_OVERRIDES
+        backend = backend_for(binding.device)
+        variant = self._variants.get(binding, target_on(binding.device, overrides), overrides)
+        return Call(self._spec, binding, backend, variant.planner.program(binding.sizes), variant.needs_access_check)
+
+
+def target_on(device: torch.device, overrides: Overrides) -> Target:
+    return TARGETS["xpu"] if overrides.gpu_forms and device.type == "cpu" else backend_for(device).target
+
+
+def program_for(op: Op, arguments: Sequence[Any], target: Target, overrides: Overrides = NO_OVERRIDES) -> Program:
+    """What a call would run on `target`. The tensors may be meta tensors."""
+    binding = bind(op._spec, op._complete(arguments, {}))
+    return op._variants.get(binding, target, overrides).planner.program(binding.sizes)
+
+
+def op(function: Callable[..., Any]) -> Op:
+    """Declare an op. The function is traced now, so a mistake in it raises `SpecError` here."""
+    return Op(Spec(function, sys._getframe(1).f_locals))

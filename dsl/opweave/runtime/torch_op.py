@@ -1,0 +1,109 @@
+"""Registers an op with torch, for `torch.compile`, fake tensors and tensor subclasses."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..codegen.names import ascii_name
+from ..ir.parameters import Parameter, ScalarParameter, SizeParameter, TensorParameter, WidthsParameter
+from ..lang.spec import Spec
+from .binding import bind
+from .checks import refuse_gradient
+from .sorted_rows import SortedRows
+
+_library = torch.library.Library("opweave", "FRAGMENT")
+_names: set[str] = set()
+
+
+class TorchOp:
+    def __init__(self, spec: Spec, run: Callable[[Sequence[Any]], Any]) -> None:
+        self._spec, self._op_name = spec, spec.name
+        self._forms = [_form(parameter) for parameter in spec.parameters]
+        self._names = [parameter.name for parameter in spec.parameters]
+        stem = ascii_name(spec.name)
+        name = next(name for n in itertools.count(1) if (name := stem if n == 1 else f"{stem}_{n}") not in _names)
+        _names.add(name)
+        fields = ", ".join(_schema(parameter, at) for at, parameter in enumerate(spec.parameters))
+        returns = "Tensor" if spec.output_count == 1 else f"({', '.join(['Tensor'] * (spec.output_count or 0))})"
+        _library.define(f"{name}({fields}) -> {returns}")
+        _library.impl(name, lambda *flat: run(self._from_schema(flat)), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"opweave::{name}", self._fake, lib=_library)
+        self.overload = getattr(torch.ops.opweave, name).default
+
+    def call(self, arguments: Sequence[Any]) -> Any:
+        """Dynamo traces this, so it keeps to plain Python."""
+        flat: list[Any] = []
+        copies = []
+        for form, name, value in zip(self._forms, self._names, arguments):
+            for tensor in value if isinstance(value, (tuple, list)) else (value,):
+                if isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled():
+                    raise refuse_gradient(self._op_name, name)
+            if form == "split":
+                flat.append([] if value is None else list(value) if isinstance(value, (tuple, list)) else [value])
+            elif form == "grouped" and isinstance(value, SortedRows):
+                flat += [value._buffer, [value._num_slots, value._capacity, int(value._padded), value._length]]
+            elif form == "grouped":
+                flat += [value, []]
+            elif form == "written" and torch.compiler.is_compiling() and _is_partial_view(value):
+                # torch 2.13 gives a custom op the wrong offset for some views that it mutates.
+                copies.append((value, value.clone()))
+                flat.append(copies[-1][1])
+            else:
+                flat.append(value)
+        result = self.overload(*flat)
+        for view, copy in copies:
+            view.copy_(copy)
+        return result
+
+    def _from_schema(self, flat: Sequence[Any]) -> list[Any]:
+        values, arguments = iter(flat), []
+        for form in self._forms:
+            value = next(values)
+            if form == "grouped" and (plan := next(values)):
+                value = SortedRows(value, plan[0], plan[1], bool(plan[2]), plan[3])
+            elif form == "split":
+                value = value[0] if len(value) == 1 else value or None
+            arguments.append(value)
+        return arguments
+
+    def _fake(self, *flat: Any) -> Any:
+        binding = bind(self._spec, self._from_schema(flat))
+        outputs = tuple(
+            torch.empty(binding.shape(tensor.shape), dtype=binding.dtype(tensor.dtype).torch, device=binding.device)
+            for tensor in binding.body.outputs
+        )
+        return outputs[0] if len(outputs) == 1 else outputs or None
+
+
+def _is_partial_view(tensor: torch.Tensor | None) -> bool:
+    if tensor is None or tensor._base is None:
+        return False
+    return not (tensor.is_contiguous() and tensor._base.is_contiguous() and tensor.numel() == tensor._base.numel())
+
+
+def _form(parameter: Parameter) -> str:
+    if not isinstance(parameter, TensorParameter):
+        return "plain"
+    kind = parameter.type
+    return "split" if kind.split_axis is not None else "grouped" if kind.grouped else "written" if parameter.written else "plain"
+
+
+def _schema(parameter: Parameter, at: int) -> str:
+    name = f"{ascii_name(parameter.name)}_{at}"
+    if isinstance(parameter, TensorParameter):
+        maybe = "?" * parameter.type.optional
+        return {
+            "split": f"Tensor[] {name}",
+            "grouped": f"Tensor{maybe} {name}, SymInt[] {name}_plan",
+            "written": f"Tensor(a{at}!){maybe} {name}",
+            "plain": f"Tensor{maybe} {name}",
+        }[_form(parameter)]
+    if isinstance(parameter, ScalarParameter):
+        return f"{'float' if parameter.node.kind == 'float' else 'SymInt'} {name}"
+    if isinstance(parameter, SizeParameter):
+        return f"{'int' if parameter.static else 'SymInt'} {name}"
+    return f"{'int[]' if isinstance(parameter, WidthsParameter) else type(parameter.default).__name__} {name}"

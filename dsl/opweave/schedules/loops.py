@@ -1,0 +1,138 @@
+"""`loops`: any stores. A thread takes a point, or a team takes a point and shares its reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..analysis.access import label, run_along
+from ..analysis.bounds import Facts
+from ..analysis.conflicts import colliding_loops
+from ..analysis.nests import boxed, in_storage_order
+from ..analysis.safety import store_validity
+from ..codegen.arguments import Arguments
+from ..codegen.loop_hooks import Nest, loop_hooks
+from ..codegen.module import KernelSource, Launch
+from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul
+from ..ir.program import Loop, Store
+from ..ir.text import text
+from .target import Target
+
+_WORTH_SHARING = 32  # terms in a reduction
+_UNKNOWN_EXTENT = 4096
+
+
+@dataclass(frozen=True)
+class LoopsConfig:
+    threads: int
+    team: int
+    width: int
+
+
+@dataclass(frozen=True)
+class LoopsPlan:
+    outer: tuple[Loop, ...] | None  # None where there is no team
+    nests: tuple[Nest, ...]
+    config: LoopsConfig
+
+
+def can_share_kernel(stores: Sequence[Store]) -> bool:
+    """Stores that sit in the loops of a shared reduction can run as one team, with a barrier between them.
+
+    Tracing has made sure that they meet only within one iteration of the loops that they share.
+    """
+    outer = _outer_variables(stores)
+    return outer is not None and all(outer <= {loop.var for loop in store.loops} for store in stores)
+
+
+def plan(stores: Sequence[Store], target: Target) -> LoopsPlan:
+    variables = _outer_variables(stores)
+    width = 16 if target.is_cpu else 16 // max(_element_size(store) for store in stores)
+    if variables is None:
+        # On a CPU the device's own compiler vectorises across work-items.
+        nest = _nest(stores[0], frozenset(), 1 if target.is_cpu else width, has_team=False)
+        return LoopsPlan(None, (nest,), LoopsConfig(256, 1, nest.width))
+    nests = tuple(_nest(store, variables, width, has_team=True) for store in stores)
+    outer, _ = boxed([loop for loop in in_storage_order(stores[0]) if loop.var in variables], stores[0])
+    longest = max(_extent(reduction, nest.store) for nest in nests for reduction in nest.shared)
+    team = 1 if target.is_cpu else min(512, max(32, 1 << (longest // (2 * width) - 1).bit_length()))
+    return LoopsPlan(tuple(outer), nests, LoopsConfig(128 if team == 32 else team, team, width))
+
+
+def render(planned: LoopsPlan, target: Target, name: str, arguments: Arguments) -> KernelSource:
+    config = planned.config
+    points = planned.nests[0].points if planned.outer is None else mul(*(loop.extent for loop in planned.outer))
+    most_blocks = const(target.processors * (16 if target.is_cpu else 512))
+    blocks = make("max", make("min", ceil_div(points, config.threads // config.team), most_blocks), ONE)
+    return KernelSource(
+        name,
+        "Loops",
+        {"THREADS": config.threads, "TEAM": config.team},
+        loop_hooks(arguments, planned.outer, planned.nests, config.team, config.width),
+        Launch(blocks, config.threads, shared_bytes=256, resident=max(1, 1024 // config.threads), uses_warps=config.team > 1),
+        [nest.store.line.text for nest in planned.nests],
+    )
+
+
+def describe_accesses(planned: LoopsPlan) -> list[str]:
+    lines = []
+    for nest in planned.nests:
+        sweeps = [((reduction.args[2],), reduction.args[0], planned.config.width) for reduction in nest.shared]
+        sweeps += [((nest.store.value, nest.store.target), loop.var, nest.width) for loop in nest.parallel[-1:]]
+        for roots, lane, width in sweeps:
+            loads = [load for load in find("load", *roots) if lane in load.free]
+            lines += [f"{load.payload.name}: {width} lanes along {text(lane)}, {label(load, lane, width)}" for load in loads]
+        lines += [f"{text(loop.var)} runs in order in one thread, since its iterations may collide" for loop in nest.serial]
+    return list(dict.fromkeys(lines))
+
+
+def _element_size(store: Store) -> int:
+    sizes = [load.payload.element.size for load in find("load", store.value) if load.kind == "float"]
+    return min([store.tensor.element.size, *sizes])
+
+
+def _extent(reduction: Node, store: Store) -> int:
+    ceiling = Facts().within(*store.loops).ceiling(reduction.args[1])
+    return int(ceiling.payload) if ceiling and ceiling.op == "const" else _UNKNOWN_EXTENT
+
+
+def _worth_sharing(store: Store) -> list[Node]:
+    """Long reductions, unless neighbouring threads would read neighbouring elements by each doing its own."""
+    apart = {loop.var for loop in store.loops if loop not in colliding_loops(store)}
+
+    def is_better_shared(reduction: Node) -> bool:
+        runs = [run_along(load, reduction.args[0]) for load in find("load", reduction) if reduction.args[0] in load.free]
+        return reduction.free != apart or not apart or all(run and run.contiguous for run in runs)
+
+    return [
+        reduction
+        for reduction in find("reduce", *store.inputs)
+        if reduction.free <= apart and _extent(reduction, store) >= _WORTH_SHARING and is_better_shared(reduction)
+    ]
+
+
+def _outer_variables(stores: Sequence[Store]) -> frozenset[Node] | None:
+    """The loops outside the team: those of the shared reduction that is computed least often."""
+    found = [(reduction.free, store) for store in stores for reduction in _worth_sharing(store)]
+    if not found:
+        return None
+    variables, store = min(found, key=lambda pair: len(pair[0]))
+    for loop in reversed(store.loops):
+        variables |= loop.extent.free if loop.var in variables else frozenset()
+    colliding = {loop.var for store in stores for loop in colliding_loops(store)}
+    return None if variables & colliding else variables
+
+
+def _nest(store: Store, outer: frozenset[Node], width: int, *, has_team: bool) -> Nest:
+    colliding = colliding_loops(store)
+    box, box_guards = boxed(in_storage_order(store), store)
+    guards = [*box_guards, *store.guards, *store_validity(store, Facts())]
+    extents = {loop.var: loop for loop in box}
+    serial = tuple(extents[loop.var] for loop in colliding)
+    parallel = tuple(loop for loop in box if loop.var not in outer and loop not in serial)
+    reductions = find("reduce", *guards, *store.indices, store.value)
+    shared = tuple(reduction for reduction in reductions if has_team and reduction.free <= outer)
+    lane = parallel[-1].var if parallel else None
+    run = lane and run_along(store.target, lane)
+    is_vector = run and run.contiguous and not serial and not any(lane in node.free for node in (*guards, *reductions))
+    return Nest(replace(store, guards=tuple(guards)), shared, parallel, serial, width if is_vector else 1)

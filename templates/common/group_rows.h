@@ -1,0 +1,89 @@
+// A stable counting sort of rows by key, in one block. Each warp takes a run of rows, and a pass takes WINDOW keys.
+template <class Op, class Config> struct GroupRows {
+  static constexpr int THREADS = Config::THREADS, WARPS = THREADS / 32, WINDOW = Config::WINDOW, HEIGHTS = Groups::HEIGHTS;
+  struct Shared {
+    int ahead[WARPS][WINDOW];  // rows with this key in earlier warps, and then in this warp's earlier steps too
+    int size[WINDOW];
+    int start[HEIGHTS + 1][WINDOW];  // a group's first tile at each height, then its first place in the order
+  };
+
+  OW_FN static void run(const Args& args, Shared& shared) {
+    wait_for_previous_kernel();
+    const Groups groups = Op::groups(args);
+    const int rows = Op::rows(args), lane = thread_index() % 32, warp = thread_index() / 32;
+#pragma unroll 4
+    for (int row = thread_index(); row < groups.capacity; row += THREADS)
+      groups.keys()[row] = row < rows ? Op::key(args, row) : NO_KEY;
+
+    const int share = ceil_div(rows, THREADS) * 32, begin = warp * share, end = minimum(begin + share, rows);
+    int totals[HEIGHTS + 1] = {};
+    for (int low = 0; low < groups.slots; low += WINDOW) {
+      const int width = minimum(WINDOW, groups.slots - low);
+      // Calls visit(row, key, rank among the rows that `ahead` has counted), and counts the row.
+      auto sweep = [&](auto visit) {
+        int next = begin + lane < end ? groups.keys()[begin + lane] : NO_KEY;
+        for (int first = begin; first < end; first += 32) {
+          const int row = first + lane, key = next >= low && next - low < width ? next - low : NO_KEY;
+          next = row + 32 < end ? groups.keys()[row + 32] : NO_KEY;
+          const u32 peers = lanes_with(key);
+          const int rank = key < 0 ? 0 : shared.ahead[warp][key] + popcount(peers & ((1u << lane) - 1));
+          warp_barrier();
+          if (key >= 0) {
+            visit(row, key, rank);
+            if (peers >> lane == 1) shared.ahead[warp][key] = rank + 1;
+          }
+          warp_barrier();
+        }
+      };
+      barrier();
+      for (int key = lane; key < width; key += 32) shared.ahead[warp][key] = 0;
+      warp_barrier();
+      sweep([](int, int, int) {});
+      barrier();
+      for (int key = thread_index(); key < width; key += THREADS) {
+        int size = 0;
+#pragma unroll
+        for (int other = 0; other < WARPS; ++other) {
+          const int count = shared.ahead[other][key];
+          shared.ahead[other][key] = size;
+          size += count;
+        }
+        shared.size[key] = size;
+      }
+      barrier();
+      if (warp == 0) place_groups(shared, width, totals);
+      barrier();
+      sweep([&](int row, int key, int rank) {
+        const int place = shared.start[HEIGHTS][key] + rank;
+        groups.order()[place] = row;
+#pragma unroll
+        for (int h = 0; h < HEIGHTS; ++h)
+          if (rank % Groups::height(h) == 0)
+            groups.tiles(h)[shared.start[h][key] + rank / Groups::height(h)] =
+                {low + key, place, minimum(Groups::height(h), shared.size[key] - rank), 0};
+      });
+    }
+#pragma unroll
+    for (int h = 0; h < HEIGHTS; ++h)
+      if (thread_index() == 0) groups.tile_count(h) = totals[h];
+  }
+
+  OW_FN static void place_groups(Shared& shared, int width, int (&totals)[HEIGHTS + 1]) {
+    const int lane = thread_index();
+    for (int first = 0; first < width; first += 32) {
+      const int key = first + lane, size = key < width ? shared.size[key] : 0;
+#pragma unroll
+      for (int h = 0; h <= HEIGHTS; ++h) {
+        const int own = h < HEIGHTS ? ceil_div(size, Groups::height(h)) : size;
+        int through = own;
+#pragma unroll
+        for (int step = 1; step < 32; step *= 2) {
+          const int before = shuffle(through, maximum(lane - step, 0));
+          through += lane >= step ? before : 0;
+        }
+        if (key < width) shared.start[h][key] = totals[h] + through - own;
+        totals[h] += shuffle(through, 31);
+      }
+    }
+  }
+};

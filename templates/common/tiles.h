@@ -1,0 +1,74 @@
+// Hands a contraction's tiles of ROWS x COLUMNS to blocks. All rows of a tile have one key, and all its columns lie
+// in one segment.
+enum class RowOrder {
+  NATURAL,  // there is no key
+  WINDOW,   // among 16 consecutive rows, the first with each key takes the others along
+  PLANNED,  // from `Groups`; ahead of its tiles come natural ones for the rows without a key, if those store
+};
+
+template <class Op, class Config> struct Tiles {
+  static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
+  static constexpr RowOrder ORDER = Config::ORDER;
+  struct Rows { int tiles, key, first, count; u32 mask; };
+
+  OW_FN static Rows locate(const Args& args, i64 index) {
+    const int rows = Op::rows(args), lane = thread_index() % 32;
+    if constexpr (ORDER == RowOrder::NATURAL) {
+      return {ceil_div(rows, ROWS), 0, int(index * ROWS), ROWS, 0};
+    } else if constexpr (ORDER == RowOrder::WINDOW) {
+      const int first = int(index) / 16 * 16, leader = index % 16;
+      const int own = index < rows && first + lane % 16 < rows ? Op::key(args, first + lane % 16) : BAD_KEY;
+      const int key = shuffle(own, leader);
+      const u32 mask = ballot(own == key);
+      const bool leads = (mask & ((1u << leader) - 1)) == 0 && key >= (Op::STORES_UNKEYED ? NO_KEY : 0);
+      return {rows, key, first, leads ? 16 : 0, mask};
+    } else {
+      const Groups groups = Op::groups(args);
+      const int natural = Op::STORES_UNKEYED ? ceil_div(rows, ROWS) : 0;
+      const int tiles = natural + groups.tile_count(Config::HEIGHT);
+      if (index < natural) return {tiles, NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
+      // The entry is read beside the count, not after it, so it may be stale; the caller compares with `tiles`.
+      Groups::Tile tile{};
+      if (index - natural < groups.most_tiles(Config::HEIGHT)) tile = groups.tiles(Config::HEIGHT)[index - natural];
+      return {tiles, tile.key, tile.first, tile.count, 0};
+    }
+  }
+
+  OW_FN static bool has_unkeyed(const Groups& groups, int first, int rows) {
+    constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
+    bool any = false;
+    for (int i = thread_index() % LANES; i < ROWS && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
+    if constexpr (LANES > 1) return ballot(any) != 0;
+    else return any;
+  }
+
+  OW_FN static typename Op::Row row(const Args& args, const typename Op::Tile& tile, const Rows& rows, int i) {
+    int index = rows.first + i;
+    bool live = i < rows.count;
+    if constexpr (ORDER == RowOrder::WINDOW) live = live && (rows.mask >> i & 1);
+    if constexpr (ORDER == RowOrder::PLANNED) {
+      if (Op::STORES_UNKEYED && rows.key == NO_KEY) live = live && Op::groups(args).key(index) == NO_KEY;
+      else if (live) index = Op::groups(args).order()[index];
+    }
+    return Op::row(args, tile, index, live && index < Op::rows(args));
+  }
+
+  // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
+  template <class Body> OW_FN static void for_each(const Args& args, Body body) {
+    const int parts = Op::parts(args);
+    const i64 per_tile = Op::batches(args) * parts;
+    i64 item = block_index() / SPLIT;
+    for (i64 items = per_tile ? item + 1 : 0; item < items; item += block_count() / SPLIT) {
+      const Rows rows = locate(args, item / per_tile);
+      items = rows.tiles * per_tile;
+      if (item >= items || rows.count == 0) continue;
+      for (i64 next = item % parts * COLUMNS; next < Op::columns(args);) {
+        const int column = next, base = column / COLUMNS * COLUMNS;
+        const typename Op::Tile tile = Op::tile(args, rows.key, item % per_tile / parts, column);
+        if (tile.last <= column) break;
+        if (tile.live && tile.first < base + COLUMNS) body(rows, tile, base);
+        next = Op::SEGMENTED && tile.last < base + COLUMNS ? tile.last : base + i64(parts) * COLUMNS;
+      }
+    }
+  }
+};

@@ -1,0 +1,46 @@
+// Arithmetic as a spec means it: Python's division, and NaN that spreads.
+template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> OW_FN T absolute(T a) { return a <= 0 ? 0 - a : a; }
+template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
+template <class T> OW_FN T floor_div(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
+template <class T> OW_FN T saturate(float x) {
+  constexpr T MOST = T(~0ull >> (65 - 8 * sizeof(T)));
+  return x != x ? 0 : x >= float(MOST) ? MOST : x <= -float(MOST) ? -MOST - 1 : T(x);
+}
+struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
+struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
+struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
+
+// Vectors that may be partly or wholly out of range: only lanes in [first, last) touch memory, and the rest read 0.
+template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T* from) {
+  Pack<T, V> pack{};
+  if (live) pack = load<V, ALIGN>(from);
+  return pack;
+}
+template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
+  Pack<T, V> pack{};
+#pragma unroll
+  for (int i = 0; i < V; ++i) pack.set(i, first <= i && i < last ? from[i * stride] : T());
+  return pack;
+}
+template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_part(const T* from, int first, int last) {
+  // A branch would make a GPU wait for each narrow load before it starts the next.
+  if (ALIGN * sizeof(T) >= {{ narrowest_vector_bytes }} && first <= 0 && last >= V) return load<V, ALIGN>(from);
+  return load_strided<V>(from, 1, first, last);
+}
+// For an address that is aligned or not as the data decide.
+template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_any(const T* from, int first, int last) {
+  if (reinterpret_cast<i64>(from) % (ALIGN * sizeof(T)) == 0 && first <= 0 && last >= V) return load<V, ALIGN>(from);
+  return load_strided<V>(from, 1, first, last);
+}
+template <class T, int V> OW_FN void store_strided(T* to, i64 stride, const Pack<T, V>& pack, int first, int last) {
+#pragma unroll
+  for (int i = 0; i < V; ++i)
+    if (first <= i && i < last) to[i * stride] = pack[i];
+}
+template <int ALIGN, class T, int V> OW_FN void store_part(T* to, const Pack<T, V>& pack, int first, int last) {
+  if (first <= 0 && last >= V) store<ALIGN>(to, pack);
+  else store_strided(to, 1, pack, first, last);
+}

@@ -1,0 +1,37 @@
+{% raw -%}
+// The matrix step on tensor cores; `plain_matrix_step` says what it computes.
+template <class T>
+OW_FN void matrix_step(float (&sums)[4], const Pack<T, 4>& top, const Pack<T, 4>& bottom, const Pack<T, 4>& column) {
+#define OW_MMA(TYPE) \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(top.words[0]), "r"(bottom.words[0]), "r"(top.words[1]), "r"(bottom.words[1]), \
+        "r"(column.words[0]), "r"(column.words[1]))
+  if constexpr (is_same<T, bf16>) OW_MMA("bf16");
+  else if constexpr (is_same<T, f16>) OW_MMA("f16");
+  else plain_matrix_step(sums, top, bottom, column);  // tensor cores would round float to TF32
+#undef OW_MMA
+}
+
+// Four 8 x 8 matrices from shared memory. Lane 8j + i gives the offset of row i of matrix j; pair j of the result is
+// that matrix's row lane / 4, columns 2 (lane % 4) and the next, or the same of its transpose.
+template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* shared, int offset) {
+  Pack<T, 8> pack;
+#define OW_LDMATRIX(MODE) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3]) \
+               : "r"(u32(__cvta_generic_to_shared(shared + offset))) : "memory")
+  if constexpr (TRANSPOSED) OW_LDMATRIX(".trans");
+  else OW_LDMATRIX("");
+#undef OW_LDMATRIX
+  return pack;
+}
+
+// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count.
+template <class T> OW_FN void copy_async(T* shared, Source<T> from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from.at), "r"(2 * max(0, min(from.count, 8))) : "memory");
+}
+OW_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> OW_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+{% endraw %}

@@ -1,0 +1,142 @@
+#define OW_FN __device__ __forceinline__
+
+// Threads. A warp is 32 of them.
+OW_FN int thread_index() { return threadIdx.x; }
+OW_FN int block_index() { return blockIdx.x; }
+OW_FN int block_count() { return gridDim.x; }
+OW_FN void barrier() { __syncthreads(); }
+OW_FN void warp_barrier() { __syncwarp(); }
+template <class T> OW_FN T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
+OW_FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+OW_FN u32 lanes_with(int value) { return __match_any_sync(~0u, value); }
+OW_FN int popcount(u32 bits) { return __popc(bits); }
+
+// From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
+// and only then lets the next start, so at most two kernels overlap.
+OW_FN void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Clusters, from sm_90: blocks that can write each other's shared memory.
+#if __CUDA_ARCH__ >= 900
+OW_FN void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+OW_FN void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+OW_FN void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+OW_FN void cluster_push(float* shared, int block, float value) {
+  asm volatile("{.reg .u32 there; mapa.shared::cluster.u32 there, %0, %1; st.shared::cluster.f32 [there], %2;}"
+               :: "r"(u32(__cvta_generic_to_shared(shared))), "r"(block), "f"(value) : "memory");
+}
+#else
+__device__ void cluster_arrive(), cluster_publish(), cluster_wait(), cluster_push(float*, int, float);
+#endif
+
+// Single values.
+OW_FN float float_of_bits(u32 bits) { return __uint_as_float(bits); }
+OW_FN float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }
+OW_FN float widen(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(u16(x))); return y; }
+OW_FN float widen(float x) { return x; }
+template <class T> OW_FN u32 narrow_pair(float low, float high) {
+  u32 pair;
+  if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+template <class T> OW_FN T narrow(float x) {
+  if constexpr (is_same<T, float>) return x;
+  else return T(u16(narrow_pair<T>(x, 0.f)));
+}
+namespace math {
+OW_FN float exp(float x) { return expf(x); }
+OW_FN float log(float x) { return logf(x); }
+OW_FN float sqrt(float x) { return sqrtf(x); }
+OW_FN float rsqrt(float x) { return rsqrtf(x); }
+OW_FN float tanh(float x) { return tanhf(x); }
+OW_FN float erf(float x) { return erff(x); }
+OW_FN float sin(float x) { return sinf(x); }
+OW_FN float cos(float x) { return cosf(x); }
+OW_FN float floor(float x) { return floorf(x); }
+OW_FN float rint(float x) { return rintf(x); }
+}  // namespace math
+
+// V values in registers. 16-bit values stay two to a word, as loads and tensor cores have them.
+template <class T, int V> struct Pack {
+  static constexpr int PER_WORD = sizeof(T) == 2 ? 2 : 1, WORDS = (V + PER_WORD - 1) / PER_WORD;
+  using Word = typename Choose<PER_WORD == 2, u32, T>::type;
+  Word words[WORDS];
+  OW_FN T operator[](int i) const {
+    if constexpr (PER_WORD == 2) return T(u16(words[i / 2] >> i % 2 * 16));
+    else return words[i];
+  }
+  OW_FN void set(int i, T value) {
+    if constexpr (PER_WORD == 2) words[i / 2] = __byte_perm(words[i / 2], u32(value), i % 2 ? 0x5410 : 0x3254);
+    else words[i] = value;
+  }
+};
+template <class Word, int WORDS> struct alignas(sizeof(Word) * WORDS) Piece { Word words[WORDS]; };
+
+// The address is a multiple of ALIGN elements.
+template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
+  using P = Pack<T, V>;
+  constexpr int WORDS = ALIGN / P::PER_WORD;
+  P pack{};
+  if constexpr (WORDS == 0) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) pack.set(i, from[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < P::WORDS; i += WORDS) {
+      const auto piece = *reinterpret_cast<const Piece<typename P::Word, WORDS>*>(from + i * P::PER_WORD);
+#pragma unroll
+      for (int j = 0; j < WORDS; ++j) pack.words[i + j] = piece.words[j];
+    }
+  }
+  return pack;
+}
+template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
+  using P = Pack<T, V>;
+  constexpr int WORDS = ALIGN / P::PER_WORD;
+  if constexpr (WORDS == 0) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) to[i] = pack[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < P::WORDS; i += WORDS) {
+      Piece<typename P::Word, WORDS> piece;
+#pragma unroll
+      for (int j = 0; j < WORDS; ++j) piece.words[j] = pack.words[i + j];
+      *reinterpret_cast<decltype(piece)*>(to + i * P::PER_WORD) = piece;
+    }
+  }
+}
+template <class T, int V> OW_FN Pack<float, V> widen(const Pack<T, V>& pack) {
+  Pack<float, V> wide;
+#pragma unroll
+  for (int i = 0; i < V; ++i) wide.words[i] = widen(pack[i]);
+  return wide;
+}
+template <class T, int V> OW_FN Pack<T, V> narrow(const Pack<float, V>& wide) {
+  if constexpr (is_same<T, float>) return wide;
+  else {
+    Pack<T, V> pack;
+#pragma unroll
+    for (int i = 0; i < V; i += 2) pack.words[i / 2] = narrow_pair<T>(wide[i], wide[i + 1 < V ? i + 1 : i]);
+    return pack;
+  }
+}
+// Zeros in every lane from `count` on.
+template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
+#pragma unroll
+  for (int i = 0; i < V; i += Pack<T, V>::PER_WORD) {
+    auto& word = pack.words[i / Pack<T, V>::PER_WORD];
+    if constexpr (sizeof(T) == 2) word &= i + 1 < count ? ~0u : i < count ? 0xffffu : 0u;
+    else word = i < count ? word : T();
+  }
+  return pack;
+}
+// Lanes 2I, 2I + 1, 2J and 2J + 1.
+template <int I, int J, class T, int V> OW_FN Pack<T, 4> pairs(const Pack<T, V>& pack) {
+  if constexpr (sizeof(T) == 2) return {pack.words[I], pack.words[J]};
+  else return {pack[2 * I], pack[2 * I + 1], pack[2 * J], pack[2 * J + 1]};
+}
