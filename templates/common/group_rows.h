@@ -10,7 +10,7 @@ template <class Op, class Config> struct GroupRows {
   OW_FN static void run(const Args& args, Shared& shared) {
     wait_for_previous_kernel();
     const Groups groups = Op::groups(args);
-    const int rows = Op::rows(args), lane = thread_index() % 32, warp = thread_index() / 32;
+    const int rows = Op::rows(args), lane = lane_index(), warp = warp_index();
 #pragma unroll 4
     for (int row = thread_index(); row < groups.capacity; row += THREADS)
       groups.keys()[row] = row < rows ? Op::key(args, row) : NO_KEY;
@@ -22,8 +22,8 @@ template <class Op, class Config> struct GroupRows {
       // Calls visit(row, key, rank among the rows that `ahead` has counted), and counts the row.
       auto sweep = [&](auto visit) {
         int next = begin + lane < end ? groups.keys()[begin + lane] : NO_KEY;
-        for (int first = begin; first < end; first += 32) {
-          const int row = first + lane, key = next >= low && next - low < width ? next - low : NO_KEY;
+        for (int step = 0; step < share; step += 32) {
+          const int row = begin + step + lane, key = next >= low && next - low < width ? next - low : NO_KEY;
           next = row + 32 < end ? groups.keys()[row + 32] : NO_KEY;
           const u32 peers = lanes_with(key);
           const int rank = key < 0 ? 0 : shared.ahead[warp][key] + popcount(peers & ((1u << lane) - 1));
@@ -51,16 +51,16 @@ template <class Op, class Config> struct GroupRows {
         shared.size[key] = size;
       }
       barrier();
-      if (warp == 0) place_groups(shared, width, totals);
+      place_groups(shared, width, totals);
       barrier();
       sweep([&](int row, int key, int rank) {
-        const int place = shared.start[HEIGHTS][key] + rank;
+        const int place = shared.start[HEIGHTS][key] + rank, left = shared.size[key] - rank;
         groups.order()[place] = row;
 #pragma unroll
         for (int h = 0; h < HEIGHTS; ++h)
           if (rank % Groups::height(h) == 0)
             groups.tiles(h)[shared.start[h][key] + rank / Groups::height(h)] =
-                {low + key, place, minimum(Groups::height(h), shared.size[key] - rank), 0};
+                {low + key, place, minimum(Groups::height(h), left), 0};
       });
     }
 #pragma unroll
@@ -69,7 +69,7 @@ template <class Op, class Config> struct GroupRows {
   }
 
   OW_FN static void place_groups(Shared& shared, int width, int (&totals)[HEIGHTS + 1]) {
-    const int lane = thread_index();
+    const int lane = lane_index();
     for (int first = 0; first < width; first += 32) {
       const int key = first + lane, size = key < width ? shared.size[key] : 0;
 #pragma unroll
@@ -81,7 +81,7 @@ template <class Op, class Config> struct GroupRows {
           const int before = shuffle(through, maximum(lane - step, 0));
           through += lane >= step ? before : 0;
         }
-        if (key < width) shared.start[h][key] = totals[h] + through - own;
+        if (key < width && warp_index() == 0) shared.start[h][key] = totals[h] + through - own;
         totals[h] += shuffle(through, 31);
       }
     }

@@ -40,7 +40,7 @@ template <class Op, class Config> struct Loops {
     const Team team{shared, thread_index() % SIZE};
     const i64 points = Op::points(args), teams = i64(block_count()) * (THREADS / SIZE);
     i64 point = i64(block_index()) * (THREADS / SIZE);
-    if constexpr (SIZE < THREADS) point += thread_index() / SIZE;
+    if constexpr (SIZE < THREADS) point += SIZE == 1 ? thread_index() : warp_index();
     for (; point < points; point += teams) Op::run(args, point, team);
   }
 };

@@ -27,9 +27,8 @@ template <class Op, class Config> struct Stream {
   }
 
   OW_FN static void run_tile(const Args& args, Shared& shared, const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
-    const int warp = thread_index() / 32, g = thread_index() % 32 / 4, c = thread_index() % 4;
+    const int warp = warp_index(), g = lane_index() / 4, c = lane_index() % 4;
     const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * GROUPS * GROUP, first = base + offset;
-    if (!MERGES && first >= tile.last) return;
     const typename Op::Row row[2] = {Walk::row(args, tile, rows, g), Walk::row(args, tile, rows, g + 8)};
 
     Sums merge;
@@ -42,10 +41,10 @@ template <class Op, class Config> struct Stream {
     }
 
     float sums[GROUPS][BLOCKS][4] = {};
-    const int start = (block_index() % SPLIT * DEPTH_WARPS + depth_warp) * UNROLL * STEP;
+    constexpr int ROUND = DEPTH_WARPS * UNROLL * STEP;
 #pragma unroll 1
-    for (int depth = start; depth < tile.depth; depth += SPLIT * DEPTH_WARPS * UNROLL * STEP)
-      accumulate(args, tile, row, first + g * BLOCKS, depth + c * RUN, sums);
+    for (int depth = block_index() % SPLIT * ROUND; depth < tile.depth; depth += SPLIT * ROUND)
+      accumulate(args, tile, row, first + g * BLOCKS, depth + depth_warp * UNROLL * STEP + c * RUN, sums);
     if constexpr (Config::EARLY) wait_for_previous_kernel();
 
 #pragma unroll

@@ -75,7 +75,7 @@ template <class Op, class Config> struct Tiled {
   }
 
   OW_FN static void run_tile(const Args& args, Shared& shared, const typename Walk::Rows& rows, const Tile& tile, int base) {
-    const int warp = thread_index() / 32, lane = thread_index() % 32;
+    const int warp = warp_index(), lane = lane_index();
     const int first_row = warp / Config::COLUMN_WARPS * WARP_ROWS, first_column = warp % Config::COLUMN_WARPS * WARP_COLUMNS;
     Loader loader{args, tile, base};
 #pragma unroll
@@ -122,7 +122,7 @@ template <class Op, class Config> struct Tiled {
   }
 
   OW_FN static void accumulate(const Stage& stage, int first_row, int first_column, float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4]) {
-    const int lane = thread_index() % 32;
+    const int lane = lane_index();
 #pragma unroll
     for (int k = 0; k < DEPTH; k += 16) {
       Pack<T, 8> left[WARP_ROWS / 16];

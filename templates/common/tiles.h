@@ -12,11 +12,11 @@ template <class Op, class Config> struct Tiles {
   struct Rows { int tiles, key, first, count; u32 mask; };
 
   OW_FN static Rows locate(const Args& args, i64 index) {
-    const int rows = Op::rows(args), lane = thread_index() % 32;
+    const int rows = Op::rows(args);
     if constexpr (ORDER == RowOrder::NATURAL) {
       return {ceil_div(rows, ROWS), 0, int(index * ROWS), ROWS, 0};
     } else if constexpr (ORDER == RowOrder::WINDOW) {
-      const int first = int(index) / 16 * 16, leader = index % 16;
+      const int first = int(index) / 16 * 16, leader = index % 16, lane = lane_index();
       const int own = index < rows && first + lane % 16 < rows ? Op::key(args, first + lane % 16) : BAD_KEY;
       const int key = shuffle(own, leader);
       const u32 mask = ballot(own == key);

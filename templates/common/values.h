@@ -27,7 +27,7 @@ template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 strid
 }
 template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_part(const T* from, int first, int last) {
   // A branch would make a GPU wait for each narrow load before it starts the next.
-  if (ALIGN * sizeof(T) >= {{ narrowest_vector_bytes }} && first <= 0 && last >= V) return load<V, ALIGN>(from);
+  if (ALIGN * sizeof(T) >= {{ 2 if target.is_cpu else 4 }} && first <= 0 && last >= V) return load<V, ALIGN>(from);
   return load_strided<V>(from, 1, first, last);
 }
 // For an address that is aligned or not as the data decide.

@@ -2,6 +2,8 @@
 
 // Threads. A warp is 32 of them.
 OW_FN int thread_index() { return threadIdx.x; }
+OW_FN int lane_index() { return threadIdx.x % 32; }
+OW_FN int warp_index() { return threadIdx.x / 32; }
 OW_FN int block_index() { return blockIdx.x; }
 OW_FN int block_count() { return gridDim.x; }
 OW_FN void barrier() { __syncthreads(); }

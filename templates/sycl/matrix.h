@@ -7,9 +7,9 @@ OW_FN void matrix_step(float (&sums)[4], const Pack<T, 4>& top, const Pack<T, 4>
 // Four 8 x 8 matrices from local memory. Lane 8j + i gives the offset of row i of matrix j; pair j of the result is
 // that matrix's row lane / 4, columns 2 (lane % 4) and the next, or the same of its transpose.
 template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* shared, int offset) {
-  const int row = thread_index() % 32 / 4, column = thread_index() % 4 * 2;
+  const int row = lane_index() / 4, column = lane_index() % 4 * 2;
   Pack<T, 8> pack{};
-#pragma unroll
+#pragma nounroll
   for (int i = 0; i < 8; ++i) {
     const int start = shuffle(offset, i / 2 * 8 + (TRANSPOSED ? column + i % 2 : row));
     pack.set(i, shared[start + (TRANSPOSED ? row : column + i % 2)]);

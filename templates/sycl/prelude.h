@@ -1,26 +1,15 @@
 #define OW_FN inline __attribute__((always_inline))
 namespace syclex = sycl::ext::oneapi::experimental;
 
-// Work-items. A warp is a sub-group of 32.
+// Work-items.
 OW_FN auto this_item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
 OW_FN int thread_index() { return this_item().get_local_id(0); }
 OW_FN int block_index() { return this_item().get_group(0); }
 OW_FN int block_count() { return this_item().get_group_range(0); }
 OW_FN void barrier() { sycl::group_barrier(this_item().get_group()); }
-OW_FN void warp_barrier() { sycl::group_barrier(this_item().get_sub_group()); }
-template <class T> OW_FN T shuffle(T value, int lane) {
-  return sycl::select_from_group(this_item().get_sub_group(), value, lane);
-}
-OW_FN u32 ballot(bool vote) {
-  return sycl::reduce_over_group(this_item().get_sub_group(), u32(vote) << thread_index() % 32, sycl::plus<u32>());
-}
-OW_FN u32 lanes_with(int value) {
-  u32 lanes = 0;
-#pragma nounroll
-  for (int lane = 0; lane < 32; ++lane) lanes |= u32(shuffle(value, lane) == value) << lane;
-  return lanes;
-}
 OW_FN int popcount(u32 bits) { return __builtin_popcount(bits); }
+
+{% include "sycl/warps.h" %}
 
 // An in-order queue runs kernels one after another, and there are no clusters.
 OW_FN void wait_for_previous_kernel() {}

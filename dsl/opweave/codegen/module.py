@@ -14,12 +14,14 @@ from ..ir.nodes import Node
 from ..ir.text import text
 from .arguments import Arguments
 from .names import comment
+from .target import Target
 
 _MATRIX = ("common/plain_matrix.h", "{}/matrix.h")
 _TILES = ("common/groups.h", "common/tiles.h")
 _HEADERS = {
     "Loops": ("common/loops.h",),
     "GroupRows": ("common/groups.h", "common/group_rows.h"),
+    "GroupRowsCpu": ("common/groups.h", "sycl/group_rows_cpu.h"),
     "Stream": (*_MATRIX, *_TILES, "common/merge.h", "common/stream.h"),
     "Tiled": (*_MATRIX, *_TILES, "common/merge.h", "common/tiled.h"),
     "StreamCpu": (*_TILES, "sycl/stream_cpu.h"),
@@ -70,19 +72,18 @@ def _environment() -> jinja2.Environment:
 
 
 def render(
-    title: str, notes: Sequence[str], dialect: str, is_cpu: bool, arguments: Arguments, kernels: Sequence[KernelSource]
+    title: str, notes: Sequence[str], target: Target, arguments: Arguments, kernels: Sequence[KernelSource]
 ) -> str:
     hooks = "".join(kernel.hooks for kernel in kernels)
     headers = ["common/segments.h"] * ("segment_from<" in hooks or "segment_of<" in hooks) + ["common/groups.h"] * ("Groups{" in hooks)
-    headers += [header.format(dialect) for kernel in kernels for header in _HEADERS[kernel.skeleton]]
-    return _environment().get_template(f"{dialect}/module.j2").render(
+    headers += [header.format(target.dialect) for kernel in kernels for header in _HEADERS[kernel.skeleton]]
+    return _environment().get_template(f"{target.dialect}/module.j2").render(
         title=comment(title),
         notes=map(comment, notes),
-        dialect=dialect,
+        target=target,
         fields=arguments.declarations(),
         headers=list(dict.fromkeys(headers)),
         kernels=kernels,
         groups=groups,
         uses_math="math::" in hooks,
-        narrowest_vector_bytes=2 if is_cpu else 4,
     )

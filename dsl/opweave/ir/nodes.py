@@ -34,6 +34,7 @@ class Symbol:
 
     name: str = ""
     runtime: bool = False
+    example: int = 64  # for the command line, where no value is given
 
 
 class Node:

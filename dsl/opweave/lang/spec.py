@@ -45,7 +45,8 @@ class Spec:
         self.dtype_variables = list(dict.fromkeys(self._name_dtype_variables()))
         self._bodies: dict[Statics, Body] = {}
         self.output_count: int | None = None
-        self.body(tuple(map(_sample, self.parameters)))  # so that mistakes show where the op is declared
+        # Traced now, so that mistakes show where the op is declared.
+        self.sample_body = self.body(tuple(map(_sample, self.parameters)))
 
     def body(self, statics: Statics) -> Body:
         if statics not in self._bodies:

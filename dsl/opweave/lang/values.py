@@ -84,10 +84,13 @@ class Value:
 
 
 class Size(Value):
-    """A symbolic size. Kernels are specialized on its value unless `runtime` is set."""
+    """A symbolic size. Kernels are specialized on its value unless `runtime` is set.
 
-    def __init__(self, *, runtime: bool = False) -> None:
-        super().__init__(nodes.size(nodes.Symbol(runtime=runtime)))
+    The command line uses `example` where it is given no value.
+    """
+
+    def __init__(self, *, runtime: bool = False, example: int = 64) -> None:
+        super().__init__(nodes.size(nodes.Symbol(runtime=runtime, example=example)))
 
 
 Number = Value | bool | int | float

@@ -1,15 +1,19 @@
 """Multi-LoRA as specs. `opweave.lora` adapts the callers' signatures to these."""
 
 from .. import (
-    DType, Float, In, InOut, Out, Size, Static, Value, broadcast, cast, extent, f32, fill, grid, grouped, index,
+    DType, Float, In, InOut, Out, Size, Static, Value, bf16, f16, broadcast, cast, extent, f32, fill, grid, grouped, index,
     lengths, minimum, offsets, op, ragged, require, span, split, sum, temp, unit_axis, when, where, widths, zeros,
 )
 
-T, L, G = Size(runtime=True), Size(runtime=True), Size(runtime=True)  # tokens, slots, segments
-K, N, R, S = Size(), Size(), Size(), Size()  # input width, output width, the pool's rank, slices
-C, M = Size(), Size()  # the widths of the caller's buffers, which may differ from the weights'
-OFFSET = Size()
+T = Size(runtime=True, example=32)  # tokens
+L = Size(runtime=True, example=8)  # slots
+G = Size(runtime=True, example=8)  # segments
+K, N = Size(example=4096), Size(example=6144)  # input and output widths
+R, S = Size(example=16), Size(example=3)  # the pool's rank, and slices
+C, M = Size(example=48), Size(example=6144)  # the widths of the caller's buffers, which may differ from the weights'
+OFFSET = Size(example=0)
 F, X, W, Y = DType(), DType(), DType(), DType()
+SCALE = DType(f32, bf16, f16)
 SLICES = widths(N)[S]
 SLOT = index(L, none=-1)
 
@@ -23,7 +27,7 @@ def add_lora(
     plan: In = grouped(SLOT[T]),
     slices: Static = SLICES,
     ranks: In = fill(extent(R)[L, S], R),
-    scales: In = fill(W[L, S], 1),
+    scales: In = fill(SCALE[L, S], 1),
 ) -> None:
     """y += scale * (x A^T) B^T, with each row's own adapter."""
     h = temp(F[T, S, R])
@@ -145,7 +149,7 @@ def sgemm_lora_a_fwd(
     weight_indices: In = SLOT[G],
     seg_len_tensor: In = lengths(T)[G],
     lora_ranks: In = extent(R)[L],
-    scaling_tensor: In = F[L],
+    scaling_tensor: In = SCALE[L],
     num_slices: Static = S,
 ) -> Out:
     """scaling * inputs A^T, with an adapter per segment and its slices packed by its own rank."""

@@ -53,6 +53,13 @@ class Evaluator:
         self._body, self._sizes, self._dtypes, self._scalars, self._device = body, sizes, dtypes, scalars, device
         self._arguments = arguments
         self._written: dict[Tensor, Bounded] = {}
+        self._read: dict[str, torch.Tensor] | None = None
+
+    def elements_read(self) -> dict[str, torch.Tensor]:
+        """For each argument, a mask of the elements that the spec reads."""
+        self._read = {name: torch.zeros_like(tensor, dtype=torch.bool) for name, tensor in self._arguments.items()}
+        self.run()
+        return self._read
 
     def run(self) -> dict[str, Bounded]:
         """The written tensors. An element that was never stored has an infinite bound."""
@@ -231,6 +238,9 @@ class Evaluator:
         contents, at = self._contents(node.payload), tuple(self._indices(node, place))
         if not contents.value.numel():
             return self._constant(0, node.kind)
+        if self._read and node.payload.name in self._read:
+            live, *indices = torch.broadcast_tensors(place.live(self._constant(True, "bool").value), *at)
+            self._read[node.payload.name][tuple(index[live] for index in indices)] = True
         value = contents.value[at].to(torch.float64 if node.kind == "float" else torch.int64)
         error = None if contents.error is None else contents.error[at]
         return Bounded(value.clone() if node.payload in self._written else value, error.clone() if error is not None and error.any() else None)

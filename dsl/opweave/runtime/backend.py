@@ -12,7 +12,7 @@ import torch
 
 from ..errors import BackendError
 from ..schedules.planner import Program
-from ..schedules.target import Target
+from ..codegen.target import Target
 
 Launcher = Callable[[bytes], None]  # runs a program's kernels on the current stream, given their argument struct
 

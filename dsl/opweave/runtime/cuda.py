@@ -10,7 +10,7 @@ import torch
 
 from ..errors import BackendError
 from ..schedules.planner import Program
-from ..schedules.target import Target
+from ..codegen.target import Target
 from .backend import Backend, Launcher
 from .nvrtc import INSTALL, compile_cuda
 

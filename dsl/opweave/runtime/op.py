@@ -14,7 +14,8 @@ from ..errors import ArgumentError
 from ..ir.parameters import REQUIRED, ScalarParameter
 from ..lang.spec import Spec
 from ..schedules.planner import Program
-from ..schedules.target import NO_OVERRIDES, TARGETS, Overrides, Target
+from ..schedules.choices import NO_OVERRIDES, Overrides
+from ..codegen.target import TARGETS, Target
 from .backend import backend_for
 from .binding import bind
 from .call import Call
@@ -133,7 +134,7 @@ class Op:
 
 
 def target_on(device: torch.device, overrides: Overrides) -> Target:
-    return TARGETS["xpu"] if overrides.gpu_forms and device.type == "cpu" else backend_for(device).target
+    return TARGETS["emulated"] if overrides.gpu_forms and device.type == "cpu" else backend_for(device).target
 
 
 def program_for(op: Op, arguments: Sequence[Any], target: Target, overrides: Overrides = NO_OVERRIDES) -> Program:

@@ -12,7 +12,7 @@ import torch
 
 from ..errors import BackendError
 from ..schedules.planner import Program
-from ..schedules.target import Target
+from ..codegen.target import Target
 from .backend import Backend, Launcher, loading
 from .spirv import INSTALL, compile_sycl, wheel_file
 
@@ -71,8 +71,9 @@ class SyclBackend(Backend):
 
     def _load(self, program: Program, source: str) -> Sequence[Any]:
         programs = _dpctl().program
+        options = "-cl-opt-disable" if program.target.emulates_warps else ""  # its many barriers optimise for minutes
         try:
-            loaded = [programs.create_program_from_spirv(self._queue(), module) for module in compile_sycl(source)]
+            loaded = [programs.create_program_from_spirv(self._queue(), module, options) for module in compile_sycl(source)]
         except programs.SyclProgramCompilationError as error:
             raise BackendError(f"{program.name}: the driver of {self.device_name} could not build the kernels") from error
         symbols = [f"__sycl_kernel_{kernel.name}" for kernel in program.sources]

@@ -12,7 +12,8 @@ from ..analysis.specialize import VECTOR_BYTES, ArgumentClass, Specialization, s
 from ..ir.program import Layout, Tensor, sizes_in
 from ..lang.spec import Spec
 from ..schedules.planner import Planner
-from ..schedules.target import Overrides, Target
+from ..schedules.choices import Overrides
+from ..codegen.target import Target
 from .binding import Binding, View
 
 

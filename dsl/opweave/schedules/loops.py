@@ -16,7 +16,7 @@ from ..codegen.module import KernelSource, Launch
 from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul
 from ..ir.program import Loop, Store
 from ..ir.text import text
-from .target import Target
+from ..codegen.target import Target
 
 _WORTH_SHARING = 32  # terms in a reduction
 _UNKNOWN_EXTENT = 4096
@@ -56,7 +56,7 @@ def plan(stores: Sequence[Store], target: Target) -> LoopsPlan:
     outer, _ = boxed([loop for loop in in_storage_order(stores[0]) if loop.var in variables], stores[0])
     longest = max(_extent(reduction, nest.store) for nest in nests for reduction in nest.shared)
     team = 1 if target.is_cpu else min(512, max(32, 1 << (longest // (2 * width) - 1).bit_length()))
-    return LoopsPlan(tuple(outer), nests, LoopsConfig(128 if team == 32 else team, team, width))
+    return LoopsPlan(tuple(outer), nests, LoopsConfig(128 if team == 32 and not target.emulates_warps else team, team, width))
 
 
 def render(planned: LoopsPlan, target: Target, name: str, arguments: Arguments) -> KernelSource:

@@ -17,7 +17,7 @@ from ..ir import groups as layout
 from ..ir import nodes
 from ..ir.nodes import ONE, Node, add, ceil_div, const, find, make, mul
 from ..ir.text import text
-from .target import Target
+from ..codegen.target import Target
 
 Config = TypeVar("Config")
 RowOrder = Literal["NATURAL", "WINDOW", "PLANNED"]

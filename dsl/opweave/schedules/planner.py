@@ -23,7 +23,8 @@ from . import grouping, loops
 from .matrix import MatrixSchedule, Placement, Problem, RowOrder
 from .stream import Stream
 from .stream_cpu import StreamCpu
-from .target import Overrides, Target, typical_rows
+from .choices import Overrides, typical_rows
+from ..codegen.target import Target
 from .tiled import Tiled
 
 SCHEDULES = ("tiled", "stream", "loops")
@@ -58,7 +59,7 @@ class Program:
 
     def source(self, notes: Sequence[str] = ()) -> str:
         title = f"{self.name} for {self.target.dialect.upper()}, {self.target.arch}"
-        return module.render(title, notes, self.target.dialect, self.target.is_cpu, self.arguments, self.sources)
+        return module.render(title, notes, self.target, self.arguments, self.sources)
 
 
 class Planner:

@@ -1,18 +1,7 @@
-"""What a schedule needs to know about the device and the call."""
+"""The devices that source is written for."""
 
-from __future__ import annotations
-
-from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Literal
-
-# Kernels never see a run-time size when they compile. The planner sees only which of these buckets the rows are in.
-BUCKET_LIMITS = (4, 32, 512, 4096)
-TYPICAL_ROWS = (2, 24, 160, 2048, 8192)
-
-
-def typical_rows(rows: int) -> int:
-    return TYPICAL_ROWS[bisect_left(BUCKET_LIMITS, rows)]
 
 
 @dataclass(frozen=True)
@@ -21,6 +10,11 @@ class Target:
     arch: str
     processors: int
     shared_bytes: int  # the most for one block
+
+    @property
+    def emulates_warps(self) -> bool:
+        """The schedules' GPU forms, made to run on SYCL's CPU device."""
+        return self.arch == "emulated"
 
     @property
     def is_cpu(self) -> bool:
@@ -41,18 +35,7 @@ TARGETS = {
         Target("cuda", "sm_100", 148, 227 * 1024),
         Target("cuda", "sm_120", 170, 99 * 1024),
         Target("sycl", "xpu", 20, 64 * 1024),
+        Target("sycl", "emulated", 4, 64 * 1024),
         Target("sycl", "cpu", 16, 0),
     )
 }
-
-
-@dataclass(frozen=True)
-class Overrides:
-    """Choices taken away from the planner, for tests and measurements."""
-
-    schedule: str | None = None
-    gpu_forms: bool = False  # run the schedules' GPU forms on SYCL's CPU device
-    configs: tuple[tuple[int, object], ...] = ()  # by the stage's number
-
-
-NO_OVERRIDES = Overrides()

@@ -1,0 +1,1 @@
+"""What `opweave bench` measures. Private."""

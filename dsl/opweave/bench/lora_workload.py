@@ -1,0 +1,164 @@
+"""The LoRA projections of a model's layers, and the ways of running them that are compared."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .. import lora
+from .vllm_peer import Vllm
+
+Shape = tuple[int, tuple[int, ...]]  # a projection's input width and its slices
+MODELS: dict[str, tuple[Shape, ...]] = {
+    "Llama-3-8B": ((4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14336, 14336)), (14336, (4096,))),
+    "Qwen2.5-7B": ((3584, (3584, 512, 512)), (3584, (3584,)), (3584, (18944, 18944)), (18944, (3584,))),
+    "width 2049": ((2049, (2049, 2049, 2049)), (2049, (2049,)), (2049, (2049, 2049)), (2049, (2049,))),
+}
+MOST_DECODE_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Batch:
+    indices: Tensor
+
+    @staticmethod
+    def of(tokens: int, adapters: int, device: torch.device) -> Batch:
+        """Decode comes in shuffled order, and prefill as one run per adapter."""
+        indices = torch.arange(tokens, dtype=torch.int32) % adapters
+        order = torch.randperm(tokens, generator=torch.Generator().manual_seed(0))
+        return Batch((indices[order] if tokens <= MOST_DECODE_TOKENS else indices.sort().values).to(device))
+
+    @cached_property
+    def segments(self) -> tuple[Tensor, Tensor]:
+        """The slots and lengths of the sequences: one token each in decode."""
+        if len(self.indices) <= MOST_DECODE_TOKENS:
+            return self.indices, torch.ones_like(self.indices)
+        slots, lengths = self.indices.unique_consecutive(return_counts=True)
+        return slots, lengths.int()
+
+    @cached_property
+    def rows_by_slot(self) -> list[tuple[int, Tensor]]:
+        return [(slot, (self.indices == slot).nonzero().flatten()) for slot in self.indices.unique().tolist()]
+
+
+@dataclass(frozen=True)
+class Projection:
+    a: Tensor
+    b: Tensor
+    slices: tuple[int, ...]
+
+    @staticmethod
+    def random(shape: Shape, slots: int, rank: int, device: torch.device) -> Projection:
+        width, slices = shape
+        a = torch.randn(slots, len(slices) * rank, width, dtype=torch.bfloat16, device=device).mul_(width**-0.5)
+        return Projection(a, torch.randn(slots, sum(slices), rank, dtype=a.dtype, device=device).mul_(rank**-0.5), slices)
+
+    @property
+    def rank(self) -> int:
+        return self.b.shape[2]
+
+    @cached_property
+    def per_slice(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """As vLLM keeps them."""
+        a, b = (tuple(part.unsqueeze(1).contiguous() for part in parts) for parts in (self.a.split(self.rank, 1), self.b.split(list(self.slices), 1)))
+        return a, b
+
+    @cached_property
+    def rank_major(self) -> Tensor:
+        return self.b.mT.contiguous().mT
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        return (0, *itertools.accumulate(self.slices))
+
+    def delta(self, x: Tensor, batch: Batch, ranks: Sequence[int] | None = None) -> Tensor:
+        """In f32, one adapter at a time."""
+        result = x.new_zeros(len(x), sum(self.slices), dtype=torch.float32)
+        for slot, rows in batch.rows_by_slot:
+            rank = ranks[slot] if ranks else self.rank
+            pairs = zip(self.a[slot].float().split(self.rank), self.b[slot].float().split(list(self.slices)))
+            result[rows] = torch.cat([x[rows].float() @ a[:rank].T @ b[:, :rank].T for a, b in pairs], 1)
+        return result
+
+
+Contender = Callable[[Projection, Tensor, Tensor], object]  # adds the LoRA term of x to y
+
+
+def add_lora(batch: Batch, slots: int, *, ranks: Sequence[int] | None = None, tuples: bool = False, rank_major: bool = False) -> Contender:
+    plan = lora.route(batch.indices, slots)
+    own_ranks = None if ranks is None else batch.indices.new_tensor(ranks)
+
+    def run(projection: Projection, x: Tensor, y: Tensor) -> None:
+        a, b = projection.per_slice if tuples else (projection.a, projection.rank_major if rank_major else projection.b)
+        lora.add_lora(y, x, a, b, plan, slices=projection.slices, ranks=own_ranks)
+
+    return run
+
+
+def bgmv(batch: Batch) -> Contender:
+    """Slice by slice through an f32 buffer, as vLLM's wrappers call these functions."""
+
+    def run(projection: Projection, x: Tensor, y: Tensor) -> None:
+        for a, b, start, width in zip(*projection.per_slice, projection.offsets, projection.slices):
+            h = x.new_empty(len(x), projection.rank, dtype=torch.float32)
+            lora.bgmv_shrink(x, a, h, batch.indices)
+            lora.bgmv_expand_slice(h, b, y, batch.indices, start, width)
+
+    return run
+
+
+def sgmv(batch: Batch) -> Contender:
+    slots, lengths = batch.segments
+    sequences = lengths.cumsum(0) - lengths, lengths, slots, len(slots), int(lengths.max()), len(batch.indices)
+
+    def run(projection: Projection, x: Tensor, y: Tensor) -> None:
+        for a, b, start, width in zip(*projection.per_slice, projection.offsets, projection.slices):
+            h = x.new_empty(len(x), projection.rank, dtype=torch.float32)
+            lora.sgmv_shrink(x, a, h, *sequences, 1.0)
+            lora.sgmv_expand_slice(h, b, y, *sequences, start, width, True)
+
+    return run
+
+
+def sgemm(batch: Batch, slots: int, rank: int, shapes: Sequence[Shape]) -> Contender:
+    ranks = batch.indices.new_full((slots,), rank)
+    scales = torch.ones_like(ranks, dtype=torch.float32)
+    offsets = {slices: ranks.new_tensor([0, *itertools.accumulate(slices)]) for _, slices in shapes}
+
+    def run(projection: Projection, x: Tensor, y: Tensor) -> None:
+        h = lora.sgemm_lora_a_fwd(x, projection.a, *batch.segments, ranks, scales, len(projection.slices))
+        lora.sgemm_lora_b_fwd(h, projection.b, *batch.segments, ranks, offsets[projection.slices], y)
+
+    return run
+
+
+def vllm(peer: Vllm, batch: Batch, slots: int) -> Contender:
+    for cache in peer.pointer_caches:
+        cache.clear()
+    metadata = peer.metadata.make(slots, len(batch.indices), batch.indices.device)
+    metadata.prepare_tensors(batch.indices)
+    routing = metadata.meta_args(len(batch.indices), True)
+
+    def run(projection: Projection, x: Tensor, y: Tensor) -> None:
+        a, b = projection.per_slice
+        h = x.new_empty(len(a), len(x), projection.rank, dtype=torch.float32)
+        peer.shrink(x, a, h, *routing, 1.0)
+        peer.expand(h, b, y, *routing, 0, True)
+
+    return run
+
+
+def torch_loop(batch: Batch) -> Contender:
+    groups = batch.rows_by_slot
+
+    def run(projection: Projection, x: Tensor, y: Tensor) -> None:
+        for slot, rows in groups:
+            hs = (x[rows] @ projection.a[slot].T).split(projection.rank, 1)
+            y.index_add_(0, rows, torch.cat([h @ b.T for h, b in zip(hs, projection.b[slot].split(list(projection.slices)))], 1))
+
+    return run

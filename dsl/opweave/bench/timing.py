@@ -1,0 +1,59 @@
+"""Times contenders in turns, so that all meet the same clocks."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+
+Work = Callable[[], object]
+COLD_BYTES = 150e6  # distinct weights that a timed run must touch, to overflow a GPU's L2 or a CPU's L3
+
+
+def _graph_timer(work: Work) -> Callable[[], float]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+
+    def timed() -> float:
+        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        graph.replay()  # the timed replay is queued while this one runs, which hides its launch
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    return timed
+
+
+def _clock_timer(work: Work, device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return (time.perf_counter() - start) * 1e6
+
+
+def median_us(contenders: Mapping[str, Work], device: torch.device, rounds: int = 9) -> dict[str, float]:
+    """On CUDA these are replays of a graph; elsewhere, eager calls by the wall clock."""
+    for work in contenders.values():
+        work()
+    timers = {
+        name: _graph_timer(work) if device.type == "cuda" else partial(_clock_timer, work, device)
+        for name, work in contenders.items()
+    }
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name in random.sample(list(timers), len(timers)):
+            times[name].append(timers[name]())
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def copy_bytes_per_us(device: torch.device) -> float:
+    """The device's memory bandwidth: bytes read and written by a large copy."""
+    source = torch.ones(2**27 if device.type == "cpu" else 2**30, dtype=torch.uint8, device=device)
+    target = torch.empty_like(source)
+    return 2 * len(source) / median_us({"copy": lambda: target.copy_(source)}, device, rounds=3)["copy"]

@@ -1,0 +1,48 @@
+"""Random tensors that keep a type's promises, laid out in memory in awkward ways."""
+
+from collections.abc import Collection
+
+import torch
+
+from ..ir.dtypes import DType
+
+LAYOUTS = ("transposed", "padded", "odd", "offset", "strided")
+_GUARD_ELEMENTS = 64
+_BAD_INTEGER = 2**30 + 12345
+
+
+def random_values(shape: tuple[int, ...], dtype: DType, integers: bool, generator: torch.Generator) -> torch.Tensor:
+    """Signed, so that a dropped term shows."""
+    if integers or dtype.kind == "int":
+        return torch.randint(-2, 3, shape, generator=generator, device=generator.device).to(dtype.torch)
+    return torch.randn(shape, generator=generator, device=generator.device).to(dtype.torch)
+
+
+def refined_values(kind: str, shape: tuple[int, ...], low: int, limit: int, generator: torch.Generator) -> torch.Tensor:
+    """The ends of the range and repeats are common."""
+
+    def draw(high: int) -> torch.Tensor:
+        values = torch.randint(low - 1, high + 2, shape, generator=generator, device=generator.device)
+        at_top = torch.rand(shape, generator=generator, device=generator.device) < (0.1 if kind == "index" else 0.25)
+        return torch.where(at_top, high, values.clamp(low, high))
+
+    if kind in ("index", "extent"):
+        return draw(max(low, limit - (kind == "index")))
+    edges = draw(limit).sort().values
+    return edges if kind == "offsets" else edges.diff(prepend=edges.new_zeros(1))
+
+
+def laid_out(values: torch.Tensor, layouts: Collection[str]) -> torch.Tensor:
+    """The same values in a larger buffer whose other elements are NaN, or a huge integer."""
+    order = list(range(values.dim()))
+    if "transposed" in layouts:
+        order[-2:] = order[-2:][::-1]
+    strides, step = [0] * values.dim(), 2 if "strided" in layouts else 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(values.shape[axis], 1)
+        if axis == order[-1]:
+            step += (16 - step % 8) * ("padded" in layouts) + 3 * ("odd" in layouts)
+    filler = torch.nan if values.is_floating_point() else _BAD_INTEGER
+    buffer = values.new_full((step + 2 * _GUARD_ELEMENTS + 1,), filler)
+    return buffer.as_strided(values.shape, strides, _GUARD_ELEMENTS + ("offset" in layouts)).copy_(values)

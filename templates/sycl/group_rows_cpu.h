@@ -1,0 +1,29 @@
+// A stable counting sort of rows by key, in one work-item. A pass takes WINDOW keys.
+template <class Op, class Config> struct GroupRowsCpu {
+  struct Shared {};
+
+  OW_FN static void run(const Args& args, Shared&) {
+    const Groups groups = Op::groups(args);
+    const int rows = Op::rows(args);
+    int* const keys = groups.keys();
+    for (int row = 0; row < groups.capacity; ++row) keys[row] = row < rows ? Op::key(args, row) : NO_KEY;
+    for (int h = 0; h < Groups::HEIGHTS; ++h) groups.tile_count(h) = 0;
+
+    for (int low = 0, placed = 0; low < groups.slots; low += Config::WINDOW) {
+      const int width = minimum(Config::WINDOW, groups.slots - low);
+      int next[Config::WINDOW] = {};  // a group's size, and then its next free place
+      for (int row = 0; row < rows; ++row)
+        if (keys[row] >= low && keys[row] - low < width) ++next[keys[row] - low];
+      for (int key = 0; key < width; ++key) {
+        const int size = next[key];
+        for (int h = 0; h < Groups::HEIGHTS; ++h)
+          for (int rank = 0; rank < size; rank += Groups::height(h))
+            groups.tiles(h)[groups.tile_count(h)++] = {low + key, placed + rank, minimum(Groups::height(h), size - rank), 0};
+        next[key] = placed;
+        placed += size;
+      }
+      for (int row = 0; row < rows; ++row)
+        if (keys[row] >= low && keys[row] - low < width) groups.order()[next[keys[row] - low]++] = row;
+    }
+  }
+};
