@@ -58,14 +58,15 @@ template <class Op, class Config> struct GroupRows {
         groups.order()[place] = row;
 #pragma unroll
         for (int h = 0; h < HEIGHTS; ++h)
-          if (rank % Groups::height(h) == 0)
-            groups.tiles(h)[shared.start[h][key] + rank / Groups::height(h)] =
-                {low + key, place, minimum(Groups::height(h), left), 0};
+          if (rank % Groups::height(h) == 0) {
+            Groups::Tile& tile = groups.tiles(h)[shared.start[h][key] + rank / Groups::height(h)];
+            tile.key = low + key, tile.first = place, tile.count = minimum(Groups::height(h), left);
+          }
       });
     }
 #pragma unroll
     for (int h = 0; h < HEIGHTS; ++h)
-      if (thread_index() == 0) groups.tile_count(h) = totals[h];
+      for (int tile = thread_index(); tile < groups.most_tiles(h); tile += THREADS) groups.tiles(h)[tile].total = totals[h];
   }
 
   OW_FN static void place_groups(Shared& shared, int width, int (&totals)[HEIGHTS + 1]) {

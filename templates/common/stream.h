@@ -12,21 +12,22 @@ template <class Op, class Config> struct Stream {
   static constexpr int PIECES = Op::RIGHT_ALONG_DEPTH ? BLOCKS : RUN;
   static constexpr bool MERGES = Config::MERGES;
   struct Merging { typename Sums::Partials partials; typename Sums::Inbox inbox; };
-  struct Nothing {};
+  struct Nothing { struct { i64 arrivals; } inbox; };
   using Shared = typename Choose<MERGES, Merging, Nothing>::type;
 
   OW_FN static void run(const Args& args, Shared& shared) {
-    Sums::begin_kernel();
+    typename Sums::Cluster cluster(shared.inbox.arrivals);
     if constexpr (!Config::EARLY) wait_for_previous_kernel();
     Walk::for_each(args, [&](const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
-      run_tile(args, shared, rows, tile, base);
+      run_tile(args, shared, cluster, rows, tile, base);
     });
     // Even with no tiles, this kernel must not end before the one ahead of it.
     if (Config::EARLY && block_index() == 0) wait_for_previous_kernel();
-    Sums::end_kernel();
+    cluster.open();
   }
 
-  OW_FN static void run_tile(const Args& args, Shared& shared, const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
+  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster, const typename Walk::Rows& rows,
+                             const typename Op::Tile& tile, int base) {
     const int warp = warp_index(), g = lane_index() / 4, c = lane_index() % 4;
     const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * GROUPS * GROUP, first = base + offset;
     const typename Op::Row row[2] = {Walk::row(args, tile, rows, g), Walk::row(args, tile, rows, g + 8)};
@@ -43,7 +44,7 @@ template <class Op, class Config> struct Stream {
     float sums[GROUPS][BLOCKS][4] = {};
     constexpr int ROUND = DEPTH_WARPS * UNROLL * STEP;
 #pragma unroll 1
-    for (int depth = block_index() % SPLIT * ROUND; depth < tile.depth; depth += SPLIT * ROUND)
+    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND)
       accumulate(args, tile, row, first + g * BLOCKS, depth + depth_warp * UNROLL * STEP + c * RUN, sums);
     if constexpr (Config::EARLY) wait_for_previous_kernel();
 
@@ -56,7 +57,7 @@ template <class Op, class Config> struct Stream {
       if constexpr (MERGES) store<BLOCKS == 1 ? 2 : 4>(&shared.partials.sums[depth_warp][g + 8 * half][column], sum);
       else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
     }
-    if constexpr (MERGES) merge.finish(args, tile, base, shared.partials, shared.inbox);
+    if constexpr (MERGES) merge.finish(args, tile, base, shared.partials, shared.inbox, cluster);
   }
 
   // All loads of UNROLL steps are in flight before the first is used.

@@ -66,15 +66,16 @@ template <class Op, class Config> struct Tiled {
   };
 
   OW_FN static void run(const Args& args, Shared& shared) {
-    Sums::begin_kernel();
+    typename Sums::Cluster cluster(shared.inbox.arrivals);
     wait_for_previous_kernel();
     Walk::for_each(args, [&](const typename Walk::Rows& rows, const Tile& tile, int base) {
-      run_tile(args, shared, rows, tile, base);
+      run_tile(args, shared, cluster, rows, tile, base);
     });
-    Sums::end_kernel();
+    cluster.open();
   }
 
-  OW_FN static void run_tile(const Args& args, Shared& shared, const typename Walk::Rows& rows, const Tile& tile, int base) {
+  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster, const typename Walk::Rows& rows,
+                             const Tile& tile, int base) {
     const int warp = warp_index(), lane = lane_index();
     const int first_row = warp / Config::COLUMN_WARPS * WARP_ROWS, first_column = warp % Config::COLUMN_WARPS * WARP_COLUMNS;
     Loader loader{args, tile, base};
@@ -84,7 +85,7 @@ template <class Op, class Config> struct Tiled {
     if constexpr (Config::FETCH_OUT_FIRST) merge.fetch(args, rows, tile, base);
 
     // Each block of a cluster takes a run of slabs.
-    const int all = ceil_div(tile.depth, DEPTH), share = ceil_div(all, SPLIT), skipped = block_index() % SPLIT * share;
+    const int all = ceil_div(tile.depth, DEPTH), share = ceil_div(all, SPLIT), skipped = Walk::rank() * share;
     const int slabs = minimum(share, all - skipped);
 #pragma unroll 1
     for (int slab = 0; slab < STAGES - 1; ++slab) {
@@ -118,7 +119,7 @@ template <class Op, class Config> struct Tiled {
         store<2>(&shared.partials.sums[0][first_row + 8 * i + lane / 4][first_column + 8 * j + lane % 4 * 2], pair);
       }
     if constexpr (!Config::FETCH_OUT_FIRST) merge.fetch(args, rows, tile, base);
-    merge.finish(args, tile, base, shared.partials, shared.inbox);
+    merge.finish(args, tile, base, shared.partials, shared.inbox, cluster);
   }
 
   OW_FN static void accumulate(const Stage& stage, int first_row, int first_column, float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4]) {

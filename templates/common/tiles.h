@@ -11,26 +11,26 @@ template <class Op, class Config> struct Tiles {
   static constexpr RowOrder ORDER = Config::ORDER;
   struct Rows { int tiles, key, first, count; u32 mask; };
 
-  OW_FN static Rows locate(const Args& args, i64 index) {
+  OW_FN static int rank() { return u32(block_index()) % SPLIT; }  // in the cluster
+
+  OW_FN static Rows locate(const Args& args, u32 index) {
     const int rows = Op::rows(args);
     if constexpr (ORDER == RowOrder::NATURAL) {
       return {ceil_div(rows, ROWS), 0, int(index * ROWS), ROWS, 0};
     } else if constexpr (ORDER == RowOrder::WINDOW) {
-      const int first = int(index) / 16 * 16, leader = index % 16, lane = lane_index();
-      const int own = index < rows && first + lane % 16 < rows ? Op::key(args, first + lane % 16) : BAD_KEY;
+      const int first = index / 16 * 16, leader = index % 16, lane = lane_index();
+      const int own = int(index) < rows && first + lane % 16 < rows ? Op::key(args, first + lane % 16) : BAD_KEY;
       const int key = shuffle(own, leader);
       const u32 mask = ballot(own == key);
       const bool leads = (mask & ((1u << leader) - 1)) == 0 && key >= (Op::STORES_UNKEYED ? NO_KEY : 0);
       return {rows, key, first, leads ? 16 : 0, mask};
     } else {
       const Groups groups = Op::groups(args);
-      const int natural = Op::STORES_UNKEYED ? ceil_div(rows, ROWS) : 0;
-      const int tiles = natural + groups.tile_count(Config::HEIGHT);
-      if (index < natural) return {tiles, NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
-      // The entry is read beside the count, not after it, so it may be stale; the caller compares with `tiles`.
-      Groups::Tile tile{};
-      if (index - natural < groups.most_tiles(Config::HEIGHT)) tile = groups.tiles(Config::HEIGHT)[index - natural];
-      return {tiles, tile.key, tile.first, tile.count, 0};
+      const u32 natural = Op::STORES_UNKEYED ? ceil_div(rows, ROWS) : 0, most = groups.most_tiles(Config::HEIGHT);
+      if (index < natural) return {int(natural + most), NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
+      if (index - natural >= most) return {};
+      const auto tile = load<4, 4>(&groups.tiles(Config::HEIGHT)[index - natural].key);
+      return {int(natural) + tile[3], tile[0], tile[1], tile[2], 0};
     }
   }
 
@@ -55,19 +55,18 @@ template <class Op, class Config> struct Tiles {
 
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
   template <class Body> OW_FN static void for_each(const Args& args, Body body) {
-    const int parts = Op::parts(args);
-    const i64 per_tile = Op::batches(args) * parts;
-    i64 item = block_index() / SPLIT;
-    for (i64 items = per_tile ? item + 1 : 0; item < items; item += block_count() / SPLIT) {
+    const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
+    u32 item = u32(block_index()) / SPLIT;
+    for (u32 items = per_tile ? item + 1 : 0; item < items; item += u32(block_count()) / SPLIT) {
       const Rows rows = locate(args, item / per_tile);
       items = rows.tiles * per_tile;
       if (item >= items || rows.count == 0) continue;
-      for (i64 next = item % parts * COLUMNS; next < Op::columns(args);) {
-        const int column = next, base = column / COLUMNS * COLUMNS;
+      for (u32 next = item % parts * COLUMNS; next < u32(Op::columns(args));) {
+        const int column = next, base = next / COLUMNS * COLUMNS;
         const typename Op::Tile tile = Op::tile(args, rows.key, item % per_tile / parts, column);
         if (tile.last <= column) break;
         if (tile.live && tile.first < base + COLUMNS) body(rows, tile, base);
-        next = Op::SEGMENTED && tile.last < base + COLUMNS ? tile.last : base + i64(parts) * COLUMNS;
+        next = Op::SEGMENTED && tile.last < base + COLUMNS ? tile.last : base + parts * COLUMNS;
       }
     }
   }

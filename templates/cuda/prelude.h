@@ -21,19 +21,6 @@ OW_FN void wait_for_previous_kernel() {
 #endif
 }
 
-// Clusters, from sm_90: blocks that can write each other's shared memory.
-#if __CUDA_ARCH__ >= 900
-OW_FN void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-OW_FN void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
-OW_FN void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
-OW_FN void cluster_push(float* shared, int block, float value) {
-  asm volatile("{.reg .u32 there; mapa.shared::cluster.u32 there, %0, %1; st.shared::cluster.f32 [there], %2;}"
-               :: "r"(u32(__cvta_generic_to_shared(shared))), "r"(block), "f"(value) : "memory");
-}
-#else
-__device__ void cluster_arrive(), cluster_publish(), cluster_wait(), cluster_push(float*, int, float);
-#endif
-
 // Single values.
 OW_FN float float_of_bits(u32 bits) { return __uint_as_float(bits); }
 OW_FN float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }

@@ -7,8 +7,8 @@ template <class Op, class Config> struct GroupRowsCpu {
     const int rows = Op::rows(args);
     int* const keys = groups.keys();
     for (int row = 0; row < groups.capacity; ++row) keys[row] = row < rows ? Op::key(args, row) : NO_KEY;
-    for (int h = 0; h < Groups::HEIGHTS; ++h) groups.tile_count(h) = 0;
 
+    int totals[Groups::HEIGHTS] = {};
     for (int low = 0, placed = 0; low < groups.slots; low += Config::WINDOW) {
       const int width = minimum(Config::WINDOW, groups.slots - low);
       int next[Config::WINDOW] = {};  // a group's size, and then its next free place
@@ -18,12 +18,14 @@ template <class Op, class Config> struct GroupRowsCpu {
         const int size = next[key];
         for (int h = 0; h < Groups::HEIGHTS; ++h)
           for (int rank = 0; rank < size; rank += Groups::height(h))
-            groups.tiles(h)[groups.tile_count(h)++] = {low + key, placed + rank, minimum(Groups::height(h), size - rank), 0};
+            groups.tiles(h)[totals[h]++] = {low + key, placed + rank, minimum(Groups::height(h), size - rank), 0};
         next[key] = placed;
         placed += size;
       }
       for (int row = 0; row < rows; ++row)
         if (keys[row] >= low && keys[row] - low < width) groups.order()[next[keys[row] - low]++] = row;
     }
+    for (int h = 0; h < Groups::HEIGHTS; ++h)
+      for (int tile = 0; tile < groups.most_tiles(h); ++tile) groups.tiles(h)[tile].total = totals[h];
   }
 };

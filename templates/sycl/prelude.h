@@ -11,9 +11,8 @@ OW_FN int popcount(u32 bits) { return __builtin_popcount(bits); }
 
 {% include "sycl/warps.h" %}
 
-// An in-order queue runs kernels one after another, and there are no clusters.
+// An in-order queue runs kernels one after another.
 OW_FN void wait_for_previous_kernel() {}
-void cluster_arrive(), cluster_publish(), cluster_wait(), cluster_push(float*, int, float);
 
 // V values in a vector register. SPIR-V has no vectors of one.
 template <class T, int V> struct Lanes { using type = T __attribute__((ext_vector_type(V))); };

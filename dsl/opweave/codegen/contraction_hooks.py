@@ -77,7 +77,7 @@ class _Hooks:
         yield from (f"static constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items())
         yield ""
         yield from row_hooks(self.arguments, form.row, form.key.checked if form.key and not groups else None, groups)
-        yield simple_hook(self.arguments, "i64 batches", mul(*(loop.extent for loop in form.batch)))
+        yield simple_hook(self.arguments, "int batches", mul(*(loop.extent for loop in form.batch)))
         yield simple_hook(self.arguments, "int columns", form.column_ceiling)
         yield simple_hook(self.arguments, "int parts", parts)
         yield from ("", *self._tile(), "", *self._row())
@@ -101,7 +101,7 @@ class _Hooks:
         return [
             "// Columns [first, last) are those of the segment at or after `column`.",
             self._struct("Tile", "int first, last, depth; bool live;", self.tile_fields, function),
-            function.render("Tile tile(const Args& args, int key, i64 batch, int column)"),
+            function.render("Tile tile(const Args& args, int key, int batch, int column)"),
         ]
 
     def _columns(self, function: Function) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 
 from ..ir import groups
-from ..ir.nodes import Node
+from ..ir.nodes import ZERO, Node
 from ..ir.text import text
 from .arguments import Arguments
 from .names import comment
@@ -36,6 +36,7 @@ class Launch:
     cluster: int = 1
     resident: int = 1  # blocks that must fit a processor at once, which bounds their registers
     uses_warps: bool = True
+    tiles: Node = ZERO  # the most that the kernel has to count, in 32 bits
 
     def __str__(self) -> str:
         clusters = f" in clusters of {self.cluster}" * (self.cluster > 1)
@@ -76,6 +77,8 @@ def render(
 ) -> str:
     hooks = "".join(kernel.hooks for kernel in kernels)
     headers = ["common/segments.h"] * ("segment_from<" in hooks or "segment_of<" in hooks) + ["common/groups.h"] * ("Groups{" in hooks)
+    uses_clusters = any(kernel.launch.cluster > 1 for kernel in kernels)
+    headers += ["cuda/cluster.h"] * uses_clusters
     headers += [header.format(target.dialect) for kernel in kernels for header in _HEADERS[kernel.skeleton]]
     return _environment().get_template(f"{target.dialect}/module.j2").render(
         title=comment(title),
@@ -85,5 +88,6 @@ def render(
         headers=list(dict.fromkeys(headers)),
         kernels=kernels,
         groups=groups,
+        uses_clusters=uses_clusters,
         uses_math="math::" in hooks,
     )

@@ -1,7 +1,6 @@
 """The int32 buffer that holds rows sorted by a key. `templates/common/groups.h` reads the same layout.
 
-    header   the number of tiles of each height
-    tiles    for each height: (key, first place in `order`, rows, unused) per tile
+    tiles    for each height: (key, first place in `order`, rows, the number of tiles) per tile
     keys     each row's key
     order    the rows that have a key, sorted by it, stably
 """
@@ -9,7 +8,6 @@
 from .nodes import Node, add, const, make, mul
 
 TILE_HEIGHTS = (16, 64, 128)
-HEADER_WORDS = 4
 NO_KEY = -1  # the row asked for no group
 BAD_KEY = -2  # the row's key was out of range, so its work is skipped
 
@@ -21,7 +19,7 @@ def most_tiles(rows: Node, slots: Node, height: int) -> Node:
 
 def keys_offset(capacity: Node, slots: Node) -> Node:
     tiles = add(*(most_tiles(capacity, slots, height) for height in TILE_HEIGHTS))
-    return add(const(HEADER_WORDS), mul(tiles, const(4)))
+    return mul(tiles, const(4))
 
 
 def buffer_words(capacity: Node, slots: Node) -> Node:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..analysis.bounds import MOST_SIZE
 from ..errors import ArgumentError
 from ..ir.nodes import evaluate
 from ..ir.parameters import ScalarParameter, TensorParameter
@@ -51,6 +52,8 @@ class Call:
         outputs = [tensor.name for tensor in made if tensor.role == "out"]
         self._output_order = [outputs.index(tensor.name) for tensor in binding.body.outputs]
 
+        if any(evaluate(kernel.launch.tiles, binding.sizes) > MOST_SIZE for kernel in program.sources):
+            raise ArgumentError(f"{spec.name}: these sizes make more than {MOST_SIZE} tiles; split the call")
         self._pack, self._tail = program.arguments.head.pack, program.arguments.tail(strides, binding.sizes)
         self._launch = backend.launcher(program, [evaluate(kernel.launch.blocks, binding.sizes) for kernel in program.sources])
         self._sizes = binding.sizes

@@ -157,14 +157,14 @@ class MatrixSchedule(ABC, Generic[Config]):
             skeleton,
             {"ORDER": place.order, **shared, **constants},
             contraction_hooks(form, place.arguments, self.widths(problem, config), parts, place.groups),
-            replace(launch, blocks=mul(clusters, const(launch.cluster))),
+            replace(launch, blocks=mul(clusters, const(launch.cluster)), tiles=items),
             [form.store.line.text],
         )
 
 
 def merge_bytes(rows: int, columns: int, depth_warps: int, split: int) -> tuple[int, int]:
     """The shared memory of `Merge`'s partial sums and of its inbox."""
-    return 4 * depth_warps * rows * (columns + 8), 4 * columns * (rows if split > 1 else 1)
+    return 4 * depth_warps * rows * (columns + 8), 4 * columns * (rows if split > 1 else 1) + 16
 
 
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
