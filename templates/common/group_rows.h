@@ -12,8 +12,10 @@ template <class Op, class Config> struct GroupRows {
     const Groups groups = Op::groups(args);
     const int rows = Op::rows(args), lane = lane_index(), warp = warp_index();
 #pragma unroll 4
-    for (int row = thread_index(); row < groups.capacity; row += THREADS)
-      groups.keys()[row] = row < rows ? Op::key(args, row) : NO_KEY;
+    for (int first = 0; first < groups.capacity; first += THREADS) {
+      const int row = first + thread_index(), key = Op::key(args, row, row < rows);
+      if (row < groups.capacity) groups.keys()[row] = row < rows ? key : NO_KEY;
+    }
 
     const int share = ceil_div(rows, THREADS) * 32, begin = warp * share, end = minimum(begin + share, rows);
     int totals[HEIGHTS + 1] = {};

@@ -8,26 +8,28 @@ using Exchange = NoExchange;
 template <class Op, class Config> struct Merge {
   using Walk = Tiles<Op, Config>;
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT, THREADS = Config::THREADS;
-  static constexpr int WIDTH = Op::STORE_WIDTH, PER_ROW = COLUMNS / WIDTH, VECTORS = ROWS / SPLIT * PER_ROW;
-  static constexpr int TURNS = (VECTORS + THREADS - 1) / THREADS;
+  // Up to a warp of threads lies along a row; with narrow stores each takes several of its vectors.
+  static constexpr int WIDTH = Op::STORE_WIDTH, ALONG = COLUMNS / WIDTH < 32 ? COLUMNS / WIDTH : 32, DOWN = THREADS / ALONG;
+  static constexpr int COLUMN_TURNS = COLUMNS / WIDTH / ALONG, ROW_TURNS = (ROWS / SPLIT + DOWN - 1) / DOWN;
   struct Partials { alignas(16) float sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; };
   struct Inbox { alignas(16) float sums[SPLIT][SPLIT > 1 ? ROWS / SPLIT : 1][COLUMNS]; i64 arrivals; };
   // A kernel makes one at its start, and opens it once more at its end so that no block leaves while others send.
   using Cluster = typename Choose<(SPLIT > 1), Exchange, NoExchange>::type;
 
-  typename Op::Row row[TURNS];
-  typename Op::OutRaw raw[TURNS];
+  typename Op::Row row[ROW_TURNS];
+  typename Op::OutRaw raw[ROW_TURNS][COLUMN_TURNS];
+
+  OW_FN static int own_row(int turn) { return turn * DOWN + u32(thread_index()) / ALONG; }
+  OW_FN static int own_column(int turn) { return (turn * ALONG + u32(thread_index()) % ALONG) * WIDTH; }
 
   // Starts the epilogue's own loads, which may be long before `finish`.
   OW_FN void fetch(const Args& args, const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-      const int vector = turn * THREADS + thread_index();
-      row[turn] = Walk::row(args, tile, rows, vector < VECTORS ? vector / PER_ROW * SPLIT + Walk::rank() : ROWS);
-    }
+    for (int i = 0; i < ROW_TURNS; ++i) row[i] = Walk::row(args, tile, rows, own_row(i) * SPLIT + Walk::rank());
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn)
-      raw[turn] = Op::fetch_out(args, tile, row[turn], base + (turn * THREADS + thread_index()) % PER_ROW * WIDTH);
+    for (int i = 0; i < ROW_TURNS; ++i)
+#pragma unroll
+      for (int j = 0; j < COLUMN_TURNS; ++j) raw[i][j] = Op::fetch_out(args, tile, row[i], base + own_column(j));
   }
 
   OW_FN void finish(const Args& args, const typename Op::Tile& tile, int base, const Partials& partials, Inbox& inbox,
@@ -45,12 +47,15 @@ template <class Op, class Config> struct Merge {
       cluster.receive(sizeof(inbox.sums));
     }
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-      if (!row[turn].live) continue;
-      const int vector = turn * THREADS + thread_index(), i = vector / PER_ROW, j = vector % PER_ROW * WIDTH;
-      const auto sum = SPLIT > 1 ? add<WIDTH, SPLIT>(&inbox.sums[0][i][j], ROWS / SPLIT * COLUMNS)
-                                 : add<WIDTH, Config::DEPTH_WARPS>(&partials.sums[0][i][j], ROWS * (COLUMNS + 8));
-      Op::finish(args, tile, row[turn], base + j, sum, raw[turn]);
+    for (int down = 0; down < ROW_TURNS; ++down) {
+      if (!row[down].live) continue;
+#pragma unroll
+      for (int along = 0; along < COLUMN_TURNS; ++along) {
+        const int i = own_row(down), j = own_column(along);
+        const auto sum = SPLIT > 1 ? add<WIDTH, SPLIT>(&inbox.sums[0][i][j], ROWS / SPLIT * COLUMNS)
+                                   : add<WIDTH, Config::DEPTH_WARPS>(&partials.sums[0][i][j], ROWS * (COLUMNS + 8));
+        Op::finish(args, tile, row[down], base + j, sum, raw[down][along]);
+      }
     }
     if constexpr (SPLIT > 1) cluster.close();
     barrier();  // the next tile reuses the partial sums' memory

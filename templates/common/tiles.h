@@ -19,7 +19,8 @@ template <class Op, class Config> struct Tiles {
       return {ceil_div(rows, ROWS), 0, int(index * ROWS), ROWS, 0};
     } else if constexpr (ORDER == RowOrder::WINDOW) {
       const int first = index / 16 * 16, leader = index % 16, lane = lane_index();
-      const int own = int(index) < rows && first + lane % 16 < rows ? Op::key(args, first + lane % 16) : BAD_KEY;
+      const bool live = int(index) < rows && first + lane % 16 < rows;
+      const int found = Op::key(args, first + lane % 16, live), own = live ? found : BAD_KEY;
       const int key = shuffle(own, leader);
       const u32 mask = ballot(own == key);
       const bool leads = (mask & ((1u << leader) - 1)) == 0 && key >= (Op::STORES_UNKEYED ? NO_KEY : 0);

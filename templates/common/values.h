@@ -35,6 +35,19 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_any(const T* from, in
   if (reinterpret_cast<i64>(from) % (ALIGN * sizeof(T)) == 0 && first <= 0 && last >= V) return load<V, ALIGN>(from);
   return load_strided<V>(from, 1, first, last);
 }
+// Eight 16-bit elements at any address, from the two aligned vectors that cover them. Those may hold other elements
+// of the tensor, which spans [begin, end), but nothing beyond it. Lanes outside [first, last) read anything.
+template <class T> struct Unaligned {
+  Pack<T, 8> low, high;
+  int skew;
+  OW_FN Pack<T, 8> pack() const { return shifted(low, high, skew); }
+};
+template <class T> OW_FN Unaligned<T> load_unaligned(const T* from, int first, int last, const T* begin, const T* end) {
+  const int skew = reinterpret_cast<i64>(from) >> 1 & 7;
+  const T* const aligned = from - skew;
+  if (last > 0 && (aligned < begin || aligned + 16 > end)) return {load_strided<8>(from, 1, first, last), {}, 0};
+  return {load_if<8, 8>(last > 0, aligned), load_if<8, 8>(skew > 0 && skew + last > 8, aligned + 8), skew};
+}
 template <class T, int V> OW_FN void store_strided(T* to, i64 stride, const Pack<T, V>& pack, int first, int last) {
 #pragma unroll
   for (int i = 0; i < V; ++i)

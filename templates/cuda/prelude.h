@@ -124,6 +124,20 @@ template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
   }
   return pack;
 }
+// Eight 16-bit lanes of `low` followed by `high`, from lane `first` on.
+template <class T> OW_FN Pack<T, 8> shifted(const Pack<T, 8>& low, const Pack<T, 8>& high, int first) {
+  u32 words[8];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = low.words[i], words[i + 4] = high.words[i];
+#pragma unroll
+  for (int i = 0; i < 6; ++i) words[i] = first & 4 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = first & 2 ? words[i + 1] : words[i];
+  Pack<T, 8> pack;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pack.words[i] = __funnelshift_r(words[i], words[i + 1], first * 16);
+  return pack;
+}
 // Lanes 2I, 2I + 1, 2J and 2J + 1.
 template <int I, int J, class T, int V> OW_FN Pack<T, 4> pairs(const Pack<T, V>& pack) {
   if constexpr (sizeof(T) == 2) return {pack.words[I], pack.words[J]};

@@ -6,7 +6,7 @@ template <class Op, class Config> struct GroupRowsCpu {
     const Groups groups = Op::groups(args);
     const int rows = Op::rows(args);
     int* const keys = groups.keys();
-    for (int row = 0; row < groups.capacity; ++row) keys[row] = row < rows ? Op::key(args, row) : NO_KEY;
+    for (int row = 0; row < groups.capacity; ++row) keys[row] = row < rows ? Op::key(args, row, true) : NO_KEY;
 
     int totals[Groups::HEIGHTS] = {};
     for (int low = 0, placed = 0; low < groups.slots; low += Config::WINDOW) {

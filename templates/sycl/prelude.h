@@ -64,6 +64,13 @@ template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
   for (int i = 0; i < V; ++i) pack.set(i, i < count ? pack[i] : T());
   return pack;
 }
+// Eight 16-bit lanes of `low` followed by `high`, from lane `first` on.
+template <class T> OW_FN Pack<T, 8> shifted(const Pack<T, 8>& low, const Pack<T, 8>& high, int first) {
+  Pack<T, 8> pack{};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) pack.set(i, first + i < 8 ? low[(first + i) % 8] : high[(first + i) % 8]);
+  return pack;
+}
 // Lanes 2I, 2I + 1, 2J and 2J + 1.
 template <int I, int J, class T, int V> OW_FN Pack<T, 4> pairs(const Pack<T, V>& pack) {
   return {__builtin_shufflevector(pack.lanes, pack.lanes, 2 * I, 2 * I + 1, 2 * J, 2 * J + 1)};

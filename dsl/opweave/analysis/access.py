@@ -42,6 +42,14 @@ def local_indices(load: Node) -> tuple[Node, ...]:
     return tuple(indices)
 
 
+def local_shape(load: Node) -> list[Node]:
+    tensor: Tensor = load.payload
+    shape = list(tensor.shape)
+    if tensor.parts:
+        shape[tensor.split_axis] = make("lookup", load.args[-1], payload=tensor.parts)
+    return shape
+
+
 def run_along(load: Node, lane: Node) -> Run | None:
     tensor: Tensor = load.payload
     moving = [axis for axis, index in enumerate(load.args) if lane in index.free]
@@ -50,9 +58,13 @@ def run_along(load: Node, lane: Node) -> Run | None:
     axis = moving[0]
     if Polynomial.of(load.args[axis]).slope(lane) != 1:
         return None
-    is_split = tensor.parts and axis == tensor.split_axis
-    room = make("lookup", load.args[-1], payload=tensor.parts) if is_split else tensor.shape[axis]
-    return Run(axis, axis == tensor.layout.unit_axis, local_indices(load)[axis], room)
+    return Run(axis, axis == tensor.layout.unit_axis, local_indices(load)[axis], local_shape(load)[axis])
+
+
+def is_unaligned(load: Node, lane: Node, width: int) -> bool:
+    """Whether a load takes 16 bytes of 16-bit elements from rows that start anywhere, as at width 2049."""
+    run, tensor = run_along(load, lane), load.payload
+    return bool(run and run.contiguous and (width, tensor.element.size) == (8, 2) and tensor.layout.alignment < 4)
 
 
 def label(load: Node, lane: Node, width: int) -> str:
@@ -64,4 +76,6 @@ def label(load: Node, lane: Node, width: int) -> str:
         return "gather"
     if not run.contiguous:
         return "strided"
+    if is_unaligned(load, lane, width):
+        return "contiguous, unaligned (loaded as two vectors and shifted)"
     return f"contiguous, {run.alignment(load.payload, lane, width) * load.payload.element.size}-byte accesses"

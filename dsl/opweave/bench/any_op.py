@@ -7,7 +7,7 @@ import torch
 from ..runtime.binding import bind
 from ..testing import Case, check
 from .report import Report
-from .timing import COLD_BYTES, median_us
+from .timing import COLD_BYTES, copies, median_us
 
 
 def against_copy(case: Case, device: torch.device) -> Report:
@@ -20,11 +20,9 @@ def against_copy(case: Case, device: torch.device) -> Report:
     )
     count = min(64, max(2, math.ceil(COLD_BYTES / max(moved, 1))))
     calls = [case.arguments(device, seed=seed) for seed in range(count)]
-    buffers = torch.ones(count, 2, -(-moved // 32) * 16, dtype=torch.uint8, device=device)
-    contenders = {
-        "Copy": lambda: [target.copy_(source) for source, target in buffers],
-        "opweave": lambda: [op(*call) for call in calls],
-    }
-    times = {name: time / count for name, time in median_us(contenders, device).items()}
+    sources, targets = torch.ones(2, count, -(-moved // 32) * 4, device=device)
+    measured = median_us({**copies(sources, targets), "opweave": lambda: [op(*call) for call in calls]}, device)
+    ours = measured.pop("opweave")
+    times = {"Copy": min(measured.values()) / count, "opweave": ours / count}
     row = {**case.sizes, "MB": moved / 1e6, **times, "Ratio": times["opweave"] / times["Copy"]}
     return Report(op.__name__, [dict(row)], ["- The copy reads and writes as many bytes as the op's tensors hold. Times are microseconds."])

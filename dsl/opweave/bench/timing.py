@@ -52,8 +52,15 @@ def median_us(contenders: Mapping[str, Work], device: torch.device, rounds: int 
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def copies(sources: torch.Tensor, targets: torch.Tensor) -> dict[str, Work]:
+    """Two ways to copy each row, of which the faster counts: in a CUDA graph, copy_ goes to the slower copy engine."""
+    return {
+        "copy_": lambda: [target.copy_(source) for source, target in zip(sources, targets)],
+        "neg": lambda: [torch.neg(source, out=target) for source, target in zip(sources, targets)],
+    }
+
+
 def copy_bytes_per_us(device: torch.device) -> float:
     """The device's memory bandwidth: bytes read and written by a large copy."""
-    source = torch.ones(2**27 if device.type == "cpu" else 2**30, dtype=torch.uint8, device=device)
-    target = torch.empty_like(source)
-    return 2 * len(source) / median_us({"copy": lambda: target.copy_(source)}, device, rounds=3)["copy"]
+    source, target = torch.ones(2, 1, 2**25 if device.type == "cpu" else 2**28, device=device)
+    return 2 * source.nbytes / min(median_us(copies(source, target), device, rounds=3).values())

@@ -161,8 +161,8 @@ class _Hooks:
         names = Names()
         fields = {load: names.fresh(load.payload.name) for load in code.runs(*roots)}
         code.function.line(f"return {{{', '.join(map(code.fetch, fields))}}};")
-        struct = f"struct {name.title()}Raw {{ {''.join(f'{code.pack_type(load)} {field}; ' for load, field in fields.items())}}};"
-        packs = {load: f"raw.{field}" for load, field in fields.items()}
+        struct = f"struct {name.title()}Raw {{ {''.join(f'{code.raw_type(load)} {field}; ' for load, field in fields.items())}}};"
+        packs = {load: code.unpacked(load, f"raw.{field}") for load, field in fields.items()}
         return packs, [struct, code.function.render(f"{name.title()}Raw fetch_{name}({parameters})")]
 
     def _operand(self, side: str, operand: Node, lane: Node, width: int, copies: bool) -> list[str]:

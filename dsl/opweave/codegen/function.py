@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from ..analysis.access import local_indices
+from ..analysis.access import local_indices, local_shape
 from ..analysis.bounds import Facts
 from ..analysis.safety import in_range
 from ..ir.nodes import COMPARISONS, MATH, ONE, ZERO, Node, make, neutral
@@ -124,17 +124,32 @@ class Function:
         ]
         return self.arguments.field(tensor) + self._part(load), bare(" + ".join(terms)) or "0"
 
+    def span(self, load: Node) -> str:
+        """Where the tensor, or the part of it that a load reads, begins and ends."""
+        tensor: Tensor = load.payload
+        lasts = [make("sub", size, ONE) for size in local_shape(load)]
+        terms = [
+            self.value(last) + f" * {self.stride(load, axis)}" * (axis != tensor.layout.unit_axis)
+            for axis, last in enumerate(lasts)
+            if last is not ZERO
+        ]
+        begin = self.arguments.field(tensor) + self._part(load)
+        return f"{begin}, {begin} + ({' + '.join([*terms, '1'])})"
+
     def stride(self, load: Node, axis: int) -> str:
         return f"{self.arguments.field(load.payload)}stride{self._part(load)}[{axis}]"
 
     def groups(self, tensor: Tensor, capacity: Node, slots: Node) -> str:
         return f"Groups{{{self.arguments.field(tensor)}, int({bare(self.value(capacity))}), int({bare(self.value(slots))})}}"
 
-    def segment_call(self, function: str, tensor: Tensor, position: str) -> str:
+    def segment_arguments(self, tensor: Tensor, position: str) -> str:
         assert tensor.refinement
-        values, is_offsets = self.arguments.field(tensor), tensor.refinement.kind == "offsets"
+        values = self.arguments.field(tensor)
         sizes = ", ".join(bare(self.value(size)) for size in (tensor.segment_count, tensor.refinement.limit))
-        return f"{function}<{str(is_offsets).lower()}>({values}, {values}stride[0], {sizes}, {position})"
+        return f"{values}, {values}stride[0], {sizes}, {position}"
+
+    def segment_call(self, function: str, tensor: Tensor, position: str) -> str:
+        return f"{function}<{str(tensor.is_offsets).lower()}>({self.segment_arguments(tensor, position)})"
 
     def stored(self, tensor: Tensor, value: Node) -> str:
         text, element = bare(self.value(value)), c_type(tensor.element)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -76,7 +77,7 @@ def render(
     title: str, notes: Sequence[str], target: Target, arguments: Arguments, kernels: Sequence[KernelSource]
 ) -> str:
     hooks = "".join(kernel.hooks for kernel in kernels)
-    headers = ["common/segments.h"] * ("segment_from<" in hooks or "segment_of<" in hooks) + ["common/groups.h"] * ("Groups{" in hooks)
+    headers = ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\()", hooks)) + ["common/groups.h"] * ("Groups{" in hooks)
     uses_clusters = any(kernel.launch.cluster > 1 for kernel in kernels)
     headers += ["cuda/cluster.h"] * uses_clusters
     headers += [header.format(target.dialect) for kernel in kernels for header in _HEADERS[kernel.skeleton]]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..analysis.bounds import Facts
-from ..ir.nodes import Node, mul
+from ..ir.nodes import Node, find, mul
 from ..ir.program import Loop, Tensor
 from .arguments import Arguments
 from .function import Function, bare
@@ -29,9 +29,14 @@ def row_hooks(arguments: Arguments, rows: Loop, key: Node | None, groups: RowGro
     hooks = [simple_hook(arguments, "int rows", rows.extent)]
     if key:
         function = Function(arguments, Facts().within(rows))
-        function.know(rows.var, name := function.names.fresh(rows.var.payload.name or "row"))
+        function.know(rows.var, name := function.names.fresh(rows.var.payload.name or "row"), live="live")
+        for segment in find("segment", key):
+            if isinstance(segment.payload, Tensor) and not segment.payload.is_offsets and segment.args == (rows.var,):
+                found = function.names.fresh("segment")
+                function.line(f"const int {found} = segment_of_warp({function.segment_arguments(segment.payload, name)});")
+                function.know(segment, found)
         function.line(f"return {bare(function.value(key))};")
-        hooks.append(function.render(f"int key(const Args& args, int {name})"))
+        hooks += ["// All lanes of a warp call this together.", function.render(f"int key(const Args& args, int {name}, bool live)")]
     if groups:
         function = Function(arguments, Facts())
         function.line(f"return {function.groups(groups.tensor, groups.capacity, groups.slots)};")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..analysis.access import Run, run_along
+from ..analysis.access import Run, is_unaligned, run_along
 from ..analysis.safety import in_range
 from ..ir import nodes
 from ..ir.nodes import ZERO, Node, make, substitute
@@ -58,21 +58,32 @@ class VectorCode:
             visit(root)
         return list(found)
 
-    def pack_type(self, load: Node) -> str:
-        return f"Pack<{c_type(load.payload.element)}, {self.lanes.width}>"
+    def _is_unaligned(self, load: Node) -> bool:
+        return is_unaligned(load, self.lanes.var, self.lanes.width)
+
+    def raw_type(self, load: Node) -> str:
+        element = c_type(load.payload.element)
+        return f"Unaligned<{element}>" if self._is_unaligned(load) else f"Pack<{element}, {self.lanes.width}>"
+
+    def unpacked(self, load: Node, raw: str) -> str:
+        """The pack in what `fetch` gave."""
+        return f"{raw}.pack()" if self._is_unaligned(load) else raw
 
     def fetch(self, load: Node) -> str:
         """A wide load. It stays inside the tensor, but may read lanes that do not count."""
         function, width = self.function, self.lanes.width
+        is_skewed = self._is_unaligned(load)
         load, run, address, live = self._locate(load)
         alignment = run.alignment(load.payload, self._base, width)
-        if run.contiguous and run.is_whole(self._base, width):
+        if run.contiguous and not is_skewed and run.is_whole(self._base, width):
             inside = function.holds([make("le", ZERO, run.position), make("lt", run.position, run.room)], live)
             return f"load_if<{width}, {alignment}>({inside}, {address})"
         first, last = self._lanes_inside(run)
         lanes = f"{first}, {live} ? {last} : 0"
         if not run.contiguous:
             return f"load_strided<{width}>({address}, {function.stride(load, run.axis)}, {lanes})"
+        if is_skewed:
+            return f"load_unaligned({address}, {lanes}, {function.span(load)})"
         at_best = min(width, load.payload.layout.alignment)
         if alignment < at_best and not nodes.is_data_free(run.position):
             return f"load_any<{width}, {at_best}>({address}, {lanes})"
@@ -102,8 +113,9 @@ class VectorCode:
     def fetch_all(self, *roots: Node) -> dict[Node, str]:
         packs = {}
         for load in self.runs(*roots):
-            fetched, packs[load] = self.fetch(load), self.function.names.fresh(f"{load.payload.name}_bits")
-            self.function.line(f"const auto {packs[load]} = {fetched};")
+            fetched, raw = self.fetch(load), self.function.names.fresh(f"{load.payload.name}_bits")
+            self.function.line(f"const auto {raw} = {fetched};")
+            packs[load] = self.unpacked(load, raw)
         return packs
 
     @contextmanager

@@ -66,9 +66,12 @@ class Tensor:
         return self.dtype
 
     @property
+    def is_offsets(self) -> bool:
+        return self.refinement is not None and self.refinement.kind == "offsets"
+
+    @property
     def segment_count(self) -> Node:
-        assert self.refinement
-        return make("sub", self.shape[0], ONE) if self.refinement.kind == "offsets" else self.shape[0]
+        return make("sub", self.shape[0], ONE) if self.is_offsets else self.shape[0]
 
 
 @dataclass(frozen=True)

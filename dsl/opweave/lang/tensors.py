@@ -67,6 +67,8 @@ class TensorValue:
             raise mistake("a spec indexes single elements; write x[t, start + k] in a loop instead of a slice")
         indices = [integer(index, "an index") for index in given]
         trace.check_scope(*(index._node for index in indices))
+        if trace.is_dead:
+            return indices
         facts = trace.facts
         for axis, (index, size) in enumerate(zip(indices, self._tensor.shape)):
             if facts.proves(make("lt", index._node, ZERO)) or facts.proves(make("le", size, index._node)):

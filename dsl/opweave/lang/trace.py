@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..analysis.bounds import Facts
 from ..errors import SpecError
-from ..ir.nodes import Node
+from ..ir.nodes import ZERO, Node, make
 from ..ir.program import Line, Loop, Requirement, Stage, Tensor
 
 if TYPE_CHECKING:
@@ -61,6 +61,12 @@ class Trace:
     @property
     def facts(self) -> Facts:
         return Facts().within(*self.loops).given(self.guards)
+
+    @property
+    def is_dead(self) -> bool:
+        """Whether these static arguments leave the current code nothing to run, so that anything holds of it."""
+        never = [make("le", loop.extent, ZERO) for loop in self.loops] + [make("not", guard) for guard in self.guards]
+        return any(map(Facts().within(*self.loops).proves, never))
 
     def count(self, node: Node) -> None:
         self.operations += 1

@@ -246,7 +246,7 @@ class Evaluator:
         return Bounded(value.clone() if node.payload in self._written else value, error.clone() if error is not None and error.any() else None)
 
     def _segment_of(self, source: Tensor | tuple[int, ...], position: torch.Tensor) -> torch.Tensor:
-        is_offsets = isinstance(source, Tensor) and source.refinement and source.refinement.kind == "offsets"
+        is_offsets = isinstance(source, Tensor) and source.is_offsets
         values = self._arguments[source.name].long() if isinstance(source, Tensor) else torch.tensor(source, device=self._device)
         edges = values if is_offsets else torch.cat([values.new_zeros(1), values.cumsum(0)])
         segment = torch.searchsorted(edges.contiguous(), position.contiguous(), right=True) - 1

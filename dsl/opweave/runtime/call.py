@@ -21,7 +21,7 @@ from .backend import Backend
 from .binding import Binding, bind
 
 _SCRATCH_ALIGNMENT = 256
-_increment_version = torch.autograd.graph.increment_version
+_increment_version = torch._C._increment_version
 # os.environ encodes its key at each look-up, which costs a tenth of a launch.
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
@@ -79,7 +79,7 @@ class Call:
         spans = [checks.extent_bytes(tensor) for _, tensor in flat]
         self._pairs = [(at, other, -spans[other], spans[at]) for at in self._written for other in range(len(flat)) if other != at]
 
-    def run(self, arguments: Sequence[Any], tensors: list[torch.Tensor], values: list[Any]) -> Any:
+    def run(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor], values: list[Any]) -> Any:
         """`values` starts as the tensors' addresses, and grows into the head of the argument struct."""
         if self._needs_gradient and torch.is_grad_enabled():
             raise checks.refuse_gradient(self._spec.name, self._needs_gradient)
@@ -108,12 +108,12 @@ class Call:
             raise ArgumentError(f"{self._spec.name}: one of {names} does not fit its type: {error}") from None
         self._launch(packed + self._tail)
         for at in self._written:
-            _increment_version(tensors[at])
+            _increment_version((tensors[at],))
         if len(outputs) > 1:
             return tuple(outputs[at] for at in self._output_order)
         return outputs[0] if outputs else None
 
-    def _check_data(self, arguments: Sequence[Any], tensors: list[torch.Tensor]) -> None:
+    def _check_data(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return  # reading the data would end the capture
         name = self._spec.name

@@ -66,10 +66,10 @@ class CudaBackend(Backend):
             parameters = pointer_to(arguments)
             for config, function in launches:
                 status = launch_kernel(config, function, address_of(parameters), 0)[0]
-                if status in _NO_CONTEXT:
-                    cupy.cuda.runtime.setDevice(index)  # a thread has no context until it calls the runtime
-                    status = launch_kernel(config, function, address_of(parameters), 0)[0]
                 if status:
+                    if status in _NO_CONTEXT:
+                        cupy.cuda.runtime.setDevice(index)  # a thread has no context until it calls the runtime
+                        status = launch_kernel(config, function, address_of(parameters), 0)[0]
                     _check(status, program.name)
 
         return launch

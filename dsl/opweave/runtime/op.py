@@ -19,13 +19,14 @@ from ..codegen.target import TARGETS, Target
 from .backend import backend_for
 from .binding import bind
 from .call import Call
-from .sorted_rows import SortedRows
+from .signature import PLAIN_TENSORS, ArgumentKinds, tensor_facts
+from ..analysis.specialize import VECTOR_BYTES
 from .torch_op import TorchOp
 from .variants import Variants
 
 _MOST_CALLS = 4096  # prepared, per op
-_PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
-_PLAIN_VALUES = frozenset((bool, int, float, str, type(None)))
+_address, _strides, _is_negated = torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.is_neg
+_misalignment = (VECTOR_BYTES - 1).__and__
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
 _overrides: ContextVar[Overrides | None] = ContextVar("opweave_overrides", default=None)
 
@@ -44,8 +45,9 @@ class Op:
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self._variants = spec, Variants(spec)
-        self._torch_op = TorchOp(spec, lambda arguments: self._run(arguments, dispatched=True))
+        self._torch_op = TorchOp(spec, lambda arguments: self._run(tuple(arguments), dispatched=True))
         self._calls: dict[tuple[Any, ...], Call] = {}
+        self._kinds: dict[tuple[type, ...], ArgumentKinds] = {}
         self._defaults = {parameter.name: parameter.default for parameter in spec.parameters}
         self._is_scalar = [isinstance(parameter, ScalarParameter) for parameter in spec.parameters]
         self.__name__, self.__doc__ = spec.name, spec.doc
@@ -80,42 +82,24 @@ class Op:
         return (*given, *rest)
 
     def _run(self, arguments: Sequence[Any], dispatched: bool = False) -> Any:
-        key: list[Any] = [_overrides.get()]
-        tensors: list[Any] = []
-        for value, is_scalar in zip(arguments, self._is_scalar):
-            kind = type(value)
-            if kind in _PLAIN_TENSORS:
-                tensors.append(value)
-                key.append(kind)
-            elif is_scalar or kind in _PLAIN_VALUES:
-                key.append(kind if is_scalar else (kind, value))
-            elif kind is tuple or kind is list:
-                tensors += [part for part in value if isinstance(part, torch.Tensor)]
-                key.append(tuple([part if type(part) is int else repr(type(part)) for part in value]))
-                if not dispatched and any(isinstance(part, torch.Tensor) and type(part) not in _PLAIN_TENSORS for part in value):
-                    return self._dispatch(arguments)
-            elif isinstance(value, SortedRows):
-                tensors.append(value._buffer)
-                key.append((value._num_slots, value._capacity, value._padded, value._length))
-            elif isinstance(value, torch.Tensor):
-                if not dispatched:
-                    return self._dispatch(arguments)
-                tensors.append(value)
-                key.append(kind)
-            else:  # such as numpy's integers
-                bind(self._spec, arguments)
-                key.append((kind, repr(value)))
-        addresses = []
+        kinds = self._kinds.get(types := tuple(map(type, arguments)))
+        if kinds is None:
+            kinds = self._kinds[types] = ArgumentKinds(types, self._is_scalar)
+        if kinds.has_subclass and not dispatched:
+            return self._dispatch(arguments)
+        tensors, values = (kinds.tensors(arguments), kinds.values(arguments)) if kinds.is_flat else kinds.spread(arguments)
         try:
-            for tensor in tensors:
-                addresses.append(address := tensor.data_ptr())
-                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, tensor.requires_grad, tensor.is_neg()
-        except RuntimeError:  # it has no plain storage, which `bind` explains
+            addresses = list(map(_address, tensors))
+            signature = (
+                kinds, _overrides.get(), values,
+                *map(tensor_facts, tensors), *map(_strides, tensors), *map(_is_negated, tensors), *map(_misalignment, addresses),
+            )  # fmt: skip
+        except RuntimeError:  # a tensor has no plain storage, which `bind` explains
             bind(self._spec, arguments)
             raise
-        call = self._calls.get(signature := tuple(key))
+        call = self._calls.get(signature)
         if call is None:
-            if any(tensor.is_meta for tensor in tensors):
+            if any(tensor.is_meta or not (dispatched or type(tensor) in PLAIN_TENSORS) for tensor in tensors):
                 return self._dispatch(arguments)
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, prod
 from typing import Generic, Literal, TypeVar
@@ -170,3 +171,7 @@ def merge_bytes(rows: int, columns: int, depth_warps: int, split: int) -> tuple[
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
     by_registers = 65536 // (threads * min(255, ceil(registers / 8) * 8))
     return max(1, min(by_registers, (target.shared_bytes + 1024) // (shared_bytes + 1024), 2048 // threads, 16))
+
+
+def sumprod(weights: Sequence[float], counts: Sequence[float]) -> float:
+    return sum(weight * count for weight, count in zip(weights, counts, strict=True))

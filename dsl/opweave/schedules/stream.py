@@ -10,9 +10,21 @@ from ..codegen.contraction_hooks import Widths
 from ..codegen.module import KernelSource, Launch
 from ..ir import nodes
 from ..ir.nodes import const
-from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_blocks
+from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_blocks, sumprod
 
 ROWS = 16
+# Fitted to a sweep on an H100, which fixes only their ratios.
+_MICROSECONDS = (
+    0.6,  # a wave of blocks
+    0.6,  # a round of loads
+    0.2,  # a merge through shared memory
+    0.5,  # a merge across a cluster
+    0.02,  # a KiB of the right operand, on one processor
+    0.02,  # a KiB of the left operand
+    0.3,  # a thousand stores
+    0.003,  # a warp
+    0.001,  # a warp's load instruction
+)
 
 
 @dataclass(frozen=True)
@@ -69,19 +81,26 @@ class Stream(MatrixSchedule[StreamConfig]):
             and (self._registers(problem, config) <= 168 or config.unroll * config.blocks == 1)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
         ]
-        return sorted(useful, key=lambda config: self.cost(problem, config, expected_depth))
+        return sorted(useful, key=lambda config: sumprod(_MICROSECONDS, self.features(problem, config, expected_depth)))
 
-    def cost(self, problem: Problem, config: StreamConfig, depth: int) -> float:
-        """Microseconds beyond what every config pays."""
+    def features(self, problem: Problem, config: StreamConfig, depth: int) -> tuple[float, ...]:
+        """What the cost model counts, in the order of `_MICROSECONDS`."""
         size, processors = problem.form.dtype.size, problem.target.processors
         blocks = problem.row_tiles(ROWS) * problem.batches * ceil(problem.columns / config.columns) * config.split
         waves = max(1.0, blocks / (processors * self._resident(problem, config)))
-        rounds = ceil(depth / config.depth)
-        live_rows = min(ROWS, problem.rows / problem.row_tiles(ROWS))
-        block_bytes = (config.columns + live_rows * config.column_warps) * depth / config.split * size
-        block_bytes += 2 * live_rows * config.columns * size / config.split * (4 / config.blocks)
-        merging = 0.2 * self._merges(problem, config) + 0.5 * (config.split > 1)
-        return waves * (0.6 + 0.6 * rounds + merging) + ceil(blocks / processors) * (block_bytes / 50e3 + 0.02)
+        rounds, turns = ceil(depth / config.depth), ceil(blocks / processors)
+        rows = min(ROWS, problem.rows / problem.row_tiles(ROWS))
+        return (
+            waves,
+            waves * rounds,
+            waves * self._merges(problem, config),
+            waves * (config.split > 1),
+            turns * config.columns * depth / config.split * size / 1024,
+            turns * rows * config.column_warps * depth / config.split * size / 1024,
+            turns * rows * config.columns / config.split / config.blocks / 1024,
+            turns * config.threads / 32,
+            turns * config.threads / 32 * rounds * config.unroll * (2 + config.blocks * config.groups),
+        )
 
     def widths(self, problem: Problem, config: StreamConfig) -> Widths:
         along_depth = problem.right_along_depth
@@ -112,12 +131,12 @@ class Stream(MatrixSchedule[StreamConfig]):
         right_lane = form.depth.var if problem.right_along_depth else form.column.var
         words = 0.0
         for operand, lane, vectors in ((form.left, form.depth.var, 2), (form.right, right_lane, config.blocks * config.groups)):
-            is_narrow = problem.access_bytes(operand, lane) < 4  # then each element has its own register at first
+            is_narrow = problem.access_bytes(operand, lane) < 8  # then the raw bits take twice the registers
             size = sum(4 if is_narrow else load.payload.element.size for load in problem.loads(operand, lane))
             words += config.unroll * vectors * config.run * size / 4
         outputs = ROWS * config.columns / config.split / config.threads
         is_store_narrow = problem.access_bytes(form.store.target, form.column.var) < 8
-        return int(40 + words + 4 * config.blocks * config.groups + outputs * (3 if is_store_narrow else 1))
+        return int(40 + words + 4 * config.blocks * config.groups + outputs * (2 if is_store_narrow else 1))
 
     def _resident(self, problem: Problem, config: StreamConfig) -> int:
         return resident_blocks(problem.target, config.threads, self._registers(problem, config), self._shared_bytes(problem, config))

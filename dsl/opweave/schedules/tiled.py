@@ -11,7 +11,20 @@ from ..codegen.contraction_hooks import Widths, is_copyable
 from ..codegen.module import KernelSource, Launch
 from ..ir import nodes
 from ..ir.nodes import const
-from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_blocks
+from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_blocks, sumprod
+
+# Fitted to a sweep on an H100, which fixes only their ratios.
+_MICROSECONDS = (
+    1.5,  # a wave of blocks
+    0.4,  # a slab's latency that the ring does not hide
+    1.0,  # a merge across a cluster
+    0.02,  # a slab's barrier, on one processor
+    0.02,  # a KiB of the left operand
+    0.02,  # a KiB of the right operand
+    0.005,  # a KiB of fragments from shared memory
+    0.5,  # a thousand sums
+    0.1,  # the same, where no other block hides their epilogue
+)
 
 
 @dataclass(frozen=True)
@@ -60,18 +73,26 @@ class Tiled(MatrixSchedule[TiledConfig]):
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
             and (self._registers(problem, config) <= 240 or config.columns * config.depth <= 512)
         ]
-        return sorted(useful, key=lambda config: self.cost(problem, config, depth))
+        return sorted(useful, key=lambda config: sumprod(_MICROSECONDS, self.features(problem, config, depth)))
 
-    def cost(self, problem: Problem, config: TiledConfig, depth: int) -> float:
-        """Microseconds beyond what every config pays."""
+    def features(self, problem: Problem, config: TiledConfig, depth: int) -> tuple[float, ...]:
+        """What the cost model counts, in the order of `_MICROSECONDS`."""
         processors, resident = problem.target.processors, self._resident(problem, config)
         blocks = problem.row_tiles(config.rows) * problem.batches * ceil(problem.columns / config.columns) * config.split
+        waves, turns = max(1.0, blocks / (processors * resident)), ceil(blocks / processors)
         slabs = ceil(depth / config.depth / config.split)
-        block_bytes = 2 * ((config.rows + config.columns) * config.depth * slabs + 2 * config.rows * config.columns / config.split)
-        latency = max(1.0, blocks / (processors * resident)) * (1.5 + 0.8 * slabs / (config.stages - 1) + (config.split > 1))
-        traffic = ceil(blocks / processors) * block_bytes / 35e3
-        products = ceil(blocks / processors) * config.rows * config.columns * config.depth * slabs / 1.5e6
-        return float((latency**2 + traffic**2 + products**2) ** 0.5)
+        fragments = config.rows * config.column_warps + config.columns * config.row_warps
+        return (
+            waves,
+            waves * slabs / (config.stages - 1),
+            waves * (config.split > 1),
+            turns * slabs,
+            turns * slabs * config.depth * config.rows / 512,
+            turns * slabs * config.depth * config.columns / 512,
+            turns * slabs * config.depth * fragments / 512,
+            turns * config.rows * config.columns / 1024,
+            turns * config.rows * config.columns / 1024 / resident,
+        )
 
     def widths(self, problem: Problem, config: TiledConfig) -> Widths:
         target = problem.form.store.target
@@ -103,12 +124,12 @@ class Tiled(MatrixSchedule[TiledConfig]):
         form, widths = problem.form, self.widths(problem, config)
         sums = config.rows * config.columns // config.threads
         turns = sums / config.split / widths.store
-        epilogue = turns * (2 + ceil(widths.store * form.store.tensor.element.size / 4))
+        epilogue = turns * (ceil(widths.store * form.store.tensor.element.size / 4) + 2 / ceil(config.columns / widths.store / 32))
         staged = 0.0
         right_lane = form.depth.var if widths.right_along_depth else form.column.var
         for operand, lane, lines in ((form.left, form.depth.var, config.rows), (form.right, right_lane, config.columns)):
             is_copied = is_copyable(operand, lane, form)
-            staged += ceil(lines * config.depth / 8 / config.threads) * (2 if is_copied else 10)
+            staged += ceil(lines * config.depth / 8 / config.threads) * (2 if is_copied else 12)
         return int(48 + staged + (sums + epilogue if self._fetches_out_first(problem) else max(sums, epilogue)))
 
     def _resident(self, problem: Problem, config: TiledConfig) -> int:
