@@ -7,7 +7,9 @@ F = ow.DType()
 
 
 @ow.op
-def add_rms_norm(x: ow.In = F[T, N], residual: ow.InOut = F[T, N], weight: ow.In = F[N], eps: ow.Float = 1e-6) -> ow.Out:
+def add_rms_norm(
+    x: ow.In = F[T, N], residual: ow.InOut = F[T, N], weight: ow.In = F[N], eps: ow.Float = 1e-6
+) -> ow.Out:
     out = ow.empty(F[T, N])
     for t in ow.span(T):
         for n in ow.span(N):

@@ -5,11 +5,49 @@ The names here, in `opweave.lora` and in `opweave.testing` are public. Every oth
 
 from .errors import ArgumentError, BackendError, BadValueError, CompileError, OpweaveError, ScheduleError, SpecError
 from .lang.control import amax, amin, grid, ragged, require, span, sum, when, where
-from .lang.functions import cast, cdiv, cos, erf, exp, floor, log, maximum, minimum, rint, rsqrt, sigmoid, sin, sqrt, tanh
+from .lang.functions import (
+    cast,
+    cdiv,
+    cos,
+    erf,
+    exp,
+    floor,
+    log,
+    maximum,
+    minimum,
+    rint,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+)
 from .lang.tensors import empty, temp, zeros
 from .lang.types import (
-    DType, Float, In, InOut, Int, Out, Static, bf16, broadcast, extent, f16, f32, fill, grouped, i32, i64, index,
-    lengths, offsets, one_of, optional, split, unit_axis, widths,
+    DType,
+    Float,
+    In,
+    InOut,
+    Int,
+    Out,
+    Static,
+    bf16,
+    broadcast,
+    extent,
+    f16,
+    f32,
+    fill,
+    grouped,
+    i32,
+    i64,
+    index,
+    lengths,
+    offsets,
+    one_of,
+    optional,
+    split,
+    unit_axis,
+    widths,
 )
 from .lang.values import Size, Value
 from .runtime.op import Op, op

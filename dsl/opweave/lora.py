@@ -221,7 +221,9 @@ def _last_offset(offsets: _Tensor, weights: _Tensor) -> int:
     width = offsets[-1].item() if offsets.shape[0] else 0
     if _torch.compiler.is_compiling():
         _torch._check(width >= 0)
-    elif width < 0 or (isinstance(weights, _Tensor) and weights.dim() > 1 and weights.numel() and width > weights.shape[-2]):
+    elif width < 0 or (
+        isinstance(weights, _Tensor) and weights.dim() > 1 and weights.numel() and width > weights.shape[-2]
+    ):
         raise _BadValueError(f"sgemm_lora_b_fwd: slice_offsets ends at {width}, expected 0 to the weights' width")
     return width  # type: ignore[return-value]
 
@@ -236,7 +238,9 @@ def _beside(caller: str, inputs: _Tensor, **metadata: _Tensor) -> list[_Tensor]:
     for name, tensor in metadata.items():
         if isinstance(tensor, _Tensor) and tensor.is_cpu and isinstance(inputs, _Tensor) and not inputs.is_cpu:
             if _is_capturing(inputs):
-                raise _ArgumentError(f"{caller}: {name} is on cpu, expected {inputs.device} while a CUDA graph is captured")
+                raise _ArgumentError(
+                    f"{caller}: {name} is on cpu, expected {inputs.device} while a CUDA graph is captured"
+                )
             # The clone is pageable, so the copy has read it when it returns, and the caller may reuse its own.
             tensor = tensor.clone().to(inputs.device, non_blocking=True)
         moved.append(tensor)

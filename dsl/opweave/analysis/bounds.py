@@ -64,7 +64,9 @@ class Facts:
             if atom is None and all(factor >= 0 for factor in value.terms.values()):
                 return True
             for fact in facts:
-                useful = any(monomial and factor * value.terms.get(monomial, 0) > 0 for monomial, factor in fact.terms.items())
+                useful = any(
+                    monomial and factor * value.terms.get(monomial, 0) > 0 for monomial, factor in fact.terms.items()
+                )
                 if useful and prove(value - fact, tuple(other for other in facts if other is not fact)):
                     return True
             if atom is None:

@@ -120,7 +120,10 @@ def _keys(total: Node, row: Loop, store: Store) -> list[Node]:
 def _operands(term: Node, row: Node, column: Node) -> tuple[Node, Node] | None:
     if term.op == "where" and term.args[2] is const(0.0) and not term.args[0].free & {row, column}:
         inner = _operands(term.args[1], row, column)
-        return inner and (make("where", term.args[0], inner[0], const(0.0)), make("where", term.args[0], inner[1], const(0.0)))
+        return inner and (
+            make("where", term.args[0], inner[0], const(0.0)),
+            make("where", term.args[0], inner[1], const(0.0)),
+        )
     right = [factor for factor in flatten(term, "mul") if column in factor.free]
     left = [factor for factor in flatten(term, "mul") if column not in factor.free]
     if not right or any(row in factor.free for factor in right) or not any(row in factor.free for factor in left):
@@ -200,7 +203,9 @@ def _tests_before(root: Node, target: Node) -> list[Node]:
     """The conditions of `where` that hold wherever `root` uses `target`."""
     tests: dict[Node, list[Node]] = {target: []}
     for node in walk(root):
-        branch_tests = [[], [node.args[0]], [make("not", node.args[0])]] if node.op == "where" else [[]] * len(node.args)
+        branch_tests = (
+            [[], [node.args[0]], [make("not", node.args[0])]] if node.op == "where" else [[]] * len(node.args)
+        )
         paths = [tests[arg] + extra for arg, extra in zip(node.args, branch_tests) if arg in tests]
         if paths and node is not target:
             tests[node] = [test for test in paths[0] if all(test in path for path in paths)]

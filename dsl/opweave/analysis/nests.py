@@ -29,7 +29,9 @@ def in_storage_order(store: Store) -> list[Loop]:
     unit = store.tensor.layout.unit_axis
 
     def place(loop: Loop) -> tuple[int, bool]:
-        axes = [len(store.indices) if axis == unit else axis for axis, at in enumerate(store.indices) if loop.var in at.free]
+        axes = [
+            len(store.indices) if axis == unit else axis for axis, at in enumerate(store.indices) if loop.var in at.free
+        ]
         steps_by_one = any(Polynomial.of(at).slope(loop.var) == 1 for at in store.indices)
         return max(axes, default=-1), steps_by_one
 

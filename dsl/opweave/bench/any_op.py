@@ -16,7 +16,8 @@ def against_copy(case: Case, device: torch.device) -> Report:
     binding = bind(op._spec, arguments)
     passes = {"in": 1, "inout": 2, "out": 1, "temp": 0}
     moved = sum(
-        passes[tensor.role] * math.prod(binding.shape(tensor.shape)) * binding.dtype(tensor.dtype).size for tensor in binding.body.tensors
+        passes[tensor.role] * math.prod(binding.shape(tensor.shape)) * binding.dtype(tensor.dtype).size
+        for tensor in binding.body.tensors
     )
     count = min(64, max(2, math.ceil(COLD_BYTES / max(moved, 1))))
     calls = [case.arguments(device, seed=seed) for seed in range(count)]
@@ -25,4 +26,8 @@ def against_copy(case: Case, device: torch.device) -> Report:
     ours = measured.pop("opweave")
     times = {"Copy": min(measured.values()) / count, "opweave": ours / count}
     row = {**case.sizes, "MB": moved / 1e6, **times, "Ratio": times["opweave"] / times["Copy"]}
-    return Report(op.__name__, [dict(row)], ["- The copy reads and writes as many bytes as the op's tensors hold. Times are microseconds."])
+    return Report(
+        op.__name__,
+        [dict(row)],
+        ["- The copy reads and writes as many bytes as the op's tensors hold. Times are microseconds."],
+    )

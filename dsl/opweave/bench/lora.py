@@ -101,7 +101,9 @@ class Bench:
         for cell in self.cells:
             batch, layers = Batch.of(*cell[1:], self.device), self.layers(shapes, cell)
             name, peer = self.baseline(batch, cell[2])
-            times = self.measure(shapes, batch, {name: Entry(peer, layers), "opweave": Entry(ways.add_lora(batch, cell[2]), layers)})
+            times = self.measure(
+                shapes, batch, {name: Entry(peer, layers), "opweave": Entry(ways.add_lora(batch, cell[2]), layers)}
+            )
             ratios.append(times[name] / times["opweave"])
             report.rows.append(self.row(shapes, cell, times | {"Speed-up": ratios[-1]}))
         report.notes.append(summary(f"Speed-up over {name}", ratios))
@@ -112,10 +114,18 @@ class Bench:
         for cell in self.cells:
             batch, layers = Batch.of(*cell[1:], self.device), self.layers(shapes, cell)
             name, peer = self.baseline(batch, cell[2])
-            ours = {"bgmv": ways.bgmv(batch), "sgmv": ways.sgmv(batch), "sgemm": ways.sgemm(batch, cell[2], cell[0], shapes)}
-            measured.append(self.measure(shapes, batch, {key: Entry(run, layers) for key, run in {name: peer, **ours}.items()}))
+            ours = {
+                "bgmv": ways.bgmv(batch),
+                "sgmv": ways.sgmv(batch),
+                "sgemm": ways.sgemm(batch, cell[2], cell[0], shapes),
+            }
+            measured.append(
+                self.measure(shapes, batch, {key: Entry(run, layers) for key, run in {name: peer, **ours}.items()})
+            )
             report.rows.append(self.row(shapes, cell, measured[-1]))
-        report.notes += [summary(f"{pair} over {name}", (times[name] / times[pair] for times in measured)) for pair in ours]
+        report.notes += [
+            summary(f"{pair} over {name}", (times[name] / times[pair] for times in measured)) for pair in ours
+        ]
         return report
 
     def pools(self) -> Report:
@@ -126,31 +136,53 @@ class Bench:
             ranks = [rank >> slot % 3 for slot in range(adapters)]
             name, peer = self.baseline(batch, adapters)
             pools = {
-                f"{_POOL_SLOTS} slots": Entry(ways.add_lora(batch, _POOL_SLOTS), self.layers(shapes, cell, _POOL_SLOTS)),
+                f"{_POOL_SLOTS} slots": Entry(
+                    ways.add_lora(batch, _POOL_SLOTS), self.layers(shapes, cell, _POOL_SLOTS)
+                ),
                 "Mixed ranks": Entry(ways.add_lora(batch, adapters, ranks=ranks), layers, ranks),
                 "Rank-major": Entry(ways.add_lora(batch, adapters, rank_major=True), layers),
                 "Tuples": Entry(ways.add_lora(batch, adapters, tuples=True), layers),
             }
-            measured.append(self.measure(shapes, batch, {name: Entry(peer, layers), "Plain": Entry(ways.add_lora(batch, adapters), layers), **pools}))
+            measured.append(
+                self.measure(
+                    shapes,
+                    batch,
+                    {name: Entry(peer, layers), "Plain": Entry(ways.add_lora(batch, adapters), layers), **pools},
+                )
+            )
             report.rows.append(self.row(shapes, cell, measured[-1]))
         for pool in pools:
-            report.notes.append(summary(f"{pool}, speed-up over {name}", (times[name] / times[pool] for times in measured)))
-            report.notes.append(summary(f"{pool}, time over the plain pool's", (times[pool] / times["Plain"] for times in measured)))
+            report.notes.append(
+                summary(f"{pool}, speed-up over {name}", (times[name] / times[pool] for times in measured))
+            )
+            report.notes.append(
+                summary(f"{pool}, time over the plain pool's", (times[pool] / times["Plain"] for times in measured))
+            )
         return report
 
     def idle(self) -> Report:
         report, shapes = Report("add_lora with idle slots and idle ranks, Llama-3-8B"), MODELS["Llama-3-8B"]
-        for cell in self.track([(8, tokens, 1) for tokens in (1, 32, 128, 2048)[: 3 if self.device.type == "cpu" else 4]]):
+        for cell in self.track(
+            [(8, tokens, 1) for tokens in (1, 32, 128, 2048)[: 3 if self.device.type == "cpu" else 4]]
+        ):
             batch, entries = Batch.of(*cell[1:], self.device), {}
             for slots in (8, 256):
                 entries[f"1 of {slots} slots"] = Entry(ways.add_lora(batch, slots), self.layers(shapes, cell, slots))
             count = len(entries["1 of 8 slots"].layers)
             for pool_rank in (8, 256):
-                layers = [[Projection.random(shape, 1, pool_rank, self.device) for shape in shapes] for _ in range(count)]
-                entries[f"Rank 8 of {pool_rank}"] = Entry(ways.add_lora(batch, 1, ranks=[8], rank_major=True), layers, [8])
+                layers = [
+                    [Projection.random(shape, 1, pool_rank, self.device) for shape in shapes] for _ in range(count)
+                ]
+                entries[f"Rank 8 of {pool_rank}"] = Entry(
+                    ways.add_lora(batch, 1, ranks=[8], rank_major=True), layers, [8]
+                )
             times = self.measure(shapes, batch, entries)
             few_slots, many_slots, low_rank, high_rank = times.values()
-            report.rows.append(self.row(shapes, cell, times | {"Slots' ratio": many_slots / few_slots, "Ranks' ratio": high_rank / low_rank}))
+            report.rows.append(
+                self.row(
+                    shapes, cell, times | {"Slots' ratio": many_slots / few_slots, "Ranks' ratio": high_rank / low_rank}
+                )
+            )
         return report
 
 

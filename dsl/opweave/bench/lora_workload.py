@@ -56,7 +56,9 @@ class Projection:
     def random(shape: Shape, slots: int, rank: int, device: torch.device) -> Projection:
         width, slices = shape
         a = torch.randn(slots, len(slices) * rank, width, dtype=torch.bfloat16, device=device).mul_(width**-0.5)
-        return Projection(a, torch.randn(slots, sum(slices), rank, dtype=a.dtype, device=device).mul_(rank**-0.5), slices)
+        return Projection(
+            a, torch.randn(slots, sum(slices), rank, dtype=a.dtype, device=device).mul_(rank**-0.5), slices
+        )
 
     @property
     def rank(self) -> int:
@@ -65,7 +67,10 @@ class Projection:
     @cached_property
     def per_slice(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         """As vLLM keeps them."""
-        a, b = (tuple(part.unsqueeze(1).contiguous() for part in parts) for parts in (self.a.split(self.rank, 1), self.b.split(list(self.slices), 1)))
+        a, b = (
+            tuple(part.unsqueeze(1).contiguous() for part in parts)
+            for parts in (self.a.split(self.rank, 1), self.b.split(list(self.slices), 1))
+        )
         return a, b
 
     @cached_property
@@ -89,7 +94,9 @@ class Projection:
 Contender = Callable[[Projection, Tensor, Tensor], object]  # adds the LoRA term of x to y
 
 
-def add_lora(batch: Batch, slots: int, *, ranks: Sequence[int] | None = None, tuples: bool = False, rank_major: bool = False) -> Contender:
+def add_lora(
+    batch: Batch, slots: int, *, ranks: Sequence[int] | None = None, tuples: bool = False, rank_major: bool = False
+) -> Contender:
     plan = lora.route(batch.indices, slots)
     own_ranks = None if ranks is None else batch.indices.new_tensor(ranks)
 
@@ -159,6 +166,8 @@ def torch_loop(batch: Batch) -> Contender:
     def run(projection: Projection, x: Tensor, y: Tensor) -> None:
         for slot, rows in groups:
             hs = (x[rows] @ projection.a[slot].T).split(projection.rank, 1)
-            y.index_add_(0, rows, torch.cat([h @ b.T for h, b in zip(hs, projection.b[slot].split(list(projection.slices)))], 1))
+            y.index_add_(
+                0, rows, torch.cat([h @ b.T for h, b in zip(hs, projection.b[slot].split(list(projection.slices)))], 1)
+            )
 
     return run

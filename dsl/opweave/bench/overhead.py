@@ -39,16 +39,27 @@ def host_time(device: torch.device) -> Report:
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
     medians = {name: statistics.median(values) for name, values in times.items()}
-    rows = [{"Call": name, "Microseconds": value, "Over add_": value / medians["torch.Tensor.add_"]} for name, value in medians.items()]
-    notes = ["- On the CPU a call also checks its indices and runs its kernels before it returns."] * (device.type == "cpu")
+    rows = [
+        {"Call": name, "Microseconds": value, "Over add_": value / medians["torch.Tensor.add_"]}
+        for name, value in medians.items()
+    ]
+    notes = ["- On the CPU a call also checks its indices and runs its kernels before it returns."] * (
+        device.type == "cpu"
+    )
     return Report("Host time of an eager call", rows, notes)
 
 
 def first_calls(device: torch.device) -> Report:
     with tempfile.TemporaryDirectory() as folder:
         command, environment = [sys.executable, "-m", __name__, str(device)], os.environ | {"OPWEAVE_CACHE_DIR": folder}
-        cold, warm = (json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout) for _ in range(2))
-    return Report("First calls in a new process, in seconds", [{"Step": step, "Cold": cold[step], "From the disk cache": warm[step]} for step in cold])
+        cold, warm = (
+            json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+            for _ in range(2)
+        )
+    return Report(
+        "First calls in a new process, in seconds",
+        [{"Step": step, "Cold": cold[step], "From the disk cache": warm[step]} for step in cold],
+    )
 
 
 def _time_first_calls(device: torch.device) -> dict[str, float]:

@@ -13,7 +13,11 @@ class Report:
 
     def markdown(self) -> str:
         columns = list(dict.fromkeys(name for row in self.rows for name in row))
-        lines = [columns, ["---"] * len(columns), *([_cell(row.get(name, "")) for name in columns] for row in self.rows)]
+        lines = [
+            columns,
+            ["---"] * len(columns),
+            *([_cell(row.get(name, "")) for name in columns] for row in self.rows),
+        ]
         return "\n".join([f"### {self.title}", "", *(f"| {' | '.join(line)} |" for line in lines), "", *self.notes, ""])
 
 

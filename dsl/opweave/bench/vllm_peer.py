@@ -33,7 +33,12 @@ def load(unpacked: Path | None) -> Vllm | None:
         if unpacked:
             raise
         return None
-    return Vllm(shrink._lora_shrink, expand._lora_expand, metadata.LoRAKernelMeta, (utils._LORA_A_PTR_DICT, utils._LORA_B_PTR_DICT))
+    return Vllm(
+        shrink._lora_shrink,
+        expand._lora_expand,
+        metadata.LoRAKernelMeta,
+        (utils._LORA_A_PTR_DICT, utils._LORA_B_PTR_DICT),
+    )
 
 
 def _stand_in_for_the_server(unpacked: Path) -> None:
@@ -47,7 +52,12 @@ def _stand_in_for_the_server(unpacked: Path) -> None:
     def to_device(data: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.tensor(data, dtype=dtype, device=device)
 
-    switches = ("VLLM_BATCH_INVARIANT", "VLLM_LORA_DISABLE_PDL", "VLLM_LORA_ENABLE_DUAL_STREAM", "VLLM_TUNED_CONFIG_FOLDER")
+    switches = (
+        "VLLM_BATCH_INVARIANT",
+        "VLLM_LORA_DISABLE_PDL",
+        "VLLM_LORA_ENABLE_DUAL_STREAM",
+        "VLLM_TUNED_CONFIG_FOLDER",
+    )
     platform = SimpleNamespace(
         is_cuda=lambda: True,
         has_device_capability=has_capability,

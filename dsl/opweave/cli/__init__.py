@@ -14,7 +14,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("list")(inspecting.list_ops)
-for command in (doctor.doctor, inspecting.gen, inspecting.explain, checking.run, checking.fuzz, bench.bench, warm.warm, cache.cache):
+for command in (
+    doctor.doctor,
+    inspecting.gen,
+    inspecting.explain,
+    checking.run,
+    checking.fuzz,
+    bench.bench,
+    warm.warm,
+    cache.cache,
+):
     app.command()(command)
 
 

@@ -28,10 +28,14 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
 
 
 def bench(
-    what: Annotated[str, typer.Argument(help=f"An OP, `all`, or suites joined by commas: {', '.join(_SUITES)}.")] = "lora",
+    what: Annotated[
+        str, typer.Argument(help=f"An OP, `all`, or suites joined by commas: {', '.join(_SUITES)}.")
+    ] = "lora",
     settings: Settings = None,
     device: DeviceName = None,
-    vllm: Annotated[Path | None, typer.Option(exists=True, file_okay=False, help="A folder with vLLM's wheel unpacked.")] = None,
+    vllm: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="A folder with vLLM's wheel unpacked.")
+    ] = None,
 ) -> None:
     """Time ops beside their peers and the floor, and print Markdown tables."""
     chosen = find_device(device)

@@ -8,7 +8,9 @@ from ..runtime import cache as disk
 
 
 def cache(
-    prune: Annotated[float | None, typer.Option(min=0, metavar="DAYS", help="Remove kernels not used for so long.")] = None,
+    prune: Annotated[
+        float | None, typer.Option(min=0, metavar="DAYS", help="Remove kernels not used for so long.")
+    ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Remove all kernels.")] = False,
 ) -> None:
     """Show or prune the disk cache of compiled kernels."""

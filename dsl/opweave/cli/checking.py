@@ -24,7 +24,9 @@ def run(
     with testing.forcing(schedule, gpu_forms=gpu_forms):
         worst = testing.check(case.op, *case.arguments(chosen, seed=seed))
     sizes = " ".join(f"{name}={value}" for name, value in case.sizes.items())
-    print(f"{case.op.__name__} is right on {backend_for(chosen).device_name} with {sizes}: the largest error is {worst:.2f} of its bound")
+    print(
+        f"{case.op.__name__} is right on {backend_for(chosen).device_name} with {sizes}: the largest error is {worst:.2f} of its bound"
+    )
 
 
 def fuzz(
@@ -38,5 +40,7 @@ def fuzz(
     """Check an op over random sizes, dtypes and layouts. A failure is shrunk and printed as a script."""
     found, chosen = find_op(op), find_device(device)
     with progress(f"fuzzing {found.__name__}", variants) as steps:
-        calls = testing.fuzz(found, chosen, variants=variants, seed=seed, schedule=schedule, gpu_forms=gpu_forms, progress=steps.advance)
+        calls = testing.fuzz(
+            found, chosen, variants=variants, seed=seed, schedule=schedule, gpu_forms=gpu_forms, progress=steps.advance
+        )
     print(f"{found.__name__} is right in {calls} calls on {backend_for(chosen).device_name}")

@@ -23,20 +23,28 @@ from ..testing import Case
 OpName = Annotated[str, typer.Argument(metavar="OP", help="A built-in op, or file.py:name.")]
 Settings = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[NAME=VALUE]...", help="Sizes, dtypes and arguments, as in T=8 F=f16 slices=64,32 b=tuple."),
+    typer.Argument(
+        metavar="[NAME=VALUE]...", help="Sizes, dtypes and arguments, as in T=8 F=f16 slices=64,32 b=tuple."
+    ),
 ]
-DeviceName = Annotated[str | None, typer.Option("--device", help="cuda, xpu or cpu. By default, a GPU if there is one.")]
+DeviceName = Annotated[
+    str | None, typer.Option("--device", help="cuda, xpu or cpu. By default, a GPU if there is one.")
+]
 ScheduleName = Annotated[str | None, typer.Option("--schedule", help="Force tiled, stream or loops.")]
 GpuForms = Annotated[bool, typer.Option("--gpu-forms", help="On the CPU, emulate the schedules' GPU forms.")]
 TargetName = Annotated[str | None, typer.Option("--target", help="cuda or sycl.")]
-ArchName = Annotated[str | None, typer.Option("--arch", help="sm_80, sm_90a (cuda's default), sm_100, sm_120, xpu (sycl's) or cpu.")]
+ArchName = Annotated[
+    str | None, typer.Option("--arch", help="sm_80, sm_90a (cuda's default), sm_100, sm_120, xpu (sycl's) or cpu.")
+]
 
 
 def ops_in(file: Path) -> dict[str, Op]:
     if not file.is_file():
         raise ArgumentError(f"there is no file {file}")
     sys.path.insert(0, str(file.parent.resolve()))  # as when Python runs it
-    return {name: value for name, value in runpy.run_path(str(file), run_name=file.stem).items() if isinstance(value, Op)}
+    return {
+        name: value for name, value in runpy.run_path(str(file), run_name=file.stem).items() if isinstance(value, Op)
+    }
 
 
 def find_op(name: str) -> Op:
@@ -69,7 +77,9 @@ def find_case(name: str, settings: Sequence[str] | None) -> Case:
 
 
 def available_devices() -> list[torch.device]:
-    gpus = [torch.device(kind, index) for kind in ("cuda", "xpu") for index in range(getattr(torch, kind).device_count())]
+    gpus = [
+        torch.device(kind, index) for kind in ("cuda", "xpu") for index in range(getattr(torch, kind).device_count())
+    ]
     return [*gpus, torch.device("cpu")]
 
 
@@ -85,7 +95,11 @@ def find_target(dialect: str | None, arch: str | None) -> Target:
     defaults = {"cuda": "sm_90a", "sycl": "xpu"}
     if dialect not in (None, *defaults):
         raise ArgumentError(f"--target is {dialect!r}, expected cuda or sycl")
-    fitting = {name: target for name, target in TARGETS.items() if dialect in (None, target.dialect) and not target.emulates_warps}
+    fitting = {
+        name: target
+        for name, target in TARGETS.items()
+        if dialect in (None, target.dialect) and not target.emulates_warps
+    }
     arch = arch or defaults[dialect or "cuda"]
     if arch not in fitting:
         raise ArgumentError(f"--arch is {arch!r}, expected one of {', '.join(fitting)}")

@@ -29,12 +29,16 @@ def doctor() -> None:
     devices, passed = available_devices(), []
     for device in devices:
         # In a process of its own, so that a crash in a driver is a line here.
-        test = subprocess.run([sys.executable, "-m", "opweave", *_SELF_TEST, "--device", str(device)], capture_output=True, text=True)
+        test = subprocess.run(
+            [sys.executable, "-m", "opweave", *_SELF_TEST, "--device", str(device)], capture_output=True, text=True
+        )
         passed.append(test.returncode == 0)
         failure = test.stderr.strip().removeprefix("error: ") or f"the self-test died with status {test.returncode}"
         print(f"{device}: {f'ok, {test.stdout.strip()}' if passed[-1] else f'failed, {failure}'}")
     if len(devices) == 1:
-        print("GPU: torch sees none" + ("" if torch.version.cuda or torch.version.xpu else "; this torch is a CPU build"))
+        print(
+            "GPU: torch sees none" + ("" if torch.version.cuda or torch.version.xpu else "; this torch is a CPU build")
+        )
     if not passed[0]:  # the default device
         raise typer.Exit(1)
 

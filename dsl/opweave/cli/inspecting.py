@@ -16,7 +16,18 @@ from ..runtime.op import program_for
 from ..schedules.planner import Program
 from ..testing import Case
 from ..testing.schedule import overrides_for
-from .common import ArchName, DeviceName, OpName, ScheduleName, Settings, TargetName, find_case, find_device, find_target, ops_in
+from .common import (
+    ArchName,
+    DeviceName,
+    OpName,
+    ScheduleName,
+    Settings,
+    TargetName,
+    find_case,
+    find_device,
+    find_target,
+    ops_in,
+)
 
 _SUFFIXES = {"cuda": ".cu", "sycl": ".cpp"}
 
@@ -47,7 +58,11 @@ def _sizes(case: Case) -> str:
 
 def source_of(case: Case, target: Target, schedule: str | None = None) -> str:
     runtime = ", ".join(symbol.name for symbol in case.op._spec.sizes if symbol.runtime)
-    notes = ["", *case.op._spec.doc.splitlines(), f"Planned for {_sizes(case)}." + f" It is right for any {runtime}." * bool(runtime)]
+    notes = [
+        "",
+        *case.op._spec.doc.splitlines(),
+        f"Planned for {_sizes(case)}." + f" It is right for any {runtime}." * bool(runtime),
+    ]
     return _program(case, target, schedule).source(notes)
 
 
@@ -58,7 +73,9 @@ def gen(
     arch: ArchName = None,
     schedule: ScheduleName = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file, or the samples' folder.")] = None,
-    samples: Annotated[bool, typer.Option("--samples", help="Write a sample of each built-in op to generated/.")] = False,
+    samples: Annotated[
+        bool, typer.Option("--samples", help="Write a sample of each built-in op to generated/.")
+    ] = False,
     check: Annotated[bool, typer.Option("--check", help="Fail if the samples in generated/ are not current.")] = False,
 ) -> None:
     """Write an op's self-contained source, with its launch recipe."""
@@ -101,7 +118,10 @@ def explain(
     """
     if device and (target or arch):
         raise ArgumentError("give --device, or --target and --arch, not both")
-    case, chosen = find_case(op, settings), backend_for(find_device(device)).target if device else find_target(target, arch)
+    case, chosen = (
+        find_case(op, settings),
+        backend_for(find_device(device)).target if device else find_target(target, arch),
+    )
     program = _program(case, chosen, schedule)
     print(f"{program.name} on {chosen.dialect} {chosen.arch}, with {_sizes(case)}")
     for number, (kernel, source) in enumerate(zip(program.kernels, program.sources)):
@@ -109,6 +129,9 @@ def explain(
         lines = [*source.citations, *kernel.details]
         if is_dataclass(kernel.config) and not isinstance(kernel.config, type):
             config = " ".join(f"{name}={value}" for name, value in asdict(kernel.config).items())
-            lines.append(f"config: {config}" + f" (the cost model's choice of {len(kernel.candidates)})" * (len(kernel.candidates) > 1))
+            lines.append(
+                f"config: {config}"
+                + f" (the cost model's choice of {len(kernel.candidates)})" * (len(kernel.candidates) > 1)
+            )
         lines += [f"launch: {source.launch}", *(f"not {name}: {reason}" for name, reason in kernel.refusals.items())]
         print(*(f"  {line}" for line in lines), sep="\n")

@@ -30,7 +30,9 @@ class Arguments:
         lines = []
         for tensor in self.tensors:
             constant = "const " * (tensor.role == "in" and tensor.plan_capacity is None)
-            lines.append(f"{constant}{c_type(tensor.element)}* {self._names[tensor]}{parts(tensor)};  // {_promises(tensor)}")
+            lines.append(
+                f"{constant}{c_type(tensor.element)}* {self._names[tensor]}{parts(tensor)};  // {_promises(tensor)}"
+            )
         lines += [f"{'float' if node.kind == 'float' else 'i64'} {self._names[node.payload]};" for node in self.scalars]
         lines += [f"i64 {self._names[tensor]}stride{parts(tensor)}[{len(tensor.shape)}];" for tensor in self._strided]
         return lines + [f"int {self._names[symbol]};" for symbol in self.sizes]

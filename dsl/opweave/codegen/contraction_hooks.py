@@ -57,7 +57,10 @@ class _Hooks:
         later = [form.left, form.right, form.store.value, *form.store.indices, *self.lane_guards]
         row_loads = [node for node in _outermost_loads(later, row_vars) if form.row.var in node.free]
         names = Names()
-        tile_values = [*sorted(tile_vars, key=lambda node: node.serial), *_outermost_loads([*later, *self.row_guards], tile_vars)]
+        tile_values = [
+            *sorted(tile_vars, key=lambda node: node.serial),
+            *_outermost_loads([*later, *self.row_guards], tile_vars),
+        ]
         self.tile_fields = {node: names.fresh(_name_of(node)) for node in tile_values}
         self.row_fields = {node: names.fresh(_name_of(node)) for node in (form.row.var, *row_loads)}
         self.column, self.depth = (names.fresh(loop.var.payload.name or "i") for loop in (form.column, form.depth))
@@ -65,7 +68,10 @@ class _Hooks:
     def all(self, parts: Node, groups: RowGroups | None) -> Iterable[str]:
         form, widths = self.form, self.widths
         right_lane = form.depth.var if widths.right_along_depth else form.column.var
-        copies = [widths.copies and is_copyable(*operand, form) for operand in ((form.left, form.depth.var), (form.right, right_lane))]
+        copies = [
+            widths.copies and is_copyable(*operand, form)
+            for operand in ((form.left, form.depth.var), (form.right, right_lane))
+        ]
         flags = {
             "RIGHT_ALONG_DEPTH": widths.right_along_depth,
             "SEGMENTED": bool(form.segments),
@@ -117,7 +123,9 @@ class _Hooks:
             edges, column = (0, *accumulate(segments.source)), nodes.var()
             function.know(column, "column")
             function.know(segments.var, function.value(make("segment", column, payload=segments.source)))
-            first, last = (bare(function.value(make("lookup", segments.var, payload=table))) for table in (edges[:-1], edges[1:]))
+            first, last = (
+                bare(function.value(make("lookup", segments.var, payload=table))) for table in (edges[:-1], edges[1:])
+            )
         return first, f"minimum<int>({last}, {bare(function.value(extent))})"
 
     def _function(self, *, has_row: bool) -> Function:
@@ -147,7 +155,9 @@ class _Hooks:
         if variable is form.depth.var:
             return Lanes(variable, width, self.depth, "tile.depth", whole=_is_multiple(form.depth.extent, width))
         source = form.segments.source if form.segments else ()
-        whole = isinstance(source, tuple) and _is_multiple(form.column.extent, width) and not any(w % width for w in source)
+        whole = (
+            isinstance(source, tuple) and _is_multiple(form.column.extent, width) and not any(w % width for w in source)
+        )
         return Lanes(variable, width, self.column, "tile.last", "tile.first" if form.segments else "0", whole)
 
     def _vector_code(self, lane: Node, width: int, *, has_row: bool) -> VectorCode:
@@ -178,7 +188,9 @@ class _Hooks:
         # Past the depth both operands must be zero, or a NaN in the padding would reach the sum.
         is_zero_already = is_plain and (code.lanes.whole or not along_depth)
         code.function.line(f"return {value if is_zero_already else f'keep({value}, {inside_depth})'};")
-        hooks.append(code.function.render(f"Pack<Operand, {width}> decode_{side}({parameters}, const {side.title()}Raw& raw)"))
+        hooks.append(
+            code.function.render(f"Pack<Operand, {width}> decode_{side}({parameters}, const {side.title()}Raw& raw)")
+        )
         if copies:
             code = start()
             code.function.line(f"return {code.source(operand, inside_depth if along_depth else str(width))};")
@@ -192,7 +204,10 @@ class _Hooks:
         packs, hooks = self._fetch("out", parameters, fetcher, form.store.value, *self.lane_guards)
         code.function.line("if (!row.live) return;")
         code.store(form.store, self.lane_guards, packs | {form.result: "sum"})
-        return [*hooks, code.function.render(f"void finish({parameters}, const Pack<float, {width}>& sum, const OutRaw& raw)")]
+        return [
+            *hooks,
+            code.function.render(f"void finish({parameters}, const Pack<float, {width}>& sum, const OutRaw& raw)"),
+        ]
 
 
 def _is_multiple(extent: Node, width: int) -> bool:

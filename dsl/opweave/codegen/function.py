@@ -84,7 +84,11 @@ class Function:
         self._blocks.append(_Block(is_fence=fence))
         yield
         lines = self._blocks.pop().lines
-        self._blocks[-1].lines += [f"#pragma {pragma}"] * bool(pragma) + [f"{header} {{".strip(), *_indented(lines), "}"]
+        self._blocks[-1].lines += [f"#pragma {pragma}"] * bool(pragma) + [
+            f"{header} {{".strip(),
+            *_indented(lines),
+            "}",
+        ]
 
     @contextmanager
     def loop(self, loop: Loop, *, fence: bool = False) -> Iterator[None]:
@@ -214,7 +218,9 @@ class Function:
             sign = _SIGNS[op] if op in COMPARISONS else {"and": "&&", "or": "||", "xor": "!="}[op]
             return f"({args[0]} {sign} {args[1]})"
         kind, operand_kinds = self.type_of(node), {self.type_of(arg) for arg in node.args}
-        if op in ("floordiv", "mod") and self.facts.proves(make("and", make("le", ZERO, node.args[0]), make("lt", ZERO, node.args[1]))):
+        if op in ("floordiv", "mod") and self.facts.proves(
+            make("and", make("le", ZERO, node.args[0]), make("lt", ZERO, node.args[1]))
+        ):
             return f"({args[0]} {'/' if op == 'floordiv' else '%'} {args[1]})"
         if op in _CALLS:
             return f"{_CALLS[op]}<{'i64' if 'i64' in operand_kinds else kind}>({', '.join(map(bare, args))})"
@@ -228,7 +234,9 @@ class Function:
         refinement = tensor.refinement
         guard = self.holds(in_range(tensor, node.args), *self.liveness(node))
         if refinement and tensor.plan_capacity is not None:
-            text = f"{self.groups(tensor, tensor.plan_capacity, refinement.limit)}.key({bare(self.value(node.args[0]))})"
+            text = (
+                f"{self.groups(tensor, tensor.plan_capacity, refinement.limit)}.key({bare(self.value(node.args[0]))})"
+            )
         else:
             text = "{}[{}]".format(*self.element(node))
         absent = -1 if refinement and refinement.kind == "index" else 0

@@ -41,7 +41,9 @@ class Launch:
 
     def __str__(self) -> str:
         clusters = f" in clusters of {self.cluster}" * (self.cluster > 1)
-        return f"{text(self.blocks)} blocks{clusters}, {self.threads} threads, {self.shared_bytes} bytes of shared memory"
+        return (
+            f"{text(self.blocks)} blocks{clusters}, {self.threads} threads, {self.shared_bytes} bytes of shared memory"
+        )
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ class KernelSource:
     @property
     def config(self) -> list[str]:
         return [
-            f"RowOrder {name} = RowOrder::{value}" if isinstance(value, str) else f"{type(value).__name__} {name} = {str(value).lower()}"
+            f"RowOrder {name} = RowOrder::{value}"
+            if isinstance(value, str)
+            else f"{type(value).__name__} {name} = {str(value).lower()}"
             for name, value in self.constants.items()
         ]
 
@@ -70,25 +74,33 @@ def templates_folder() -> Path:
 @cache
 def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(templates_folder())
-    return jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    return jinja2.Environment(
+        loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
+    )
 
 
 def render(
     title: str, notes: Sequence[str], target: Target, arguments: Arguments, kernels: Sequence[KernelSource]
 ) -> str:
     hooks = "".join(kernel.hooks for kernel in kernels)
-    headers = ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\()", hooks)) + ["common/groups.h"] * ("Groups{" in hooks)
+    headers = ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\()", hooks)) + ["common/groups.h"] * (
+        "Groups{" in hooks
+    )
     uses_clusters = any(kernel.launch.cluster > 1 for kernel in kernels)
     headers += ["cuda/cluster.h"] * uses_clusters
     headers += [header.format(target.dialect) for kernel in kernels for header in _HEADERS[kernel.skeleton]]
-    return _environment().get_template(f"{target.dialect}/module.j2").render(
-        title=comment(title),
-        notes=map(comment, notes),
-        target=target,
-        fields=arguments.declarations(),
-        headers=list(dict.fromkeys(headers)),
-        kernels=kernels,
-        groups=groups,
-        uses_clusters=uses_clusters,
-        uses_math="math::" in hooks,
+    return (
+        _environment()
+        .get_template(f"{target.dialect}/module.j2")
+        .render(
+            title=comment(title),
+            notes=map(comment, notes),
+            target=target,
+            fields=arguments.declarations(),
+            headers=list(dict.fromkeys(headers)),
+            kernels=kernels,
+            groups=groups,
+            uses_clusters=uses_clusters,
+            uses_math="math::" in hooks,
+        )
     )

@@ -33,10 +33,15 @@ def row_hooks(arguments: Arguments, rows: Loop, key: Node | None, groups: RowGro
         for segment in find("segment", key):
             if isinstance(segment.payload, Tensor) and not segment.payload.is_offsets and segment.args == (rows.var,):
                 found = function.names.fresh("segment")
-                function.line(f"const int {found} = segment_of_warp({function.segment_arguments(segment.payload, name)});")
+                function.line(
+                    f"const int {found} = segment_of_warp({function.segment_arguments(segment.payload, name)});"
+                )
                 function.know(segment, found)
         function.line(f"return {bare(function.value(key))};")
-        hooks += ["// All lanes of a warp call this together.", function.render(f"int key(const Args& args, int {name}, bool live)")]
+        hooks += [
+            "// All lanes of a warp call this together.",
+            function.render(f"int key(const Args& args, int {name}, bool live)"),
+        ]
     if groups:
         function = Function(arguments, Facts())
         function.line(f"return {function.groups(groups.tensor, groups.capacity, groups.slots)};")

@@ -28,7 +28,9 @@ class Lanes:
 
     @property
     def any_live(self) -> str:
-        return conjunction([f"{self.base} + {self.width} > {self.first}"] * (self.first != "0") + [f"{self.base} < {self.last}"])
+        return conjunction(
+            [f"{self.base} + {self.width} > {self.first}"] * (self.first != "0") + [f"{self.base} < {self.last}"]
+        )
 
 
 class VectorCode:
@@ -99,7 +101,9 @@ class VectorCode:
         function, width = self.function, nodes.const(self.lanes.width)
         ends = [make("neg", run.position), make("sub", run.room, run.position)]
         ends[0] = ZERO if function.facts.proves(make("le", ZERO, run.position)) else ends[0]
-        first, last = (end if function.type_of(end) == "int" else make("max", ZERO, make("min", end, width)) for end in ends)
+        first, last = (
+            end if function.type_of(end) == "int" else make("max", ZERO, make("min", end, width)) for end in ends
+        )
         return bare(function.value(first)), bare(function.value(last))
 
     def _locate(self, load: Node) -> tuple[Node, Run, str, str]:

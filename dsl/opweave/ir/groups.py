@@ -1,8 +1,8 @@
 """The int32 buffer that holds rows sorted by a key. `templates/common/groups.h` reads the same layout.
 
-    tiles    for each height: (key, first place in `order`, rows, the number of tiles) per tile
-    keys     each row's key
-    order    the rows that have a key, sorted by it, stably
+tiles    for each height: (key, first place in `order`, rows, the number of tiles) per tile
+keys     each row's key
+order    the rows that have a key, sorted by it, stably
 """
 
 from .nodes import Node, add, const, make, mul

@@ -80,7 +80,9 @@ class Spec:
         scalars: list[tuple[str, Kind, Any, Any]] = [("Float", "float", int | float, f32), ("Int", "int", int, i64)]
         for annotation, number_kind, numbers, required in scalars:
             if role == (annotation,) and (kind is required or isinstance(kind, numbers)):
-                return ScalarParameter(name, nodes.scalar(Symbol(name), number_kind), REQUIRED if kind is required else kind)
+                return ScalarParameter(
+                    name, nodes.scalar(Symbol(name), number_kind), REQUIRED if kind is required else kind
+                )
         raise self._error(
             name,
             "annotate each parameter and give its type as the default, as in `x: In = F[T, K]`, "

@@ -54,7 +54,9 @@ class TensorValue:
         trace.check_scope(value._node)
         check_fresh(trace, value, *indices, *trace.held)
         at = tuple(index._node for index in indices)
-        store = Store(tuple(trace.loops), tuple(trace.guards), tensor, at, convert(value._node, tensor.dtype.kind), here())
+        store = Store(
+            tuple(trace.loops), tuple(trace.guards), tensor, at, convert(value._node, tensor.dtype.kind), here()
+        )
         check_store(store, [stage for stage in trace.stages if isinstance(stage, Store)])
         _record(trace, sum_collisions(store))
 

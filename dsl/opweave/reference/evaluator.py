@@ -130,7 +130,9 @@ class Evaluator:
     def _run_store(self, store: Store) -> None:
         loops = [*store.loops, *(Loop(*node.args[:2]) for node in find("reduce", *store.inputs))]
         facts, axes = Facts().within(*loops), self._axes(store)
-        ceilings = {axes[loop.var]: nodes.evaluate(facts.ceiling(loop.extent) or nodes.ONE, self._sizes) for loop in loops}
+        ceilings = {
+            axes[loop.var]: nodes.evaluate(facts.ceiling(loop.extent) or nodes.ONE, self._sizes) for loop in loops
+        }
         rows = ceilings.pop(0) if store.loops else 1
         step = max(1, _CHUNK_ELEMENTS // max(1, math.prod(ceilings.values())))
         for start in range(0, max(rows, 1), step):
@@ -161,7 +163,9 @@ class Evaluator:
         term = accumulated(store) if len(elements) < len(flat) else None
         if term is None:
             stored = arithmetic.rounded(at_live_points(store.value), dtype)
-            last = torch.zeros_like(elements).scatter_reduce(0, inverse, torch.arange(len(flat), device=self._device), "amax")
+            last = torch.zeros_like(elements).scatter_reduce(
+                0, inverse, torch.arange(len(flat), device=self._device), "amax"
+            )
             values[elements], errors[elements] = stored.value[last], stored.slack.expand(len(flat))[last]
             return
         terms = at_live_points(term)
@@ -181,7 +185,9 @@ class Evaluator:
             return Bounded(self._arguments[tensor.name])
         shape = [nodes.evaluate(size, self._sizes) for size in tensor.shape]
         unknown = torch.full((), torch.inf, dtype=torch.float64, device=self._device)
-        return Bounded(torch.zeros(shape, dtype=self._dtype(tensor.dtype).torch, device=self._device), unknown.expand(shape))
+        return Bounded(
+            torch.zeros(shape, dtype=self._dtype(tensor.dtype).torch, device=self._device), unknown.expand(shape)
+        )
 
     def _indices(self, load: Node, place: _Place) -> list[torch.Tensor]:
         """Checked where the access happens, and clamped elsewhere."""
@@ -212,7 +218,9 @@ class Evaluator:
     def _compute(self, node: Node, place: _Place) -> Bounded:
         op, args = node.op, node.args
         if op in ("const", "size", "scalar"):
-            value = node.payload if op == "const" else self._sizes[node.payload] if op == "size" else self._scalars[node]
+            value = (
+                node.payload if op == "const" else self._sizes[node.payload] if op == "size" else self._scalars[node]
+            )
             return self._constant(value, node.kind)
         if op == "var":
             return Bounded(place.variables[node])
@@ -228,7 +236,10 @@ class Evaluator:
             dtype = self._dtype(node.payload)
             return (arithmetic.rounded if dtype.kind == args[0].kind else arithmetic.truncated)(first, dtype)
         if op == "where":
-            chosen, otherwise = self._value(args[1], place.given(first.value)), self._value(args[2], place.given(~first.value))
+            chosen, otherwise = (
+                self._value(args[1], place.given(first.value)),
+                self._value(args[2], place.given(~first.value)),
+            )
             return arithmetic.select(first, chosen, otherwise)
         if op == "and" and node.kind == "bool":
             place = place.given(first.value)
@@ -243,11 +254,18 @@ class Evaluator:
             self._read[node.payload.name][tuple(index[live] for index in indices)] = True
         value = contents.value[at].to(torch.float64 if node.kind == "float" else torch.int64)
         error = None if contents.error is None else contents.error[at]
-        return Bounded(value.clone() if node.payload in self._written else value, error.clone() if error is not None and error.any() else None)
+        return Bounded(
+            value.clone() if node.payload in self._written else value,
+            error.clone() if error is not None and error.any() else None,
+        )
 
     def _segment_of(self, source: Tensor | tuple[int, ...], position: torch.Tensor) -> torch.Tensor:
         is_offsets = isinstance(source, Tensor) and source.is_offsets
-        values = self._arguments[source.name].long() if isinstance(source, Tensor) else torch.tensor(source, device=self._device)
+        values = (
+            self._arguments[source.name].long()
+            if isinstance(source, Tensor)
+            else torch.tensor(source, device=self._device)
+        )
         edges = values if is_offsets else torch.cat([values.new_zeros(1), values.cumsum(0)])
         segment = torch.searchsorted(edges.contiguous(), position.contiguous(), right=True) - 1
         return torch.where(segment < len(edges) - 1, segment, -1)

@@ -65,7 +65,10 @@ class Binding:
     def logical_tensors(self) -> dict[str, torch.Tensor]:
         """Each argument as the one tensor that the spec indexes. This copies tuples, so it is for checks alone."""
         whole = {name: views[0].logical() for name, views in self.views.items()}
-        whole |= {name: torch.cat([view.logical() for view in self.views[name]], axis) for name, axis in self.split_axes.items()}
+        whole |= {
+            name: torch.cat([view.logical() for view in self.views[name]], axis)
+            for name, axis in self.split_axes.items()
+        }
         rows = {tensor.name: tensor.shape[0] for tensor in self.body.tensors if tensor.name in self.plans}
         return whole | {name: plan._keys(evaluate(rows[name], self.sizes)) for name, plan in self.plans.items()}
 
@@ -124,8 +127,12 @@ class _Binder:
         if not isinstance(value, tuple | list) or not value:
             raise self.error(parameter.name, f"is {_described(value)}, expected a tuple of one or more widths")
         widths = tuple(int(self.size(f"{parameter.name}[{at}]", width)) for at, width in enumerate(value))
-        self.equations.append(_Equation(parameter.widths.count, len(widths), parameter.name, f"is {widths}, whose length is"))
-        self.equations.append(_Equation(parameter.widths.total, sum(widths), parameter.name, f"is {widths}, whose sum is"))
+        self.equations.append(
+            _Equation(parameter.widths.count, len(widths), parameter.name, f"is {widths}, whose length is")
+        )
+        self.equations.append(
+            _Equation(parameter.widths.total, sum(widths), parameter.name, f"is {widths}, whose sum is")
+        )
         return widths
 
     def on_device(self, name: str, tensor: torch.Tensor) -> None:
@@ -138,7 +145,9 @@ class _Binder:
         if isinstance(declared, DTypeVariable) and declared in self.dtypes:
             allowed, origin = (self.dtypes[declared],), f" (from {self.origins[declared]})"
         if BY_TORCH.get(given) not in allowed:
-            raise self.error(name, f"has dtype {given}, expected {' or '.join(str(one.torch) for one in allowed)}{origin}")
+            raise self.error(
+                name, f"has dtype {given}, expected {' or '.join(str(one.torch) for one in allowed)}{origin}"
+            )
         if isinstance(declared, DTypeVariable):
             self.dtypes[declared] = BY_TORCH[given]
             self.origins.setdefault(declared, name)
@@ -160,7 +169,13 @@ class _Binder:
             raise self.error(name, f"{what}, expected {shape_text(kind.shape)}{also}")
         for logical, axis in enumerate(axes):
             if not (is_part and logical == kind.split_axis):
-                equation = _Equation(kind.shape[logical], tensor.shape[axis], name, f"{what}, whose axis {axis} is", logical in kind.broadcast_axes)
+                equation = _Equation(
+                    kind.shape[logical],
+                    tensor.shape[axis],
+                    name,
+                    f"{what}, whose axis {axis} is",
+                    logical in kind.broadcast_axes,
+                )
                 self.equations.append(equation)
         shape, strides = ([sizes[axis] for axis in axes] for sizes in (tensor.shape, tensor.stride()))
         return View(tensor, (*shape, *[1] * missing), (*strides, *[0] * missing))
@@ -176,13 +191,22 @@ class _Binder:
 
     def solve(self) -> None:
         """Plain sizes go first, so that a mismatch is blamed on the compound or broadcast one."""
-        waiting = sorted(self.equations, key=lambda equation: (equation.may_be_one and bool(equation.value == 1), equation.size.op != "size"))
-        while found := next(filter(lambda pair: pair[1], ((one, solve(one.size, one.value, self.sizes)) for one in waiting)), None):
+        waiting = sorted(
+            self.equations,
+            key=lambda equation: (equation.may_be_one and bool(equation.value == 1), equation.size.op != "size"),
+        )
+        while found := next(
+            filter(lambda pair: pair[1], ((one, solve(one.size, one.value, self.sizes)) for one in waiting)), None
+        ):
             equation, (symbol, value) = found[0], found[1] or (Symbol(), 0)
             self.sizes[symbol], self.origins[symbol] = value, equation.argument
         for equation in self.equations:
-            if not (equation.may_be_one and equation.value == 1) and equation.value != evaluate(equation.size, self.sizes):
-                raise self.error(equation.argument, f"{equation.what} {equation.value}, expected {self.explained(equation.size)}")
+            if not (equation.may_be_one and equation.value == 1) and equation.value != evaluate(
+                equation.size, self.sizes
+            ):
+                raise self.error(
+                    equation.argument, f"{equation.what} {equation.value}, expected {self.explained(equation.size)}"
+                )
 
     def explained(self, size: Node) -> str:
         known = [f"{symbol.name} = {self.sizes[symbol]} (from {self.origins[symbol]})" for symbol in sizes_in(size)]
@@ -201,16 +225,27 @@ class _Binder:
         kind = parameter.type
         assert kind.refinement
         if plan._num_slots != evaluate(kind.refinement.limit, self.sizes):
-            raise self.error(parameter.name, f"was routed for {plan._num_slots} slots, expected {self.explained(kind.refinement.limit)}")
+            raise self.error(
+                parameter.name,
+                f"was routed for {plan._num_slots} slots, expected {self.explained(kind.refinement.limit)}",
+            )
         rows = evaluate(kind.shape[0], self.sizes)
         if plan._length > rows or (plan._length < rows and not plan._padded):
             advice = "Call its update()" + (", or route with padded=True" if plan._length < rows else "")
-            raise self.error(parameter.name, f"holds {plan._length} rows, expected {self.explained(kind.shape[0])}. {advice}")
+            raise self.error(
+                parameter.name, f"holds {plan._length} rows, expected {self.explained(kind.shape[0])}. {advice}"
+            )
         self.sizes[capacity_symbol(parameter.name)] = plan._capacity
 
 
 def _described(value: Any) -> str:
-    return "a tensor" if isinstance(value, torch.Tensor) else f"{value!r:.40}" if isinstance(value, Real | str | None) else f"a {type(value).__name__}"
+    return (
+        "a tensor"
+        if isinstance(value, torch.Tensor)
+        else f"{value!r:.40}"
+        if isinstance(value, Real | str | None)
+        else f"a {type(value).__name__}"
+    )
 
 
 def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
@@ -241,7 +276,9 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
                 binder.on_device(name, value._buffer)
                 plans[name], binder.dtypes[kind.dtype] = value, I32
             elif kind.split_axis is not None and isinstance(value, tuple | list) and value:
-                views[name] = binder.parts(name, kind, value) if len(value) > 1 else [binder.view(name, kind, value[0], False)]
+                views[name] = (
+                    binder.parts(name, kind, value) if len(value) > 1 else [binder.view(name, kind, value[0], False)]
+                )
             elif static:
                 views[name] = [binder.view(name, kind, value, is_part=False)]
         statics.append(static)
@@ -250,10 +287,15 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
     for symbol in spec.sizes:
         if symbol not in binder.sizes:  # only a plan could have given it
             name, plan = next(iter(plans.items()))
-            is_rows = any(p.name == name and isinstance(p, TensorParameter) and symbol in sizes_in(*p.type.shape) for p in spec.parameters)
+            is_rows = any(
+                p.name == name and isinstance(p, TensorParameter) and symbol in sizes_in(*p.type.shape)
+                for p in spec.parameters
+            )
             binder.sizes[symbol], binder.origins[symbol] = plan._length if is_rows else plan._num_slots, name
         if isinstance(size := binder.sizes[symbol], int) and size > MOST_SIZE:
-            raise binder.error(binder.origins[symbol], f"has a size of {size} along one axis, and the most is {MOST_SIZE}")
+            raise binder.error(
+                binder.origins[symbol], f"has a size of {size} along one axis, and the most is {MOST_SIZE}"
+            )
     split_axes = {}
     for parameter in spec.parameters:
         if not isinstance(parameter, TensorParameter):
@@ -273,7 +315,12 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
     for requirement in body.requirements:
         if not evaluate(requirement.condition, binder.sizes):
             names = " and ".join(dict.fromkeys(binder.origins[symbol] for symbol in sizes_in(requirement.condition)))
-            raise binder.error(names or "the arguments", f"must meet {requirement.line.text}: here {binder.explained(requirement.condition)}")
+            raise binder.error(
+                names or "the arguments",
+                f"must meet {requirement.line.text}: here {binder.explained(requirement.condition)}",
+            )
     if binder.device is None:
         raise binder.error("the call", "has no tensor to give it a device")
-    return Binding(body, tuple(statics), binder.device[0], binder.sizes, binder.dtypes, views, split_axes, plans, scalars)
+    return Binding(
+        body, tuple(statics), binder.device[0], binder.sizes, binder.dtypes, views, split_axes, plans, scalars
+    )

@@ -29,7 +29,9 @@ _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined
 class Call:
     """Holds no tensor, so it keeps no memory alive."""
 
-    def __init__(self, spec: Spec, binding: Binding, backend: Backend, program: Program, needs_access_check: bool) -> None:
+    def __init__(
+        self, spec: Spec, binding: Binding, backend: Backend, program: Program, needs_access_check: bool
+    ) -> None:
         self._spec, self._device, self._needs_access_check = spec, binding.device, needs_access_check
         self._always_checks = binding.device.type == "cpu"
         self._scalars = [at for at, parameter in enumerate(spec.parameters) if isinstance(parameter, ScalarParameter)]
@@ -48,14 +50,18 @@ class Call:
                 self._allocations.append((shape, tensor.element.torch))
             else:
                 self._allocations.append((self._scratch_bytes,))
-                self._scratch_bytes += -(-max(1, prod(shape)) * tensor.element.size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+                self._scratch_bytes += (
+                    -(-max(1, prod(shape)) * tensor.element.size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+                )
         outputs = [tensor.name for tensor in made if tensor.role == "out"]
         self._output_order = [outputs.index(tensor.name) for tensor in binding.body.outputs]
 
         if any(evaluate(kernel.launch.tiles, binding.sizes) > MOST_SIZE for kernel in program.sources):
             raise ArgumentError(f"{spec.name}: these sizes make more than {MOST_SIZE} tiles; split the call")
         self._pack, self._tail = program.arguments.head.pack, program.arguments.tail(strides, binding.sizes)
-        self._launch = backend.launcher(program, [evaluate(kernel.launch.blocks, binding.sizes) for kernel in program.sources])
+        self._launch = backend.launcher(
+            program, [evaluate(kernel.launch.blocks, binding.sizes) for kernel in program.sources]
+        )
         self._sizes = binding.sizes
 
     def _survey_arguments(self, binding: Binding) -> None:
@@ -77,7 +83,9 @@ class Call:
         for at in self._written:
             checks.check_elements_apart(self._spec.name, self._names[at], flat[at][1])
         spans = [checks.extent_bytes(tensor) for _, tensor in flat]
-        self._pairs = [(at, other, -spans[other], spans[at]) for at in self._written for other in range(len(flat)) if other != at]
+        self._pairs = [
+            (at, other, -spans[other], spans[at]) for at in self._written for other in range(len(flat)) if other != at
+        ]
 
     def run(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor], values: list[Any]) -> Any:
         """`values` starts as the tensors' addresses, and grows into the head of the argument struct."""

@@ -61,7 +61,9 @@ def check_elements_apart(op: str, name: str, output: torch.Tensor) -> None:
 
 
 def refuse_gradient(op: str, name: str) -> ArgumentError:
-    return ArgumentError(f"{op}: {name} requires a gradient, and this op has no backward. Use torch.no_grad() or detach()")
+    return ArgumentError(
+        f"{op}: {name} requires a gradient, and this op has no backward. Use torch.no_grad() or detach()"
+    )
 
 
 def check_values(op: str, sizes: Mapping[Symbol, int], tensors: Iterable[tuple[str, Refinement, torch.Tensor]]) -> None:
@@ -77,11 +79,15 @@ def check_values(op: str, sizes: Mapping[Symbol, int], tensors: Iterable[tuple[s
         if refinement.kind == "lengths" and values.sum() > limit:
             raise BadValueError(f"{op}: {name} sums to {values.sum()}, expected at most {limit}")
         if refinement.kind == "offsets" and (drops := np.flatnonzero(np.diff(values) < 0)).size:
-            raise BadValueError(f"{op}: {name} falls from {values[drops[0]]} to {values[drops[0] + 1]}, expected no decrease")
+            raise BadValueError(
+                f"{op}: {name} falls from {values[drops[0]]} to {values[drops[0] + 1]}, expected no decrease"
+            )
 
 
 def evaluator_for(binding: Binding) -> Evaluator:
-    return Evaluator(binding.body, binding.sizes, binding.dtypes, binding.logical_tensors(), binding.scalars, binding.device)
+    return Evaluator(
+        binding.body, binding.sizes, binding.dtypes, binding.logical_tensors(), binding.scalars, binding.device
+    )
 
 
 def check_accesses(op: str, binding: Binding) -> None:

@@ -28,7 +28,13 @@ def build(source: str, arch: str) -> tuple[bytes, str]:
     """The cubin, and the compiler's report of registers and spills."""
     nvrtc = _nvrtc()
     # CuPy's own compile path would flush subnormals and cannot target sm_90a.
-    options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--device-as-default-execution-space", b"--ptxas-options=-v", b"--diag-suppress=177,550"]
+    options = [
+        f"--gpu-architecture={arch}".encode(),
+        b"--std=c++17",
+        b"--device-as-default-execution-space",
+        b"--ptxas-options=-v",
+        b"--diag-suppress=177,550",
+    ]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"opweave.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

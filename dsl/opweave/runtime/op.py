@@ -74,7 +74,9 @@ class Op:
             raise ArgumentError(f"{self.__name__} takes {len(names)} arguments ({', '.join(names)}), not {len(given)}")
         for name in keywords:
             if name not in names[len(given) :]:
-                raise ArgumentError(f"{self.__name__}: {name} is {'given twice' if name in names else 'not an argument'}")
+                raise ArgumentError(
+                    f"{self.__name__}: {name} is {'given twice' if name in names else 'not an argument'}"
+                )
         rest = [keywords.get(name, self._defaults[name]) for name in names[len(given) :]]
         for name, value in zip(names[len(given) :], rest):
             if value is REQUIRED:
@@ -87,7 +89,9 @@ class Op:
             kinds = self._kinds[types] = ArgumentKinds(types, self._is_scalar)
         if kinds.has_subclass and not dispatched:
             return self._dispatch(arguments)
-        tensors, values = (kinds.tensors(arguments), kinds.values(arguments)) if kinds.is_flat else kinds.spread(arguments)
+        tensors, values = (
+            (kinds.tensors(arguments), kinds.values(arguments)) if kinds.is_flat else kinds.spread(arguments)
+        )
         try:
             addresses = list(map(_address, tensors))
             signature = (

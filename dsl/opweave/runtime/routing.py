@@ -56,7 +56,9 @@ class Plan(SortedRows):
         self._length = indices.shape[0]
 
     def __repr__(self) -> str:
-        return f"<Plan of {self._length} rows over {self._num_slots} slots, capacity {self._capacity}, on {self.device}>"
+        return (
+            f"<Plan of {self._length} rows over {self._num_slots} slots, capacity {self._capacity}, on {self.device}>"
+        )
 
 
 def route(indices: torch.Tensor, num_slots: int, capacity: int | None = None, *, padded: bool = False) -> Plan:
@@ -81,7 +83,11 @@ def route(indices: torch.Tensor, num_slots: int, capacity: int | None = None, *,
 
 def _check_indices(caller: str, indices: torch.Tensor, capacity: int | None) -> None:
     if not isinstance(indices, torch.Tensor) or indices.dim() != 1:
-        given = f"has shape {list(indices.shape)}" if isinstance(indices, torch.Tensor) else f"is a {type(indices).__name__}"
+        given = (
+            f"has shape {list(indices.shape)}"
+            if isinstance(indices, torch.Tensor)
+            else f"is a {type(indices).__name__}"
+        )
         raise ArgumentError(f"{caller}: indices {given}, expected a tensor [T]")
     if capacity is not None and indices.shape[0] > capacity:
         raise ArgumentError(f"{caller}: indices has {indices.shape[0]} rows, expected at most the capacity, {capacity}")

@@ -38,7 +38,9 @@ def compiler() -> tuple[str | None, str]:
         return None, _jit_version()
     if path := shutil.which(chosen):
         return path, _icpx_version(path)
-    raise BackendError(f"OPWEAVE_SYCL_COMPILER is {chosen!r}, which is not a program. Give icpx or its path, or unset it")
+    raise BackendError(
+        f"OPWEAVE_SYCL_COMPILER is {chosen!r}, which is not a program. Give icpx or its path, or unset it"
+    )
 
 
 @cache

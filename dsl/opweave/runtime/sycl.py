@@ -73,15 +73,21 @@ class SyclBackend(Backend):
         programs = _dpctl().program
         options = "-cl-opt-disable" if program.target.emulates_warps else ""  # its many barriers optimise for minutes
         try:
-            loaded = [programs.create_program_from_spirv(self._queue(), module, options) for module in compile_sycl(source)]
+            loaded = [
+                programs.create_program_from_spirv(self._queue(), module, options) for module in compile_sycl(source)
+            ]
         except programs.SyclProgramCompilationError as error:
-            raise BackendError(f"{program.name}: the driver of {self.device_name} could not build the kernels") from error
+            raise BackendError(
+                f"{program.name}: the driver of {self.device_name} could not build the kernels"
+            ) from error
         symbols = [f"__sycl_kernel_{kernel.name}" for kernel in program.sources]
         return [next(one.get_sycl_kernel(name) for one in loaded if one.has_sycl_kernel(name)) for name in symbols]
 
     def launcher(self, program: Program, blocks: Sequence[int]) -> Launcher:
         threads = [kernel.launch.threads for kernel in program.sources]
-        launches = [(kernel, [count * size], [size]) for kernel, count, size in zip(self.kernels(program), blocks, threads)]
+        launches = [
+            (kernel, [count * size], [size]) for kernel, count, size in zip(self.kernels(program), blocks, threads)
+        ]
         raw_argument = _dpctl().RawKernelArg
 
         def launch_on_xpu(arguments: bytes) -> None:

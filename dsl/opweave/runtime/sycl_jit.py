@@ -25,7 +25,13 @@ class _SourceFile(Structure):
 
 
 class _DeviceImage(Structure):
-    _fields_ = (("format", c_uint32), ("address_bits", c_uint64), ("binary", _Array), ("symbols", _Array), ("properties", _Array))
+    _fields_ = (
+        ("format", c_uint32),
+        ("address_bits", c_uint64),
+        ("binary", _Array),
+        ("symbols", _Array),
+        ("properties", _Array),
+    )
 
 
 class _Outcome(Structure):
@@ -53,4 +59,6 @@ if __name__ == "__main__":
         "void probe(int* out) { *out = 1; }",
         [],
     )
-    sys.exit(errors or not any(module.startswith(SPIRV_MAGIC) and b"__sycl_kernel_probe" in module for module in modules))
+    sys.exit(
+        errors or not any(module.startswith(SPIRV_MAGIC) and b"__sycl_kernel_probe" in module for module in modules)
+    )

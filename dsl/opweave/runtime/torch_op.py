@@ -89,7 +89,15 @@ def _form(parameter: Parameter) -> str:
     if not isinstance(parameter, TensorParameter):
         return "plain"
     kind = parameter.type
-    return "split" if kind.split_axis is not None else "grouped" if kind.grouped else "written" if parameter.written else "plain"
+    return (
+        "split"
+        if kind.split_axis is not None
+        else "grouped"
+        if kind.grouped
+        else "written"
+        if parameter.written
+        else "plain"
+    )
 
 
 def _schema(parameter: Parameter, at: int) -> str:

@@ -68,5 +68,8 @@ def _layout(tensor: Tensor, views: Sequence[View], target: Target) -> Layout:
         return Layout(unit)
     size = views[0].tensor.element_size()
     steps = [view.strides[axis] for view in views for axis in axes if axis != unit]
-    starts = [(view.tensor.storage_offset() * size if view.tensor.is_meta else view.tensor.data_ptr()) // size for view in views]
+    starts = [
+        (view.tensor.storage_offset() * size if view.tensor.is_meta else view.tensor.data_ptr()) // size
+        for view in views
+    ]
     return Layout(unit, gcd(VECTOR_BYTES // size, *steps, *starts))

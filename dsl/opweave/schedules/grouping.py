@@ -19,4 +19,11 @@ def render(stage: Grouping, target: Target, name: str, arguments: Arguments) -> 
     hooks = row_hooks(arguments, stage.loop, key, RowGroups(stage.tensor, stage.capacity, stage.slots))
     shared_bytes = 4 * _WINDOW * (threads // 32 + len(TILE_HEIGHTS) + 2)
     constants = {"THREADS": threads, "WINDOW": _WINDOW}
-    return KernelSource(name, "GroupRowsCpu" if target.is_cpu else "GroupRows", constants, "\n".join(hooks), Launch(ONE, threads, shared_bytes), ["Sorts the rows by their key."])
+    return KernelSource(
+        name,
+        "GroupRowsCpu" if target.is_cpu else "GroupRows",
+        constants,
+        "\n".join(hooks),
+        Launch(ONE, threads, shared_bytes),
+        ["Sorts the rows by their key."],
+    )

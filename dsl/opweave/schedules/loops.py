@@ -56,7 +56,9 @@ def plan(stores: Sequence[Store], target: Target) -> LoopsPlan:
     outer, _ = boxed([loop for loop in in_storage_order(stores[0]) if loop.var in variables], stores[0])
     longest = max(_extent(reduction, nest.store) for nest in nests for reduction in nest.shared)
     team = 1 if target.is_cpu else min(512, max(32, 1 << (longest // (2 * width) - 1).bit_length()))
-    return LoopsPlan(tuple(outer), nests, LoopsConfig(128 if team == 32 and not target.emulates_warps else team, team, width))
+    return LoopsPlan(
+        tuple(outer), nests, LoopsConfig(128 if team == 32 and not target.emulates_warps else team, team, width)
+    )
 
 
 def render(planned: LoopsPlan, target: Target, name: str, arguments: Arguments) -> KernelSource:
@@ -69,7 +71,13 @@ def render(planned: LoopsPlan, target: Target, name: str, arguments: Arguments) 
         "Loops",
         {"THREADS": config.threads, "TEAM": config.team},
         loop_hooks(arguments, planned.outer, planned.nests, config.team, config.width),
-        Launch(blocks, config.threads, shared_bytes=256, resident=max(1, 1024 // config.threads), uses_warps=config.team > 1),
+        Launch(
+            blocks,
+            config.threads,
+            shared_bytes=256,
+            resident=max(1, 1024 // config.threads),
+            uses_warps=config.team > 1,
+        ),
         [nest.store.line.text for nest in planned.nests],
     )
 
@@ -81,8 +89,12 @@ def describe_accesses(planned: LoopsPlan) -> list[str]:
         sweeps += [((nest.store.value, nest.store.target), loop.var, nest.width) for loop in nest.parallel[-1:]]
         for roots, lane, width in sweeps:
             loads = [load for load in find("load", *roots) if lane in load.free]
-            lines += [f"{load.payload.name}: {width} lanes along {text(lane)}, {label(load, lane, width)}" for load in loads]
-        lines += [f"{text(loop.var)} runs in order in one thread, since its iterations may collide" for loop in nest.serial]
+            lines += [
+                f"{load.payload.name}: {width} lanes along {text(lane)}, {label(load, lane, width)}" for load in loads
+            ]
+        lines += [
+            f"{text(loop.var)} runs in order in one thread, since its iterations may collide" for loop in nest.serial
+        ]
     return list(dict.fromkeys(lines))
 
 
@@ -101,7 +113,9 @@ def _worth_sharing(store: Store) -> list[Node]:
     apart = {loop.var for loop in store.loops if loop not in colliding_loops(store)}
 
     def is_better_shared(reduction: Node) -> bool:
-        runs = [run_along(load, reduction.args[0]) for load in find("load", reduction) if reduction.args[0] in load.free]
+        runs = [
+            run_along(load, reduction.args[0]) for load in find("load", reduction) if reduction.args[0] in load.free
+        ]
         return reduction.free != apart or not apart or all(run and run.contiguous for run in runs)
 
     return [

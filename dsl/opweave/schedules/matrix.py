@@ -56,7 +56,9 @@ class Problem:
         """Whether the right operand's loads are better taken along the depth than along the columns."""
 
         def contiguous(lane: Node) -> int:
-            runs = (run_along(load, lane) for load in self.loads(self.form.right, self.form.column.var, self.form.depth.var))
+            runs = (
+                run_along(load, lane) for load in self.loads(self.form.right, self.form.column.var, self.form.depth.var)
+            )
             return sum(bool(run and run.contiguous) for run in runs)
 
         return contiguous(self.form.depth.var) >= contiguous(self.form.column.var)

@@ -71,7 +71,8 @@ class Planner:
     def program(self, sizes: Mapping[Symbol, int]) -> Program:
         """The same object for all sizes in the same buckets."""
         rows = tuple(
-            typical_rows(nodes.evaluate(form.row.extent, sizes)) if isinstance(form, Contraction) else 0 for form in self._forms
+            typical_rows(nodes.evaluate(form.row.extent, sizes)) if isinstance(form, Contraction) else 0
+            for form in self._forms
         )
         if rows not in self._programs:
             self._programs[rows] = self._plan(rows)
@@ -110,12 +111,17 @@ class Planner:
             raise ScheduleError(f"{self._name}: no stage can take the schedule {forced}: {reasons}")
         scratch = [stage.tensor for kernel in kernels for stage in kernel.stages]
         tensors = list(dict.fromkeys([*self._body.tensors, *scratch]))
-        return Program(self._name, self._target, tuple(kernels), Arguments(tensors, self._body.scalars, self._runtime_sizes()))
+        return Program(
+            self._name, self._target, tuple(kernels), Arguments(tensors, self._body.scalars, self._runtime_sizes())
+        )
 
     def _runtime_sizes(self) -> list[Symbol]:
         roots = [node for stage in self._body.stages for node in stage.inputs]
         for tensor in self._body.tensors:
-            roots += [*tensor.shape, *filter(None, (tensor.plan_capacity, tensor.refinement and tensor.refinement.limit))]
+            roots += [
+                *tensor.shape,
+                *filter(None, (tensor.plan_capacity, tensor.refinement and tensor.refinement.limit)),
+            ]
         return sizes_in(*roots)
 
     def _choose(self, problem: Problem) -> tuple[MatrixSchedule[Any] | None, dict[str, str]]:
@@ -156,7 +162,9 @@ class Planner:
                 groups = sorted_by[identity] = RowGroups(buffer, form.row.extent, form.key.slots)
                 stage = Grouping(form.row, form.key.source, groups.slots, groups.capacity, buffer, form.store.line)
                 kernels.append(self._grouping_kernel(stage))
-        early = self._target.is_hopper_or_later and bool(kernels) and _feeds_only_left_operand(kernels[-1], form, groups)
+        early = (
+            self._target.is_hopper_or_later and bool(kernels) and _feeds_only_left_operand(kernels[-1], form, groups)
+        )
         candidates = schedule.candidates(problem)
         config = dict(self._overrides.configs).get(number) or candidates[0]
 
@@ -164,7 +172,9 @@ class Planner:
             return schedule.render(problem, config, Placement(name, arguments, order, groups, early))
 
         details = [describe(form), *schedule.describe_accesses(problem, config)]
-        kernels.append(Kernel(schedule.name, (self._body.stages[number],), render, config, candidates, details, refusals))
+        kernels.append(
+            Kernel(schedule.name, (self._body.stages[number],), render, config, candidates, details, refusals)
+        )
 
     def _loops_kernel(self, stores: Sequence[Store], refusals: dict[str, str]) -> Kernel:
         planned = loops.plan(stores, self._target)

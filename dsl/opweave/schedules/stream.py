@@ -70,7 +70,9 @@ class Stream(MatrixSchedule[StreamConfig]):
             for unroll, (blocks, groups), column_warps, depth_warps, split in itertools.product(
                 (1, 2, 4, 8), shapes, (1, 2, 4, 8), (1, 2, 4, 8, 16), splits
             )
-            if column_warps * depth_warps <= 16 and (split == 1 or depth_warps >= 4) and (column_warps == 1 or blocks == 4)
+            if column_warps * depth_warps <= 16
+            and (split == 1 or depth_warps >= 4)
+            and (column_warps == 1 or blocks == 4)
         ]
         useful = [
             config
@@ -124,13 +126,20 @@ class Stream(MatrixSchedule[StreamConfig]):
         return config.depth_warps * config.split > 1 or problem.access_bytes(form.store.target, form.column.var) < 8
 
     def _shared_bytes(self, problem: Problem, config: StreamConfig) -> int:
-        return sum(merge_bytes(ROWS, config.columns, config.depth_warps, config.split)) if self._merges(problem, config) else 16
+        return (
+            sum(merge_bytes(ROWS, config.columns, config.depth_warps, config.split))
+            if self._merges(problem, config)
+            else 16
+        )
 
     def _registers(self, problem: Problem, config: StreamConfig) -> int:
         form = problem.form
         right_lane = form.depth.var if problem.right_along_depth else form.column.var
         words = 0.0
-        for operand, lane, vectors in ((form.left, form.depth.var, 2), (form.right, right_lane, config.blocks * config.groups)):
+        for operand, lane, vectors in (
+            (form.left, form.depth.var, 2),
+            (form.right, right_lane, config.blocks * config.groups),
+        ):
             is_narrow = problem.access_bytes(operand, lane) < 8  # then the raw bits take twice the registers
             size = sum(4 if is_narrow else load.payload.element.size for load in problem.loads(operand, lane))
             words += config.unroll * vectors * config.run * size / 4
@@ -139,7 +148,9 @@ class Stream(MatrixSchedule[StreamConfig]):
         return int(40 + words + 4 * config.blocks * config.groups + outputs * (2 if is_store_narrow else 1))
 
     def _resident(self, problem: Problem, config: StreamConfig) -> int:
-        return resident_blocks(problem.target, config.threads, self._registers(problem, config), self._shared_bytes(problem, config))
+        return resident_blocks(
+            problem.target, config.threads, self._registers(problem, config), self._shared_bytes(problem, config)
+        )
 
 
 def _merged_width(problem: Problem, config: StreamConfig) -> int:

@@ -78,7 +78,9 @@ class Tiled(MatrixSchedule[TiledConfig]):
     def features(self, problem: Problem, config: TiledConfig, depth: int) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
         processors, resident = problem.target.processors, self._resident(problem, config)
-        blocks = problem.row_tiles(config.rows) * problem.batches * ceil(problem.columns / config.columns) * config.split
+        blocks = (
+            problem.row_tiles(config.rows) * problem.batches * ceil(problem.columns / config.columns) * config.split
+        )
         waves, turns = max(1.0, blocks / (processors * resident)), ceil(blocks / processors)
         slabs = ceil(depth / config.depth / config.split)
         fragments = config.rows * config.column_warps + config.columns * config.row_warps
@@ -116,7 +118,9 @@ class Tiled(MatrixSchedule[TiledConfig]):
 
     @staticmethod
     def _shared_bytes(problem: Problem, config: TiledConfig) -> int:
-        right = config.columns * (config.depth + 8) if problem.right_along_depth else config.depth * (config.columns + 8)
+        right = (
+            config.columns * (config.depth + 8) if problem.right_along_depth else config.depth * (config.columns + 8)
+        )
         partials, inbox = merge_bytes(config.rows, config.columns, 1, config.split)
         return max(2 * config.stages * (config.rows * (config.depth + 8) + right), partials) + inbox
 
@@ -124,13 +128,20 @@ class Tiled(MatrixSchedule[TiledConfig]):
         form, widths = problem.form, self.widths(problem, config)
         sums = config.rows * config.columns // config.threads
         turns = sums / config.split / widths.store
-        epilogue = turns * (ceil(widths.store * form.store.tensor.element.size / 4) + 2 / ceil(config.columns / widths.store / 32))
+        epilogue = turns * (
+            ceil(widths.store * form.store.tensor.element.size / 4) + 2 / ceil(config.columns / widths.store / 32)
+        )
         staged = 0.0
         right_lane = form.depth.var if widths.right_along_depth else form.column.var
-        for operand, lane, lines in ((form.left, form.depth.var, config.rows), (form.right, right_lane, config.columns)):
+        for operand, lane, lines in (
+            (form.left, form.depth.var, config.rows),
+            (form.right, right_lane, config.columns),
+        ):
             is_copied = is_copyable(operand, lane, form)
             staged += ceil(lines * config.depth / 8 / config.threads) * (2 if is_copied else 12)
         return int(48 + staged + (sums + epilogue if self._fetches_out_first(problem) else max(sums, epilogue)))
 
     def _resident(self, problem: Problem, config: TiledConfig) -> int:
-        return resident_blocks(problem.target, config.threads, self._registers(problem, config), self._shared_bytes(problem, config))
+        return resident_blocks(
+            problem.target, config.threads, self._registers(problem, config), self._shared_bytes(problem, config)
+        )

@@ -58,7 +58,11 @@ class Case:
         self.op, self.settings = op, settings
         spec = op._spec
         variables = {variable.name: variable for variable in spec.dtype_variables}
-        known = [*(symbol.name for symbol in spec.sizes), *variables, *(parameter.name for parameter in spec.parameters)]
+        known = [
+            *(symbol.name for symbol in spec.sizes),
+            *variables,
+            *(parameter.name for parameter in spec.parameters),
+        ]
         for name in settings.keys() - set(known):
             raise ArgumentError(f"{spec.name} has no {name}; it has {', '.join(dict.fromkeys(known))}")
         self._sizes = self._solve_sizes()
@@ -78,7 +82,9 @@ class Case:
         device, spec = torch.device(device), self.op._spec
         generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
         made = [
-            self._tensor(parameter, generator, integers) if isinstance(parameter, TensorParameter) else self._value(parameter)
+            self._tensor(parameter, generator, integers)
+            if isinstance(parameter, TensorParameter)
+            else self._value(parameter)
             for parameter in spec.parameters
         ]
         if poison:
@@ -99,7 +105,11 @@ class Case:
 
     def _solve_sizes(self) -> dict[Symbol, int]:
         spec = self.op._spec
-        sizes = {symbol: self._count(symbol.name, self.settings[symbol.name]) for symbol in spec.sizes if symbol.name in self.settings}
+        sizes = {
+            symbol: self._count(symbol.name, self.settings[symbol.name])
+            for symbol in spec.sizes
+            if symbol.name in self.settings
+        }
         for parameter in spec.parameters:
             equations = []
             if parameter.name in self.settings and isinstance(parameter, SizeParameter):
@@ -112,7 +122,9 @@ class Case:
 
     def _given_widths(self, parameter: WidthsParameter) -> tuple[int, ...]:
         given = self.settings[parameter.name]
-        return tuple(self._count(parameter.name, width) for width in (given if isinstance(given, tuple | list) else [given]))
+        return tuple(
+            self._count(parameter.name, width) for width in (given if isinstance(given, tuple | list) else [given])
+        )
 
     def _widths(self, parts: Widths | nodes.Node, total: int) -> Sequence[int]:
         for parameter in self.op._spec.parameters:
@@ -122,7 +134,10 @@ class Case:
         return (total - total // count * (count - 1), *[total // count] * (count - 1))
 
     def _read_words(self, parameter: TensorParameter) -> set[str]:
-        words, allowed = set(filter(None, str(self.settings.get(parameter.name, "")).split("+"))), [*forms_of(parameter), *LAYOUTS]
+        words, allowed = (
+            set(filter(None, str(self.settings.get(parameter.name, "")).split("+"))),
+            [*forms_of(parameter), *LAYOUTS],
+        )
         for word in words - set(allowed):
             raise ArgumentError(f"{parameter.name} cannot be {word!r}; it can be {', '.join(allowed)}, joined by +")
         return words
@@ -140,7 +155,11 @@ class Case:
         if parameter.type.refinement:
             return BY_NAME["i64" if "i64" in words else "i32"]
         allowed = {dtype.name: dtype for dtype in choices(declared)}
-        name = self.settings.get(declared.name, next(iter(allowed))) if isinstance(declared, DTypeVariable) else declared.name
+        name = (
+            self.settings.get(declared.name, next(iter(allowed)))
+            if isinstance(declared, DTypeVariable)
+            else declared.name
+        )
         if name not in allowed:
             raise ArgumentError(f"{declared.name} is {name!r}, expected {' or '.join(allowed)}")
         return allowed[name]
@@ -149,13 +168,18 @@ class Case:
         kind, words, dtype = parameter.type, self._words[parameter.name], self._dtype(parameter)
         if kind.optional and (not words or "absent" in words):
             return None
-        sizes = [1 if "broadcast" in words and axis in kind.broadcast_axes else evaluate(size, self._sizes) for axis, size in enumerate(kind.shape)]
+        sizes = [
+            1 if "broadcast" in words and axis in kind.broadcast_axes else evaluate(size, self._sizes)
+            for axis, size in enumerate(kind.shape)
+        ]
         shape = tuple(sizes[:-1] if "short" in words else sizes)
         limit = evaluate(kind.refinement.limit, self._sizes) if kind.refinement else 0
         if generator is None:
             values = torch.empty(shape, dtype=dtype.torch, device="meta")
         elif kind.refinement:
-            values = refined_values(kind.refinement.kind, shape, -kind.refinement.has_none, limit, generator).to(dtype.torch)
+            values = refined_values(kind.refinement.kind, shape, -kind.refinement.has_none, limit, generator).to(
+                dtype.torch
+            )
         else:
             values = random_values(shape, dtype, integers, generator)
 

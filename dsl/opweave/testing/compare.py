@@ -43,7 +43,11 @@ class Expected:
 
 def _expected(op: Op, binding: Binding) -> dict[str, Expected]:
     refined = [tensor for tensor in binding.body.tensors if tensor.refinement and tensor.name in binding.views]
-    values = [(tensor.name, tensor.refinement, binding.views[tensor.name][0].tensor) for tensor in refined if tensor.refinement]
+    values = [
+        (tensor.name, tensor.refinement, binding.views[tensor.name][0].tensor)
+        for tensor in refined
+        if tensor.refinement
+    ]
     check_values(op.__name__, binding.sizes, values)
     return {name: Expected(result.value, result.slack) for name, result in evaluator_for(binding).run().items()}
 
@@ -60,18 +64,26 @@ def check(op: Op, /, *arguments: Any, **keywords: Any) -> float:
     """
     binding = bind(op._spec, op._complete(arguments, keywords))
     expected = _expected(op, binding)
-    written = {tensor.name: binding.views[tensor.name][0].tensor.detach() for tensor in binding.body.tensors if tensor.role == "inout"}
+    written = {
+        tensor.name: binding.views[tensor.name][0].tensor.detach()
+        for tensor in binding.body.tensors
+        if tensor.role == "inout"
+    }
     before = {name: _storage(tensor).clone() for name, tensor in written.items()}
     returned = op(*arguments, **keywords)
     for name, tensor in written.items():
         for other in written.values():
             if other.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr():
-                before[name].view(other.dtype).as_strided(other.shape, other.stride(), other.storage_offset()).copy_(other)
+                before[name].view(other.dtype).as_strided(other.shape, other.stride(), other.storage_offset()).copy_(
+                    other
+                )
         if not torch.equal(before[name], _storage(tensor)):
             raise MismatchError(f"{op.__name__} wrote outside {name}")
     outputs = returned if isinstance(returned, tuple) else (returned,)
     results = written | {tensor.name: output for tensor, output in zip(binding.body.outputs, outputs)}
-    return max((want.assert_matches(results[name], f"{op.__name__}: {name}") for name, want in expected.items()), default=0.0)
+    return max(
+        (want.assert_matches(results[name], f"{op.__name__}: {name}") for name, want in expected.items()), default=0.0
+    )
 
 
 def _storage(tensor: torch.Tensor) -> torch.Tensor:

@@ -35,7 +35,9 @@ def fuzz(
     try:
         import hypothesis
     except ImportError as error:
-        raise BackendError('fuzzing needs Hypothesis; install it with `pip install ".[fuzz]"` in an opweave checkout') from error
+        raise BackendError(
+            'fuzzing needs Hypothesis; install it with `pip install ".[fuzz]"` in an opweave checkout'
+        ) from error
     from .strategies import runtime_settings, variant_settings
 
     spec, most_work, checked = op._spec, _MOST_EMULATED_WORK if gpu_forms else _MOST_WORK, 0
@@ -76,7 +78,9 @@ def fuzz(
     try:
         one_variant()
     except hypothesis.errors.Unsatisfiable:
-        raise ScheduleError(f"{spec.name}: found no call that the spec allows{f' and {schedule} fits' if schedule else ''}") from None
+        raise ScheduleError(
+            f"{spec.name}: found no call that the spec allows{f' and {schedule} fits' if schedule else ''}"
+        ) from None
     return checked
 
 

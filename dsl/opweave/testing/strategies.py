@@ -29,7 +29,9 @@ def variant_settings(draw: st.DrawFn, spec: Spec, most_work: int) -> dict[str, A
         for symbol in spec.sizes
         if not symbol.runtime
     }
-    sizes = _fitted(spec.sample_body, sizes | {symbol: 16 for symbol in spec.sizes if symbol.runtime}, list(sizes), most_work)
+    sizes = _fitted(
+        spec.sample_body, sizes | {symbol: 16 for symbol in spec.sizes if symbol.runtime}, list(sizes), most_work
+    )
     settings: dict[str, Any] = {symbol.name: size for symbol, size in sizes.items() if not symbol.runtime}
 
     # Most callers use one dtype throughout, and only that reaches the tensor cores.
@@ -41,7 +43,9 @@ def variant_settings(draw: st.DrawFn, spec: Spec, most_work: int) -> dict[str, A
 
     for parameter in spec.parameters:
         if isinstance(parameter, TensorParameter):
-            forms = [form for form in forms_of(parameter) if form not in ("given", "plan", "i32") and draw(_sometimes(3))]
+            forms = [
+                form for form in forms_of(parameter) if form not in ("given", "plan", "i32") and draw(_sometimes(3))
+            ]
             layouts = [layout for layout in LAYOUTS if draw(_sometimes(4 if layout == "transposed" else 10))]
             if words := ["given"] * (parameter.type.optional and "absent" not in forms) + forms + layouts:
                 settings[parameter.name] = "+".join(words)

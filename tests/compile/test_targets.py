@@ -1,0 +1,56 @@
+"""Kernels compile for devices that are not here."""
+
+import platform
+import re
+
+import pytest
+from add_rms_norm import add_rms_norm
+from moe_gelu import moe_gelu
+
+from opweave.codegen.target import TARGETS
+from opweave.ops import BUILT_IN
+from opweave.runtime import nvrtc, spirv
+from opweave.runtime.op import program_for
+from opweave.testing import Case
+
+CASES = [
+    *(Case(op, T=tokens) for op in BUILT_IN.values() for tokens in (8, 2048)),
+    Case(
+        BUILT_IN["add_lora"],
+        T=128,
+        R=64,
+        F="f16",
+        a="tuple",
+        b="tuple+transposed",
+        ranks="given",
+        scales="short",
+        plan="bare",
+    ),
+    Case(BUILT_IN["add_lora"], T=128, F="f32"),
+    Case(BUILT_IN["add_lora"], T=2048, K=2049, slices=(2049,)),
+    Case(moe_gelu, T=4096, K=4096, N=4096, E=8),
+    Case(add_rms_norm, N=4096),
+]
+
+
+def planned(case, arch):
+    return program_for(case.op, case.arguments("meta"), TARGETS[arch])
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100"])
+@pytest.mark.parametrize("case", CASES, ids=repr)
+def test_cuda_compiles(case, arch):
+    program = planned(case, arch)
+    cubin, report = nvrtc.build(program.source(), arch)
+    assert all(kernel.name.encode() in cubin for kernel in program.sources)
+    spills = [int(size) for size in re.findall(r"(\d+) bytes spill stores", report)]
+    assert len(spills) == len(program.kernels)
+    assert max(spills) <= 64
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's SYCL runtime is for x86-64")
+@pytest.mark.parametrize("case", CASES[:2] + CASES[-7:], ids=repr)
+def test_sycl_compiles_for_xpu(case):
+    program = planned(case, "xpu")
+    modules = b"".join(spirv.build(program.source()))
+    assert all(f"__sycl_kernel_{kernel.name}".encode() in modules for kernel in program.sources)

@@ -1,0 +1,58 @@
+import os
+import platform
+
+import pytest
+import torch
+
+from opweave.testing import forcing
+
+SYCL = pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's SYCL runtime is for x86-64")
+CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+
+
+def pytest_configure(config):
+    os.environ.setdefault("OPWEAVE_CACHE_DIR", str(config.cache.mkdir("kernels")))
+    os.environ.pop("OPWEAVE_CHECK", None)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=SYCL), pytest.param("cuda", marks=CUDA)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=SYCL)])
+def cpu(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=CUDA)])
+def cuda(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        *(pytest.param(f"cpu-{schedule}", marks=SYCL) for schedule in ("stream", "loops")),
+        *(pytest.param(f"emulated-{schedule}", marks=SYCL) for schedule in ("stream", "tiled")),
+        *(pytest.param(f"cuda-{schedule}", marks=CUDA) for schedule in ("stream", "tiled", "loops")),
+    ]
+)
+def scheduled(request):
+    """A device, with one schedule forced on it."""
+    place, schedule = request.param.split("-")
+    with forcing(schedule, gpu_forms=place == "emulated"):
+        yield "cuda" if place == "cuda" else "cpu"
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=SYCL), pytest.param("emulated", marks=SYCL), pytest.param("cuda", marks=CUDA)]
+)
+def any_form(request):
+    """A device, or the CPU running the GPU forms, with the planner's own choices."""
+    with forcing(gpu_forms=request.param == "emulated"):
+        yield "cuda" if request.param == "cuda" else "cpu"

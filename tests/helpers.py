@@ -1,0 +1,84 @@
+"""Data on which results are exact, and oracles that share no code with the specs."""
+
+import itertools
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+
+
+def integers(*shape, device="cpu", dtype=torch.bfloat16):
+    """Signed and sparse, so that sums of hundreds of products stay exact in bf16."""
+    values = torch.randint(-1, 2, shape)
+    return (values * (torch.rand(shape) < min(1.0, 24 / max(shape[-1], 1)) ** 0.5)).to(device, dtype)
+
+
+def indices(values, device="cpu", dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def assert_exact(got, expected):
+    torch.testing.assert_close(got.cpu().double(), expected.cpu().double(), rtol=0, atol=0, equal_nan=True)
+
+
+def wide(*tensors):
+    return [tensor.cpu().double() for tensor in tensors]
+
+
+def add_lora_oracle(y, x, a, b, slots, slices=None, ranks=None, scales=None):
+    y, x, a, b = wide(y, x, a, b)
+    y, pool_rank, edges = y.clone(), b.shape[2], [0, *itertools.accumulate(slices or [b.shape[1]])]
+    for slot in set(slots.tolist()) - {-1}:
+        rows = (slots.cpu() == slot).nonzero().flatten()
+        for s, (start, end) in enumerate(itertools.pairwise(edges)):
+            rank, scale = (
+                default if table is None else (table[slot] if table.dim() == 1 else table[slot, s]).item()
+                for table, default in ((ranks, pool_rank), (scales, 1))
+            )
+            h = scale * x[rows] @ a[slot, s * pool_rank : s * pool_rank + rank].T
+            y[rows, start:end] += h @ b[slot, start:end, :rank].T
+    return y
+
+
+def shrink_oracle(x, a, out, slots, scaling):
+    x, a, out = wide(x, a, out)
+    out = out.clone()
+    for row, slot in enumerate(slots.tolist()):
+        out[row, : a.shape[1]] = 0 if slot == -1 else scaling * (a[slot] @ x[row])
+    return out
+
+
+def expand_oracle(h, b, out, slots, start, add):
+    h, b, out = wide(h, b, out)
+    out, width = out.clone(), min(b.shape[1], out.shape[1])
+    for row, slot in enumerate(slots.tolist()):
+        if slot != -1:
+            delta = b[slot, :width] @ h[row]
+            out[row, start : start + width] = delta + (out[row, start : start + width] if add else 0)
+    return out
+
+
+def sgemm_a_oracle(x, a, slots, lengths, ranks, scales, slices):
+    x, a = wide(x, a)
+    out = x.new_zeros(len(x), a.shape[1])
+    for row, slot in enumerate(slots.cpu().repeat_interleave(lengths.cpu()).tolist()):
+        used = slices * int(ranks[slot])
+        out[row, :used] = float(scales[slot]) * (a[slot, :used] @ x[row])
+    return out
+
+
+def sgemm_b_oracle(h, b, slots, lengths, ranks, offsets, out):
+    h, b, out = wide(h, b, out)
+    out = out.clone()
+    for row, slot in enumerate(slots.cpu().repeat_interleave(lengths.cpu()).tolist()):
+        rank = int(ranks[slot])
+        for s, (start, end) in enumerate(itertools.pairwise(offsets.tolist())):
+            out[row, start:end] += b[slot, start:end, :rank] @ h[row, s * rank : (s + 1) * rank]
+    return out
+
+
+def lora_inputs(device, tokens=8, slots=4, width=256, rank=16):
+    """y, x, a and b."""
+    shapes = (tokens, 256), (tokens, width), (slots, rank, width), (slots, 256, rank)
+    return [integers(*shape, device=device) for shape in shapes]

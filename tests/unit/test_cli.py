@@ -1,0 +1,68 @@
+"""The commands that need no device."""
+
+import sys
+
+import pytest
+from helpers import ROOT
+
+from opweave.cli import main
+from opweave.ops import BUILT_IN
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["opweave", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_list(command):
+    assert all(f"{name}(" in command("list") for name in BUILT_IN)
+    assert "moe_gelu(x: F[T, K], w: F[E, N, K], expert: index(E)[T])" in command("list", ROOT / "examples/moe_gelu.py")
+
+
+def test_explain_gives_the_choice_and_each_refusal(command):
+    text = command("explain", f"{ROOT}/examples/moe_gelu.py:moe_gelu", "T=4096", "K=4096", "N=2048", "E=8")
+    assert all(
+        part in text
+        for part in ("kernel 1: tiled", "rows grouped by expert[t]", "16-byte", "config:", "not stream", "not loops")
+    )
+
+
+def test_gen_writes_source_with_its_launch_recipe(command, tmp_path):
+    command("gen", "add_lora", "slices=128,64", "F=f16", "--target", "sycl", "-o", tmp_path / "out.cpp")
+    source = (tmp_path / "out.cpp").read_text()
+    assert all(part in source for part in ("To launch", "f16* y_;", "N=192", "nd_range_kernel"))
+
+
+def test_the_samples_are_current(command, tmp_path):
+    assert "18 samples" in command("gen", "--check", "-o", ROOT / "generated")
+    assert "not current" in command("gen", "--check", "-o", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["explain", "add_lorra"], "did you mean add_lora?"),
+        (["explain", "nowhere.py:op"], "there is no file nowhere.py"),
+        (["explain", ROOT / "examples/moe_gelu.py"], "moe_gelu.py:moe_gelu"),
+        (["explain", "add_lora", "Q=3"], "add_lora has no Q; it has T, N"),
+        (["explain", "add_lora", "T=many"], "T is 'many', expected a whole number"),
+        (["explain", "add_lora", "T"], "expected NAME=VALUE"),
+        (["explain", "add_lora", "F=f64"], "F is 'f64', expected bf16 or f16 or f32"),
+        (["explain", "add_lora", "x=tuple"], "x cannot be 'tuple'"),
+        (["explain", "add_lora", "--schedule", "fast"], "there is no schedule 'fast'"),
+        (["gen", "add_lora", "--target", "hip"], "expected cuda or sycl"),
+        (["gen", "add_lora", "--target", "sycl", "--arch", "sm_80"], "expected one of xpu, cpu"),
+        (["gen"], "give either an OP"),
+        (["run", "add_lora", "--device", "tpu"], "torch has no device tpu"),
+    ],
+)
+def test_bad_input_is_one_line(command, words, message):
+    error = command(*words)
+    assert error.startswith("error: ")
+    assert message in error
