@@ -4,9 +4,9 @@ import platform
 import re
 
 import pytest
+
 from add_rms_norm import add_rms_norm
 from moe_gelu import moe_gelu
-
 from opweave.codegen.target import TARGETS
 from opweave.ops import BUILT_IN
 from opweave.runtime import nvrtc, spirv

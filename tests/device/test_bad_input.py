@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from helpers import add_lora_oracle, assert_exact, indices, integers, lora_inputs, sgemm_b_oracle, shrink_oracle
 
+from helpers import add_lora_oracle, assert_exact, indices, integers, lora_inputs, sgemm_b_oracle, shrink_oracle
 from opweave import ArgumentError, BadValueError, lora
 from opweave.runtime.call import Call
 

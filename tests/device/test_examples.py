@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from add_rms_norm import add_rms_norm
 from helpers import ROOT
 from moe_gelu import moe_gelu

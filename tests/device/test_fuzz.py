@@ -4,9 +4,9 @@ import re
 import runpy
 
 import pytest
+
 from add_rms_norm import add_rms_norm
 from moe_gelu import moe_gelu
-
 from opweave.codegen import function
 from opweave.ops import BUILT_IN
 from opweave.testing import MismatchError, fuzz

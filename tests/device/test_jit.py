@@ -61,7 +61,14 @@ def test_eight_processes_at_once_and_then_damage(device, start, folder):
 
 
 def test_a_process_killed_while_writing(device, start, folder):
-    die = "import pathlib; pathlib.Path.write_bytes = lambda p, b: (os.write(os.open(p, os.O_CREAT | os.O_WRONLY), b[:99]), os.kill(os.getpid(), 9))\n"
+    die = """
+def write_and_die(path, data):
+    path.write_text("the first bytes")
+    os.kill(os.getpid(), 9)
+
+import pathlib
+pathlib.Path.write_bytes = write_and_die
+"""
     finish(start(CALL + die + "call()", device), -signal.SIGKILL)
     assert [path.suffix for path in folder.iterdir()] == [".partial"]
     finish(start(CALL + "call()", device))
@@ -107,8 +114,10 @@ def test_nothing_compiles_after_warming(device, start):
     assert "programs for add_lora" in finish(start(["-m", "opweave", "warm", "add_lora", *sizes, "--device", device]))
     code = """
 for tokens, slots in zip((1, 2, 15, 16, 17, 129, 1601, 5000), (1, 2, 300, 4, 4, 4, 4, 4)):
-    y, x, a, b = (torch.ones(shape, device=sys.argv[1]).bfloat16() for shape in ((tokens, 256), (tokens, 256), (slots, 32, 256), (slots, 256, 16)))
-    lora.add_lora(y, x / 256, a, b, lora.route(torch.zeros(tokens, dtype=torch.int64, device=sys.argv[1]), slots), slices=(128, 128))
+    shapes = (tokens, 256), (tokens, 256), (slots, 32, 256), (slots, 256, 16)
+    y, x, a, b = (torch.ones(shape, device=sys.argv[1]).bfloat16() for shape in shapes)
+    plan = lora.route(torch.zeros(tokens, dtype=torch.int64, device=sys.argv[1]), slots)
+    lora.add_lora(y, x / 256, a, b, plan, slices=(128, 128))
     assert (y == 17).all()
 """
     finish(start(CALL + NO_COMPILER + code, device))

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import assert_exact, indices, integers
 
 import opweave as ow
+from helpers import assert_exact, indices, integers
 from opweave.testing import check
 
 T, B, G = (ow.Size(runtime=True) for _ in range(3))

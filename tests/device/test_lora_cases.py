@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+
 from helpers import (
     add_lora_oracle,
     assert_exact,
@@ -15,7 +16,6 @@ from helpers import (
     sgemm_b_oracle,
     shrink_oracle,
 )
-
 from opweave import lora
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from helpers import (
     add_lora_oracle,
     assert_exact,
@@ -12,7 +13,6 @@ from helpers import (
     sgemm_b_oracle,
     shrink_oracle,
 )
-
 from opweave import lora
 
 TOKENS, SLOTS = 90, 5

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from helpers import add_lora_oracle, assert_exact, indices, lora_inputs, shrink_oracle
 
+from helpers import add_lora_oracle, assert_exact, indices, lora_inputs, shrink_oracle
 from opweave import lora
 from opweave.ir.groups import TILE_HEIGHTS
 

@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 import torch
+
 from helpers import ROOT, add_lora_oracle, assert_exact, indices, lora_inputs
 
 EDITS = {

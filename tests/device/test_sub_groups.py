@@ -1,9 +1,9 @@
 """The XPU forms' warp primitives, on the CPU device's real sub-groups. Other tests emulate warps."""
 
 import torch
-from helpers import assert_exact, integers
 
 import opweave as ow
+from helpers import assert_exact, integers
 from opweave.codegen.target import TARGETS
 from opweave.runtime import op as runtime
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+
 from helpers import add_lora_oracle, assert_exact, indices, integers, lora_inputs, sgemm_a_oracle, sgemm_b_oracle
 from moe_gelu import moe_gelu
-
 from opweave import ArgumentError, lora
 from opweave.ops import BUILT_IN
 
@@ -130,7 +130,7 @@ def test_a_graph_follows_new_indices_and_ranks(cuda, tokens):
 
 def test_a_graph_follows_new_segments(cuda):
     y, x, a, b = lora_inputs(cuda, 64)
-    metadata = slots, lengths, ranks = [indices(values, cuda) for values in ([0, 0, 0], [64, 0, 0], [16] * 4)]
+    metadata = slots, lengths, _ = [indices(values, cuda) for values in ([0, 0, 0], [64, 0, 0], [16] * 4)]
     scales, offsets, graph, start = (
         torch.ones(4, device=cuda),
         indices([0, 256], cuda),
@@ -155,13 +155,12 @@ def test_back_to_back_calls_see_each_others_results(cuda, tokens):
 
     def chain(y, x, pause):
         for slots in batches:
-            for step in (
-                lambda: plan.update(slots),
-                lambda: lora.add_lora(y, x, a, b, plan),
-                lambda: lora.add_lora(x, y, a, b, plan),
-            ):  # noqa: B023
-                step()
-                pause()
+            plan.update(slots)
+            pause()
+            lora.add_lora(y, x, a, b, plan)
+            pause()
+            lora.add_lora(x, y, a, b, plan)
+            pause()
         return y
 
     expected = chain(y.clone(), x.clone(), torch.cuda.synchronize)

@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, assert_exact, indices, integers
 
+from helpers import ROOT, assert_exact, indices, integers
 from opweave import lora
 
 FOLDER = Path(os.environ.get("OPWEAVE_UPSTREAM", ROOT.parent / "shared/upstream"))

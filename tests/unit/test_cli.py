@@ -3,8 +3,8 @@
 import sys
 
 import pytest
-from helpers import ROOT
 
+from helpers import ROOT
 from opweave.cli import main
 from opweave.ops import BUILT_IN
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from helpers import add_lora_oracle, indices, lora_inputs
 
+from helpers import add_lora_oracle, indices, lora_inputs
 from opweave.ops import BUILT_IN
 from opweave.testing import MismatchError, evaluate
 

@@ -3,11 +3,11 @@
 import re
 
 import pytest
+
+import opweave as ow
 from add_rms_norm import add_rms_norm
 from helpers import ROOT
 from moe_gelu import moe_gelu
-
-import opweave as ow
 from opweave.codegen.target import TARGETS
 from opweave.ops import BUILT_IN
 from opweave.runtime.op import program_for

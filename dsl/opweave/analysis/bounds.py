@@ -10,7 +10,7 @@ from ..ir.program import Loop, Tensor
 from .polynomial import Polynomial
 
 MOST_SIZE = 2**31 - 2**16  # leaves an int32 loop counter room to step past the end
-_STEPS = 400  # the search for one proof gives up after so many
+_STEPS, _DEPTH = 400, 24  # the search for one proof gives up here
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Facts:
 
     def given(self, conditions: Iterable[Node]) -> Facts:
         known = self
-        for condition in (leaf for condition in conditions for leaf in flatten(condition, "and")):
+        for condition in (leaf for whole in conditions for leaf in flatten(whole, "and")):
             if condition.op not in ("lt", "le", "eq", "ne") or condition.args[0].kind != "int":
                 continue
             gap = Polynomial.of(condition.args[1]) - Polynomial.of(condition.args[0])
@@ -57,8 +57,8 @@ class Facts:
     def proves_nonnegative(self, value: Polynomial) -> bool:
         steps = iter(range(_STEPS))
 
-        def prove(value: Polynomial, facts: tuple[Polynomial, ...]) -> bool:
-            if next(steps, None) is None:
+        def prove(value: Polynomial, facts: tuple[Polynomial, ...], depth: int) -> bool:
+            if next(steps, None) is None or depth > _DEPTH:
                 return False
             atom = _innermost(value)
             if atom is None and all(factor >= 0 for factor in value.terms.values()):
@@ -67,17 +67,17 @@ class Facts:
                 useful = any(
                     monomial and factor * value.terms.get(monomial, 0) > 0 for monomial, factor in fact.terms.items()
                 )
-                if useful and prove(value - fact, tuple(other for other in facts if other is not fact)):
+                if useful and prove(value - fact, tuple(other for other in facts if other is not fact), depth + 1):
                     return True
             if atom is None:
                 return False
             factor, rest = value.split(atom)
             for upper, sign in ((False, factor), (True, -factor)):
-                if atom not in factor.atoms and prove(sign, facts):
-                    return any(prove(factor * end + rest, facts) for end in self._ends(atom, upper))
+                if atom not in factor.atoms and prove(sign, facts, depth + 1):
+                    return any(prove(factor * end + rest, facts, depth + 1) for end in self._ends(atom, upper))
             return False
 
-        return prove(value, self.nonnegative)
+        return prove(value, self.nonnegative, 0)
 
     def ceiling(self, node: Node) -> Node | None:
         """An upper bound made of sizes alone."""
@@ -99,7 +99,10 @@ class Facts:
     def _ends(self, atom: Node, upper: bool) -> Iterator[Polynomial]:
         """Bounds of an atom, each true by itself."""
         op, args = atom.op, atom.args
-        if ends := self.ranges.get(atom) or declared_range(atom):
+        if any(atom in fact.atoms for fact in self.nonnegative):  # or proofs about its operands would come back here
+            others = tuple(fact for fact in self.nonnegative if atom not in fact.atoms)
+            yield from Facts(self.ranges, others)._ends(atom, upper)
+        elif ends := self.ranges.get(atom) or declared_range(atom):
             yield Polynomial.of(ends[upper])
         elif op == ("min" if upper else "max"):
             yield from map(Polynomial.of, args)

@@ -151,7 +151,8 @@ def _find_collision(store: Store) -> str | None:
         if level == len(extents):
             yield ", ".join(f"{text(loop.var)}={values[loop.var.payload]}" for loop in store.loops)
             return
-        for values[store.loops[level].var.payload] in range(min(evaluate(extents[level], values), 8)):
+        for step in range(min(evaluate(extents[level], values), 8)):
+            values[store.loops[level].var.payload] = step
             yield from points(level + 1)
 
     seen: dict[tuple[int, ...], str] = {}

@@ -184,7 +184,7 @@ def _with_roles(
         column_ceiling=column_ceiling,
         depth_ceiling=facts.ceiling(depth.extent),
         key=row_key,
-        segments=segment and ColumnSegments(stand_ins[segment], segment.payload),
+        segments=ColumnSegments(stand_ins[segment], segment.payload) if segment else None,
         left=operands[0],
         right=operands[1],
         dtype=dtypes.pop() if len(dtypes) == 1 else F32,

@@ -29,4 +29,5 @@ def _cell(value: object) -> str:
 
 def summary(what: str, ratios: Iterable[float]) -> str:
     values = list(ratios)
-    return f"- {what}: {statistics.geometric_mean(values):.2f}x in geometric mean, from {min(values):.2f}x to {max(values):.2f}x."
+    mean = statistics.geometric_mean(values)
+    return f"- {what}: {mean:.2f}x in geometric mean, from {min(values):.2f}x to {max(values):.2f}x."

@@ -63,4 +63,4 @@ def copies(sources: torch.Tensor, targets: torch.Tensor) -> dict[str, Work]:
 def copy_bytes_per_us(device: torch.device) -> float:
     """The device's memory bandwidth: bytes read and written by a large copy."""
     source, target = torch.ones(2, 1, 2**25 if device.type == "cpu" else 2**28, device=device)
-    return 2 * source.nbytes / min(median_us(copies(source, target), device, rounds=3).values())
+    return 2 * int(source.nbytes) / min(median_us(copies(source, target), device, rounds=3).values())

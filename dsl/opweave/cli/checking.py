@@ -25,7 +25,8 @@ def run(
         worst = testing.check(case.op, *case.arguments(chosen, seed=seed))
     sizes = " ".join(f"{name}={value}" for name, value in case.sizes.items())
     print(
-        f"{case.op.__name__} is right on {backend_for(chosen).device_name} with {sizes}: the largest error is {worst:.2f} of its bound"
+        f"{case.op.__name__} is right on {backend_for(chosen).device_name} with {sizes}: "
+        f"the largest error is {worst:.2f} of its bound"
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -91,9 +91,6 @@ class _Hooks:
         yield from ("", *self._operand("right", form.right, right_lane, widths.right, copies[1]))
         yield from ("", *self._epilogue())
 
-    def _struct(self, name: str, fixed: str, fields: dict[Node, str], function: Function) -> str:
-        return f"struct {name} {{ {fixed} {''.join(f'{function.type_of(node)} {field}; ' for node, field in fields.items())}}};"
-
     def _tile(self) -> list[str]:
         form, function = self.form, Function(self.arguments, self.form.facts)
         if form.key:
@@ -106,7 +103,7 @@ class _Hooks:
         function.line(f"return {{{', '.join(values)}}};")
         return [
             "// Columns [first, last) are those of the segment at or after `column`.",
-            self._struct("Tile", "int first, last, depth; bool live;", self.tile_fields, function),
+            _struct("Tile", ["int first, last, depth", "bool live", *_declared(self.tile_fields, function.type_of)]),
             function.render("Tile tile(const Args& args, int key, int batch, int column)"),
         ]
 
@@ -146,7 +143,7 @@ class _Hooks:
         values += [f"{function.type_of(node)}({bare(function.value(node))})" for node in self.row_fields]
         function.line(f"return {{{', '.join(values)}}};")
         return [
-            self._struct("Row", "bool live;", self.row_fields, function),
+            _struct("Row", ["bool live", *_declared(self.row_fields, function.type_of)]),
             function.render(f"Row row({_COMMON}, int index, bool live)"),
         ]
 
@@ -171,7 +168,7 @@ class _Hooks:
         names = Names()
         fields = {load: names.fresh(load.payload.name) for load in code.runs(*roots)}
         code.function.line(f"return {{{', '.join(map(code.fetch, fields))}}};")
-        struct = f"struct {name.title()}Raw {{ {''.join(f'{code.raw_type(load)} {field}; ' for load, field in fields.items())}}};"
+        struct = _struct(f"{name.title()}Raw", _declared(fields, code.raw_type))
         packs = {load: code.unpacked(load, f"raw.{field}") for load, field in fields.items()}
         return packs, [struct, code.function.render(f"{name.title()}Raw fetch_{name}({parameters})")]
 
@@ -208,6 +205,14 @@ class _Hooks:
             *hooks,
             code.function.render(f"void finish({parameters}, const Pack<float, {width}>& sum, const OutRaw& raw)"),
         ]
+
+
+def _declared(fields: dict[Node, str], type_of: Callable[[Node], str]) -> list[str]:
+    return [f"{type_of(node)} {field}" for node, field in fields.items()]
+
+
+def _struct(name: str, members: list[str]) -> str:
+    return f"struct {name} {{ {''.join(f'{member}; ' for member in members)}}};"
 
 
 def _is_multiple(extent: Node, width: int) -> bool:

@@ -144,7 +144,8 @@ class Function:
         return f"{self.arguments.field(load.payload)}stride{self._part(load)}[{axis}]"
 
     def groups(self, tensor: Tensor, capacity: Node, slots: Node) -> str:
-        return f"Groups{{{self.arguments.field(tensor)}, int({bare(self.value(capacity))}), int({bare(self.value(slots))})}}"
+        sizes = ", ".join(f"int({bare(self.value(size))})" for size in (capacity, slots))
+        return f"Groups{{{self.arguments.field(tensor)}, {sizes}}}"
 
     def segment_arguments(self, tensor: Tensor, position: str) -> str:
         assert tensor.refinement

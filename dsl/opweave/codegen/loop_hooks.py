@@ -67,10 +67,10 @@ def _write_reduction(function: Function, reduction: Node, team: int, width: int)
     lanes, base = function.names.fresh("lanes"), function.names.fresh(loop.var.payload.name or "i")
     function.line(f"Pack<{kind}, {width}> {lanes}{{}};")
     if reduction.payload != "sum":
-        function.line(
-            f"for (int i = 0; i < {width}; ++i) {lanes}.set(i, {function.value(neutral(reduction.payload, reduction.kind))});"
-        )
-    header = f"for ({function.type_of(loop.extent)} {base} = team.member * {width}; {base} < {function.value(loop.extent)}; {base} += {team * width})"
+        start = function.value(neutral(reduction.payload, reduction.kind))
+        function.line(f"for (int i = 0; i < {width}; ++i) {lanes}.set(i, {start});")
+    counter, extent = function.type_of(loop.extent), function.value(loop.extent)
+    header = f"for ({counter} {base} = team.member * {width}; {base} < {extent}; {base} += {team * width})"
     with function.block(header, pragma="unroll 4"):
         code = _vector_code(function, loop, width, base)
         with code.each(code.fetch_all(term)) as live:

@@ -93,8 +93,9 @@ def render(
         _environment()
         .get_template(f"{target.dialect}/module.j2")
         .render(
-            title=comment(title),
-            notes=map(comment, notes),
+            title=title,
+            notes=notes,
+            comment=comment,
             target=target,
             fields=arguments.declarations(),
             headers=list(dict.fromkeys(headers)),

@@ -55,7 +55,7 @@ class Tensor:
     role: Literal["in", "inout", "out", "temp"]
     refinement: Refinement | None = None
     # The rest is known once the op is specialized.
-    layout: Layout = Layout()  # noqa: RUF009 (frozen)
+    layout: Layout = Layout()
     parts: tuple[int, ...] | None = None  # a tuple of tensors, with these widths along `split_axis`
     split_axis: int = 0
     plan_capacity: Node | None = None  # an index that came as a plan

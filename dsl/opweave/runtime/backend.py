@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from ..codegen.target import Target
 from ..errors import BackendError
 from ..schedules.planner import Program
-from ..codegen.target import Target
 
 Launcher = Callable[[bytes], None]  # runs a program's kernels on the current stream, given their argument struct
 

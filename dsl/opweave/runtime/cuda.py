@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ..codegen.target import Target
 from ..errors import BackendError
 from ..schedules.planner import Program
-from ..codegen.target import Target
 from .backend import Backend, Launcher
 from .nvrtc import INSTALL, compile_cuda
 
@@ -27,7 +27,7 @@ _NO_CONTEXT = (driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, driver.CUresult.CUDA_
 class CudaBackend(Backend):
     def __init__(self, index: int) -> None:
         super().__init__()
-        device = torch.cuda.get_device_properties(index)
+        device: Any = torch.cuda.get_device_properties(index)
         if torch.version.hip or device.major < 8:
             raise BackendError(f"opweave needs an NVIDIA GPU of compute capability 8.0 or later, not {device.name}")
         arch = f"sm_{device.major}{device.minor}{'a' * (device.major == 9)}"

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
+from ..analysis.specialize import VECTOR_BYTES
+from ..codegen.target import TARGETS, Target
 from ..errors import ArgumentError
 from ..ir.parameters import REQUIRED, ScalarParameter
 from ..lang.spec import Spec
-from ..schedules.planner import Program
 from ..schedules.choices import NO_OVERRIDES, Overrides
-from ..codegen.target import TARGETS, Target
+from ..schedules.planner import Program
 from .backend import backend_for
 from .binding import bind
 from .call import Call
 from .signature import PLAIN_TENSORS, ArgumentKinds, tensor_facts
-from ..analysis.specialize import VECTOR_BYTES
 from .torch_op import TorchOp
 from .variants import Variants
 
@@ -95,8 +95,8 @@ class Op:
         try:
             addresses = list(map(_address, tensors))
             signature = (
-                kinds, _overrides.get(), values,
-                *map(tensor_facts, tensors), *map(_strides, tensors), *map(_is_negated, tensors), *map(_misalignment, addresses),
+                kinds, _overrides.get(), values, *map(tensor_facts, tensors), *map(_strides, tensors),
+                *map(_is_negated, tensors), *map(_misalignment, addresses),
             )  # fmt: skip
         except RuntimeError:  # a tensor has no plain storage, which `bind` explains
             bind(self._spec, arguments)

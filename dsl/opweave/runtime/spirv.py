@@ -52,7 +52,8 @@ def _jit_version() -> str:
         if test.returncode:
             raise BackendError(
                 f"the JIT library of intel-sycl-rt {version} failed its self-test (status {test.returncode}). Install "
-                f"intel-sycl-rt=={sycl_jit.KNOWN_VERSIONS[-1]}, or set OPWEAVE_SYCL_COMPILER=icpx. {_explained(test.stderr)}"
+                f"intel-sycl-rt=={sycl_jit.KNOWN_VERSIONS[-1]}, or set OPWEAVE_SYCL_COMPILER=icpx. "
+                + _explained(test.stderr)
             )
         return b"passed"
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from ..codegen.target import Target
 from ..errors import BackendError
 from ..schedules.planner import Program
-from ..codegen.target import Target
 from .backend import Backend, Launcher, loading
 from .spirv import INSTALL, compile_sycl, wheel_file
 

@@ -55,7 +55,8 @@ if __name__ == "__main__":
     modules, errors = compile_images(
         sys.argv[1],
         "#include <sycl/ext/oneapi/kernel_properties/properties.hpp>\n"
-        'extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>))\n'
+        'extern "C" SYCL_EXTERNAL '
+        "SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>))\n"
         "void probe(int* out) { *out = 1; }",
         [],
     )

@@ -9,11 +9,11 @@ from typing import Any
 
 from ..analysis.safety import has_unproved_access
 from ..analysis.specialize import VECTOR_BYTES, ArgumentClass, Specialization, specialize
+from ..codegen.target import Target
 from ..ir.program import Layout, Tensor, sizes_in
 from ..lang.spec import Spec
-from ..schedules.planner import Planner
 from ..schedules.choices import Overrides
-from ..codegen.target import Target
+from ..schedules.planner import Planner
 from .binding import Binding, View
 
 

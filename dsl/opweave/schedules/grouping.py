@@ -1,14 +1,14 @@
 """The kernel that sorts rows by a key, on the device."""
 
+from ..analysis.bounds import Facts
+from ..analysis.safety import validity
 from ..codegen.arguments import Arguments
 from ..codegen.module import KernelSource, Launch
 from ..codegen.row_hooks import RowGroups, row_hooks
+from ..codegen.target import Target
 from ..ir.groups import BAD_KEY, TILE_HEIGHTS
 from ..ir.nodes import ONE, all_of, const, make
 from ..ir.program import Grouping
-from ..analysis.bounds import Facts
-from ..analysis.safety import validity
-from ..codegen.target import Target
 
 _WINDOW = 256
 

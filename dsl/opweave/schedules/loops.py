@@ -13,10 +13,10 @@ from ..analysis.safety import store_validity
 from ..codegen.arguments import Arguments
 from ..codegen.loop_hooks import Nest, loop_hooks
 from ..codegen.module import KernelSource, Launch
+from ..codegen.target import Target
 from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul
 from ..ir.program import Loop, Store
 from ..ir.text import text
-from ..codegen.target import Target
 
 _WORTH_SHARING = 32  # terms in a reduction
 _UNKNOWN_EXTENT = 4096
@@ -85,8 +85,8 @@ def render(planned: LoopsPlan, target: Target, name: str, arguments: Arguments) 
 def describe_accesses(planned: LoopsPlan) -> list[str]:
     lines = []
     for nest in planned.nests:
-        sweeps = [((reduction.args[2],), reduction.args[0], planned.config.width) for reduction in nest.shared]
-        sweeps += [((nest.store.value, nest.store.target), loop.var, nest.width) for loop in nest.parallel[-1:]]
+        sweeps = [([reduction.args[2]], reduction.args[0], planned.config.width) for reduction in nest.shared]
+        sweeps += [([nest.store.value, nest.store.target], loop.var, nest.width) for loop in nest.parallel[-1:]]
         for roots, lane, width in sweeps:
             loads = [load for load in find("load", *roots) if lane in load.free]
             lines += [

@@ -14,11 +14,11 @@ from ..codegen.arguments import Arguments
 from ..codegen.contraction_hooks import Widths, contraction_hooks
 from ..codegen.module import KernelSource, Launch
 from ..codegen.row_hooks import RowGroups
+from ..codegen.target import Target
 from ..ir import groups as layout
 from ..ir import nodes
 from ..ir.nodes import ONE, Node, add, ceil_div, const, find, make, mul
 from ..ir.text import text
-from ..codegen.target import Target
 
 Config = TypeVar("Config")
 RowOrder = Literal["NATURAL", "WINDOW", "PLANNED"]

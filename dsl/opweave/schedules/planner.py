@@ -13,6 +13,7 @@ from ..codegen.arguments import Arguments
 from ..codegen.module import KernelSource
 from ..codegen.names import ascii_name
 from ..codegen.row_hooks import RowGroups
+from ..codegen.target import Target
 from ..errors import ScheduleError
 from ..ir import nodes
 from ..ir.dtypes import I32
@@ -20,11 +21,10 @@ from ..ir.groups import buffer_words
 from ..ir.nodes import Node, Symbol, substitute
 from ..ir.program import Body, Grouping, Layout, Stage, Store, Tensor, sizes_in, tensors_read
 from . import grouping, loops
+from .choices import Overrides, typical_rows
 from .matrix import MatrixSchedule, Placement, Problem, RowOrder
 from .stream import Stream
 from .stream_cpu import StreamCpu
-from .choices import Overrides, typical_rows
-from ..codegen.target import Target
 from .tiled import Tiled
 
 SCHEDULES = ("tiled", "stream", "loops")
@@ -118,10 +118,9 @@ class Planner:
     def _runtime_sizes(self) -> list[Symbol]:
         roots = [node for stage in self._body.stages for node in stage.inputs]
         for tensor in self._body.tensors:
-            roots += [
-                *tensor.shape,
-                *filter(None, (tensor.plan_capacity, tensor.refinement and tensor.refinement.limit)),
-            ]
+            roots += tensor.shape
+            roots += [tensor.plan_capacity] if tensor.plan_capacity else []
+            roots += [tensor.refinement.limit] if tensor.refinement else []
         return sizes_in(*roots)
 
     def _choose(self, problem: Problem) -> tuple[MatrixSchedule[Any] | None, dict[str, str]]:

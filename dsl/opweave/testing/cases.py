@@ -78,7 +78,7 @@ class Case:
     def arguments(
         self, device: torch.device | str = "cpu", *, seed: int = 0, integers: bool = False, poison: bool = False
     ) -> list[Any]:
-        """Random arguments. `integers` makes results exact; `poison` puts NaN in all input that the spec does not read."""
+        """Random arguments. `integers` makes results exact; `poison` puts NaN where the spec does not read."""
         device, spec = torch.device(device), self.op._spec
         generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
         made = [

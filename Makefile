@@ -1,0 +1,54 @@
+PYTHON ?= python3
+NVCC ?= nvcc
+ICPX ?= icpx
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint bench peers samples build-cuda build-sycl sanitize
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/opweave bench all $(if $(wildcard build/peers),--vllm build/peers)
+
+# vLLM's Triton kernels, without the server and its dependencies.
+peers: $(INSTALLED)
+	$(BIN)/pip download --no-deps --only-binary :all: --dest build/wheels vllm==0.35.0
+	unzip -qo build/wheels/vllm-0.35.0-*.whl 'vllm/lora/ops/triton_ops/*' -d build/peers
+
+samples: $(INSTALLED)
+	$(BIN)/opweave gen --samples
+
+# The samples build without opweave.
+build-cuda: $(patsubst generated/%.cu,build/%.o,$(wildcard generated/cuda/*.cu))
+build-sycl: $(patsubst generated/%.cpp,build/%.o,$(wildcard generated/sycl/*.cpp))
+
+build/cuda/%.o: generated/cuda/%.cu
+	@mkdir -p $(@D)
+	$(NVCC) -std=c++17 -gencode=arch=compute_90a,code=sm_90a -c $< -o $@
+
+build/sycl/%.o: generated/sycl/%.cpp
+	@mkdir -p $(@D)
+	$(ICPX) -fsycl -fp-model=precise -c $< -o $@
+
+# Without torch's allocator each tensor is an allocation of its own, so memcheck sees its ends.
+SANITIZED := tests/device/test_lora_oracles.py tests/device/test_bad_input.py tests/device/test_route.py \
+	tests/device/test_examples.py tests/device/test_language.py tests/device/test_configs.py
+sanitize: $(INSTALLED)
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|loops)_[0-9]' --error-exitcode 1 \
+		$(BIN)/pytest -m gpu $(SANITIZED) || exit; done

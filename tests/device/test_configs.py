@@ -1,0 +1,34 @@
+"""Every shape of config that the cost model can choose is right, also when a block takes many tiles."""
+
+import pytest
+import torch
+
+from helpers import add_lora_oracle, assert_exact, integers
+from opweave import lora
+from opweave.runtime.op import overriding
+from opweave.schedules.choices import Overrides
+from opweave.schedules.stream import StreamConfig
+from opweave.schedules.tiled import TiledConfig
+
+CONFIGS = [
+    StreamConfig(run=8, unroll=2, blocks=1, groups=1, column_warps=1, depth_warps=16, split=8),
+    StreamConfig(run=8, unroll=1, blocks=4, groups=2, column_warps=2, depth_warps=4, split=2),
+    StreamConfig(run=4, unroll=2, blocks=2, groups=1, column_warps=1, depth_warps=1, split=1),
+    TiledConfig(rows=64, columns=16, depth=32, stages=4, row_warps=4, column_warps=1, split=8),
+    TiledConfig(rows=128, columns=128, depth=64, stages=3, row_warps=2, column_warps=4, split=2),
+    TiledConfig(rows=64, columns=256, depth=16, stages=2, row_warps=2, column_warps=4, split=1),
+]
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: "-".join(map(str, vars(config).values())))
+def test_config(cuda, config):
+    slices, tokens, slots = (200, 56), 700, 150
+    y, x, a, b = (
+        integers(*shape, device=cuda) for shape in ((tokens, 256), (tokens, 1096), (slots, 80, 1096), (slots, 256, 40))
+    )
+    rows = torch.randint(-1, 2 * slots, (tokens,), device=cuda).clamp(max=slots - 1)
+    expected = add_lora_oracle(y, x, a, b, rows, slices)
+    schedule = "stream" if isinstance(config, StreamConfig) else "tiled"
+    with overriding(Overrides(schedule, configs=((0, config), (1, config)))):
+        lora.add_lora(y, x, a, b.mT.contiguous().mT, rows, slices=slices)
+    assert_exact(y, expected)
