@@ -6,7 +6,7 @@
 //
 // To launch: fill in Args, then run these in order on one stream.
 //   sgemm_lora_a_fwd_loops_0: max(min((T * 6 + 255) // 256, 67584), 1) blocks, 256 threads, 256 bytes of shared memory
-//   sgemm_lora_a_fwd_stream_1: max(min(T * 4, 165), 1) * 8 blocks in clusters of 8, 128 threads, 4624 bytes of shared memory
+//   sgemm_lora_a_fwd_stream_1: max(min(T * 3, 132), 1) * 8 blocks in clusters of 8, 128 threads, 7184 bytes of shared memory
 
 using i64 = long long;
 using u32 = unsigned int;
@@ -33,7 +33,7 @@ OW_FN int block_count() { return gridDim.x; }
 OW_FN void barrier() { __syncthreads(); }
 OW_FN void warp_barrier() { __syncwarp(); }
 template <class T> OW_FN T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
-OW_FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+OW_FN u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 OW_FN u32 lanes_with(int value) { return __match_any_sync(~0u, value); }
 OW_FN int popcount(u32 bits) { return __popc(bits); }
 
@@ -83,7 +83,8 @@ template <class T, int V> struct Pack {
     else return words[i];
   }
   OW_FN void set(int i, T value) {
-    if constexpr (PER_WORD == 2) words[i / 2] = __byte_perm(words[i / 2], u32(value), i % 2 ? 0x5410 : 0x3254);
+    if constexpr (PER_WORD == 2 && V == 1) words[0] = u32(value);  // an instruction here would wait for the load
+    else if constexpr (PER_WORD == 2) words[i / 2] = __byte_perm(words[i / 2], u32(value), i % 2 ? 0x5410 : 0x3254);
     else words[i] = value;
   }
 };
@@ -190,6 +191,7 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   return pack;
 }
 template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
+  if constexpr (V == 1) return load_if<1, 1>(first <= 0 && last > 0, from);
   Pack<T, V> pack{};
 #pragma unroll
   for (int i = 0; i < V; ++i) pack.set(i, first <= i && i < last ? from[i * stride] : T());
@@ -477,7 +479,7 @@ template <class Op, class Config> struct Tiles {
       const bool live = int(index) < rows && first + lane % 16 < rows;
       const int found = Op::key(args, first + lane % 16, live), own = live ? found : BAD_KEY;
       const int key = shuffle(own, leader);
-      const u32 mask = ballot(own == key);
+      const u32 mask = lanes_where(own == key);
       const bool leads = (mask & ((1u << leader) - 1)) == 0 && key >= (Op::STORES_UNKEYED ? NO_KEY : 0);
       return {rows, key, first, leads ? 16 : 0, mask};
     } else {
@@ -494,7 +496,7 @@ template <class Op, class Config> struct Tiles {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     bool any = false;
     for (int i = thread_index() % LANES; i < ROWS && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
-    if constexpr (LANES > 1) return ballot(any) != 0;
+    if constexpr (LANES > 1) return lanes_where(any) != 0;
     else return any;
   }
 
@@ -669,11 +671,18 @@ template <class Op, class Config> struct Stream {
     constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS;
     typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
     typename Op::LeftRaw left[UNROLL][2];
+    // A depth that the data decide may leave whole steps empty.
+    const int left_to_do = tile.depth - (depth - lane_index() % 4 * RUN);
+    auto is_empty = [&](int step) { return Config::SKIPS_STEPS && step > 0 && step * STEP >= left_to_do; };
 #pragma unroll
-    for (int i = 0; i < UNROLL * GROUPS * PIECES; ++i) {
-      const int step = i / (GROUPS * PIECES), group = i / PIECES % GROUPS, piece = i % PIECES;
-      right[step][group][piece] =
-          Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+    for (int step = 0; step < UNROLL; ++step) {
+      if (is_empty(step)) break;
+#pragma unroll
+      for (int i = 0; i < GROUPS * PIECES; ++i) {
+        const int group = i / PIECES, piece = i % PIECES;
+        right[step][group][piece] =
+            Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+      }
     }
     if constexpr (Config::EARLY) wait_for_previous_kernel();  // which writes only what the left operand reads
 #pragma unroll
@@ -681,6 +690,7 @@ template <class Op, class Config> struct Stream {
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
+      if (is_empty(step)) break;
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
       const Pack<T, RUN> bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);
@@ -747,15 +757,16 @@ struct Config {
   static constexpr RowOrder ORDER = RowOrder::WINDOW;
   static constexpr int THREADS = 128;
   static constexpr int ROWS = 16;
-  static constexpr int COLUMNS = 8;
+  static constexpr int COLUMNS = 16;
   static constexpr int SPLIT = 8;
   static constexpr int HEIGHT = 0;
   static constexpr int UNROLL = 4;
-  static constexpr int BLOCKS = 1;
+  static constexpr int BLOCKS = 2;
   static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 4;
   static constexpr bool MERGES = true;
   static constexpr bool EARLY = false;
+  static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
   using Operand = bf16;
@@ -775,7 +786,7 @@ struct Op {
   }
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 48; }
-  OW_FN static int parts(const Args& args) { return 4; }
+  OW_FN static int parts(const Args& args) { return 3; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; int key_; float scaling_tensor_; };
@@ -821,9 +832,9 @@ struct Op {
 using Kernel = Stream<Op, Config>;
 }  // namespace kernel1
 
-extern "C" __global__ void __cluster_dims__(8, 1, 1) __launch_bounds__(128, 5)
+extern "C" __global__ void __cluster_dims__(8, 1, 1) __launch_bounds__(128, 4)
 sgemm_lora_a_fwd_stream_1(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel1::Kernel::Shared) <= 4624, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel1::Kernel::Shared) <= 7184, "the launch gives too little shared memory");
   kernel1::Kernel::run(args, *reinterpret_cast<kernel1::Kernel::Shared*>(memory));
 }

@@ -52,7 +52,7 @@ OW_FN u32 lanes_with(int value) {
   for (int lane = 0; lane < 32; ++lane) lanes |= u32(shuffle(value, lane) == value) << lane;
   return lanes;
 }
-OW_FN u32 ballot(bool vote) {
+OW_FN u32 lanes_where(bool vote) {
   return sycl::reduce_over_group(this_item().get_sub_group(), u32(vote) << lane_index(), sycl::plus<u32>());
 }
 
@@ -104,10 +104,12 @@ template <class T, int V> OW_FN Pack<T, V> narrow(const Pack<float, V>& wide) {
 }
 // Zeros in every lane from `count` on.
 template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
-  if (count >= V) return pack;
+  using Bits = typename Pack<T, V>::Bits;
+  Pack<int, V> lane{};
 #pragma unroll
-  for (int i = 0; i < V; ++i) pack.set(i, i < count ? pack[i] : T());
-  return pack;
+  for (int i = 0; i < V; ++i) lane.set(i, i);
+  if constexpr (V == 1) return count > 0 ? pack : Pack<T, V>{};
+  else return {convert<typename Choose<sizeof(T) == 2, short, int>::type, V>(lane.lanes < count) ? pack.lanes : Vector<Bits, V>{}};
 }
 // Eight 16-bit lanes of `low` followed by `high`, from lane `first` on.
 template <class T> OW_FN Pack<T, 8> shifted(const Pack<T, 8>& low, const Pack<T, 8>& high, int first) {
@@ -150,6 +152,7 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   return pack;
 }
 template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
+  if constexpr (V == 1) return load_if<1, 1>(first <= 0 && last > 0, from);
   Pack<T, V> pack{};
 #pragma unroll
   for (int i = 0; i < V; ++i) pack.set(i, first <= i && i < last ? from[i * stride] : T());
@@ -346,7 +349,7 @@ template <class Op, class Config> struct Tiles {
       const bool live = int(index) < rows && first + lane % 16 < rows;
       const int found = Op::key(args, first + lane % 16, live), own = live ? found : BAD_KEY;
       const int key = shuffle(own, leader);
-      const u32 mask = ballot(own == key);
+      const u32 mask = lanes_where(own == key);
       const bool leads = (mask & ((1u << leader) - 1)) == 0 && key >= (Op::STORES_UNKEYED ? NO_KEY : 0);
       return {rows, key, first, leads ? 16 : 0, mask};
     } else {
@@ -363,7 +366,7 @@ template <class Op, class Config> struct Tiles {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     bool any = false;
     for (int i = thread_index() % LANES; i < ROWS && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
-    if constexpr (LANES > 1) return ballot(any) != 0;
+    if constexpr (LANES > 1) return lanes_where(any) != 0;
     else return any;
   }
 
@@ -539,11 +542,18 @@ template <class Op, class Config> struct Stream {
     constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS;
     typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
     typename Op::LeftRaw left[UNROLL][2];
+    // A depth that the data decide may leave whole steps empty.
+    const int left_to_do = tile.depth - (depth - lane_index() % 4 * RUN);
+    auto is_empty = [&](int step) { return Config::SKIPS_STEPS && step > 0 && step * STEP >= left_to_do; };
 #pragma unroll
-    for (int i = 0; i < UNROLL * GROUPS * PIECES; ++i) {
-      const int step = i / (GROUPS * PIECES), group = i / PIECES % GROUPS, piece = i % PIECES;
-      right[step][group][piece] =
-          Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+    for (int step = 0; step < UNROLL; ++step) {
+      if (is_empty(step)) break;
+#pragma unroll
+      for (int i = 0; i < GROUPS * PIECES; ++i) {
+        const int group = i / PIECES, piece = i % PIECES;
+        right[step][group][piece] =
+            Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+      }
     }
     if constexpr (Config::EARLY) wait_for_previous_kernel();  // which writes only what the left operand reads
 #pragma unroll
@@ -551,6 +561,7 @@ template <class Op, class Config> struct Stream {
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
+      if (is_empty(step)) break;
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
       const Pack<T, RUN> bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);
@@ -593,6 +604,7 @@ struct Config {
   static constexpr int DEPTH_WARPS = 1;
   static constexpr bool MERGES = false;
   static constexpr bool EARLY = false;
+  static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
   using Operand = bf16;

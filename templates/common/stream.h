@@ -66,11 +66,18 @@ template <class Op, class Config> struct Stream {
     constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS;
     typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
     typename Op::LeftRaw left[UNROLL][2];
+    // A depth that the data decide may leave whole steps empty.
+    const int left_to_do = tile.depth - (depth - lane_index() % 4 * RUN);
+    auto is_empty = [&](int step) { return Config::SKIPS_STEPS && step > 0 && step * STEP >= left_to_do; };
 #pragma unroll
-    for (int i = 0; i < UNROLL * GROUPS * PIECES; ++i) {
-      const int step = i / (GROUPS * PIECES), group = i / PIECES % GROUPS, piece = i % PIECES;
-      right[step][group][piece] =
-          Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+    for (int step = 0; step < UNROLL; ++step) {
+      if (is_empty(step)) break;
+#pragma unroll
+      for (int i = 0; i < GROUPS * PIECES; ++i) {
+        const int group = i / PIECES, piece = i % PIECES;
+        right[step][group][piece] =
+            Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+      }
     }
     if constexpr (Config::EARLY) wait_for_previous_kernel();  // which writes only what the left operand reads
 #pragma unroll
@@ -78,6 +85,7 @@ template <class Op, class Config> struct Stream {
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
+      if (is_empty(step)) break;
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
       const Pack<T, RUN> bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);

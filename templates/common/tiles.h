@@ -22,7 +22,7 @@ template <class Op, class Config> struct Tiles {
       const bool live = int(index) < rows && first + lane % 16 < rows;
       const int found = Op::key(args, first + lane % 16, live), own = live ? found : BAD_KEY;
       const int key = shuffle(own, leader);
-      const u32 mask = ballot(own == key);
+      const u32 mask = lanes_where(own == key);
       const bool leads = (mask & ((1u << leader) - 1)) == 0 && key >= (Op::STORES_UNKEYED ? NO_KEY : 0);
       return {rows, key, first, leads ? 16 : 0, mask};
     } else {
@@ -39,7 +39,7 @@ template <class Op, class Config> struct Tiles {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     bool any = false;
     for (int i = thread_index() % LANES; i < ROWS && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
-    if constexpr (LANES > 1) return ballot(any) != 0;
+    if constexpr (LANES > 1) return lanes_where(any) != 0;
     else return any;
   }
 

@@ -20,10 +20,18 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   return pack;
 }
 template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
+{% if target.is_cpu %}
+  alignas(V * sizeof(T)) T lanes[V] = {};
+#pragma nounroll  // unrolled at every load, this would be most of the driver's build time
+  for (int i = maximum(first, 0); i < minimum(last, V); ++i) lanes[i] = from[i * stride];
+  return load<V, V>(lanes);
+{% else %}
+  if constexpr (V == 1) return load_if<1, 1>(first <= 0 && last > 0, from);
   Pack<T, V> pack{};
 #pragma unroll
   for (int i = 0; i < V; ++i) pack.set(i, first <= i && i < last ? from[i * stride] : T());
   return pack;
+{% endif %}
 }
 template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_part(const T* from, int first, int last) {
   // A branch would make a GPU wait for each narrow load before it starts the next.

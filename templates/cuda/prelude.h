@@ -9,7 +9,7 @@ OW_FN int block_count() { return gridDim.x; }
 OW_FN void barrier() { __syncthreads(); }
 OW_FN void warp_barrier() { __syncwarp(); }
 template <class T> OW_FN T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
-OW_FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+OW_FN u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 OW_FN u32 lanes_with(int value) { return __match_any_sync(~0u, value); }
 OW_FN int popcount(u32 bits) { return __popc(bits); }
 
@@ -59,7 +59,8 @@ template <class T, int V> struct Pack {
     else return words[i];
   }
   OW_FN void set(int i, T value) {
-    if constexpr (PER_WORD == 2) words[i / 2] = __byte_perm(words[i / 2], u32(value), i % 2 ? 0x5410 : 0x3254);
+    if constexpr (PER_WORD == 2 && V == 1) words[0] = u32(value);  // an instruction here would wait for the load
+    else if constexpr (PER_WORD == 2) words[i / 2] = __byte_perm(words[i / 2], u32(value), i % 2 ? 0x5410 : 0x3254);
     else words[i] = value;
   }
 };

@@ -23,7 +23,7 @@ OW_FN u32 lanes_with(int value) {
     return lanes;
   });
 }
-OW_FN u32 ballot(bool vote) { return lanes_with(vote) ^ (vote ? 0u : ~0u); }
+OW_FN u32 lanes_where(bool vote) { return lanes_with(vote) ^ (vote ? 0u : ~0u); }
 {% else %}
 // A warp is a sub-group of 32.
 OW_FN int lane_index() { return this_item().get_sub_group().get_local_linear_id(); }
@@ -38,7 +38,7 @@ OW_FN u32 lanes_with(int value) {
   for (int lane = 0; lane < 32; ++lane) lanes |= u32(shuffle(value, lane) == value) << lane;
   return lanes;
 }
-OW_FN u32 ballot(bool vote) {
+OW_FN u32 lanes_where(bool vote) {
   return sycl::reduce_over_group(this_item().get_sub_group(), u32(vote) << lane_index(), sycl::plus<u32>());
 }
 {% endif %}

@@ -130,11 +130,11 @@ class Evaluator:
     def _run_store(self, store: Store) -> None:
         loops = [*store.loops, *(Loop(*node.args[:2]) for node in find("reduce", *store.inputs))]
         facts, axes = Facts().within(*loops), self._axes(store)
-        ceilings = {
-            axes[loop.var]: nodes.evaluate(facts.ceiling(loop.extent) or nodes.ONE, self._sizes) for loop in loops
-        }
-        rows = ceilings.pop(0) if store.loops else 1
-        step = max(1, _CHUNK_ELEMENTS // max(1, math.prod(ceilings.values())))
+        ceilings = {loop.var: nodes.evaluate(facts.ceiling(loop.extent) or nodes.ONE, self._sizes) for loop in loops}
+        rows = ceilings.pop(store.loops[0].var) if store.loops else 1
+        spans = {node.free for node in nodes.walk(*store.inputs)} | {frozenset(loop.var for loop in store.loops)}
+        per_row = max(math.prod(ceilings.get(variable, 1) for variable in span) for span in spans)
+        step = max(1, _CHUNK_ELEMENTS // max(1, per_row))
         for start in range(0, max(rows, 1), step):
             self._store(store, self._enter(store, axes, slice(start, start + step)))
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from math import gcd
 from typing import Any
 
 import torch
@@ -96,7 +97,8 @@ class Op:
             addresses = list(map(_address, tensors))
             signature = (
                 kinds, _overrides.get(), values, *map(tensor_facts, tensors), *map(_strides, tensors),
-                *map(_is_negated, tensors), *map(_misalignment, addresses),
+                *map(_is_negated, tensors),
+                gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES and (*map(_misalignment, addresses),),
             )  # fmt: skip
         except RuntimeError:  # a tensor has no plain storage, which `bind` explains
             bind(self._spec, arguments)

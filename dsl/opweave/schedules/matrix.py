@@ -23,7 +23,7 @@ from ..ir.text import text
 Config = TypeVar("Config")
 RowOrder = Literal["NATURAL", "WINDOW", "PLANNED"]
 _UNKNOWN_SIZE = 1024  # the cost model's guess at a size that it cannot see
-_MOST_PARTS_OF_A_CEILING = 4
+_UNCERTAIN_COLUMNS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,13 @@ class Problem:
     @property
     def depth(self) -> int:
         return _guess(self.form.depth_ceiling)
+
+    def expected_columns(self, if_uncertain: int) -> int:
+        """An extent that the data decide is often far below its ceiling."""
+        return self.columns if nodes.is_data_free(self.form.column.extent) else min(self.columns, if_uncertain)
+
+    def expected_depth(self, if_uncertain: int) -> int:
+        return self.depth if nodes.is_data_free(self.form.depth.extent) else min(self.depth, if_uncertain)
 
     @property
     def batches(self) -> int:
@@ -79,7 +86,7 @@ class Problem:
         """How many blocks share the columns. Columns that may not be in use get few, which loop over the rest."""
         parts = make("max", ceil_div(self.form.column_ceiling, columns), ONE)
         is_certain = nodes.is_data_free(self.form.column.extent)
-        return parts if is_certain else make("min", parts, const(_MOST_PARTS_OF_A_CEILING))
+        return parts if is_certain else make("min", parts, const(ceil(_UNCERTAIN_COLUMNS_AT_ONCE / columns)))
 
 
 def _guess(size: Node | None) -> int:

@@ -13,6 +13,7 @@ from ..ir.nodes import const
 from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_blocks, sumprod
 
 ROWS = 16
+_UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 64
 # Fitted to a sweep on an H100, which fixes only their ratios.
 _MICROSECONDS = (
     0.6,  # a wave of blocks
@@ -59,9 +60,7 @@ class Stream(MatrixSchedule[StreamConfig]):
         """It fits every contraction."""
 
     def candidates(self, problem: Problem) -> list[StreamConfig]:
-        depth, columns = problem.depth, problem.columns
-        # A depth that the data decide is often far below its ceiling.
-        expected_depth = depth if nodes.is_data_free(problem.form.depth.extent) else min(depth, 64)
+        depth, columns = problem.expected_depth(_UNCERTAIN_DEPTH), problem.expected_columns(_UNCERTAIN_COLUMNS)
         run = 8 if depth > 16 and problem.form.dtype.size == 2 else 4
         splits = (1, 2, 4, 8) if problem.target.is_hopper_or_later else (1,)
         shapes = [(1, 1), (2, 1), (4, 1), (4, 2)]
@@ -77,18 +76,23 @@ class Stream(MatrixSchedule[StreamConfig]):
         useful = [
             config
             for config in found
-            if config.depth < 2 * max(expected_depth, 4 * run)
+            if config.depth < 2 * max(depth, 4 * run)
             and config.columns < 2 * max(columns, 8)
             and self._registers(problem, config) * config.threads <= 65536
             and (self._registers(problem, config) <= 168 or config.unroll * config.blocks == 1)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
         ]
-        return sorted(useful, key=lambda config: sumprod(_MICROSECONDS, self.features(problem, config, expected_depth)))
+        return sorted(useful, key=lambda config: sumprod(_MICROSECONDS, self.features(problem, config, depth)))
 
     def features(self, problem: Problem, config: StreamConfig, depth: int) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
         size, processors = problem.form.dtype.size, problem.target.processors
-        blocks = problem.row_tiles(ROWS) * problem.batches * ceil(problem.columns / config.columns) * config.split
+        blocks = (
+            problem.row_tiles(ROWS)
+            * problem.batches
+            * ceil(problem.expected_columns(_UNCERTAIN_COLUMNS) / config.columns)
+            * config.split
+        )
         waves = max(1.0, blocks / (processors * self._resident(problem, config)))
         rounds, turns = ceil(depth / config.depth), ceil(blocks / processors)
         rows = min(ROWS, problem.rows / problem.row_tiles(ROWS))
@@ -117,6 +121,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             "Stream", problem, config, place, launch, ROWS, config.columns,
             UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups, DEPTH_WARPS=config.depth_warps,
             MERGES=self._merges(problem, config), EARLY=place.early,
+            SKIPS_STEPS=config.depth_warps == 1 and not nodes.is_data_free(problem.form.depth.extent),
         )  # fmt: skip
 
     @staticmethod

@@ -9,10 +9,10 @@ from math import ceil
 from ..analysis.contraction import NoMatch
 from ..codegen.contraction_hooks import Widths, is_copyable
 from ..codegen.module import KernelSource, Launch
-from ..ir import nodes
 from ..ir.nodes import const
 from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_blocks, sumprod
 
+_UNCERTAIN = 32  # the columns or depth to expect where the data decide
 # Fitted to a sweep on an H100, which fixes only their ratios.
 _MICROSECONDS = (
     1.5,  # a wave of blocks
@@ -54,7 +54,7 @@ class Tiled(MatrixSchedule[TiledConfig]):
             raise NoMatch("too few rows share a right operand to fill a tile")
 
     def candidates(self, problem: Problem) -> list[TiledConfig]:
-        depth = problem.depth if nodes.is_data_free(problem.form.depth.extent) else min(problem.depth, 64)
+        depth, columns_in_use = problem.expected_depth(_UNCERTAIN), problem.expected_columns(_UNCERTAIN)
         splits = (1, 2, 4, 8) if problem.target.is_hopper_or_later else (1,)
         tiles = [(64, 16, 4, 1), (64, 32, 4, 1), (64, 64, 2, 2), (64, 64, 4, 2), (64, 128, 2, 4), (64, 256, 2, 4),
                  (128, 16, 8, 1), (128, 32, 8, 1), (128, 64, 4, 2), (128, 128, 2, 4)]  # fmt: skip
@@ -68,7 +68,7 @@ class Tiled(MatrixSchedule[TiledConfig]):
         useful = [
             config
             for config in found
-            if config.columns < 2 * max(problem.columns, 16)
+            if config.columns < 2 * max(columns_in_use, 16)
             and (config.depth >= 32 or depth < 32)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
             and (self._registers(problem, config) <= 240 or config.columns * config.depth <= 512)
@@ -79,7 +79,10 @@ class Tiled(MatrixSchedule[TiledConfig]):
         """What the cost model counts, in the order of `_MICROSECONDS`."""
         processors, resident = problem.target.processors, self._resident(problem, config)
         blocks = (
-            problem.row_tiles(config.rows) * problem.batches * ceil(problem.columns / config.columns) * config.split
+            problem.row_tiles(config.rows)
+            * problem.batches
+            * ceil(problem.expected_columns(_UNCERTAIN) / config.columns)
+            * config.split
         )
         waves, turns = max(1.0, blocks / (processors * resident)), ceil(blocks / processors)
         slabs = ceil(depth / config.depth / config.split)
