@@ -43,12 +43,13 @@ build/cuda/%.o: generated/cuda/%.cu
 
 build/sycl/%.o: generated/sycl/%.cpp
 	@mkdir -p $(@D)
-	$(ICPX) -fsycl -fp-model=precise -c $< -o $@
+	$(ICPX) -fsycl -fp-model=precise -Wno-psabi -c $< -o $@
 
-# Without torch's allocator each tensor is an allocation of its own, so memcheck sees its ends.
+# Without torch's allocator each tensor is an allocation of its own, so memcheck sees its ends. API errors are
+# left out: cuda-bindings probes for driver functions that may not exist, and opweave checks its own calls.
 SANITIZED := tests/device/test_lora_oracles.py tests/device/test_bad_input.py tests/device/test_route.py \
 	tests/device/test_examples.py tests/device/test_language.py tests/device/test_configs.py
 sanitize: $(INSTALLED)
 	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|loops)_[0-9]' --error-exitcode 1 \
-		$(BIN)/pytest -m gpu $(SANITIZED) || exit; done
+		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|loops)_[0-9]' \
+		--report-api-errors no --error-exitcode 1 $(BIN)/pytest -m gpu $(SANITIZED) || exit; done

@@ -2,7 +2,7 @@
 
 import opweave as ow
 
-T, N = ow.Size(runtime=True), ow.Size()
+T, N = ow.Size(runtime=True, example=4096), ow.Size(example=4096)
 F = ow.DType()
 
 

@@ -2,7 +2,8 @@
 
 import opweave as ow
 
-T, E, K, N = ow.Size(runtime=True), ow.Size(), ow.Size(), ow.Size()
+T = ow.Size(runtime=True, example=1024)
+E, K, N = ow.Size(example=8), ow.Size(example=256), ow.Size(example=256)
 F = ow.DType()
 
 

@@ -1,11 +1,13 @@
 """Data on which results are exact, and oracles that share no code with the specs."""
 
 import itertools
+import os
 from pathlib import Path
 
 import torch
 
 ROOT = Path(__file__).parents[1]
+UPSTREAM = Path(os.environ.get("OPWEAVE_UPSTREAM", ROOT.parent / "shared/upstream"))
 
 
 def integers(*shape, device="cpu", dtype=torch.bfloat16):

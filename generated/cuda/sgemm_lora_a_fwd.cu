@@ -485,7 +485,8 @@ template <class Op, class Config> struct Tiles {
     } else {
       const Groups groups = Op::groups(args);
       const u32 natural = Op::STORES_UNKEYED ? ceil_div(rows, ROWS) : 0, most = groups.most_tiles(Config::HEIGHT);
-      if (index < natural) return {int(natural + most), NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
+      if (int(index) < int(natural))
+        return {int(natural + most), NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
       if (index - natural >= most) return {};
       const auto tile = load<4, 4>(&groups.tiles(Config::HEIGHT)[index - natural].key);
       return {int(natural) + tile[3], tile[0], tile[1], tile[2], 0};
@@ -731,14 +732,12 @@ struct Op {
     const int i0_ = point / 6;
     const int i1_vector_ = point % 6;
     const int i1_ = i1_vector_ * 8;
-    if (true) {
-      Pack<float, 8> value_{};
-      #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        value_.set(i, 0.0f);
-      }
-      if (i1_ < 48) store<8>(args.output_ + (i0_ * args.output_stride[0] + i1_), narrow<bf16>(value_));
+    Pack<float, 8> value_{};
+    #pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      value_.set(i, 0.0f);
     }
+    if (i1_ < 48) store<8>(args.output_ + (i0_ * args.output_stride[0] + i1_), narrow<bf16>(value_));
   }
 };
 using Kernel = Loops<Op, Config>;

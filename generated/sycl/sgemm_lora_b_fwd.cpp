@@ -359,7 +359,8 @@ template <class Op, class Config> struct Tiles {
     } else {
       const Groups groups = Op::groups(args);
       const u32 natural = Op::STORES_UNKEYED ? ceil_div(rows, ROWS) : 0, most = groups.most_tiles(Config::HEIGHT);
-      if (index < natural) return {int(natural + most), NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
+      if (int(index) < int(natural))
+        return {int(natural + most), NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
       if (index - natural >= most) return {};
       const auto tile = load<4, 4>(&groups.tiles(Config::HEIGHT)[index - natural].key);
       return {int(natural) + tile[3], tile[0], tile[1], tile[2], 0};

@@ -111,3 +111,11 @@ def test_tensors_on_two_devices(cuda):
     y, x, a, b = lora_inputs(cuda)
     with pytest.raises(ArgumentError, match=r"plan is on cpu, expected cuda:0 \(from y\)"):
         lora.add_lora(y, x, a, b, indices([0] * 8))
+
+
+def test_a_negated_view_is_refused_even_after_a_plain_one(device):
+    pairs = torch.ones(2, 8, dtype=torch.complex64, device=device)
+    rest = torch.ones(1, 4, 8, device=device), torch.zeros(2, 4, device=device), indices([0, 0], device)
+    lora.bgmv_shrink(pairs.imag, *rest)
+    with pytest.raises(ArgumentError, match=r"inputs is .*a negated view"):
+        lora.bgmv_shrink(pairs.conj().imag, *rest)

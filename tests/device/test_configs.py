@@ -1,10 +1,13 @@
 """Every shape of config that the cost model can choose is right, also when a block takes many tiles."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from helpers import add_lora_oracle, assert_exact, integers
 from opweave import lora
+from opweave.runtime.backend import backend_for
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Overrides
 from opweave.schedules.stream import StreamConfig
@@ -21,10 +24,12 @@ CONFIGS = [
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: "-".join(map(str, vars(config).values())))
-def test_config(cuda, config):
-    slices, tokens, slots = (200, 56), 700, 150
+def test_config(cuda, config, monkeypatch):
+    backend = backend_for(torch.device(cuda, 0))
+    monkeypatch.setattr(backend, "target", replace(backend.target, processors=2))  # so that blocks loop
+    slices, tokens, slots = (200, 56), 150, 5
     y, x, a, b = (
-        integers(*shape, device=cuda) for shape in ((tokens, 256), (tokens, 1096), (slots, 80, 1096), (slots, 256, 40))
+        integers(*shape, device=cuda) for shape in ((tokens, 256), (tokens, 584), (slots, 80, 584), (slots, 256, 40))
     )
     rows = torch.randint(-1, 2 * slots, (tokens,), device=cuda).clamp(max=slots - 1)
     expected = add_lora_oracle(y, x, a, b, rows, slices)

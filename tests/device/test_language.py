@@ -109,6 +109,21 @@ def test_colliding_additions_accumulate(any_form):
 
 
 @ow.op
+def masked_product(y: ow.InOut = F[T, N], x: ow.In = F[T, K], w: ow.In = F[K, N], used: ow.In = ow.extent(K)[1]):
+    for k, n, t in ow.grid(K, N, T):
+        with ow.when(k < used[0]):
+            y[t, n] -= 2 * w[k, n] * x[t, k]
+
+
+def test_a_product_written_as_colliding_additions(scheduled):
+    y, x, w = (integers(*shape, device=scheduled) for shape in ((20, 24), (20, 40), (40, 24)))
+    x[:, 29:], w[29:] = torch.nan, torch.nan
+    expected = y - 2 * x[:, :29].float() @ w[:29].float()
+    run(masked_product, y, x, w, indices([29], scheduled))
+    assert_exact(y, expected)
+
+
+@ow.op
 def segment_sums(x: ow.In = F[T, N], lengths: ow.In = ow.lengths(T)[G]) -> ow.Out:
     by_store, by_sum = ow.zeros(F[G, N]), ow.empty(F[N])
     for g, t in ow.ragged(lengths):

@@ -1,20 +1,15 @@
-"""vLLM's and SGLang's own files as second oracles. OPWEAVE_UPSTREAM names their folder; the tests need neither."""
+"""vLLM's and SGLang's own files as second oracles. These tests are collected only where the files are."""
 
-import os
 import runpy
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from helpers import ROOT, assert_exact, indices, integers
+from helpers import UPSTREAM, assert_exact, indices, integers
 from opweave import lora
-
-FOLDER = Path(os.environ.get("OPWEAVE_UPSTREAM", ROOT.parent / "shared/upstream"))
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="the upstream files are not here")
 
 
 def vllm_data(tokens, width, slots, rank, _, dtype, kind, device):
@@ -47,7 +42,7 @@ def test_vllm_bgmv(device, dtype):
     with mock.patch.dict(
         sys.modules, {"tests.lora.utils": helpers, "vllm.lora.ops.xpu_ops": lora, "vllm.platforms": mock.Mock()}
     ):
-        upstream = runpy.run_path(str(FOLDER / "vllm_xpu_bgmv_test.py"))
+        upstream = runpy.run_path(str(UPSTREAM / "vllm_xpu_bgmv_test.py"))
     grid = {"batches": 4, "num_loras": 4, "rank": 32, "hidden_size": 2049, "dtype": dtype, "device": device}
     upstream["check_bgmv_shrink"](**grid, scaling=0.5)
     upstream["check_bgmv_expand"](**grid, add_inputs=True)
@@ -57,7 +52,7 @@ def test_vllm_bgmv(device, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_sglang_sgemm(device, dtype):
-    upstream = runpy.run_path(str(FOLDER / "sglang_lora_ops.py"))
+    upstream = runpy.run_path(str(UPSTREAM / "sglang_lora_ops.py"))
     x, a, b, base = (
         integers(*shape, device=device, dtype=dtype) for shape in ((40, 1024), (4, 96, 1024), (4, 192, 32), (40, 200))
     )

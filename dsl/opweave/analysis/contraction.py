@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from ..ir import nodes
 from ..ir.dtypes import F32, DType
 from ..ir.groups import BAD_KEY
-from ..ir.nodes import ONE, ZERO, Node, all_of, const, find, flatten, make, mul, rewriter, substitute, walk
+from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, const, find, flatten, make, mul, rewriter, substitute, walk
 from ..ir.program import Loop, Store, Tensor
 from ..ir.text import text
 from .bounds import Facts, declared_range
@@ -93,15 +93,31 @@ def _hoist_factors(node: Node, args: tuple[Node, ...]) -> Node | None:
     if node.op != "reduce" or node.payload != "sum" or node.kind != "float":
         return None
     variable, extent, term = args
-    divisor = None
-    if term.op == "div" and variable not in term.args[1].free:
+    mask, divisor = TRUE, None
+    while term.op == "where" and term.args[2] is const(0.0):
+        mask, term = make("and", mask, term.args[0]), term.args[1]
+
+    def can_leave(factor: Node) -> bool:
+        # Behind a mask, a NaN or a load out of range does no harm; outside the sum it would.
+        return variable not in factor.free and (mask is TRUE or factor.op == "const")
+
+    if term.op == "div" and can_leave(term.args[1]):
         term, divisor = term.args
-    inside = [factor for factor in flatten(term, "mul") if variable in factor.free]
-    outside = [factor for factor in flatten(term, "mul") if variable not in factor.free]
-    if not inside or not (outside or divisor):
+    factors = _factors(term)
+    inside, outside = ([factor for factor in factors if can_leave(factor) == leaves] for leaves in (False, True))
+    if not inside:
         return None
-    total = mul(*outside, make("reduce", variable, extent, mul(*inside), payload="sum"))
-    return make("where", make("lt", ZERO, extent), make("div", total, divisor) if divisor else total, const(0.0))
+    total = make("reduce", variable, extent, make("where", mask, mul(*inside), const(0.0)), payload="sum")
+    if not (outside or divisor):
+        return total
+    total = make("div", mul(*outside, total), divisor) if divisor else mul(*outside, total)
+    return make("where", make("lt", ZERO, extent), total, const(0.0))
+
+
+def _factors(term: Node) -> list[Node]:
+    if term.op == "neg":
+        return [const(-1.0), *_factors(term.args[0])]
+    return [factor for arg in term.args for factor in _factors(arg)] if term.op == "mul" else [term]
 
 
 def _keys(total: Node, row: Loop, store: Store) -> list[Node]:

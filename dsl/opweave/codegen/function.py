@@ -10,7 +10,7 @@ import math
 import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -90,11 +90,15 @@ class Function:
             "}",
         ]
 
+    def guarded(self, conditions: Iterable[Node]) -> AbstractContextManager[None]:
+        test = self.holds(conditions)
+        return nullcontext() if test == "true" else self.block(f"if ({test})", fence=True)
+
     @contextmanager
-    def loop(self, loop: Loop, *, fence: bool = False) -> Iterator[None]:
+    def loop(self, loop: Loop) -> Iterator[None]:
         name, extent = self.names.fresh(loop.var.payload.name or "i"), self.value(loop.extent)
         self.facts = self.facts.within(loop)
-        with self.block(f"for ({self.type_of(loop.extent)} {name} = 0; {name} < {extent}; ++{name})", fence=fence):
+        with self.block(f"for ({self.type_of(loop.extent)} {name} = 0; {name} < {extent}; ++{name})"):
             self.know(loop.var, name)
             yield
 

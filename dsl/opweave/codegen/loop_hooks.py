@@ -89,7 +89,7 @@ def _write_point(function: Function, nest: Nest, flat: str) -> None:
         with ExitStack() as stack:
             for loop in nest.serial:
                 stack.enter_context(function.loop(loop))
-            stack.enter_context(function.block(f"if ({function.holds(store.guards)})", fence=True))
+            stack.enter_context(function.guarded(store.guards))
             write_element(function, store, ())
         return
     *others, last = nest.parallel
@@ -97,6 +97,6 @@ def _write_point(function: Function, nest: Nest, flat: str) -> None:
     unflatten(function, [*others, vector], flat)
     base = function.names.fresh(last.var.payload.name or "i")
     function.line(f"const int {base} = {function.value(vector.var)} * {nest.width};")
-    with function.block(f"if ({function.holds(store.guards)})", fence=True):
+    with function.guarded(store.guards):
         code = _vector_code(function, last, nest.width, base)
         code.store(store, (), code.fetch_all(store.value))

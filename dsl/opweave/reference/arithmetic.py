@@ -14,7 +14,7 @@ from torch import Tensor
 from ..ir.dtypes import F32, DType
 
 F32_ROUNDOFF = 2.0**-24
-_MATH_ULPS = 16  # CUDA's and OpenCL's stated limits for these functions
+_MATH_ULPS, _DIVISION_ULPS = 16, 2.5  # OpenCL's limits, which are looser than CUDA's
 _EXACT_INTEGERS = 2.0**24
 
 
@@ -88,6 +88,13 @@ def _stepwise(function: Callable[[Tensor], Tensor], x: Bounded) -> Bounded:
     return _bounded(value, torch.where(error.isnan() & value.isfinite(), torch.inf, error))
 
 
+def _approximate(x: Bounded, ulps: float) -> Bounded:
+    """The result of a function that is not rounded correctly, and that may flush a subnormal result."""
+    size, tiny = x.value.abs().nan_to_num(0.0, 0.0), torch.finfo(torch.float32).tiny
+    flushed = torch.where(size < 2 * tiny, size, 0.0)
+    return rounded(_bounded(x.value, x.slack + 2 * ulps * F32_ROUNDOFF * size + flushed), F32)
+
+
 def _guarded_division(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda a, b: torch.where(b == 0, 0, divide(a, torch.where(b == 0, 1, b)))
 
@@ -111,13 +118,12 @@ def apply(op: str, *operands: Bounded) -> Bounded:
         return _stepwise(function, a)
     if op in ("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos"):
         x = Bounded(function(a.value), a.error) if op in ("sin", "cos") else _stepwise(function, a)
-        ulps = 2 * _MATH_ULPS * F32_ROUNDOFF * x.value.abs().nan_to_num(0.0, 0.0)
-        return rounded(_bounded(x.value, x.slack + ulps), F32)
+        return _approximate(x, _MATH_ULPS)
     value = function(*(operand.value for operand in operands))
     is_exact = all(operand.error is None for operand in operands)
     result = Bounded(value) if is_exact else _bounded(value, _propagated(op, a, b, value))
-    if op == "div":  # SYCL allows 2.5 ulps
-        return rounded(_bounded(value, result.slack + 5 * F32_ROUNDOFF * value.abs().nan_to_num(0.0, 0.0)), F32)
+    if op == "div":
+        return _approximate(result, _DIVISION_ULPS)
     return rounded(result, F32) if value.is_floating_point() and op in ("add", "sub", "mul", "float") else result
 
 

@@ -6,6 +6,7 @@ import os
 import struct
 from collections.abc import Sequence
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ from .backend import Backend
 from .binding import Binding, bind
 
 _SCRATCH_ALIGNMENT = 256
-_increment_version = torch._C._increment_version
+_increment_version, _is_grad_enabled = torch._C._increment_version, torch.is_grad_enabled
+_requires_grad = attrgetter("requires_grad")
 # os.environ encodes its key at each look-up, which costs a tenth of a launch.
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
@@ -74,7 +76,8 @@ class Call:
                 flat += [(parameter, tensor) for tensor in tensors]
         self._names = [parameter.name for parameter, _ in flat]
         self._written = [at for at, (parameter, _) in enumerate(flat) if parameter.written]
-        self._needs_gradient = next((parameter.name for parameter, tensor in flat if tensor.requires_grad), None)
+        # The imaginary part of a conjugate is a negated view, and has no unit stride.
+        self._may_be_negated = [at for at, (_, tensor) in enumerate(flat) if 1 not in tensor.stride()]
         self._refined = [
             (parameter.name, parameter.type.refinement, at)
             for at, (parameter, _) in enumerate(flat)
@@ -89,8 +92,11 @@ class Call:
 
     def run(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor], values: list[Any]) -> Any:
         """`values` starts as the tensors' addresses, and grows into the head of the argument struct."""
-        if self._needs_gradient and torch.is_grad_enabled():
-            raise checks.refuse_gradient(self._spec.name, self._needs_gradient)
+        if _is_grad_enabled() and any(map(_requires_grad, tensors)):
+            raise checks.refuse_gradient(self._spec.name, self._names[[*map(_requires_grad, tensors)].index(True)])
+        for at in self._may_be_negated:
+            if tensors[at].is_neg():
+                bind(self._spec, arguments)  # which refuses it
         for at, other, low, high in self._pairs:
             if low < values[other] - values[at] < high:
                 checks.check_apart(self._spec.name, self._names[at], tensors[at], self._names[other], tensors[other])

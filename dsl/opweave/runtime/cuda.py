@@ -49,12 +49,13 @@ class CudaBackend(Backend):
 
     def launcher(self, program: Program, blocks: Sequence[int]) -> Launcher:
         functions, index = self.kernels(program), self._index
+        has_other_devices = torch.cuda.device_count() > 1
         by_stream: dict[int, list[tuple[Any, Any]]] = {}
         current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
         launch_kernel, pointer_to, address_of = driver.cuLaunchKernelEx, ctypes.c_char_p, ctypes.addressof
 
         def launch(arguments: bytes) -> None:
-            if current_device() != index:
+            if has_other_devices and current_device() != index:
                 with torch.cuda.device(index):
                     return launch(arguments)
             stream = current_stream(index)

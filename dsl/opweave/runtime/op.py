@@ -26,7 +26,7 @@ from .torch_op import TorchOp
 from .variants import Variants
 
 _MOST_CALLS = 4096  # prepared, per op
-_address, _strides, _is_negated = torch.Tensor.data_ptr, torch.Tensor.stride, torch.Tensor.is_neg
+_address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 _misalignment = (VECTOR_BYTES - 1).__and__
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
 _overrides: ContextVar[Overrides | None] = ContextVar("opweave_overrides", default=None)
@@ -97,7 +97,6 @@ class Op:
             addresses = list(map(_address, tensors))
             signature = (
                 kinds, _overrides.get(), values, *map(tensor_facts, tensors), *map(_strides, tensors),
-                *map(_is_negated, tensors),
                 gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES and (*map(_misalignment, addresses),),
             )  # fmt: skip
         except RuntimeError:  # a tensor has no plain storage, which `bind` explains
