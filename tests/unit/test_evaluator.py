@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+import opweave as ow
 from helpers import add_lora_oracle, indices, lora_inputs
 from opweave.ops import BUILT_IN
-from opweave.testing import MismatchError, evaluate
+from opweave.testing import Case, MismatchError, evaluate
 
 
 def test_small_integers_have_no_slack():
@@ -32,3 +33,30 @@ def test_nan_matches_only_nan():
     for wrong in (torch.ones(2, 1), torch.full((2, 1), torch.nan)):
         with pytest.raises(MismatchError):
             expected.assert_matches(wrong)
+
+
+def test_an_overflow_on_the_way_widens_the_bound():
+    size = ow.Size()
+
+    @ow.op
+    def silu(x: ow.In = ow.f32[size]) -> ow.Out:
+        out = ow.empty(ow.f32[size])
+        for n in ow.span(size):
+            out[n] = x[n] * ow.sigmoid(x[n])
+        return out
+
+    x = torch.tensor([-90.0, 1.0])
+    expected = evaluate(silu, x)["out"]
+    expected.assert_matches(x * (1 / (1 + torch.exp(-x))))
+    assert expected.bound[1] < 1e-5
+
+
+def test_poison_goes_only_where_the_spec_does_not_read():
+    _, x, a, _, slots, _, ranks, _ = Case(BUILT_IN["add_lora"], T=3, K=8, N=6, plan="bare", ranks="given").arguments(
+        poison=True
+    )
+    used = torch.zeros(8, 3, 16, dtype=torch.bool)
+    for slot in set(slots.tolist()) - {-1}:
+        used[slot] = torch.arange(16) < ranks[slot, :, None]
+    assert torch.equal(a.isnan(), ~used.view(8, 48, 1).expand_as(a))
+    assert torch.equal(x.isnan().all(1), (slots == -1) | (ranks[slots].sum(1) == 0))

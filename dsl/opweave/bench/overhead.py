@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -74,7 +75,10 @@ def _time_first_calls(device: torch.device) -> dict[str, float]:
         "add_lora, 2048 tokens, rank 64, with its sort": Case(op, T=2048, R=64, plan="bare").arguments(device),
     }
     steps = {"Opening the back end, once": seconds(lambda: backend_for(device))}
-    return steps | {name: seconds(lambda: op(*arguments)) for name, arguments in calls.items()}  # noqa: B023
+    for name, arguments in calls.items():
+        call = partial(op, *arguments)
+        steps[name] = seconds(call) - seconds(call)  # less the kernels' own time, which on a CPU is not small
+    return steps
 
 
 if __name__ == "__main__":

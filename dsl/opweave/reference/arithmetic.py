@@ -95,6 +95,11 @@ def _approximate(x: Bounded, ulps: float) -> Bounded:
     return rounded(_bounded(x.value, x.slack + 2 * ulps * F32_ROUNDOFF * size + flushed), F32)
 
 
+def _times(size: Tensor, slack: Tensor) -> Tensor:
+    """Zero times an unbounded error is no error."""
+    return (size * slack).nan_to_num(0.0, torch.inf)
+
+
 def _guarded_division(divide: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda a, b: torch.where(b == 0, 0, divide(a, torch.where(b == 0, 1, b)))
 
@@ -135,7 +140,7 @@ def _propagated(op: str, a: Bounded, b: Bounded, value: Tensor) -> Tensor:
     if op in ("min", "max"):
         return torch.maximum(a.slack, b.slack)
     if op == "mul":
-        return a.value.abs() * b.slack + b.value.abs() * a.slack + a.slack * b.slack
+        return _times(a.value.abs() + a.slack, b.slack) + _times(b.value.abs(), a.slack)
     if op == "div":
         return (a.slack + value.abs() * b.slack) / (b.value.abs() - b.slack).clamp(min=0)
     doubt = a.slack + b.slack

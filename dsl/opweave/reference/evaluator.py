@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -34,10 +35,15 @@ class _Place:
     def given(self, mask: torch.Tensor) -> _Place:
         return replace(self, masks=(*self.masks, mask), values=dict(self.values))
 
-    def live(self, among: torch.Tensor) -> torch.Tensor:
-        for mask in self.masks:
-            among = among & mask
-        return among
+    def reached(self, among: torch.Tensor) -> torch.Tensor:
+        """The points of `among` that some iteration reaches."""
+        masks = list(self.masks)
+        for axis in set(self.axes.values()):
+            along = [mask for mask in masks if mask.dim() and mask.shape[axis] > 1]
+            if along and not (among.dim() and among.shape[axis] > 1):
+                masks = [mask for mask in masks if not any(mask is other for other in along)]
+                masks.append(functools.reduce(torch.logical_and, along).any(axis, keepdim=True))
+        return functools.reduce(torch.logical_and, masks, among)
 
 
 class Evaluator:
@@ -144,7 +150,7 @@ class Evaluator:
             wide = target.value.to(torch.float64 if store.tensor.dtype.kind == "float" else torch.int64)
             target = Bounded(wide.clone(memory_format=torch.contiguous_format), target.slack.expand(wide.shape).clone())
             self._written[store.tensor] = target
-        live = place.live(torch.ones((), dtype=torch.bool, device=self._device))
+        live = functools.reduce(torch.logical_and, place.masks, self._constant(True, "bool").value)
         flat = torch.zeros((), dtype=torch.int64, device=self._device)
         for index, size in zip(self._indices(store.target, place), target.value.shape):
             flat = flat * size + index
@@ -195,7 +201,7 @@ class Evaluator:
         for axis, (node, size_node) in enumerate(zip(load.args, load.payload.shape)):
             index, size = self._value(node, place).value, nodes.evaluate(size_node, self._sizes)
             outside = (index < 0) | (index >= size)
-            if outside.any() and (outside := place.live(outside)).any():
+            if outside.any() and (outside := place.reached(outside)).any():
                 first = int(index.expand_as(outside)[outside][0])
                 sources = ", ".join(dict.fromkeys(tensor.name for tensor in tensors_read(node)))
                 raise BadValueError(
@@ -250,7 +256,8 @@ class Evaluator:
         if not contents.value.numel():
             return self._constant(0, node.kind)
         if self._read and node.payload.name in self._read:
-            live, *indices = torch.broadcast_tensors(place.live(self._constant(True, "bool").value), *at)
+            anywhere, *indices = torch.broadcast_tensors(self._constant(True, "bool").value, *at)
+            live, *indices = torch.broadcast_tensors(place.reached(anywhere), *indices)
             self._read[node.payload.name][tuple(index[live] for index in indices)] = True
         value = contents.value[at].to(torch.float64 if node.kind == "float" else torch.int64)
         error = None if contents.error is None else contents.error[at]
