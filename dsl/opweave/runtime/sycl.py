@@ -14,7 +14,7 @@ from ..codegen.target import Target
 from ..errors import BackendError
 from ..schedules.planner import Program
 from .backend import Backend, Launcher, loading
-from .spirv import INSTALL, compile_sycl, wheel_file
+from .spirv import INSTALL, compile_sycl, compiler, wheel_file
 
 
 def _add_cpu_driver() -> None:
@@ -49,6 +49,7 @@ class SyclBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
+        compiler()  # so that a missing one is reported at once
         if device.type == "cpu":
             _add_cpu_driver()
             try:
