@@ -534,7 +534,8 @@ template <class Op, class Config> struct Stream {
     cluster.open();
   }
 
-  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster, const typename Walk::Rows& rows,
+  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster,
+      const typename Walk::Rows& rows,
                              const typename Op::Tile& tile, int base) {
     const int warp = warp_index(), g = lane_index() / 4, c = lane_index() % 4;
     const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * GROUPS * GROUP, first = base + offset;
@@ -603,7 +604,8 @@ template <class Op, class Config> struct Stream {
 #pragma unroll
         for (int piece = 0; piece < PIECES; ++piece) {
           const auto decoded =
-              Op::decode_right(args, tile, column + group * GROUP + ACROSS * piece, k + DOWN * piece, right[step][group][piece]);
+              Op::decode_right(args, tile, column + group * GROUP + ACROSS * piece, k + DOWN * piece,
+                  right[step][group][piece]);
           if constexpr (Op::RIGHT_ALONG_DEPTH) columns[piece] = decoded;
           else {
 #pragma unroll

@@ -110,7 +110,8 @@ template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
 #pragma unroll
   for (int i = 0; i < V; ++i) lane.set(i, i);
   if constexpr (V == 1) return count > 0 ? pack : Pack<T, V>{};
-  else return {convert<typename Choose<sizeof(T) == 2, short, int>::type, V>(lane.lanes < count) ? pack.lanes : Vector<Bits, V>{}};
+  else return {convert<typename Choose<sizeof(T) == 2, short, int>::type,
+      V>(lane.lanes < count) ? pack.lanes : Vector<Bits, V>{}};
 }
 // Eight 16-bit lanes of `low` followed by `high`, from lane `first` on.
 template <class T> OW_FN Pack<T, 8> shifted(const Pack<T, 8>& low, const Pack<T, 8>& high, int first) {
@@ -217,7 +218,8 @@ struct Args {
 struct Segment { int index, first, last; };
 
 // The first segment with positions at or after `position`; its index is -1 if there is none.
-template <bool OFFSETS, class T> OW_FN Segment segment_from(const T* values, i64 stride, int count, int limit, int position) {
+template <bool OFFSETS, class T> OW_FN Segment segment_from(const T* values, i64 stride, int count, int limit,
+    int position) {
   Segment found{-1, limit, limit};
   i64 first = OFFSETS ? values[0] : 0;
 #pragma unroll 4
@@ -555,7 +557,8 @@ template <class Op, class Config> struct Stream {
     cluster.open();
   }
 
-  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster, const typename Walk::Rows& rows,
+  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster,
+      const typename Walk::Rows& rows,
                              const typename Op::Tile& tile, int base) {
     const int warp = warp_index(), g = lane_index() / 4, c = lane_index() % 4;
     const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * GROUPS * GROUP, first = base + offset;
@@ -624,7 +627,8 @@ template <class Op, class Config> struct Stream {
 #pragma unroll
         for (int piece = 0; piece < PIECES; ++piece) {
           const auto decoded =
-              Op::decode_right(args, tile, column + group * GROUP + ACROSS * piece, k + DOWN * piece, right[step][group][piece]);
+              Op::decode_right(args, tile, column + group * GROUP + ACROSS * piece, k + DOWN * piece,
+                  right[step][group][piece]);
           if constexpr (Op::RIGHT_ALONG_DEPTH) columns[piece] = decoded;
           else {
 #pragma unroll

@@ -2,7 +2,8 @@
 struct Segment { int index, first, last; };
 
 // The first segment with positions at or after `position`; its index is -1 if there is none.
-template <bool OFFSETS, class T> OW_FN Segment segment_from(const T* values, i64 stride, int count, int limit, int position) {
+template <bool OFFSETS, class T> OW_FN Segment segment_from(const T* values, i64 stride, int count, int limit,
+    int position) {
   Segment found{-1, limit, limit};
   i64 first = OFFSETS ? values[0] : 0;
 {% if target.is_cpu %}

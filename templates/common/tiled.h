@@ -43,13 +43,15 @@ template <class Op, class Config> struct Tiled {
 #pragma unroll
       for (int turn = 0; turn < Right::TURNS; ++turn) {
         if (!Right::has(turn)) continue;
-        if constexpr (Op::RIGHT_COPIES) copy_async(stage.right.vector(turn), Op::right_source(args, tile, column(turn), k + depth(turn)));
+        if constexpr (Op::RIGHT_COPIES) copy_async(stage.right.vector(turn), Op::right_source(args, tile,
+            column(turn), k + depth(turn)));
         else right[turn] = Op::fetch_right(args, tile, column(turn), k + depth(turn));
       }
 #pragma unroll
       for (int turn = 0; turn < Left::TURNS; ++turn) {
         if (!Left::has(turn)) continue;
-        if constexpr (Op::LEFT_COPIES) copy_async(stage.left.vector(turn), Op::left_source(args, tile, row[turn], k + Left::place()));
+        if constexpr (Op::LEFT_COPIES) copy_async(stage.left.vector(turn), Op::left_source(args, tile, row[turn],
+            k + Left::place()));
         else left[turn] = Op::fetch_left(args, tile, row[turn], k + Left::place());
       }
     }
@@ -74,7 +76,8 @@ template <class Op, class Config> struct Tiled {
     cluster.open();
   }
 
-  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster, const typename Walk::Rows& rows,
+  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster,
+      const typename Walk::Rows& rows,
                              const Tile& tile, int base) {
     const int warp = warp_index(), lane = lane_index();
     const int first_row = warp / Config::COLUMN_WARPS * WARP_ROWS, first_column = warp % Config::COLUMN_WARPS * WARP_COLUMNS;
@@ -122,14 +125,16 @@ template <class Op, class Config> struct Tiled {
     merge.finish(args, tile, base, shared.partials, shared.inbox, cluster);
   }
 
-  OW_FN static void accumulate(const Stage& stage, int first_row, int first_column, float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4]) {
+  OW_FN static void accumulate(const Stage& stage, int first_row, int first_column,
+      float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4]) {
     const int lane = lane_index();
 #pragma unroll
     for (int k = 0; k < DEPTH; k += 16) {
       Pack<T, 8> left[WARP_ROWS / 16];
 #pragma unroll
       for (int i = 0; i < WARP_ROWS / 16; ++i)
-        left[i] = load_fragments<false>(stage.left.elements, (first_row + 16 * i + lane % 16) * Left::PITCH + k + lane / 16 * 8);
+        left[i] = load_fragments<false>(stage.left.elements,
+            (first_row + 16 * i + lane % 16) * Left::PITCH + k + lane / 16 * 8);
 #pragma unroll
       for (int j = 0; j < WARP_COLUMNS / 16; ++j) {
         const int column = first_column + 16 * j + lane / 16 * 8;

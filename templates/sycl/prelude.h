@@ -64,7 +64,8 @@ template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
 #pragma unroll
   for (int i = 0; i < V; ++i) lane.set(i, i);
   if constexpr (V == 1) return count > 0 ? pack : Pack<T, V>{};
-  else return {convert<typename Choose<sizeof(T) == 2, short, int>::type, V>(lane.lanes < count) ? pack.lanes : Vector<Bits, V>{}};
+  else return {convert<typename Choose<sizeof(T) == 2, short, int>::type,
+      V>(lane.lanes < count) ? pack.lanes : Vector<Bits, V>{}};
 }
 // Eight 16-bit lanes of `low` followed by `high`, from lane `first` on.
 template <class T> OW_FN Pack<T, 8> shifted(const Pack<T, 8>& low, const Pack<T, 8>& high, int first) {

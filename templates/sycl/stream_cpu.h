@@ -66,7 +66,8 @@ template <class Op, class Config> struct StreamCpu {
     for (int k = 0; k < tile.depth; k += 16) {
       Floats w[16];
 #pragma unroll
-      for (int j = 0; j < 16; ++j) w[j] = Op::RIGHT_ALONG_DEPTH ? right(args, tile, column + j, k) : right(args, tile, column, k + j);
+      for (int j = 0; j < 16; ++j) w[j] = Op::RIGHT_ALONG_DEPTH ? right(args, tile, column + j, k) : right(args,
+          tile, column, k + j);
       if constexpr (Op::RIGHT_ALONG_DEPTH) transpose(w);
       for (int i = 0; i < count; ++i) {
         const Floats x = left(args, tile, row[i], k);
@@ -76,7 +77,8 @@ template <class Op, class Config> struct StreamCpu {
         sums[i] = even + odd;
       }
     }
-    for (int i = 0; i < count; ++i) Op::finish(args, tile, row[i], column, {sums[i]}, Op::fetch_out(args, tile, row[i], column));
+    for (int i = 0; i < count; ++i) Op::finish(args, tile, row[i], column, {sums[i]}, Op::fetch_out(args, tile,
+        row[i], column));
   }
 
   // Swaps ever larger blocks across the diagonal, with shuffles that x86 does in one instruction.

@@ -14,7 +14,7 @@ from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_bl
 
 ROWS = 16
 _UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 64
-# Fitted to a sweep on an H100, which fixes only their ratios.
+# Estimates, checked against a sweep on an H100. Only their ratios matter.
 _MICROSECONDS = (
     0.6,  # a wave of blocks
     0.6,  # a round of loads

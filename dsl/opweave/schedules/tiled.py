@@ -13,7 +13,7 @@ from ..ir.nodes import const
 from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_blocks, sumprod
 
 _UNCERTAIN = 32  # the columns or depth to expect where the data decide
-# Fitted to a sweep on an H100, which fixes only their ratios.
+# Estimates, checked against a sweep on an H100. Only their ratios matter.
 _MICROSECONDS = (
     1.5,  # a wave of blocks
     0.4,  # a slab's latency that the ring does not hide
