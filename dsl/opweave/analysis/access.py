@@ -8,6 +8,7 @@ from math import gcd
 
 from ..ir.nodes import Node, const, make, mul
 from ..ir.program import Tensor
+from ..ir.text import text
 from .polynomial import Polynomial
 
 
@@ -67,8 +68,12 @@ def is_unaligned(load: Node, lane: Node, width: int) -> bool:
     return bool(run and run.contiguous and (width, tensor.element.size) == (8, 2) and tensor.layout.alignment < 4)
 
 
-def label(load: Node, lane: Node, width: int) -> str:
+def describe_access(load: Node, lane: Node, width: int) -> str:
     """For `explain`."""
+    return f"{load.payload.name}: {width} lanes along {text(lane)}, {_label(load, lane, width)}"
+
+
+def _label(load: Node, lane: Node, width: int) -> str:
     if lane not in load.free:
         return "uniform"
     run = run_along(load, lane)

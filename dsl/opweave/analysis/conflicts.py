@@ -111,19 +111,14 @@ def _loads_of(writer: Store, reader: Store) -> list[Node]:
     return [node for node in find("load", *reader.inputs) if node.payload is writer.tensor]
 
 
-def _facts_in(store: Store) -> Facts:
-    sums = [Loop(*node.args[:2]) for node in find("reduce", *store.inputs)]
-    return Facts().within(*store.loops, *sums)
-
-
 def _may_cross(first: Store, first_at: Sequence[Node], second: Store, second_at: Sequence[Node]) -> bool:
     """Whether the two accesses may meet from different iterations of the loops that they share."""
-    facts = _facts_in(first)
+    facts = Facts().within(*first.all_loops)
     shared = {loop.var for loop in first.loops if loop in second.loops}
     same = [a for a, b in zip(first_at, second_at) if a is b]
     if shared <= determined(same, facts):
         return False
-    theirs = _facts_in(second).ranges
+    theirs = Facts().within(*second.all_loops).ranges
     twins = {variable: var() for variable in theirs}
     for variable, (low, high) in theirs.items():
         facts = facts.ranging(twins[variable], low, substitute(high, twins))

@@ -13,14 +13,13 @@ from dataclasses import dataclass, replace
 
 from ..ir import nodes
 from ..ir.dtypes import F32, DType
-from ..ir.groups import BAD_KEY
 from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, const, find, flatten, make, mul, rewriter, substitute, walk
 from ..ir.program import Loop, Store, Tensor
 from ..ir.text import text
 from .bounds import Facts, declared_range
 from .conflicts import colliding_loops
 from .nests import boxed, ceiling_of, in_storage_order
-from .safety import store_validity, validity
+from .safety import checked_key, store_validity, validity
 from .specialize import stored_dtype
 
 
@@ -175,7 +174,7 @@ def _with_roles(
         variable, highest = stand_ins[key], facts.ranges[stand_ins[key]][1]
         stores_unkeyed = not facts.given(guards).proves(make("le", ZERO, variable))
         facts = facts if stores_unkeyed else facts.ranging(variable, ZERO, highest)
-        checked = make("where", all_of(validity(key, Facts().within(row))), key, const(BAD_KEY))
+        checked = checked_key(key, row)
         row_key = RowKey(variable, key, checked, Facts().ceiling(make("add", highest, ONE)) or ZERO, stores_unkeyed)
 
     extents = {loop.var: loop.extent for loop in store.loops}

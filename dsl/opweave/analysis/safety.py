@@ -3,7 +3,8 @@
 Memory safety does not rest on these: generated code guards every load that it cannot prove in range.
 """
 
-from ..ir.nodes import ONE, TRUE, ZERO, Node, find, make, substitute
+from ..ir.groups import BAD_KEY
+from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, const, find, make, substitute
 from ..ir.program import Body, Loop, Store, Tensor
 from .bounds import Facts
 from .polynomial import Polynomial
@@ -49,6 +50,11 @@ def store_validity(store: Store, facts: Facts) -> list[Node]:
     known = facts.within(*store.loops).given(store.guards)
     found = [condition for node in (*store.inputs, store.target) for condition in validity(node, known)]
     return list(dict.fromkeys(found))
+
+
+def checked_key(key: Node, rows: Loop) -> Node:
+    """A row's key, or BAD_KEY if computing it meets a bad value."""
+    return make("where", all_of(validity(key, Facts().within(rows))), key, const(BAD_KEY))
 
 
 def has_unproved_access(body: Body) -> bool:

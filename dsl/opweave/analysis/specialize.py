@@ -7,9 +7,9 @@ from functools import cache
 from math import gcd
 
 from ..ir import nodes
-from ..ir.dtypes import F32, I64, DType, DTypeVariable
+from ..ir.dtypes import F32, I64, DType, DTypeVariable, resolve
 from ..ir.nodes import Node, Symbol, const, make, rewriter
-from ..ir.program import Body, Layout, Loop, Store, Tensor
+from ..ir.program import Body, Layout, Store, Tensor
 from .bounds import Facts
 from .polynomial import Polynomial
 
@@ -59,14 +59,11 @@ def specialize(body: Body, how: Specialization) -> Body:
     arguments = {argument.name: argument for argument in how.arguments}
     tensors: dict[Tensor, Tensor] = {}
 
-    def resolve(dtype: DType | DTypeVariable) -> DType:
-        return dtypes[dtype] if isinstance(dtype, DTypeVariable) else dtype
-
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
         if node.op == "size" and node.payload in sizes:
             return const(sizes[node.payload])
         if node.op == "cast":
-            dtype = resolve(node.payload)
+            dtype = resolve(node.payload, dtypes)
             is_exact = args[0].kind == dtype.kind and dtype in (F32, I64, stored_dtype(args[0]))
             return args[0] if is_exact else make("cast", *args, payload=dtype)
         if isinstance(node.payload, Tensor):
@@ -78,7 +75,9 @@ def specialize(body: Body, how: Specialization) -> Body:
 
     rewrite = rewriter(rule)
     for tensor in body.tensors:
-        fixed = tensors[tensor] = replace(tensor, dtype=resolve(tensor.dtype), shape=tuple(map(rewrite, tensor.shape)))
+        fixed = tensors[tensor] = replace(
+            tensor, dtype=resolve(tensor.dtype, dtypes), shape=tuple(map(rewrite, tensor.shape))
+        )
         if tensor.refinement:
             fixed.refinement = replace(tensor.refinement, limit=rewrite(tensor.refinement.limit))
         if argument := arguments.get(tensor.name):
@@ -105,8 +104,7 @@ def _contiguous(tensor: Tensor) -> Layout:
 
 def _simplify_parts(store: Store) -> Store:
     """Among parts of width R, the position s * R + r lies in part s."""
-    sums = [Loop(*node.args[:2]) for node in nodes.find("reduce", *store.inputs)]
-    facts = Facts().within(*store.loops, *sums)
+    facts = Facts().within(*store.all_loops)
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
         if node.op != "segment" or not isinstance(node.payload, tuple) or len(set(node.payload)) != 1:

@@ -6,7 +6,18 @@ import typer
 
 from .. import testing
 from ..runtime.backend import backend_for
-from .common import DeviceName, GpuForms, OpName, ScheduleName, Settings, find_case, find_device, find_op, progress
+from .common import (
+    DeviceName,
+    GpuForms,
+    OpName,
+    ScheduleName,
+    Settings,
+    find_case,
+    find_device,
+    find_op,
+    progress,
+    sizes_text,
+)
 
 Seed = Annotated[int, typer.Option(min=0, help="Of the random inputs.")]
 
@@ -23,9 +34,8 @@ def run(
     case, chosen = find_case(op, settings), find_device(device)
     with testing.forcing(schedule, gpu_forms=gpu_forms):
         worst = testing.check(case.op, *case.arguments(chosen, seed=seed))
-    sizes = " ".join(f"{name}={value}" for name, value in case.sizes.items())
     print(
-        f"{case.op.__name__} is right on {backend_for(chosen).device_name} with {sizes}: "
+        f"{case.op.__name__} is right on {backend_for(chosen).device_name} with {sizes_text(case)}: "
         f"the largest error is {worst:.2f} of its bound"
     )
 

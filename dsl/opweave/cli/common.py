@@ -76,6 +76,10 @@ def find_case(name: str, settings: Sequence[str] | None) -> Case:
     return Case(find_op(name), **read_settings(settings))
 
 
+def sizes_text(case: Case) -> str:
+    return " ".join(f"{name}={value}" for name, value in case.sizes.items())
+
+
 def available_devices() -> list[torch.device]:
     gpus = [
         torch.device(kind, index) for kind in ("cuda", "xpu") for index in range(getattr(torch, kind).device_count())

@@ -27,6 +27,7 @@ from .common import (
     find_device,
     find_target,
     ops_in,
+    sizes_text,
 )
 
 _SUFFIXES = {"cuda": ".cu", "sycl": ".cpp"}
@@ -52,16 +53,12 @@ def _program(case: Case, target: Target, schedule: str | None = None) -> Program
     return program_for(case.op, case.arguments("meta"), target, overrides_for(schedule, gpu_forms=False))
 
 
-def _sizes(case: Case) -> str:
-    return " ".join(f"{name}={value}" for name, value in case.sizes.items())
-
-
 def source_of(case: Case, target: Target, schedule: str | None = None) -> str:
     runtime = ", ".join(symbol.name for symbol in case.op._spec.sizes if symbol.runtime)
     notes = [
         "",
         *case.op._spec.doc.splitlines(),
-        f"Planned for {_sizes(case)}." + f" It is right for any {runtime}." * bool(runtime),
+        f"Planned for {sizes_text(case)}." + f" It is right for any {runtime}." * bool(runtime),
     ]
     return _program(case, target, schedule).source(notes)
 
@@ -123,7 +120,7 @@ def explain(
         backend_for(find_device(device)).target if device else find_target(target, arch),
     )
     program = _program(case, chosen, schedule)
-    print(f"{program.name} on {chosen.dialect} {chosen.arch}, with {_sizes(case)}")
+    print(f"{program.name} on {chosen.dialect} {chosen.arch}, with {sizes_text(case)}")
     for number, (kernel, source) in enumerate(zip(program.kernels, program.sources)):
         print(f"\nkernel {number}: {kernel.schedule}")
         lines = [*source.citations, *kernel.details]

@@ -1,5 +1,6 @@
 """Element types."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -45,3 +46,7 @@ BY_TORCH = {dtype.torch: dtype for dtype in BY_NAME.values()}
 
 def choices(dtype: DType | DTypeVariable) -> tuple[DType, ...]:
     return dtype.choices if isinstance(dtype, DTypeVariable) else (dtype,)
+
+
+def resolve(dtype: DType | DTypeVariable, chosen: Mapping[DTypeVariable, DType]) -> DType:
+    return chosen[dtype] if isinstance(dtype, DTypeVariable) else dtype

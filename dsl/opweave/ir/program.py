@@ -9,7 +9,7 @@ from typing import Literal
 
 from ..errors import SpecError
 from .dtypes import DType, DTypeVariable
-from .nodes import ONE, Node, Symbol, make, walk
+from .nodes import ONE, Node, Symbol, find, make, walk
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,11 @@ class Store:
     @property
     def inputs(self) -> tuple[Node, ...]:
         return (*(loop.extent for loop in self.loops), *self.guards, *self.indices, self.value)
+
+    @property
+    def all_loops(self) -> tuple[Loop, ...]:
+        """Its own loops, then those of its reductions."""
+        return (*self.loops, *(Loop(*node.args[:2]) for node in find("reduce", *self.inputs)))
 
     def map(self, rewrite: Callable[[Node], Node]) -> Store:
         return replace(

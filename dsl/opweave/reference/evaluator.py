@@ -13,7 +13,7 @@ from ..analysis.bounds import Facts
 from ..analysis.conflicts import accumulated
 from ..errors import BadValueError
 from ..ir import nodes
-from ..ir.dtypes import F32, DType, DTypeVariable
+from ..ir.dtypes import F32, DType, DTypeVariable, resolve
 from ..ir.nodes import Node, Symbol, find
 from ..ir.program import Body, Loop, Store, Tensor, tensors_read
 from ..ir.text import text
@@ -134,7 +134,7 @@ class Evaluator:
         return place
 
     def _run_store(self, store: Store) -> None:
-        loops = [*store.loops, *(Loop(*node.args[:2]) for node in find("reduce", *store.inputs))]
+        loops = store.all_loops
         facts, axes = Facts().within(*loops), self._axes(store)
         ceilings = {loop.var: nodes.evaluate(facts.ceiling(loop.extent) or nodes.ONE, self._sizes) for loop in loops}
         rows = ceilings.pop(store.loops[0].var) if store.loops else 1
@@ -182,7 +182,7 @@ class Evaluator:
             errors[elements] += visits * torch.finfo(dtype.torch).eps * (reach + errors[elements])
 
     def _dtype(self, dtype: DType | DTypeVariable) -> DType:
-        return self._dtypes[dtype] if isinstance(dtype, DTypeVariable) else dtype
+        return resolve(dtype, self._dtypes)
 
     def _contents(self, tensor: Tensor) -> Bounded:
         if tensor in self._written:

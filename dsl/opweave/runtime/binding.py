@@ -15,7 +15,7 @@ from ..analysis.sizes import solve
 from ..analysis.specialize import capacity_symbol
 from ..errors import ArgumentError
 from ..ir import nodes
-from ..ir.dtypes import BY_TORCH, I32, DType, DTypeVariable, choices
+from ..ir.dtypes import BY_TORCH, I32, DType, DTypeVariable, choices, resolve
 from ..ir.nodes import Node, Symbol, evaluate
 from ..ir.parameters import (
     ScalarParameter,
@@ -57,7 +57,7 @@ class Binding:
     scalars: dict[Node, float]
 
     def dtype(self, dtype: DType | DTypeVariable) -> DType:
-        return self.dtypes[dtype] if isinstance(dtype, DTypeVariable) else dtype
+        return resolve(dtype, self.dtypes)
 
     def shape(self, sizes: Sequence[Node]) -> tuple[int, ...]:
         return tuple(evaluate(size, self.sizes) for size in sizes)
@@ -195,11 +195,8 @@ class _Binder:
             self.equations,
             key=lambda equation: (equation.may_be_one and bool(equation.value == 1), equation.size.op != "size"),
         )
-        while found := next(
-            filter(lambda pair: pair[1], ((one, solve(one.size, one.value, self.sizes)) for one in waiting)), None
-        ):
-            equation, (symbol, value) = found[0], found[1] or (Symbol(), 0)
-            self.sizes[symbol], self.origins[symbol] = value, equation.argument
+        while self._solve_one(waiting):
+            pass
         for equation in self.equations:
             if not (equation.may_be_one and equation.value == 1) and equation.value != evaluate(
                 equation.size, self.sizes
@@ -207,6 +204,14 @@ class _Binder:
                 raise self.error(
                     equation.argument, f"{equation.what} {equation.value}, expected {self.explained(equation.size)}"
                 )
+
+    def _solve_one(self, equations: Sequence[_Equation]) -> bool:
+        for equation in equations:
+            if solution := solve(equation.size, equation.value, self.sizes):
+                symbol, value = solution
+                self.sizes[symbol], self.origins[symbol] = value, equation.argument
+                return True
+        return False
 
     def explained(self, size: Node) -> str:
         known = [f"{symbol.name} = {self.sizes[symbol]} (from {self.origins[symbol]})" for symbol in sizes_in(size)]
@@ -239,13 +244,9 @@ class _Binder:
 
 
 def _described(value: Any) -> str:
-    return (
-        "a tensor"
-        if isinstance(value, torch.Tensor)
-        else f"{value!r:.40}"
-        if isinstance(value, Real | str | None)
-        else f"a {type(value).__name__}"
-    )
+    if isinstance(value, torch.Tensor):
+        return "a tensor"
+    return f"{value!r:.40}" if isinstance(value, Real | str | None) else f"a {type(value).__name__}"
 
 
 def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:

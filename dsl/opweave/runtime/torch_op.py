@@ -88,16 +88,11 @@ def _is_partial_view(tensor: torch.Tensor | None) -> bool:
 def _form(parameter: Parameter) -> str:
     if not isinstance(parameter, TensorParameter):
         return "plain"
-    kind = parameter.type
-    return (
-        "split"
-        if kind.split_axis is not None
-        else "grouped"
-        if kind.grouped
-        else "written"
-        if parameter.written
-        else "plain"
-    )
+    if parameter.type.split_axis is not None:
+        return "split"
+    if parameter.type.grouped:
+        return "grouped"
+    return "written" if parameter.written else "plain"
 
 
 def _schema(parameter: Parameter, at: int) -> str:

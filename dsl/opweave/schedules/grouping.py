@@ -1,13 +1,12 @@
 """The kernel that sorts rows by a key, on the device."""
 
-from ..analysis.bounds import Facts
-from ..analysis.safety import validity
+from ..analysis.safety import checked_key
 from ..codegen.arguments import Arguments
 from ..codegen.module import KernelSource, Launch
 from ..codegen.row_hooks import RowGroups, row_hooks
 from ..codegen.target import Target
-from ..ir.groups import BAD_KEY, TILE_HEIGHTS
-from ..ir.nodes import ONE, all_of, const, make
+from ..ir.groups import TILE_HEIGHTS
+from ..ir.nodes import ONE
 from ..ir.program import Grouping
 
 _WINDOW = 256
@@ -15,7 +14,7 @@ _WINDOW = 256
 
 def render(stage: Grouping, target: Target, name: str, arguments: Arguments) -> KernelSource:
     threads = 1 if target.is_cpu else 128 if target.emulates_warps else 512
-    key = make("where", all_of(validity(stage.key, Facts().within(stage.loop))), stage.key, const(BAD_KEY))
+    key = checked_key(stage.key, stage.loop)
     hooks = row_hooks(arguments, stage.loop, key, RowGroups(stage.tensor, stage.capacity, stage.slots))
     shared_bytes = 4 * _WINDOW * (threads // 32 + len(TILE_HEIGHTS) + 2)
     constants = {"THREADS": threads, "WINDOW": _WINDOW}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..analysis.access import label, run_along
+from ..analysis.access import describe_access, run_along
 from ..analysis.bounds import Facts
 from ..analysis.conflicts import colliding_loops
 from ..analysis.nests import boxed, in_storage_order
@@ -89,9 +89,7 @@ def describe_accesses(planned: LoopsPlan) -> list[str]:
         sweeps += [([nest.store.value, nest.store.target], loop.var, nest.width) for loop in nest.parallel[-1:]]
         for roots, lane, width in sweeps:
             loads = [load for load in find("load", *roots) if lane in load.free]
-            lines += [
-                f"{load.payload.name}: {width} lanes along {text(lane)}, {label(load, lane, width)}" for load in loads
-            ]
+            lines += [describe_access(load, lane, width) for load in loads]
         lines += [
             f"{text(loop.var)} runs in order in one thread, since its iterations may collide" for loop in nest.serial
         ]

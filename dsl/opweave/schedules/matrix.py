@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from math import ceil, prod
 from typing import Generic, Literal, TypeVar
 
-from ..analysis.access import label, run_along
+from ..analysis.access import describe_access, run_along
 from ..analysis.contraction import Contraction
 from ..codegen.arguments import Arguments
 from ..codegen.contraction_hooks import Widths, contraction_hooks
@@ -18,7 +18,6 @@ from ..codegen.target import Target
 from ..ir import groups as layout
 from ..ir import nodes
 from ..ir.nodes import ONE, Node, add, ceil_div, const, find, make, mul
-from ..ir.text import text
 
 Config = TypeVar("Config")
 RowOrder = Literal["NATURAL", "WINDOW", "PLANNED"]
@@ -130,7 +129,7 @@ class MatrixSchedule(ABC, Generic[Config]):
             (form.store.target, form.column.var, widths.store),
         ]
         return [
-            f"{load.payload.name}: {width} lanes along {text(lane)}, {label(load, lane, width)}"
+            describe_access(load, lane, width)
             for operand, lane, width in sides
             for load in problem.loads(operand, lane)
         ]
