@@ -58,7 +58,7 @@ def run_projection(name: str, width: int, slices: tuple[int, ...], indices: Tens
 
 
 def main() -> None:
-    print(f"The spec:\n\n{inspect.getsource(specs.add_lora._spec.function)}")
+    print(f"The spec:\n\n{inspect.getsource(specs.add_lora._spec.functions[0])}")
     print(f"{TOKENS} tokens, {ADAPTERS} adapters of rank {RANK} and some rows with none, in bf16.")
     print(f"The first call generates, compiles and loads {'CUDA' if device.type == 'cuda' else 'SYCL'} for {device}.")
     print("Errors are relative to f32. Times are of eager calls, beside a torch loop over the adapters.\n")

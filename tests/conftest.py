@@ -14,6 +14,7 @@ collect_ignore = [] if UPSTREAM.is_dir() else ["device/test_upstream.py"]
 
 def pytest_configure(config):
     os.environ.setdefault("OPWEAVE_CACHE_DIR", str(config.cache.mkdir("kernels")))
+    os.environ["OPWEAVE_TUNING_DIR"] = str(config.cache.mkdir("no-tables"))
     os.environ.pop("OPWEAVE_CHECK", None)
 
 

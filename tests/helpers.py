@@ -43,6 +43,27 @@ def add_lora_oracle(y, x, a, b, slots, slices=None, ranks=None, scales=None):
     return y
 
 
+def lora_linear_oracle(x, weight, a, b, slots, slices=None, *, ranks=None, scales=None, **vectors):
+    """PEFT's order: the scaled bias of B joins the delta, DoRA scales both products, and the base bias comes last."""
+    x, weight = wide(x, weight)
+    slices, vectors = slices or [len(weight)], dict(zip(vectors, wide(*vectors.values())))
+    y = add_lora_oracle(x @ weight.T, x, a, b, slots, slices, ranks, scales)
+
+    def by_column(table, slot):
+        values = torch.ones(len(slices)) if table is None else table[slot].cpu().expand(len(slices))
+        return values.double().repeat_interleave(torch.tensor(slices))
+
+    for row, slot in enumerate(slots.tolist()):
+        if slot != -1:
+            adapted = y[row].clone()
+            if "lora_bias" in vectors:
+                adapted += by_column(scales, slot) * vectors["lora_bias"][slot]
+            if "column_scales" in vectors:
+                adapted *= vectors["column_scales"][slot]
+            y[row] = torch.where(by_column(ranks, slot) > 0, adapted, y[row])
+    return y + vectors.get("bias", 0)
+
+
 def shrink_oracle(x, a, out, slots, scaling):
     x, a, out = wide(x, a, out)
     out = out.clone()

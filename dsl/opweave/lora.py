@@ -15,8 +15,8 @@ from .ops import lora as _specs
 from .runtime.routing import Plan, route
 
 __all__ = [
-    "Plan", "add_lora", "bgmv_expand", "bgmv_expand_slice", "bgmv_shrink", "route", "sgemm_lora_a_fwd",
-    "sgemm_lora_b_fwd", "sgmv_expand", "sgmv_expand_slice", "sgmv_shrink",
+    "Plan", "add_lora", "bgmv_expand", "bgmv_expand_slice", "bgmv_shrink", "lora_linear", "route",
+    "sgemm_lora_a_fwd", "sgemm_lora_b_fwd", "sgmv_expand", "sgmv_expand_slice", "sgmv_shrink",
 ]  # fmt: skip
 
 
@@ -37,11 +37,37 @@ def add_lora(
     per slice. `plan` comes from `route`, or is the [T] indices themselves. `slices` are the S widths that sum to N.
     `ranks` and `scales` are [L] or [L, S].
     """
-    if slices is None:
-        parts = b if isinstance(b, (tuple, list)) else (b,)
-        # Anything but weights is left for the op to name.
-        slices = tuple([part.shape[-2] if isinstance(part, _Tensor) and part.dim() > 1 else 0 for part in parts])
-    _specs.add_lora(y, x, a, b, plan, slices, ranks, scales)
+    _specs.add_lora(y, x, a, b, plan, _widths_of(b) if slices is None else slices, ranks, scales)
+
+
+def lora_linear(
+    x: _Tensor,
+    weight: _Tensor,
+    a: _Tensor | _Sequence[_Tensor],
+    b: _Tensor | _Sequence[_Tensor],
+    plan: Plan | _Tensor,
+    *,
+    bias: _Tensor | None = None,
+    slices: _Sequence[int] | None = None,
+    ranks: _Tensor | None = None,
+    scales: _Tensor | None = None,
+    column_scales: _Tensor | None = None,
+    lora_bias: _Tensor | None = None,
+) -> _Tensor:
+    """Return column_scale * (x W^T + scale * ((x A^T) B^T + lora_bias)) + bias as [T, N], with each row's own adapter.
+
+    weight is [N, K], bias is [N], and DoRA's `column_scales` and `lora_bias` are [L, N]. The rest is as in `add_lora`.
+    A row with no adapter, and a slice of rank 0, get x W^T + bias.
+    """
+    slices = _widths_of(b) if slices is None else slices
+    y: _Tensor = _specs.lora_linear(x, weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias)
+    return y
+
+
+def _widths_of(b: _Tensor | _Sequence[_Tensor]) -> tuple[int, ...]:
+    parts = b if isinstance(b, (tuple, list)) else (b,)
+    # Anything but weights is left for the op to name.
+    return tuple([part.shape[-2] if isinstance(part, _Tensor) and part.dim() > 1 else 0 for part in parts])
 
 
 def bgmv_shrink(

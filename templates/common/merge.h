@@ -11,7 +11,8 @@ template <class Op, class Config> struct Merge {
   // Up to a warp of threads lies along a row; with narrow stores each takes several of its vectors.
   static constexpr int WIDTH = Op::STORE_WIDTH, ALONG = COLUMNS / WIDTH < 32 ? COLUMNS / WIDTH : 32, DOWN = THREADS / ALONG;
   static constexpr int COLUMN_TURNS = COLUMNS / WIDTH / ALONG, ROW_TURNS = (ROWS / SPLIT + DOWN - 1) / DOWN;
-  struct Partials { alignas(16) float sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; };
+  using Side = SideOf<Op, Config, COLUMNS, THREADS / 32, SPLIT>;
+  struct Partials { alignas(16) float sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; typename Side::Shared side; };
   struct Inbox { alignas(16) float sums[SPLIT][SPLIT > 1 ? ROWS / SPLIT : 1][COLUMNS]; i64 arrivals; };
   // A kernel makes one at its start, and opens it once more at its end so that no block leaves while others send.
   using Cluster = typename Choose<(SPLIT > 1), Exchange, NoExchange>::type;
@@ -54,7 +55,7 @@ template <class Op, class Config> struct Merge {
         const int i = own_row(down), j = own_column(along);
         const auto sum = SPLIT > 1 ? add<WIDTH, SPLIT>(&inbox.sums[0][i][j], ROWS / SPLIT * COLUMNS)
                                    : add<WIDTH, Config::DEPTH_WARPS>(&partials.sums[0][i][j], ROWS * (COLUMNS + 8));
-        Op::finish(args, tile, row[down], base + j, sum, raw[down][along]);
+        Side::finish(args, tile, row[down], base + j, sum, raw[down][along], partials.side, i * SPLIT + Walk::rank(), j);
       }
     }
     if constexpr (SPLIT > 1) cluster.close();

@@ -69,22 +69,23 @@ template <class Op, class Config> struct Tiled {
 
   OW_FN static void run(const Args& args, Shared& shared) {
     typename Sums::Cluster cluster(shared.inbox.arrivals);
-    wait_for_previous_kernel();
+    Walk::begin();
     Walk::for_each(args, [&](const typename Walk::Rows& rows, const Tile& tile, int base) {
       run_tile(args, shared, cluster, rows, tile, base);
     });
+    Walk::end();
     cluster.open();
   }
 
   OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster,
-      const typename Walk::Rows& rows,
-                             const Tile& tile, int base) {
+                             const typename Walk::Rows& rows, const Tile& tile, int base) {
     const int warp = warp_index(), lane = lane_index();
     const int first_row = warp / Config::COLUMN_WARPS * WARP_ROWS, first_column = warp % Config::COLUMN_WARPS * WARP_COLUMNS;
     Loader loader{args, tile, base};
 #pragma unroll
     for (int turn = 0; turn < Left::TURNS; ++turn) loader.row[turn] = Walk::row(args, tile, rows, Left::line(turn));
     Sums merge;
+    Sums::Side::prefetch(args, rows, tile, base, warp);
     if constexpr (Config::FETCH_OUT_FIRST) merge.fetch(args, rows, tile, base);
 
     // Each block of a cluster takes a run of slabs.
@@ -121,6 +122,7 @@ template <class Op, class Config> struct Tiled {
         pair.set(0, sums[i / 2][j][i % 2 * 2]), pair.set(1, sums[i / 2][j][i % 2 * 2 + 1]);
         store<2>(&shared.partials.sums[0][first_row + 8 * i + lane / 4][first_column + 8 * j + lane % 4 * 2], pair);
       }
+    Sums::Side::run(args, shared.partials.side, rows, tile, base, warp);
     if constexpr (!Config::FETCH_OUT_FIRST) merge.fetch(args, rows, tile, base);
     merge.finish(args, tile, base, shared.partials, shared.inbox, cluster);
   }

@@ -5,13 +5,23 @@ enum class RowOrder {
   WINDOW,   // among 16 consecutive rows, the first with each key takes the others along
   PLANNED,  // from `Groups`; ahead of its tiles come natural ones for the rows without a key, if those store
 };
+// Where a kernel first needs what the one ahead of it writes.
+enum class Wait { AT_START, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
   static constexpr RowOrder ORDER = Config::ORDER;
-  struct Rows { int tiles, key, first, count; u32 mask; };
+  struct Rows { int tiles, key, first, count; u32 mask; int batch; };
+  struct Place { int index; bool live; };
 
   OW_FN static int rank() { return u32(block_index()) % SPLIT; }  // in the cluster
+  OW_FN static void begin() {
+    if constexpr (Config::WAIT == Wait::AT_START) wait_for_previous_kernel();
+  }
+  // Even with no tiles, a kernel must not end before the one ahead of it.
+  OW_FN static void end() {
+    if (Config::WAIT != Wait::AT_START && block_index() == 0) wait_for_previous_kernel();
+  }
 
   OW_FN static Rows locate(const Args& args, u32 index) {
     const int rows = Op::rows(args);
@@ -44,7 +54,7 @@ template <class Op, class Config> struct Tiles {
     else return any;
   }
 
-  OW_FN static typename Op::Row row(const Args& args, const typename Op::Tile& tile, const Rows& rows, int i) {
+  OW_FN static Place place(const Args& args, const Rows& rows, int i) {
     int index = rows.first + i;
     bool live = i < rows.count;
     if constexpr (ORDER == RowOrder::WINDOW) live = live && (rows.mask >> i & 1);
@@ -52,7 +62,23 @@ template <class Op, class Config> struct Tiles {
       if (Op::STORES_UNKEYED && rows.key == NO_KEY) live = live && Op::groups(args).key(index) == NO_KEY;
       else if (live) index = Op::groups(args).order()[index];
     }
-    return Op::row(args, tile, index, live && index < Op::rows(args));
+    return {index, live && index < Op::rows(args)};
+  }
+
+  OW_FN static typename Op::Row row(const Args& args, const typename Op::Tile& tile, const Rows& rows, int i) {
+    const Place found = place(args, rows, i);
+    return Op::row(args, tile, found.index, found.live);
+  }
+
+  // An item's row tile, and its number within that. Within a band of row tiles the rows change fastest, so that the
+  // blocks that run together share both operands in the L2.
+  struct Item { u32 tile, part; };
+  OW_FN static Item item_at(const Args& args, u32 item, u32 per_tile) {
+    if constexpr (Config::BAND == 1) return {item / per_tile, item % per_tile};
+    const u32 tiles = ceil_div(Op::rows(args), ROWS), first = item / per_tile / Config::BAND * Config::BAND;
+    if (first >= tiles) return {first, 0};
+    const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
+    return {first + within % height, within / height};
   }
 
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
@@ -60,12 +86,14 @@ template <class Op, class Config> struct Tiles {
     const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
     u32 item = u32(block_index()) / SPLIT;
     for (u32 items = per_tile ? item + 1 : 0; item < items; item += u32(block_count()) / SPLIT) {
-      const Rows rows = locate(args, item / per_tile);
+      const Item at = item_at(args, item, per_tile);
+      Rows rows = locate(args, at.tile);
+      rows.batch = at.part / parts;
       items = rows.tiles * per_tile;
       if (item >= items || rows.count == 0) continue;
-      for (u32 next = item % parts * COLUMNS; next < u32(Op::columns(args));) {
+      for (u32 next = at.part % parts * COLUMNS; next < u32(Op::columns(args));) {
         const int column = next, base = next / COLUMNS * COLUMNS;
-        const typename Op::Tile tile = Op::tile(args, rows.key, item % per_tile / parts, column);
+        const typename Op::Tile tile = Op::tile(args, rows.key, rows.batch, column);
         if (tile.last <= column) break;
         if (tile.live && tile.first < base + COLUMNS) body(rows, tile, base);
         next = Op::SEGMENTED && tile.last < base + COLUMNS ? tile.last : base + parts * COLUMNS;
@@ -73,3 +101,17 @@ template <class Op, class Config> struct Tiles {
     }
   }
 };
+
+// What stands in for `SideSum` where a stage has only one sum.
+template <class Op> struct NoSide {
+  struct Shared {};
+  template <class... Any> OW_FN static void prefetch(const Any&...) {}
+  template <class... Any> OW_FN static void run(const Any&...) {}
+  OW_FN static void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int column,
+                           const Pack<float, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared&, int, int) {
+    Op::finish(args, tile, row, column, sum, raw);
+  }
+};
+template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct SideSum;
+template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS>
+using SideOf = typename Choose<Op::HAS_SIDE, SideSum<Op, Config, COLUMNS, WARPS, OWNERS>, NoSide<Op>>::type;

@@ -2,7 +2,7 @@
 template <class Op, class Config> struct StreamCpu {
   using Walk = Tiles<Op, Config>;
   using Tile = typename Op::Tile;
-  using Row = typename Op::Row;
+  struct Row : Op::Row { int index, batch; };
   using Floats = Vector<float, 16>;
   static constexpr int WIDTH = Op::STORE_WIDTH;
   struct Shared {};
@@ -12,7 +12,8 @@ template <class Op, class Config> struct StreamCpu {
       Row row[Config::ROWS];
       int count = 0;
       for (int i = 0; i < rows.count; ++i) {
-        row[count] = Walk::row(args, tile, rows, i);
+        const auto place = Walk::place(args, rows, i);
+        row[count] = {Op::row(args, tile, place.index, place.live), place.index, rows.batch};
         count += row[count].live;
       }
       const int last = minimum(base + Config::COLUMNS, tile.last);
@@ -51,11 +52,8 @@ template <class Op, class Config> struct StreamCpu {
     for (int i = 0; i < ROWS; ++i) {
       Pack<float, WIDTH> total{};
 #pragma unroll
-      for (int j = 0; j < WIDTH; ++j) {
-        const auto four = sums[i][j].lo + sums[i][j].hi;
-        total.set(j, (four.x + four.z) + (four.y + four.w));
-      }
-      Op::finish(args, tile, row[i], column, total, Op::fetch_out(args, tile, row[i], column));
+      for (int j = 0; j < WIDTH; ++j) total.set(j, across(sums[i][j]));
+      finish(args, tile, row[i], column, total);
     }
   }
 
@@ -66,8 +64,7 @@ template <class Op, class Config> struct StreamCpu {
     for (int k = 0; k < tile.depth; k += 16) {
       Floats w[16];
 #pragma unroll
-      for (int j = 0; j < 16; ++j) w[j] = Op::RIGHT_ALONG_DEPTH ? right(args, tile, column + j, k) : right(args,
-          tile, column, k + j);
+      for (int j = 0; j < 16; ++j) w[j] = Op::RIGHT_ALONG_DEPTH ? right(args, tile, column + j, k) : right(args, tile, column, k + j);
       if constexpr (Op::RIGHT_ALONG_DEPTH) transpose(w);
       for (int i = 0; i < count; ++i) {
         const Floats x = left(args, tile, row[i], k);
@@ -77,8 +74,40 @@ template <class Op, class Config> struct StreamCpu {
         sums[i] = even + odd;
       }
     }
-    for (int i = 0; i < count; ++i) Op::finish(args, tile, row[i], column, {sums[i]}, Op::fetch_out(args, tile,
-        row[i], column));
+    for (int i = 0; i < count; ++i) finish(args, tile, row[i], column, {sums[i]});
+  }
+
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int column, const Pack<float, WIDTH>& sum) {
+    const auto raw = Op::fetch_out(args, tile, row, column);
+    if constexpr (Op::HAS_SIDE) Op::finish(args, tile, row, column, sum, side_sum<typename Op::Side>(args, tile, row, column), raw);
+    else Op::finish(args, tile, row, column, sum, raw);
+  }
+
+  // One row at a time, so its key needs no grouping.
+  template <class Side> OW_FN static Pack<float, WIDTH> side_sum(const Args& args, const Tile& main, const Row& own, int column) {
+    Pack<float, WIDTH> total{};
+    int key = 0;
+    if constexpr (Side::KEYED) key = Side::key(args, own.index, true);
+    if (key < (Side::STORES_UNKEYED ? NO_KEY : 0)) return total;
+    const auto tile = Side::tile(args, key, own.batch, main.first);
+    const auto row = Side::row(args, tile, own.index, true);
+    for (int k = 0; tile.live && k < tile.depth; k += 16) {
+      const Floats x = widen(Side::decode_left(args, tile, row, k, Side::fetch_left(args, tile, row, k))).lanes;
+      auto right = [&](int j, int depth) { return widen(Side::decode_right(args, tile, j, depth, Side::fetch_right(args, tile, j, depth))).lanes; };
+#pragma nounroll
+      for (int j = 0; j < (Side::RIGHT_ALONG_DEPTH ? WIDTH : 16); ++j) {
+        if constexpr (Side::RIGHT_ALONG_DEPTH) {
+          const Floats terms = x * right(column + j, k);
+          total.set(j, total[j] + across(terms.lo + terms.hi));
+        } else total.lanes += x[j] * right(column, k + j);
+      }
+    }
+    return widen(narrow<typename Side::Sum>(total));
+  }
+
+  OW_FN static float across(Vector<float, 8> lanes) {
+    const auto four = lanes.lo + lanes.hi;
+    return (four.x + four.z) + (four.y + four.w);
   }
 
   // Swaps ever larger blocks across the diagonal, with shuffles that x86 does in one instruction.

@@ -9,7 +9,7 @@ from helpers import add_lora_oracle, assert_exact, integers
 from opweave import lora
 from opweave.runtime.backend import backend_for
 from opweave.runtime.op import overriding
-from opweave.schedules.choices import Overrides
+from opweave.schedules.choices import Choice
 from opweave.schedules.stream import StreamConfig
 from opweave.schedules.tiled import TiledConfig
 
@@ -33,7 +33,6 @@ def test_config(cuda, config, monkeypatch):
     )
     rows = torch.randint(-1, 2 * slots, (tokens,), device=cuda).clamp(max=slots - 1)
     expected = add_lora_oracle(y, x, a, b, rows, slices)
-    schedule = "stream" if isinstance(config, StreamConfig) else "tiled"
-    with overriding(Overrides(schedule, configs=((0, config), (1, config)))):
+    with overriding(choice=Choice(0, ((0, config), (1, config)))):
         lora.add_lora(y, x, a, b.mT.contiguous().mT, rows, slices=slices)
     assert_exact(y, expected)

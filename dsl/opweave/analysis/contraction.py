@@ -4,11 +4,14 @@
 
 Both operands may also depend on batch axes, on the row's key, and on the column's segment. Rows that share a key
 share the right operand, so they are grouped by it; columns that share a segment share the left one.
+
+The epilogue may use a second, shorter sum over the same rows and columns. That side sum has its own depth and key.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 
 from ..ir import nodes
@@ -42,7 +45,7 @@ class ColumnSegments:
     source: Tensor | tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contraction:
     batch: tuple[Loop, ...]
     row: Loop
@@ -59,6 +62,8 @@ class Contraction:
     result: Node  # stands for the sum in `store`
     store: Store  # its guards include the checks for bad values
     facts: Facts
+    side: Contraction | None = None  # its `result` is in this one's `store`
+    sum_dtype: DType = F32  # narrower for a side sum that the spec rounds before any use
 
     @property
     def tile_vars(self) -> frozenset[Node]:
@@ -69,22 +74,59 @@ class Contraction:
 def normal_form(store: Store) -> Contraction:
     store = store.map(rewriter(_hoist_factors))
     reductions = find("reduce", *store.inputs)
-    if len(reductions) != 1:
-        raise NoMatch(f"the stage has {len(reductions) or 'no'} reductions, not one")
-    total = reductions[0]
-    if total.payload != "sum" or total.kind != "float" or total not in walk(store.value):
-        raise NoMatch("the reduction is not a sum of floats in the stored value")
+    if len(reductions) not in (1, 2):
+        raise NoMatch(f"the stage has {len(reductions) or 'no'} reductions, not one or two")
+    for total in reductions:
+        if total.payload != "sum" or total.kind != "float" or total in walk(*store.inputs[:-1]):
+            raise NoMatch("a reduction is not a sum of floats in the stored value")
+        if find("reduce", *total.args):
+            raise NoMatch("one reduction is inside another")
     if colliding_loops(store):
         raise NoMatch("two iterations may store to one element")
     loops = in_storage_order(store)[::-1]
     pairs = [(row, column) for column, row in itertools.permutations(loops, 2) if nodes.is_data_free(row.extent)]
     # Token counts make the best rows: kernels are specialized on their columns.
     for row, column in sorted(pairs, key=lambda pair: pair[0].extent.op == "const"):
-        segments = [None, *(node for node in find("segment", total) if node.args[0] is column.var)]
-        for key, segment in itertools.product([None, *_keys(total, row, store)], segments):
-            if form := _with_roles(store, total, row, column, key, segment):
-                return form
-    raise NoMatch("the summed term is not a product of a factor without columns and a factor without rows")
+        for segment in [None, *(node for node in find("segment", *reductions) if node.args[0] is column.var)]:
+            forms = [_form_of(store, total, row, column, segment) for total in reductions]
+            if found := all(forms) and _with_side(*filter(None, forms)):
+                return found
+    raise NoMatch("a summed term is not a product of a factor without columns and a factor without rows")
+
+
+def _form_of(store: Store, total: Node, row: Loop, column: Loop, segment: Node | None) -> Contraction | None:
+    forms = (_with_roles(store, total, row, column, key, segment) for key in [None, *_keys(total, row, store)])
+    return next(filter(None, forms), None)
+
+
+def _with_side(*forms: Contraction) -> Contraction:
+    """One sum's form, or that of the main one of two, which holds the other."""
+    if len(forms) == 1:
+        return forms[0]
+
+    def weight(form: Contraction) -> tuple[bool, float]:
+        ceiling = form.depth_ceiling
+        return form.key is None, ceiling.payload if ceiling and ceiling.op == "const" else math.inf
+
+    side, main = sorted(forms, key=weight)
+    (total,) = find("reduce", main.store.value)
+    stand_in = nodes.var("side", "float")
+    casts = [node for node in find("cast", main.store.value) if node.args[0] is total and node.kind == "float"]
+    is_rounded = bool(casts) and total not in walk(substitute(main.store.value, {casts[0]: stand_in}))
+    value = substitute(main.store.value, {casts[0] if is_rounded else total: stand_in})
+
+    key, facts = side.key, side.facts
+    if key and facts.given([side.needed]).proves(make("le", ZERO, key.var)):
+        key, facts = replace(key, stores_unkeyed=False), facts.ranging(key.var, ZERO, facts.ranges[key.var][1])
+    side = replace(
+        side,
+        key=key,
+        facts=facts,
+        result=stand_in,
+        store=replace(side.store, value=stand_in),
+        sum_dtype=casts[0].payload if is_rounded else F32,
+    )
+    return replace(main, side=side, store=replace(main.store, value=value))
 
 
 def _hoist_factors(node: Node, args: tuple[Node, ...]) -> Node | None:
@@ -232,4 +274,5 @@ def describe(form: Contraction) -> str:
     roles += [f"batch {text(loop.var)}" for loop in form.batch]
     roles += [f"rows grouped by {text(form.key.source)}"] if form.key else []
     roles += ["columns in segments"] if form.segments else []
-    return f"{', '.join(roles)}; {form.dtype.name} operands"
+    described = f"{', '.join(roles)}; {form.dtype.name} operands"
+    return f"{described}; beside it a sum with {describe(form.side)}" if form.side else described

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ..errors import OpweaveError
-from . import bench, cache, checking, doctor, inspecting, warm
+from . import bench, cache, checking, doctor, inspecting, tuning, warm
 
 app = typer.Typer(
     help="A kernel compiler. OP is a built-in op's name or file.py:name; sizes and dtypes are given as NAME=VALUE.",
@@ -21,6 +21,7 @@ for command in (
     checking.run,
     checking.fuzz,
     bench.bench,
+    tuning.tune,
     warm.warm,
     cache.cache,
 ):

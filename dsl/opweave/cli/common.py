@@ -32,6 +32,7 @@ DeviceName = Annotated[
 ]
 ScheduleName = Annotated[str | None, typer.Option("--schedule", help="Force tiled, stream or loops.")]
 GpuForms = Annotated[bool, typer.Option("--gpu-forms", help="On the CPU, emulate the schedules' GPU forms.")]
+BatchInvariant = Annotated[bool, typer.Option("--batch-invariant", help="As under opweave.batch_invariant().")]
 TargetName = Annotated[str | None, typer.Option("--target", help="cuda or sycl.")]
 ArchName = Annotated[
     str | None, typer.Option("--arch", help="sm_80, sm_90a (cuda's default), sm_100, sm_120, xpu (sycl's) or cpu.")
@@ -113,19 +114,23 @@ def find_target(dialect: str | None, arch: str | None) -> Target:
 class Steps:
     """A bar on a terminal, and a line per tenth of the work in a log."""
 
-    def __init__(self, bar: Progress, what: str, total: int) -> None:
-        self._bar, self._what, self._total, self._done = bar, what, total, 0
+    def __init__(self, bar: Progress, what: str, total: int | None) -> None:
+        self._bar, self._what, self._total, self._done = bar, what, total or 0, 0
         self._task = bar.add_task(what, total=total)
 
     def advance(self) -> None:
-        self._done += 1
-        self._bar.advance(self._task)
-        if self._bar.disable and self._done <= self._total and self._done % max(1, self._total // 10) == 0:
-            print(f"{self._what}: {self._done}/{self._total}", file=sys.stderr, flush=True)
+        self.show(self._done + 1, self._total)
+
+    def show(self, done: int, total: int, detail: str = "") -> None:
+        what = ", ".join(filter(None, (self._what, detail)))
+        self._bar.update(self._task, description=what, completed=done, total=total)
+        if self._bar.disable and self._done < done <= total and done % max(1, total // 10) == 0:
+            print(f"{what}: {done}/{total}", file=sys.stderr, flush=True)
+        self._done = done
 
 
 @contextmanager
-def progress(what: str, total: int) -> Iterator[Steps]:
+def progress(what: str, total: int | None) -> Iterator[Steps]:
     console = Console(stderr=True)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:

@@ -1,11 +1,12 @@
 """`list`, `gen` and `explain`, which need no device."""
 
-from dataclasses import asdict, is_dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..codegen.module import KernelSource
 from ..codegen.target import TARGETS, Target
 from ..errors import ArgumentError, OpweaveError
 from ..ir.parameters import Parameter, TensorParameter
@@ -13,11 +14,12 @@ from ..ir.text import shape_text, text
 from ..ops import BUILT_IN
 from ..runtime.backend import backend_for
 from ..runtime.op import program_for
-from ..schedules.planner import Program
+from ..schedules.program import Program
 from ..testing import Case
 from ..testing.schedule import overrides_for
 from .common import (
     ArchName,
+    BatchInvariant,
     DeviceName,
     OpName,
     ScheduleName,
@@ -49,8 +51,9 @@ def _declared(parameter: Parameter) -> str:
     return f"{parameter.name}: {element}{shape_text(kind.shape)}{'?' * kind.optional}"
 
 
-def _program(case: Case, target: Target, schedule: str | None = None) -> Program:
-    return program_for(case.op, case.arguments("meta"), target, overrides_for(schedule, gpu_forms=False))
+def _program(case: Case, target: Target, schedule: str | None, batch_invariant: bool = False) -> Program:
+    overrides = replace(overrides_for(schedule, gpu_forms=False), batch_invariant=batch_invariant)
+    return program_for(case.op, case.arguments("meta"), target, overrides)
 
 
 def source_of(case: Case, target: Target, schedule: str | None = None) -> str:
@@ -108,10 +111,11 @@ def explain(
     arch: ArchName = None,
     device: DeviceName = None,
     schedule: ScheduleName = None,
+    batch_invariant: BatchInvariant = False,
 ) -> None:
-    """Show each kernel's schedule, config and vector widths, and why the other schedules were refused.
+    """Show each kernel's schedule, config and vector widths, what chose them, and why other schedules were refused.
 
-    It explains for --target or --arch, by default sm_90a, or for a --device of this machine.
+    It explains for --target or --arch, by default an H100's sm_90a, or for a --device of this machine.
     """
     if device and (target or arch):
         raise ArgumentError("give --device, or --target and --arch, not both")
@@ -119,16 +123,13 @@ def explain(
         find_case(op, settings),
         backend_for(find_device(device)).target if device else find_target(target, arch),
     )
-    program = _program(case, chosen, schedule)
+    program, bodies = _program(case, chosen, schedule, batch_invariant), len(case.op._spec.sample_bodies)
     print(f"{program.name} on {chosen.dialect} {chosen.arch}, with {sizes_text(case)}")
-    for number, (kernel, source) in enumerate(zip(program.kernels, program.sources)):
+    print(f"body {program.body} of {bodies}, " * (bodies > 1) + f"chosen by {program.origin}")
+    for number, (kernel, step) in enumerate(zip(program.kernels, program.steps)):
         print(f"\nkernel {number}: {kernel.schedule}")
-        lines = [*source.citations, *kernel.details]
-        if is_dataclass(kernel.config) and not isinstance(kernel.config, type):
-            config = " ".join(f"{name}={value}" for name, value in asdict(kernel.config).items())
-            lines.append(
-                f"config: {config}"
-                + f" (the cost model's choice of {len(kernel.candidates)})" * (len(kernel.candidates) > 1)
-            )
-        lines += [f"launch: {source.launch}", *(f"not {name}: {reason}" for name, reason in kernel.refusals.items())]
+        lines = [*step.citations, *kernel.details] if isinstance(step, KernelSource) else [f"cuBLAS: {step}"]
+        lines += [f"config: {kernel.config.FORM} {kernel.config}"] if kernel.config else []
+        lines += [f"launch: {step.launch}"] if isinstance(step, KernelSource) else []
+        lines += [f"not {name}: {reason}" for name, reason in kernel.refusals.items()]
         print(*(f"  {line}" for line in lines), sep="\n")

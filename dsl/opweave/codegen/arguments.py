@@ -19,6 +19,10 @@ class Arguments:
     def field(self, thing: Tensor | Symbol) -> str:
         return f"args.{self._names[thing]}"
 
+    def place(self, tensor: Tensor) -> int:
+        """Among the addresses."""
+        return sum(len(other.parts or (1,)) for other in self.tensors[: self.tensors.index(tensor)])
+
     @property
     def _strided(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.shape and tensor.plan_capacity is None]

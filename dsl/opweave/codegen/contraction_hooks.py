@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
+from textwrap import indent
 
 from ..analysis.access import run_along
+from ..analysis.boxes import Box
 from ..analysis.contraction import Contraction
 from ..analysis.polynomial import Polynomial
 from ..ir import nodes
@@ -30,6 +33,15 @@ class Widths:
     store: int
     right_along_depth: bool
     copies: bool = False  # the skeleton copies plain operands asynchronously
+    prefetches: bool = False  # it asks the L2 for the right operand ahead of time
+
+
+@dataclass(frozen=True)
+class SideHooks:
+    """What the hooks of a side sum need besides its form."""
+
+    widths: Widths
+    groups: RowGroups | None
 
 
 def is_copyable(operand: Node, lane: Node, form: Contraction) -> bool:
@@ -40,9 +52,35 @@ def is_copyable(operand: Node, lane: Node, form: Contraction) -> bool:
 
 
 def contraction_hooks(
-    form: Contraction, arguments: Arguments, widths: Widths, parts: Node, groups: RowGroups | None
+    form: Contraction,
+    arguments: Arguments,
+    widths: Widths,
+    parts: Node,
+    groups: RowGroups | None,
+    side: SideHooks | None = None,
+    boxed: Mapping[str, Box] | None = None,
 ) -> str:
-    return "\n".join(_Hooks(form, arguments, widths).all(parts, groups))
+    """`boxed` has the operands, "left" or "right", that the skeleton takes through tensor maps."""
+    hooks = _Hooks(form, arguments, widths)
+    lines = [
+        *hooks.head(groups),
+        f"static constexpr bool HAS_SIDE = {str(bool(form.side)).lower()};",
+        simple_hook(arguments, "int batches", mul(*(loop.extent for loop in form.batch))),
+        simple_hook(arguments, "int columns", form.column_ceiling),
+        simple_hook(arguments, "int parts", parts),
+        *hooks.operands(boxed or {}),
+    ]
+    if form.side and side:
+        inner = _Hooks(form.side, arguments, side.widths)
+        members = [f"using Sum = {c_type(form.side.sum_dtype)};", *inner.head(side.groups), *inner.operands({})]
+        lines += ["", "struct Side {", indent("\n".join(members), "  "), "};"]
+    return "\n".join([*lines, "", *hooks.epilogue()])
+
+
+@lru_cache(64)
+def most_row_bytes(form: Contraction) -> int:
+    """A bound on the size of `struct Row`."""
+    return 8 * len(_Hooks(form, Arguments((), (), ()), Widths(1, 1, 1, True)).row_fields)
 
 
 class _Hooks:
@@ -65,31 +103,43 @@ class _Hooks:
         self.row_fields = {node: names.fresh(_name_of(node)) for node in (form.row.var, *row_loads)}
         self.column, self.depth = (names.fresh(loop.var.payload.name or "i") for loop in (form.column, form.depth))
 
-    def all(self, parts: Node, groups: RowGroups | None) -> Iterable[str]:
+    def head(self, groups: RowGroups | None) -> Iterable[str]:
         form, widths = self.form, self.widths
-        right_lane = form.depth.var if widths.right_along_depth else form.column.var
-        copies = [
-            widths.copies and is_copyable(*operand, form)
-            for operand in ((form.left, form.depth.var), (form.right, right_lane))
-        ]
         flags = {
             "RIGHT_ALONG_DEPTH": widths.right_along_depth,
             "SEGMENTED": bool(form.segments),
+            "KEYED": bool(form.key),
             "STORES_UNKEYED": bool(form.key and form.key.stores_unkeyed),
         }
-        flags |= {"LEFT_COPIES": copies[0], "RIGHT_COPIES": copies[1]} if widths.copies else {}
+        if widths.copies:
+            flags |= {
+                f"{side.upper()}_COPIES": is_copyable(operand, lane, form) for side, operand, lane, _ in self._sides
+            }
         yield f"using Operand = {c_type(form.dtype)};"
         yield f"static constexpr int LEFT_WIDTH = {widths.left}, STORE_WIDTH = {widths.store};"
         yield from (f"static constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items())
-        yield ""
         yield from row_hooks(self.arguments, form.row, form.key.checked if form.key and not groups else None, groups)
-        yield simple_hook(self.arguments, "int batches", mul(*(loop.extent for loop in form.batch)))
-        yield simple_hook(self.arguments, "int columns", form.column_ceiling)
-        yield simple_hook(self.arguments, "int parts", parts)
+
+    @property
+    def _sides(self) -> list[tuple[str, Node, Node, int]]:
+        """Each operand's name, expression, lane variable and width."""
+        form, widths = self.form, self.widths
+        right_lane = form.depth.var if widths.right_along_depth else form.column.var
+        return [("left", form.left, form.depth.var, widths.left), ("right", form.right, right_lane, widths.right)]
+
+    def operands(self, boxed: Mapping[str, Box]) -> Iterable[str]:
         yield from ("", *self._tile(), "", *self._row())
-        yield from ("", *self._operand("left", form.left, form.depth.var, widths.left, copies[0]))
-        yield from ("", *self._operand("right", form.right, right_lane, widths.right, copies[1]))
-        yield from ("", *self._epilogue())
+        for side, operand, lane, width in self._sides:
+            yield ""
+            yield from [self._corner(side, boxed[side])] if side in boxed else self._operand(side, operand, lane, width)
+
+    def _corner(self, side: str, box: Box) -> str:
+        function = self._function(has_row=False)
+        function.know(self.form.row.var if side == "left" else self.form.column.var, "line")
+        function.know(self.form.depth.var, self.depth)
+        indices = ", ".join(f"int({bare(function.value(box.load.args[axis]))})" for axis in box.axes)
+        function.line(f"return {{{indices}}};")
+        return function.render(f"Corner<{len(box.axes)}> {side}_corner({_COMMON}, int line, int {self.depth})")
 
     def _tile(self) -> list[str]:
         form, function = self.form, Function(self.arguments, self.form.facts)
@@ -172,7 +222,7 @@ class _Hooks:
         packs = {load: code.unpacked(load, f"raw.{field}") for load, field in fields.items()}
         return packs, [struct, code.function.render(f"{name.title()}Raw fetch_{name}({parameters})")]
 
-    def _operand(self, side: str, operand: Node, lane: Node, width: int, copies: bool) -> list[str]:
+    def _operand(self, side: str, operand: Node, lane: Node, width: int) -> list[str]:
         def start() -> VectorCode:
             return self._vector_code(lane, width, has_row=side == "left")
 
@@ -188,23 +238,27 @@ class _Hooks:
         hooks.append(
             code.function.render(f"Pack<Operand, {width}> decode_{side}({parameters}, const {side.title()}Raw& raw)")
         )
-        if copies:
+        if self.widths.prefetches and side == "right":
+            code = start()
+            for load in code.runs(operand):
+                code.prefetch(load)
+            hooks.append(code.function.render(f"void prefetch_right({parameters})"))
+        if self.widths.copies and is_copyable(operand, lane, self.form):
             code = start()
             code.function.line(f"return {code.source(operand, inside_depth if along_depth else str(width))};")
             hooks.append(code.function.render(f"Source<Operand> {side}_source({parameters})"))
         return hooks
 
-    def _epilogue(self) -> list[str]:
+    def epilogue(self) -> list[str]:
         form, width = self.form, self.widths.store
         parameters = f"{_COMMON}, const Row& row, int {self.column}"
         fetcher, code = (self._vector_code(form.column.var, width, has_row=True) for _ in range(2))
         packs, hooks = self._fetch("out", parameters, fetcher, form.store.value, *self.lane_guards)
         code.function.line("if (!row.live) return;")
-        code.store(form.store, self.lane_guards, packs | {form.result: "sum"})
-        return [
-            *hooks,
-            code.function.render(f"void finish({parameters}, const Pack<float, {width}>& sum, const OutRaw& raw)"),
-        ]
+        sums = {form.result: "sum"} | ({form.side.result: "side"} if form.side else {})
+        code.store(form.store, self.lane_guards, packs | sums)
+        given = "".join(f"const Pack<float, {width}>& {name}, " for name in sums.values())
+        return [*hooks, code.function.render(f"void finish({parameters}, {given}const OutRaw& raw)")]
 
 
 def _declared(fields: dict[Node, str], type_of: Callable[[Node], str]) -> list[str]:

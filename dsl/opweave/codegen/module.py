@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
+from textwrap import indent
 
 import jinja2
 
 from ..ir import groups
 from ..ir.nodes import ZERO, Node
+from ..ir.program import Tensor
 from ..ir.text import text
+from ..shipped import shipped
 from .arguments import Arguments
 from .names import comment
 from .target import Target
@@ -23,10 +25,26 @@ _HEADERS = {
     "Loops": ("common/loops.h",),
     "GroupRows": ("common/groups.h", "common/group_rows.h"),
     "GroupRowsCpu": ("common/groups.h", "sycl/group_rows_cpu.h"),
-    "Stream": (*_MATRIX, *_TILES, "common/merge.h", "common/stream.h"),
+    "Stream": (*_MATRIX, *_TILES, "common/merge.h", "common/fragments.h", "common/stream.h"),
     "Tiled": (*_MATRIX, *_TILES, "common/merge.h", "common/tiled.h"),
+    "TiledWarpgroups": (*_TILES, "cuda/warpgroup.h", "cuda/ring.h", "cuda/tiled_warpgroups.h"),
     "StreamCpu": (*_TILES, "sycl/stream_cpu.h"),
 }
+_SIDE = (*_MATRIX, "common/fragments.h", "common/side.h")
+
+Constants = Mapping[str, "int | bool | str | Constants"]  # a string is an enumerator, and a mapping a struct
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """What the copy engine needs to know of a tensor."""
+
+    tensor: Tensor
+    axes: tuple[int, ...]  # the contiguous one first
+    box: tuple[int, int]  # along the first two of those
+
+    def __str__(self) -> str:
+        return f"{self.tensor.name} with its axes in the order {self.axes}, in boxes of {self.box}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,8 @@ class Launch:
     resident: int = 1  # blocks that must fit a processor at once, which bounds their registers
     uses_warps: bool = True
     tiles: Node = ZERO  # the most that the kernel has to count, in 32 bits
+    maps: Mapping[str, TensorMap] = field(default_factory=dict)  # "left" and "right"
+    overlaps: bool = False  # it should share processors with the kernel ahead
 
     def __str__(self) -> str:
         clusters = f" in clusters of {self.cluster}" * (self.cluster > 1)
@@ -50,30 +70,35 @@ class Launch:
 class KernelSource:
     name: str
     skeleton: str
-    constants: Mapping[str, int | bool | str]  # a string names a RowOrder
+    constants: Constants
     hooks: str
     launch: Launch
     citations: Sequence[str]
 
     @property
-    def config(self) -> list[str]:
-        return [
-            f"RowOrder {name} = RowOrder::{value}"
-            if isinstance(value, str)
-            else f"{type(value).__name__} {name} = {str(value).lower()}"
-            for name, value in self.constants.items()
-        ]
+    def config(self) -> str:
+        return _declared(self.constants)
+
+    @property
+    def takes_maps(self) -> bool:
+        return self.skeleton == "TiledWarpgroups"
 
 
-def templates_folder() -> Path:
-    """Inside the package once it is installed, and at the root of a checkout."""
-    package = Path(__file__).parents[1]
-    return package / "templates" if (package / "templates").is_dir() else package.parents[1] / "templates"
+def _declared(constants: Constants) -> str:
+    lines = []
+    for name, value in constants.items():
+        if isinstance(value, Mapping):
+            lines += [f"struct {name} {{", indent(_declared(value), "  "), "};"]
+        elif isinstance(value, str):
+            lines.append(f"static constexpr auto {name} = {value};")
+        else:
+            lines.append(f"static constexpr {type(value).__name__} {name} = {str(value).lower()};")
+    return "\n".join(lines)
 
 
 @cache
 def _environment() -> jinja2.Environment:
-    loader = jinja2.FileSystemLoader(templates_folder())
+    loader = jinja2.FileSystemLoader(shipped("templates"))
     return jinja2.Environment(
         loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
@@ -83,12 +108,12 @@ def render(
     title: str, notes: Sequence[str], target: Target, arguments: Arguments, kernels: Sequence[KernelSource]
 ) -> str:
     hooks = "".join(kernel.hooks for kernel in kernels)
-    headers = ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\()", hooks)) + ["common/groups.h"] * (
-        "Groups{" in hooks
-    )
-    uses_clusters = any(kernel.launch.cluster > 1 for kernel in kernels)
-    headers += ["cuda/cluster.h"] * uses_clusters
-    headers += [header.format(target.dialect) for kernel in kernels for header in _HEADERS[kernel.skeleton]]
+    uses_clusters = any(kernel.launch.cluster > 1 and not kernel.takes_maps for kernel in kernels)
+    headers = ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\()", hooks))
+    headers += ["common/groups.h"] * ("Groups{" in hooks) + ["cuda/cluster.h"] * uses_clusters
+    for kernel in kernels:
+        needed = _HEADERS[kernel.skeleton] + _SIDE * ("Side" in kernel.constants)
+        headers += [header.format(target.dialect) for header in needed]
     return (
         _environment()
         .get_template(f"{target.dialect}/module.j2")
@@ -102,6 +127,7 @@ def render(
             kernels=kernels,
             groups=groups,
             uses_clusters=uses_clusters,
+            warpgroup_rows=list(dict.fromkeys(kernel.constants["ROWS"] for kernel in kernels if kernel.takes_maps)),
             uses_math="math::" in hooks,
         )
     )

@@ -10,6 +10,7 @@ class Target:
     arch: str
     processors: int
     shared_bytes: int  # the most for one block
+    device: str = ""  # its name, by which tuning tables are found
 
     @property
     def emulates_warps(self) -> bool:
@@ -31,7 +32,7 @@ TARGETS = {
     target.arch: target
     for target in (
         Target("cuda", "sm_80", 108, 163 * 1024),
-        Target("cuda", "sm_90a", 132, 227 * 1024),
+        Target("cuda", "sm_90a", 132, 227 * 1024, "NVIDIA H100 80GB HBM3"),
         Target("cuda", "sm_100", 148, 227 * 1024),
         Target("cuda", "sm_120", 170, 99 * 1024),
         Target("sycl", "xpu", 20, 64 * 1024),

@@ -97,6 +97,11 @@ class VectorCode:
         live = self.function.holds([make("le", ZERO, run.position)], live)
         return f"{{{address}, {live} ? minimum<int>({count}, {self._lanes_inside(run)[1]}) : 0}}"
 
+    def prefetch(self, load: Node) -> None:
+        _, run, address, live = self._locate(load)
+        inside = self.function.holds([make("le", ZERO, run.position), make("lt", run.position, run.room)], live)
+        self.function.line(f"if ({inside}) prefetch({address});")
+
     def _lanes_inside(self, run: Run) -> tuple[str, str]:
         function, width = self.function, nodes.const(self.lanes.width)
         ends = [make("neg", run.position), make("sub", run.room, run.position)]

@@ -47,6 +47,9 @@ class Node:
     depth: int
     serial: int  # orders nodes by creation
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _intern, (self.op, self.args, self.payload, self.kind)
+
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 _interning = threading.Lock()

@@ -92,6 +92,7 @@ class Store:
     indices: tuple[Node, ...]
     value: Node
     line: Line
+    by_library: bool = False  # the spec lets cuBLAS take this product
 
     @property
     def target(self) -> Node:

@@ -112,6 +112,14 @@ def sum(terms: Iterable[Number]) -> Value:
     return _reduce("sum", terms)
 
 
+def library(product: Value) -> Value:
+    """`y[t, n] += library(sum(x[t, k] * w[n, k] for k in span(K)))` lets cuBLAS take a product of whole matrices."""
+    if lift(product)._node.op != "reduce":
+        raise mistake("library() takes a sum() over a span()")
+    current().library_sums.add(product._node)
+    return product
+
+
 def amax(terms: Iterable[Number]) -> Value:
     """The largest term; -inf for none, and NaN if any is NaN."""
     return _reduce("max", terms)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import traceback
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..analysis.sizes import solvable
@@ -36,26 +36,57 @@ Statics = tuple[Any, ...]  # per parameter: its Python value, whether a tensor i
 
 class Spec:
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
-        self.function, self.name, self.doc = function, function.__name__, inspect.getdoc(function) or ""
+        self.name, self.doc, self.module = function.__name__, inspect.getdoc(function) or "", function.__module__
+        self.functions = [function]
         self.line = _definition_line(function)
         _name_symbols({**function.__globals__, **scope})
         signature = inspect.signature(function, eval_str=True, locals=scope)
         self.parameters = tuple(map(self._parameter, signature.parameters.values()))
         self.sizes = self._bound_sizes()
         self.dtype_variables = list(dict.fromkeys(self._name_dtype_variables()))
-        self._bodies: dict[Statics, Body] = {}
+        self._bodies: dict[Statics, tuple[Body, ...]] = {}
         self.output_count: int | None = None
         # Traced now, so that mistakes show where the op is declared.
-        self.sample_body = self.body(tuple(map(_sample, self.parameters)))
+        self.sample_body = self.sample_bodies[0]
 
-    def body(self, statics: Statics) -> Body:
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets the bodies traced so far, since it may not be able to import the functions."""
+        return vars(self) | {"functions": []}
+
+    @property
+    def sample_bodies(self) -> tuple[Body, ...]:
+        return self.bodies(tuple(map(_sample, self.parameters)))
+
+    def bodies(self, statics: Statics) -> tuple[Body, ...]:
+        """Ways to compute one thing, of which the first is the op's own."""
         if statics not in self._bodies:
-            self._bodies[statics] = self._trace(statics)
+            self._bodies[statics] = self._trace_all(self.functions, statics)
         return self._bodies[statics]
+
+    def add_body(self, function: Callable[..., Any]) -> None:
+        names = [parameter.name for parameter in self.parameters]
+        if list(inspect.signature(function).parameters) != names:
+            raise _definition_line(function).error(
+                f"another body of {self.name} takes its parameters: {', '.join(names)}"
+            )
+        _name_symbols(function.__globals__)
+        self._trace_all([*self.functions, function], tuple(map(_sample, self.parameters)))
+        self.functions.append(function)
+        self._bodies.clear()
+
+    def _trace_all(self, functions: Sequence[Callable[..., Any]], statics: Statics) -> tuple[Body, ...]:
+        bodies = tuple(self._trace(function, statics) for function in functions)
+        results = [[(tensor.dtype, tensor.shape) for tensor in body.outputs] for body in bodies]
+        for function, result in zip(functions, results):
+            if result != results[0]:
+                raise _definition_line(function).error(
+                    f"every body of {self.name} must return tensors of the same types"
+                )
+        return bodies
 
     def _error(self, name: str, message: str) -> OpweaveError:
         line = self.line
-        for number in range(line.number, line.number + 2 * self.function.__code__.co_argcount + 2):
+        for number in range(line.number, line.number + 2 * self.functions[0].__code__.co_argcount + 2):
             if f"{name}:" in Line(line.file, number).text:
                 return Line(line.file, number).error(f"{name}: {message}")
         return line.error(f"{name}: {message}")
@@ -114,46 +145,46 @@ class Spec:
                 dtype.name = dtype.name or parameter.name
                 yield dtype
 
-    def _trace(self, statics: Statics) -> Body:
-        trace = Trace()
+    def _trace(self, function: Callable[..., Any], statics: Statics) -> Body:
+        trace, start = Trace(), _definition_line(function)
         arguments = [_argument(trace, parameter, static) for parameter, static in zip(self.parameters, statics)]
         token = active.set(trace)
         try:
-            returned = self.function(*arguments)
+            returned = function(*arguments)
         except OpweaveError:
             raise
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            frame = next((frame for frame in reversed(frames) if frame.filename == self.line.file), None)
-            line = Line(frame.filename, frame.lineno or 0) if frame else self.line
+            frame = next((frame for frame in reversed(frames) if frame.filename == start.file), None)
+            line = Line(frame.filename, frame.lineno or 0) if frame else start
             raise line.error(f"{type(error).__name__}: {error}") from error
         finally:
             active.reset(token)
-        outputs = self._outputs(trace, returned)
-        self._check(trace)
+        outputs = self._outputs(trace, returned, start)
+        self._check(trace, start)
         scalars = tuple(parameter.node for parameter in self.parameters if isinstance(parameter, ScalarParameter))
         return Body(tuple(trace.tensors), scalars, tuple(trace.stages), outputs, tuple(trace.requirements))
 
-    def _outputs(self, trace: Trace, returned: object) -> tuple[Tensor, ...]:
+    def _outputs(self, trace: Trace, returned: object, start: Line) -> tuple[Tensor, ...]:
         values = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
         outputs = []
         for value in values:
             if not (isinstance(value, TensorValue) and value._tensor.role == "temp"):
-                raise self.line.error(f"a spec returns tensors from empty() or zeros(), each once, not {value!r}")
+                raise start.error(f"a spec returns tensors from empty() or zeros(), each once, not {value!r}")
             if value._tensor not in trace.writes:
                 raise trace.made_at[value._tensor].error("this tensor is returned, and nothing is stored in it")
             value._tensor.role = "out"
             outputs.append(value._tensor)
         if self.output_count not in (None, len(outputs)):
-            raise self.line.error("a spec returns the same number of tensors whatever its static arguments are")
+            raise start.error("a spec returns the same number of tensors in every body, for any static arguments")
         self.output_count = len(outputs)
         return tuple(outputs)
 
-    def _check(self, trace: Trace) -> None:
+    def _check(self, trace: Trace, start: Line) -> None:
         if line := trace.left_early or (trace.loops and trace.opened_at[trace.loops[0].var]):
             raise line.error("this loop has no order, so it cannot be left early. Use when() to skip iterations")
         if not trace.stages:
-            raise self.line.error("the spec stores nothing")
+            raise start.error("the spec stores nothing")
         for node, line in trace.sizes_used.items():
             for symbol in sizes_in(node):
                 if symbol not in self.sizes:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NoReturn
 
 from ..analysis.conflicts import check_store, sum_collisions
+from ..analysis.dense import dense_product
 from ..ir import nodes
 from ..ir.nodes import ZERO, Node, make
 from ..ir.parameters import TensorType
@@ -58,7 +60,7 @@ class TensorValue:
             tuple(trace.loops), tuple(trace.guards), tensor, at, convert(value._node, tensor.dtype.kind), here()
         )
         check_store(store, [stage for stage in trace.stages if isinstance(stage, Store)])
-        _record(trace, sum_collisions(store))
+        _record(trace, _for_library(trace, sum_collisions(store)))
 
     def _indices(self, trace: Trace, where: object) -> list[Value]:
         _name_after_locals(trace, self._tensor)
@@ -88,6 +90,13 @@ def check_fresh(trace: Trace, *values: Value) -> None:
                 f"this uses {tensor.name} as read at line {line.number}, but line {writes[version].number} has "
                 "overwritten it since. Keep the old value in a temp()"
             )
+
+
+def _for_library(trace: Trace, store: Store) -> Store:
+    marked = trace.library_sums.intersection(nodes.walk(store.value))
+    if marked and not ((product := dense_product(store)) and {product.left.role, product.right.role} == {"in"}):
+        raise mistake("library() takes only a product of two whole In matrices, stored or added to a whole third one")
+    return replace(store, by_library=bool(marked))
 
 
 def _record(trace: Trace, store: Store) -> None:

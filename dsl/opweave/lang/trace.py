@@ -55,6 +55,7 @@ class Trace:
     made_at: dict[Tensor, Line] = field(default_factory=dict)
     writes: dict[Tensor, list[Line]] = field(default_factory=dict)
     sizes_used: dict[Node, Line] = field(default_factory=dict)
+    library_sums: set[Node] = field(default_factory=set)
     left_early: Line | None = None  # a loop that `break` or `return` cut short
     operations: int = 0
 

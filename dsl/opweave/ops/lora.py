@@ -12,6 +12,7 @@ from .. import (
     bf16,
     broadcast,
     cast,
+    empty,
     extent,
     f16,
     f32,
@@ -20,9 +21,11 @@ from .. import (
     grouped,
     index,
     lengths,
+    library,
     minimum,
     offsets,
     op,
+    optional,
     ragged,
     require,
     span,
@@ -44,9 +47,29 @@ R, S = Size(example=16), Size(example=3)  # the pool's rank, and slices
 C, M = Size(example=48), Size(example=6144)  # the widths of the caller's buffers, which may differ from the weights'
 OFFSET = Size(example=0)
 F, X, W, Y = DType(), DType(), DType(), DType()
-SCALE = DType(f32, bf16, f16)
+SCALE, COLUMN_SCALE = DType(f32, bf16, f16), DType(f32, bf16, f16)
 SLICES = widths(N)[S]
 SLOT = index(L, none=-1)
+
+
+def shrunk(x: In, a: In, plan: In, ranks: In, scales: In) -> In:
+    """scale * x A^T, for each slice of each row that has an adapter."""
+    h = temp(F[T, S, R])
+    for t, s in grid(T, S):
+        with when((l := plan[t]) >= 0):
+            for r in span(ranks[l, s]):
+                h[t, s, r] = scales[l, s] * sum(x[t, k] * a[l, s * R + r, k] for k in span(K))
+    return h
+
+
+def expanded(h: In, b: In, ranks: In, t: Value, l: Value, s: Value, n: Value) -> Value:
+    return sum(h[t, s, r] * b[l, n, r] for r in span(ranks[l, s]))
+
+
+def is_adapted(ranks: In, l: Value, s: Value) -> Value:
+    """A slice of rank 0 is one that the adapter leaves alone."""
+    rank: Value = ranks[l, s]
+    return (l >= 0) & (rank > 0)
 
 
 @op
@@ -61,16 +84,63 @@ def add_lora(
     scales: In = fill(SCALE[L, S], 1),
 ) -> None:
     """y += scale * (x A^T) B^T, with each row's own adapter."""
-    h = temp(F[T, S, R])
-    for t, s in grid(T, S):
-        with when((l := plan[t]) >= 0):
-            for r in span(ranks[l, s]):
-                h[t, s, r] = scales[l, s] * sum(x[t, k] * a[l, s * R + r, k] for k in span(K))
+    h = shrunk(x, a, plan, ranks, scales)
     for t in span(T):
         with when((l := plan[t]) >= 0):
             for s, n in ragged(slices):
                 with when(ranks[l, s] > 0):
-                    y[t, n] += sum(h[t, s, r] * b[l, n, r] for r in span(ranks[l, s]))
+                    y[t, n] += expanded(h, b, ranks, t, l, s, n)
+
+
+@op
+def lora_linear(
+    x: In = F[T, K],
+    weight: In = F[N, K],
+    a: In = unit_axis(split(F[L, S * R, K], axis=1, parts=S), axis=1),
+    b: In = unit_axis(split(F[L, N, R], axis=1, parts=SLICES), axis=1),
+    plan: In = grouped(SLOT[T]),
+    slices: Static = SLICES,
+    bias: In = optional(F[N]),
+    ranks: In = fill(extent(R)[L, S], R),
+    scales: In = fill(SCALE[L, S], 1),
+    column_scales: In = optional(COLUMN_SCALE[L, N]),
+    lora_bias: In = optional(F[L, N]),
+) -> Out:
+    """column_scale * (x W^T + scale * ((x A^T) B^T + lora_bias)) + bias, with each row's own adapter."""
+    h, y = shrunk(x, a, plan, ranks, scales), empty(F[T, N])
+    for t in span(T):
+        for s, n in ragged(slices):
+            base = sum(x[t, k] * weight[n, k] for k in span(K))
+            adapted = base + cast(F, expanded(h, b, ranks, t, l := plan[t], s, n))
+            adapted = adapted if lora_bias is None else adapted + scales[l, s] * lora_bias[l, n]
+            adapted = adapted if column_scales is None else adapted * column_scales[l, n]
+            total = where(is_adapted(ranks, l, s), adapted, base)
+            y[t, n] = total if bias is None else total + bias[n]
+    return y
+
+
+@lora_linear.body
+def delta_first(
+    x: In, weight: In, a: In, b: In, plan: In, slices: Static,
+    bias: In, ranks: In, scales: In, column_scales: In, lora_bias: In,
+) -> Out:  # fmt: skip
+    """The library adds its product to the delta, so y needs no other pass unless its columns are scaled."""
+    h, y = shrunk(x, a, plan, ranks, scales), empty(F[T, N])
+    for t in span(T):
+        for s, n in ragged(slices):
+            delta = expanded(h, b, ranks, t, l := plan[t], s, n)
+            delta = where(
+                is_adapted(ranks, l, s), delta if lora_bias is None else delta + scales[l, s] * lora_bias[l, n], 0
+            )
+            y[t, n] = delta if bias is None or column_scales is not None else delta + bias[n]
+    for t, n in grid(T, N):
+        y[t, n] += library(sum(x[t, k] * weight[n, k] for k in span(K)))
+    if column_scales is not None:
+        for t in span(T):
+            for s, n in ragged(slices):
+                total = where(is_adapted(ranks, l := plan[t], s), y[t, n] * column_scales[l, n], y[t, n])
+                y[t, n] = total if bias is None else total + bias[n]
+    return y
 
 
 def shrink_row(x: In, a: In, out: InOut, t: Value, l: Value, scaling: Value) -> None:

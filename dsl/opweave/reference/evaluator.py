@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from ..analysis.bounds import Facts
-from ..analysis.conflicts import accumulated
+from ..analysis.conflicts import accumulated, colliding_loops
 from ..errors import BadValueError
 from ..ir import nodes
 from ..ir.dtypes import F32, DType, DTypeVariable, resolve
@@ -21,6 +21,7 @@ from . import arithmetic
 from .arithmetic import Bounded
 
 _CHUNK_ELEMENTS = 1 << 22
+Sample = Callable[[Store, Loop, int], torch.Tensor | None]  # which of a loop's iterations to run, or None for all
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,10 @@ class Evaluator:
         self.run()
         return self._read
 
-    def run(self) -> dict[str, Bounded]:
-        """The written tensors. An element that was never stored has an infinite bound."""
+    def run(self, sample: Sample | None = None) -> dict[str, Bounded]:
+        """The written tensors. An element that was never stored, or that `sample` left out, has an infinite bound."""
         for store in self._stores:
-            self._run_store(store)
+            self._run_store(store, sample)
         return {tensor.name: result for tensor, result in self._written.items() if tensor.role != "temp"}
 
     def check_accesses(self) -> None:
@@ -84,7 +85,7 @@ class Evaluator:
                 self.run()
                 return
         for store in self._stores:
-            place = self._enter(store, self._axes(store), None)
+            place = self._enter(store, self._axes(store), {})
             for node in (store.target, store.value):
                 self._visit_accesses(node, place, set())
 
@@ -117,34 +118,47 @@ class Evaluator:
             axes[node.args[0]] = max([len(store.loops) - 1, axes.get(node.args[0], 0) - 1, *inner]) + 1
         return axes
 
-    def _open(self, loop: Loop, place: _Place, rows: slice | None = None) -> _Place:
+    def _open(self, loop: Loop, place: _Place, steps: torch.Tensor | None = None) -> _Place:
         extent = self._value(loop.extent, place).value
         shape = [1] * (max(place.axes.values()) + 1)
         shape[place.axes[loop.var]] = -1
         # An empty loop keeps one masked point, so that no axis has size zero.
-        steps = torch.arange(max(int(extent.max()), 1), device=self._device)[rows or slice(None)].view(shape)
+        steps = (torch.arange(max(int(extent.max()), 1)) if steps is None else steps).to(self._device).view(shape)
         return replace(place.given(steps < extent), variables={**place.variables, loop.var: steps})
 
-    def _enter(self, store: Store, axes: Mapping[Node, int], rows: slice | None) -> _Place:
+    def _enter(self, store: Store, axes: Mapping[Node, int], steps: Mapping[Loop, torch.Tensor]) -> _Place:
         place, waiting = _Place(axes, {}), list(store.guards)
         for loop in (None, *store.loops):
-            place = self._open(loop, place, rows if loop is store.loops[0] else None) if loop else place
+            place = self._open(loop, place, steps.get(loop)) if loop else place
             while waiting and waiting[0].free <= place.variables.keys():
                 place = place.given(self._value(waiting.pop(0), place).value)
         return place
 
-    def _run_store(self, store: Store) -> None:
+    def _run_store(self, store: Store, sample: Sample | None) -> None:
         loops = store.all_loops
         facts, axes = Facts().within(*loops), self._axes(store)
-        ceilings = {loop.var: nodes.evaluate(facts.ceiling(loop.extent) or nodes.ONE, self._sizes) for loop in loops}
-        rows = ceilings.pop(store.loops[0].var) if store.loops else 1
-        spans = {node.free for node in nodes.walk(*store.inputs)} | {frozenset(loop.var for loop in store.loops)}
-        per_row = max(math.prod(ceilings.get(variable, 1) for variable in span) for span in spans)
-        step = max(1, _CHUNK_ELEMENTS // max(1, per_row))
-        for start in range(0, max(rows, 1), step):
-            self._store(store, self._enter(store, axes, slice(start, start + step)))
+        counts = {loop.var: nodes.evaluate(facts.ceiling(loop.extent) or nodes.ONE, self._sizes) for loop in loops}
+        # An element that several iterations add to needs them all.
+        sampled = store.loops if sample and not colliding_loops(store) else ()
+        steps = {
+            loop: some for loop in sampled if sample and (some := sample(store, loop, counts[loop.var])) is not None
+        }
+        counts |= {loop.var: len(some) for loop, some in steps.items()}
+        chunks: list[dict[Loop, torch.Tensor]] = [{}]
+        if store.loops:
+            first = store.loops[0]
+            rows = steps.get(first, torch.arange(max(counts.pop(first.var), 1)))
+            spans = {node.free for node in nodes.walk(*store.inputs)} | {frozenset(loop.var for loop in store.loops)}
+            per_row = max(math.prod(counts.get(variable, 1) for variable in span) for span in spans)
+            chunks = [{first: some} for some in rows.split(max(1, _CHUNK_ELEMENTS // max(1, per_row)))]
+        stored = torch.cat([self._store(store, self._enter(store, axes, steps | chunk)) for chunk in chunks])
+        if steps:
+            errors = self._written[store.tensor].slack.view(-1)
+            known = errors[stored]
+            errors.fill_(torch.inf)[stored] = known
 
-    def _store(self, store: Store, place: _Place) -> None:
+    def _store(self, store: Store, place: _Place) -> torch.Tensor:
+        """Returns the flat indices that it stored to."""
         target = self._contents(store.tensor)
         if store.tensor not in self._written:
             wide = target.value.to(torch.float64 if store.tensor.dtype.kind == "float" else torch.int64)
@@ -155,9 +169,9 @@ class Evaluator:
         for index, size in zip(self._indices(store.target, place), target.value.shape):
             flat = flat * size + index
         flat, live = torch.broadcast_tensors(flat, live)
-        flat = flat[live]
+        flat = torch.masked_select(flat, live)
         if not len(flat):
-            return
+            return flat
 
         def at_live_points(node: Node) -> Bounded:
             x = self._value(node, place)
@@ -173,13 +187,14 @@ class Evaluator:
                 0, inverse, torch.arange(len(flat), device=self._device), "amax"
             )
             values[elements], errors[elements] = stored.value[last], stored.slack.expand(len(flat))[last]
-            return
+            return flat
         terms = at_live_points(term)
         reach = values[elements].abs().index_add(0, inverse, terms.value.abs()).double()
         values.index_add_(0, flat, terms.value)
         errors.index_add_(0, flat, terms.slack)
         if dtype.kind == "float":  # each visit rounds
             errors[elements] += visits * torch.finfo(dtype.torch).eps * (reach + errors[elements])
+        return flat
 
     def _dtype(self, dtype: DType | DTypeVariable) -> DType:
         return resolve(dtype, self._dtypes)

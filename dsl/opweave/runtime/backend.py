@@ -5,16 +5,31 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ..codegen.module import KernelSource
 from ..codegen.target import Target
 from ..errors import BackendError
-from ..schedules.planner import Program
+from ..ir.nodes import Symbol
+from ..schedules.program import Program
+from .nvrtc import compile_cuda
+from .spirv import compile_sycl
 
-Launcher = Callable[[bytes], None]  # runs a program's kernels on the current stream, given their argument struct
+# Runs kernels on the current stream, given their argument struct and the addresses that it starts with.
+Launcher = Callable[[bytes, Sequence[int]], None]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A call's sizes, and the strides of each part of each tensor."""
+
+    sizes: Mapping[Symbol, int]
+    strides: Mapping[str, Sequence[Sequence[int]]]
+
 
 # Held while compiling or loading. A fork waits for it, so that no child inherits either half done.
 loading = threading.RLock()
@@ -26,23 +41,31 @@ class Backend(ABC):
     device_name: str
 
     def __init__(self) -> None:
-        self._by_source: dict[str, Sequence[Any]] = {}
-        self._by_program: dict[Program, Sequence[Any]] = {}
+        self._by_source: dict[str, dict[str, Any]] = {}
 
-    def kernels(self, program: Program) -> Sequence[Any]:
-        if program not in self._by_program:
-            with loading:
-                source = program.source()
-                if source not in self._by_source:
-                    self._by_source[source] = self._load(program, source)
-                self._by_program[program] = self._by_source[source]
-        return self._by_program[program]
-
-    @abstractmethod
-    def _load(self, program: Program, source: str) -> Sequence[Any]: ...
+    def functions(self, program: Program) -> dict[str, Any]:
+        """The program's loaded kernels, by name."""
+        found: dict[str, Any] = {}
+        for source, kernels in program.units.items():
+            if source not in self._by_source:
+                with loading:
+                    self._by_source[source] = self._by_source.get(source) or self._load(program, source, kernels)
+            found |= self._by_source[source]
+        return found
 
     @abstractmethod
-    def launcher(self, program: Program, blocks: Sequence[int]) -> Launcher: ...
+    def _load(self, program: Program, source: str, kernels: Sequence[KernelSource]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def launcher(self, program: Program, kernels: Sequence[KernelSource], geometry: Geometry) -> Launcher: ...
+
+
+def compile_unit(source: str, target: Target) -> None:
+    """Into the disk cache. This needs no device."""
+    if target.dialect == "cuda":
+        compile_cuda(source, target.arch)
+    else:
+        compile_sycl(source)
 
 
 _backends: dict[torch.device, Backend] = {}

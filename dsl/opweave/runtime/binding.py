@@ -46,7 +46,7 @@ class View:
 
 @dataclass
 class Binding:
-    body: Body
+    bodies: tuple[Body, ...]
     statics: tuple[Any, ...]
     device: torch.device
     sizes: dict[Symbol, int]
@@ -55,6 +55,10 @@ class Binding:
     split_axes: dict[str, int]  # of the arguments that came as tuples
     plans: dict[str, SortedRows]
     scalars: dict[Node, float]
+
+    @property
+    def body(self) -> Body:
+        return self.bodies[0]
 
     def dtype(self, dtype: DType | DTypeVariable) -> DType:
         return resolve(dtype, self.dtypes)
@@ -312,8 +316,8 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
             strides = (stride if given == size else 0 for given, size, stride in zip(view.shape, shape, view.strides))
             views[name] = [View(view.tensor, shape, tuple(strides))]
 
-    body = spec.body(tuple(statics))
-    for requirement in body.requirements:
+    bodies = spec.bodies(tuple(statics))
+    for requirement in (requirement for body in bodies for requirement in body.requirements):
         if not evaluate(requirement.condition, binder.sizes):
             names = " and ".join(dict.fromkeys(binder.origins[symbol] for symbol in sizes_in(requirement.condition)))
             raise binder.error(
@@ -323,5 +327,5 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
     if binder.device is None:
         raise binder.error("the call", "has no tensor to give it a device")
     return Binding(
-        body, tuple(statics), binder.device[0], binder.sizes, binder.dtypes, views, split_axes, plans, scalars
+        bodies, tuple(statics), binder.device[0], binder.sizes, binder.dtypes, views, split_axes, plans, scalars
     )

@@ -3,13 +3,14 @@
 import hashlib
 import os
 import time
-import uuid
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-_SUFFIX, _PARTIAL = ".kernel", ".partial"
+from .files import PARTIAL, write_atomically
+
+_SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
 _ABANDONED_SECONDS = 3600
 
@@ -32,7 +33,7 @@ def cached(key: tuple[str, ...], build: Callable[[], bytes]) -> bytes:
             return entry[_CHECKSUM_BYTES:]
     built = build()
     try:
-        _write(path, _checksum(name, built) + built)
+        write_atomically(path, _checksum(name, built) + built)
     except OSError as error:
         warnings.warn(
             f"opweave cannot write to its kernel cache {path.parent} ({error.strerror}), so every process compiles "
@@ -46,16 +47,6 @@ def _checksum(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
 
 
-def _write(path: Path, entry: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.stem}.{uuid.uuid4().hex}{_PARTIAL}")
-    try:
-        partial.write_bytes(entry)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def entries() -> list[Path]:
     return sorted(folder().glob(f"*{_SUFFIX}"))
 
@@ -63,7 +54,7 @@ def entries() -> list[Path]:
 def prune(unused_seconds: float) -> int:
     """Remove entries not used for so long, and what killed writers left. Returns the entries removed."""
     removed = 0
-    for path in [*entries(), *folder().glob(f"*{_PARTIAL}")]:
+    for path in [*entries(), *folder().glob(f"*{PARTIAL}")]:
         is_entry = path.suffix == _SUFFIX
         with suppress(FileNotFoundError):  # another process was first
             if time.time() - path.stat().st_mtime >= (unused_seconds if is_entry else _ABANDONED_SECONDS):

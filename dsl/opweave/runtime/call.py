@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Sequence
+from itertools import groupby
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -12,14 +13,17 @@ from typing import Any
 import torch
 
 from ..analysis.bounds import MOST_SIZE
+from ..analysis.dense import DenseProduct
+from ..codegen.module import KernelSource
 from ..errors import ArgumentError
 from ..ir.nodes import evaluate
 from ..ir.parameters import ScalarParameter, TensorParameter
 from ..lang.spec import Spec
-from ..schedules.planner import Program
+from ..schedules.program import Program
 from . import checks
-from .backend import Backend
+from .backend import Backend, Geometry, Launcher
 from .binding import Binding, bind
+from .library import LibraryCall, library_call
 
 _SCRATCH_ALIGNMENT = 256
 _increment_version, _is_grad_enabled = torch._C._increment_version, torch.is_grad_enabled
@@ -56,14 +60,23 @@ class Call:
                     -(-max(1, prod(shape)) * tensor.element.size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
                 )
         outputs = [tensor.name for tensor in made if tensor.role == "out"]
-        self._output_order = [outputs.index(tensor.name) for tensor in binding.body.outputs]
+        self._output_order = [outputs.index(tensor.name) for tensor in program.outputs]
 
         if any(evaluate(kernel.launch.tiles, binding.sizes) > MOST_SIZE for kernel in program.sources):
             raise ArgumentError(f"{spec.name}: these sizes make more than {MOST_SIZE} tiles; split the call")
         self._pack, self._tail = program.arguments.head.pack, program.arguments.tail(strides, binding.sizes)
-        self._launch = backend.launcher(
-            program, [evaluate(kernel.launch.blocks, binding.sizes) for kernel in program.sources]
-        )
+        geometry = Geometry(binding.sizes, strides)
+        # Each run of kernels is one launcher, and a library's product comes between two runs.
+        self._steps: list[tuple[Launcher | None, LibraryCall | None]] = []
+        for is_compiled, steps in groupby(program.steps, lambda step: isinstance(step, KernelSource)):
+            if is_compiled:
+                kernels = [step for step in steps if isinstance(step, KernelSource)]
+                self._steps.append((backend.launcher(program, kernels, geometry), None))
+            else:
+                products = [step for step in steps if isinstance(step, DenseProduct)]
+                self._steps += [
+                    (None, library_call(product, [*self._names, *outputs], geometry)) for product in products
+                ]
         self._sizes = binding.sizes
 
     def _survey_arguments(self, binding: Binding) -> None:
@@ -116,11 +129,15 @@ class Call:
         for at in self._scalars:
             values.append(arguments[at])
         try:
-            packed = self._pack(*values)
+            packed = self._pack(*values) + self._tail
         except (struct.error, OverflowError) as error:
             names = ", ".join(self._spec.parameters[at].name for at in self._scalars)
             raise ArgumentError(f"{self._spec.name}: one of {names} does not fit its type: {error}") from None
-        self._launch(packed + self._tail)
+        for launch, multiply in self._steps:
+            if launch:
+                launch(packed, values)
+            elif multiply:
+                multiply([*tensors, *outputs])
         for at in self._written:
             _increment_version((tensors[at],))
         if len(outputs) > 1:

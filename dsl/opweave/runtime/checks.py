@@ -84,9 +84,9 @@ def check_values(op: str, sizes: Mapping[Symbol, int], tensors: Iterable[tuple[s
             )
 
 
-def evaluator_for(binding: Binding) -> Evaluator:
+def evaluator_for(binding: Binding, body: int = 0) -> Evaluator:
     return Evaluator(
-        binding.body, binding.sizes, binding.dtypes, binding.logical_tensors(), binding.scalars, binding.device
+        binding.bodies[body], binding.sizes, binding.dtypes, binding.logical_tensors(), binding.scalars, binding.device
     )
 
 

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from ..codegen.module import KernelSource
 from ..codegen.target import Target
 from ..errors import BackendError
-from ..schedules.planner import Program
-from .backend import Backend, Launcher
+from ..ir.nodes import evaluate
+from ..schedules.program import Program
+from .backend import Backend, Geometry, Launcher
 from .nvrtc import INSTALL, compile_cuda
 
 try:
     import cupy
     from cuda.bindings import driver
+
+    from .tensor_maps import NO_MAP, encoder
 except ImportError as error:
     raise BackendError(f"the CUDA back end is missing ({error}); {INSTALL}") from error
 
 _MOST_STREAMS = 64
+_TwoPointers = ctypes.c_char_p * 2
 _NO_CONTEXT = (driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, driver.CUresult.CUDA_ERROR_INVALID_HANDLE)
 
 
@@ -31,41 +36,47 @@ class CudaBackend(Backend):
         if torch.version.hip or device.major < 8:
             raise BackendError(f"opweave needs an NVIDIA GPU of compute capability 8.0 or later, not {device.name}")
         arch = f"sm_{device.major}{device.minor}{'a' * (device.major == 9)}"
-        self.target = Target("cuda", arch, device.multi_processor_count, device.shared_memory_per_block_optin)
+        self.target = Target(
+            "cuda", arch, device.multi_processor_count, device.shared_memory_per_block_optin, device.name
+        )
         self.device_name, self._index = device.name, index
         self._modules: list[Any] = []  # a captured graph may use one at any time, so none is unloaded
 
-    def _load(self, program: Program, source: str) -> Sequence[Any]:
-        cubin, functions = compile_cuda(source, self.target.arch), []
+    def _load(self, program: Program, source: str, kernels: Sequence[KernelSource]) -> dict[str, Any]:
+        cubin, functions = compile_cuda(source, self.target.arch), {}
         with torch.cuda.device(self._index):
             cupy.cuda.runtime.setDevice(self._index)
             self._modules.append(module := cupy.cuda.Module())
             module.load(cubin)
-            for kernel in program.sources:
-                functions.append(function := driver.CUfunction(module.get_function(kernel.name).ptr))
+            for kernel in kernels:
+                function = functions[kernel.name] = driver.CUfunction(module.get_function(kernel.name).ptr)
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _check(driver.cuFuncSetAttribute(function, limit, kernel.launch.shared_bytes)[0], kernel.name)
         return functions
 
-    def launcher(self, program: Program, blocks: Sequence[int]) -> Launcher:
-        functions, index = self.kernels(program), self._index
+    def launcher(self, program: Program, kernels: Sequence[KernelSource], geometry: Geometry) -> Launcher:
+        loaded, index = self.functions(program), self._index
+        functions = [loaded[kernel.name] for kernel in kernels]
+        map_makers = [_map_maker(program, kernel, geometry) if kernel.takes_maps else None for kernel in kernels]
         has_other_devices = torch.cuda.device_count() > 1
-        by_stream: dict[int, list[tuple[Any, Any]]] = {}
+        by_stream: dict[int, list[tuple[Any, Any, Any]]] = {}
         current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
         launch_kernel, pointer_to, address_of = driver.cuLaunchKernelEx, ctypes.c_char_p, ctypes.addressof
 
-        def launch(arguments: bytes) -> None:
+        def launch(arguments: bytes, addresses: Sequence[int]) -> None:
             if has_other_devices and current_device() != index:
                 with torch.cuda.device(index):
-                    return launch(arguments)
+                    return launch(arguments, addresses)
             stream = current_stream(index)
             launches = by_stream.get(stream)
             if launches is None:
                 if len(by_stream) >= _MOST_STREAMS:
                     by_stream.clear()
-                launches = by_stream[stream] = list(zip(self._configs(program, blocks, stream), functions))
-            parameters = pointer_to(arguments)
-            for config, function in launches:
+                launches = by_stream[stream] = list(
+                    zip(self._configs(kernels, geometry, stream), functions, map_makers)
+                )
+            for config, function, make_maps in launches:
+                parameters = _TwoPointers(arguments, make_maps(addresses)) if make_maps else pointer_to(arguments)
                 status = launch_kernel(config, function, address_of(parameters), 0)[0]
                 if status:
                     if status in _NO_CONTEXT:
@@ -75,19 +86,47 @@ class CudaBackend(Backend):
 
         return launch
 
-    def _configs(self, program: Program, blocks: Sequence[int], stream: int) -> list[Any]:
+    def _configs(self, kernels: Sequence[KernelSource], geometry: Geometry, stream: int) -> list[Any]:
         configs = []
-        for kernel, count in zip(program.sources, blocks):
+        for kernel, carve_out in zip(kernels, self._carve_outs(kernels)):
             configs.append(config := driver.CUlaunchConfig())
-            config.gridDimX, config.gridDimY, config.gridDimZ = count, 1, 1
+            config.gridDimX, config.gridDimY, config.gridDimZ = evaluate(kernel.launch.blocks, geometry.sizes), 1, 1
             config.blockDimX, config.blockDimY, config.blockDimZ = kernel.launch.threads, 1, 1
             config.sharedMemBytes, config.hStream = kernel.launch.shared_bytes, driver.CUstream(stream)
+            attributes = []
             if self.target.is_hopper_or_later:
-                early = driver.CUlaunchAttribute()
+                attributes.append(early := driver.CUlaunchAttribute())
                 early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
                 early.value.programmaticStreamSerializationAllowed = 1
-                config.attrs, config.numAttrs = [early], 1
+            if carve_out:
+                attributes.append(shared := driver.CUlaunchAttribute())
+                shared.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                shared.value.sharedMemCarveout = carve_out
+            if attributes:
+                config.attrs, config.numAttrs = attributes, len(attributes)
         return configs
+
+    def _carve_outs(self, kernels: Sequence[KernelSource]) -> list[int]:
+        """Kernels share a processor only if they agree on the percentage of its L1 that is shared memory."""
+        percents = [0] * len(kernels)
+        for at, kernel in enumerate(kernels):
+            if at and kernel.launch.overlaps:
+                needed = sum((one.launch.shared_bytes + 1024) * one.launch.resident for one in kernels[at - 1 : at + 1])
+                percents[at - 1] = percents[at] = min(100, -(-100 * needed // self.target.shared_bytes))
+        return percents
+
+
+def _map_maker(program: Program, kernel: KernelSource, geometry: Geometry) -> Callable[[Sequence[int]], bytes]:
+    """A function from a call's addresses to the kernel's `TensorMaps`."""
+
+    def maker(side: str) -> tuple[Callable[[int], bytes], int]:
+        if not (wanted := kernel.launch.maps.get(side)):
+            return lambda _: NO_MAP, 0
+        shape = [evaluate(size, geometry.sizes) for size in wanted.tensor.shape]
+        return encoder(wanted, shape, geometry.strides[wanted.tensor.name][0]), program.arguments.place(wanted.tensor)
+
+    (left, left_at), (right, right_at) = maker("left"), maker("right")
+    return lambda addresses: left(addresses[left_at]) + right(addresses[right_at])
 
 
 def _check(status: Any, name: str) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..errors import ArgumentError
 from ..ir.parameters import REQUIRED, ScalarParameter
 from ..lang.spec import Spec
 from ..schedules.choices import NO_OVERRIDES, Overrides
-from ..schedules.planner import Program
+from ..schedules.program import Program
 from .backend import backend_for
 from .binding import bind
 from .call import Call
@@ -33,12 +34,18 @@ _overrides: ContextVar[Overrides | None] = ContextVar("opweave_overrides", defau
 
 
 @contextmanager
-def overriding(overrides: Overrides) -> Iterator[None]:
-    token = _overrides.set(overrides)
+def overriding(**changes: Any) -> Iterator[None]:
+    """Inside, calls have these fields of `Overrides` changed."""
+    token = _overrides.set(replace(_overrides.get() or NO_OVERRIDES, **changes))
     try:
         yield
     finally:
         _overrides.reset(token)
+
+
+def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
+    """Inside, in this thread, the bits of a row's result do not depend on the other rows or on their number."""
+    return overriding(batch_invariant=bool(enabled))
 
 
 class Op:
@@ -60,6 +67,18 @@ class Op:
     def torch_op(self) -> Any:
         """The op's overload under `torch.ops.opweave`."""
         return self._torch_op.overload
+
+    def body(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorate another way to compute the op, with the same parameter names and results.
+
+        A tuning table or the cost model chooses between the bodies, and `testing.check` compares them.
+        """
+        self._spec.add_body(function)
+        self._forget_plans()
+        return function
+
+    def _forget_plans(self) -> None:
+        self._variants, self._calls = Variants(self._spec), {}
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if keywords or len(arguments) != len(self._is_scalar):
@@ -119,7 +138,8 @@ class Op:
         binding, overrides = bind(self._spec, arguments), _overrides.get() or NO_OVERRIDES
         backend = backend_for(binding.device)
         variant = self._variants.get(binding, target_on(binding.device, overrides), overrides)
-        return Call(self._spec, binding, backend, variant.planner.program(binding.sizes), variant.needs_access_check)
+        program = variant.program(variant.rows(binding.sizes), overrides.choice)
+        return Call(self._spec, binding, backend, program, variant.needs_access_check)
 
 
 def target_on(device: torch.device, overrides: Overrides) -> Target:
@@ -129,7 +149,8 @@ def target_on(device: torch.device, overrides: Overrides) -> Target:
 def program_for(op: Op, arguments: Sequence[Any], target: Target, overrides: Overrides = NO_OVERRIDES) -> Program:
     """What a call would run on `target`. The tensors may be meta tensors."""
     binding = bind(op._spec, op._complete(arguments, {}))
-    return op._variants.get(binding, target, overrides).planner.program(binding.sizes)
+    variant = op._variants.get(binding, target, overrides)
+    return variant.program(variant.rows(binding.sizes), overrides.choice)
 
 
 def op(function: Callable[..., Any]) -> Op:

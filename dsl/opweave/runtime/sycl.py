@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from ..codegen.module import KernelSource
 from ..codegen.target import Target
 from ..errors import BackendError
-from ..schedules.planner import Program
-from .backend import Backend, Launcher, loading
+from ..ir.nodes import evaluate
+from ..schedules.program import Program
+from .backend import Backend, Geometry, Launcher, loading
 from .spirv import INSTALL, compile_sycl, compiler, wheel_file
 
 
@@ -63,14 +65,14 @@ class SyclBackend(Backend):
         self.device_name = found.name.strip()
         # The GPU forms count processors as NVIDIA does; an Intel core has 8 vector engines.
         processors = found.max_compute_units if device.type == "cpu" else max(1, found.max_compute_units // 8)
-        self.target = Target("sycl", device.type, processors, found.local_mem_size)
+        self.target = Target("sycl", device.type, processors, found.local_mem_size, self.device_name)
 
     def _queue(self) -> Any:
         if self._device.type == "cpu":
             return self._cpu_queue
         return _xpu_queue(torch.xpu.current_stream(self._device).sycl_queue)
 
-    def _load(self, program: Program, source: str) -> Sequence[Any]:
+    def _load(self, program: Program, source: str, kernels: Sequence[KernelSource]) -> dict[str, Any]:
         programs = _dpctl().program
         options = "-cl-opt-disable" if program.target.emulates_warps else ""  # its many barriers optimise for minutes
         try:
@@ -81,22 +83,25 @@ class SyclBackend(Backend):
             raise BackendError(
                 f"{program.name}: the driver of {self.device_name} could not build the kernels"
             ) from error
-        symbols = [f"__sycl_kernel_{kernel.name}" for kernel in program.sources]
-        return [next(one.get_sycl_kernel(name) for one in loaded if one.has_sycl_kernel(name)) for name in symbols]
+        symbols = {kernel.name: f"__sycl_kernel_{kernel.name}" for kernel in kernels}
+        return {
+            name: next(one.get_sycl_kernel(symbol) for one in loaded if one.has_sycl_kernel(symbol))
+            for name, symbol in symbols.items()
+        }
 
-    def launcher(self, program: Program, blocks: Sequence[int]) -> Launcher:
-        threads = [kernel.launch.threads for kernel in program.sources]
-        launches = [
-            (kernel, [count * size], [size]) for kernel, count, size in zip(self.kernels(program), blocks, threads)
-        ]
+    def launcher(self, program: Program, kernels: Sequence[KernelSource], geometry: Geometry) -> Launcher:
+        functions, launches = self.functions(program), []
+        for kernel in kernels:
+            blocks, threads = evaluate(kernel.launch.blocks, geometry.sizes), kernel.launch.threads
+            launches.append((functions[kernel.name], [blocks * threads], [threads]))
         raw_argument = _dpctl().RawKernelArg
 
-        def launch_on_xpu(arguments: bytes) -> None:
+        def launch_on_xpu(arguments: bytes, _: Sequence[int]) -> None:
             queue, struct = self._queue(), [raw_argument(arguments)]
             for kernel, total, group in launches:
                 queue.submit_async(kernel, struct, total, group)
 
-        def launch_on_cpu(arguments: bytes) -> None:
+        def launch_on_cpu(arguments: bytes, _: Sequence[int]) -> None:
             queue, struct = self._cpu_queue, [raw_argument(arguments)]
             with loading:  # a fork while a kernel runs would hang the child
                 for kernel, total, group in launches:

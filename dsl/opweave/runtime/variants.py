@@ -2,25 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from math import gcd
+from pathlib import Path
 from typing import Any
 
 from ..analysis.safety import has_unproved_access
 from ..analysis.specialize import VECTOR_BYTES, ArgumentClass, Specialization, specialize
 from ..codegen.target import Target
+from ..errors import ScheduleError
+from ..ir.fingerprint import fingerprint
+from ..ir.nodes import Symbol
+from ..ir.parameters import TensorParameter
 from ..ir.program import Layout, Tensor, sizes_in
 from ..lang.spec import Spec
-from ..schedules.choices import Overrides
+from ..schedules.choices import NO_OVERRIDES, Choice, Overrides
 from ..schedules.planner import Planner
+from ..schedules.program import Program
+from ..schedules.selection import Misfit
+from . import tables
 from .binding import Binding, View
+from .table_format import Entry
+
+Rows = tuple[tuple[int, ...], ...]  # for each body, what its planner takes from the run-time sizes
 
 
-@dataclass(frozen=True)
 class Variant:
-    planner: Planner
-    needs_access_check: bool
+    """An op's bodies, specialized. A tuning table or the cost model chooses among them and their configs."""
+
+    def __init__(self, spec: Spec, binding: Binding, how: Specialization, target: Target, overrides: Overrides) -> None:
+        self._spec, self._target, self._overrides = spec, target, overrides
+        bodies = [specialize(body, how) for body in binding.bodies]
+        self.planners = [Planner(spec.name, number, body, target, overrides) for number, body in enumerate(bodies)]
+        self.needs_access_check = any(map(has_unproved_access, bodies))
+        self.key = call_key(spec, binding, how)
+        self._programs: dict[tuple[Rows, Choice | None], Program] = {}
+
+    def rows(self, sizes: Mapping[Symbol, int]) -> Rows:
+        return tuple(planner.rows(sizes) for planner in self.planners)
+
+    def program(self, rows: Rows, choice: Choice | None = None) -> Program:
+        if (rows, choice) not in self._programs:
+            self._programs[rows, choice] = (
+                self._chosen(rows, choice) if choice else self._tuned(rows) or self.untuned(rows)
+            )
+        return self._programs[rows, choice]
+
+    def untuned(self, rows: Rows) -> Program:
+        # Bodies round differently, so a row's bits must not follow the choice between them.
+        keeps_first = self._overrides.batch_invariant or self._overrides.schedule
+        programs = [self._chosen(rows, Choice(body)) for body in range(1 if keeps_first else len(self.planners))]
+        return min(programs, key=lambda program: program.microseconds)
+
+    def _chosen(self, rows: Rows, choice: Choice) -> Program:
+        try:
+            if not 0 <= choice.body < len(self.planners):
+                raise Misfit(f"there is no body {choice.body}")
+            return self.planners[choice.body].program(rows[choice.body], dict(choice.configs))
+        except Misfit as reason:
+            raise ScheduleError(f"{self._spec.name}: {reason}") from None
+
+    def _tuned(self, rows: Rows) -> Program | None:
+        for path, entry in self._entries:
+            if entry.covers(max(rows[0])):
+                try:
+                    return replace(self._chosen(rows, entry.choice), origin=f"the tuning table {path}")
+                except ScheduleError as error:  # an optional argument may leave too few registers for it
+                    return replace(self.untuned(rows), origin=f"the cost model, since in the table {path}, {error}")
+        return None
+
+    @cached_property
+    def _entries(self) -> list[tuple[Path, Entry]]:
+        if self._overrides != NO_OVERRIDES or not self._target.device:
+            return []
+        spec = self._spec
+        return tables.entries_for(spec.name, fingerprint(spec.sample_bodies), self._target.device, self.key)
 
 
 class Variants:
@@ -29,12 +88,28 @@ class Variants:
         self._known: dict[tuple[Any, ...], Variant] = {}
 
     def get(self, binding: Binding, target: Target, overrides: Overrides) -> Variant:
-        how = _specialization(self._spec, binding, target)
+        how, overrides = _specialization(self._spec, binding, target), replace(overrides, choice=None)
         key = binding.statics, how, target, overrides
         if key not in self._known:
-            body = specialize(binding.body, how)
-            self._known[key] = Variant(Planner(self._spec.name, body, target, overrides), has_unproved_access(body))
+            self._known[key] = Variant(self._spec, binding, how, target, overrides)
         return self._known[key]
+
+
+def call_key(spec: Spec, binding: Binding, how: Specialization) -> str:
+    """What a tuning table tells calls apart by. It has no names, and leaves out what hardly moves the best config."""
+    layouts = {argument.name: argument.layout for argument in how.arguments}
+    values, dtypes = [], {}
+    for parameter, static in zip(spec.parameters, binding.statics):
+        if not isinstance(parameter, TensorParameter):
+            values.append(static)
+        elif parameter.type.refinement:
+            values.append(static if parameter.type.optional else None)
+        elif parameter.type.optional:
+            values.append(None)
+        else:
+            values.append([layouts[parameter.name].unit_axis, layouts[parameter.name].alignment])
+            dtypes[parameter.type.dtype] = binding.dtype(parameter.type.dtype).name
+    return json.dumps([[size for _, size in how.sizes], list(dtypes.values()), values])
 
 
 def _specialization(spec: Spec, binding: Binding, target: Target) -> Specialization:

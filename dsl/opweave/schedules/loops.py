@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import log2, prod
+from types import MappingProxyType
 
 from ..analysis.access import describe_access, run_along
 from ..analysis.bounds import Facts
@@ -17,23 +20,50 @@ from ..codegen.target import Target
 from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul
 from ..ir.program import Loop, Store
 from ..ir.text import text
+from .choices import Config
+from .problem import BYTES_PER_MICROSECOND
+from .selection import Misfit
 
 _WORTH_SHARING = 32  # terms in a reduction
 _UNKNOWN_EXTENT = 4096
 
 
 @dataclass(frozen=True)
-class LoopsConfig:
+class LoopsConfig(Config):
     threads: int
     team: int
     width: int
 
+    FORM = "loops"
+    SPACE = MappingProxyType(
+        {"threads": (1, 32, 64, 128, 256, 512), "team": (1, 32, 64, 128, 256, 512), "width": (1, 2, 4, 8, 16)}
+    )
+
 
 @dataclass(frozen=True)
 class LoopsPlan:
+    target: Target
     outer: tuple[Loop, ...] | None  # None where there is no team
     nests: tuple[Nest, ...]
     config: LoopsConfig
+    usual: LoopsConfig
+
+    def accepts(self, config: Config) -> bool:
+        if not (isinstance(config, LoopsConfig) and config.is_in_space and config.width <= self.usual.width):
+            return False
+        if self.usual.team == 1:
+            return config.team == 1 and (config.threads == 1) == (self.usual.threads == 1)
+        are_warps = config.team == 32 and config.threads >= 32 and not self.target.emulates_warps
+        return config.team >= 32 and (config.threads == config.team or are_warps)
+
+    def rankings(self) -> list[list[tuple[float, Config]]]:
+        """There is no model of time here: the closer to the usual config, the better."""
+
+        def distance(config: Config) -> float:
+            return 1 + 0.05 * sum(abs(log2(a / b)) for a, b in zip(vars(config).values(), vars(self.usual).values()))
+
+        configs = filter(self.accepts, itertools.starmap(LoopsConfig, itertools.product(*LoopsConfig.SPACE.values())))
+        return [sorted(((distance(config), config) for config in configs), key=lambda pair: pair[0])]
 
 
 def can_share_kernel(stores: Sequence[Store]) -> bool:
@@ -45,24 +75,50 @@ def can_share_kernel(stores: Sequence[Store]) -> bool:
     return outer is not None and all(outer <= {loop.var for loop in store.loops} for store in stores)
 
 
-def plan(stores: Sequence[Store], target: Target) -> LoopsPlan:
+def plan(stores: Sequence[Store], target: Target, given: Config | None) -> LoopsPlan:
+    usual = _usual_plan(stores, target)
+    if given is None:
+        return usual
+    if not (isinstance(given, LoopsConfig) and usual.accepts(given)):
+        raise Misfit(f"{given.FORM} with {given} does not fit")
+    nests = tuple(replace(nest, width=min(nest.width, given.width)) for nest in usual.nests)
+    return replace(usual, nests=nests, config=given)
+
+
+def _usual_plan(stores: Sequence[Store], target: Target) -> LoopsPlan:
     variables = _outer_variables(stores)
     width = 16 if target.is_cpu else 16 // max(_element_size(store) for store in stores)
     if variables is None:
         # On a CPU the device's own compiler vectorises across work-items.
         nest = _nest(stores[0], frozenset(), 1 if target.is_cpu else width, has_team=False)
-        return LoopsPlan(None, (nest,), LoopsConfig(256, 1, nest.width))
+        config = LoopsConfig(256, 1, nest.width)
+        return LoopsPlan(target, None, (nest,), config, config)
     nests = tuple(_nest(store, variables, width, has_team=True) for store in stores)
     outer, _ = boxed([loop for loop in in_storage_order(stores[0]) if loop.var in variables], stores[0])
     longest = max(_extent(reduction, nest.store) for nest in nests for reduction in nest.shared)
     team = 1 if target.is_cpu else min(512, max(32, 1 << (longest // (2 * width) - 1).bit_length()))
-    return LoopsPlan(
-        tuple(outer), nests, LoopsConfig(128 if team == 32 and not target.emulates_warps else team, team, width)
-    )
+    config = LoopsConfig(128 if team == 32 and not target.emulates_warps else team, team, width)
+    return LoopsPlan(target, tuple(outer), nests, config, config)
 
 
-def render(planned: LoopsPlan, target: Target, name: str, arguments: Arguments) -> KernelSource:
-    config = planned.config
+def microseconds(stores: Sequence[Store], rows: int) -> float:
+    """As if each iteration moved four bytes through memory. Loops of an unknown length count as `rows`."""
+
+    def iterations(loops: Sequence[Loop], store: Store) -> int:
+        ceilings = [Facts().within(*store.loops).ceiling(loop.extent) for loop in loops]
+        return prod(size.payload if size and size.op == "const" else rows for size in ceilings)
+
+    total = 0
+    for store in stores:
+        total += iterations(store.loops, store)
+        for reduction in find("reduce", *store.inputs):
+            around = [loop for loop in store.loops if loop.var in reduction.free]
+            total += iterations([*around, Loop(*reduction.args[:2])], store)
+    return 2 + 4 * total / BYTES_PER_MICROSECOND
+
+
+def render(planned: LoopsPlan, name: str, arguments: Arguments) -> KernelSource:
+    config, target = planned.config, planned.target
     points = planned.nests[0].points if planned.outer is None else mul(*(loop.extent for loop in planned.outer))
     most_blocks = const(target.processors * (16 if target.is_cpu else 512))
     blocks = make("max", make("min", ceil_div(points, config.threads // config.team), most_blocks), ONE)

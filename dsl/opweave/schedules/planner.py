@@ -1,118 +1,74 @@
-"""Cuts a specialized body into kernels, and chooses each one's schedule and config."""
+"""Cuts a specialized body into kernels, and places each one among its neighbours."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
 
 from ..analysis.contraction import Contraction, NoMatch, describe, normal_form
-from ..codegen import module
+from ..analysis.dense import dense_product
 from ..codegen.arguments import Arguments
 from ..codegen.module import KernelSource
-from ..codegen.names import ascii_name
 from ..codegen.row_hooks import RowGroups
 from ..codegen.target import Target
 from ..errors import ScheduleError
 from ..ir import nodes
 from ..ir.dtypes import I32
 from ..ir.groups import buffer_words
-from ..ir.nodes import Node, Symbol, substitute
+from ..ir.nodes import ZERO, Node, Symbol, substitute
 from ..ir.program import Body, Grouping, Layout, Stage, Store, Tensor, sizes_in, tensors_read
-from . import grouping, loops
-from .choices import Overrides, typical_rows
-from .matrix import MatrixSchedule, Placement, Problem, RowOrder
-from .stream import Stream
-from .stream_cpu import StreamCpu
-from .tiled import Tiled
+from . import grouping, library, loops
+from .choices import Config, Overrides, typical_rows
+from .matrix import Placement, RowOrder, Wait
+from .overlap import first_wait
+from .problem import Problem
+from .program import Kernel, Program
+from .selection import SCHEDULES, Misfit, Selection, select
 
-SCHEDULES = ("tiled", "stream", "loops")
 _FEW_ROWS = 32  # up to here, grouping inside a kernel costs less than a kernel that sorts
 _ANY_ROW = nodes.var()
 
 
-@dataclass(frozen=True)
-class Kernel:
-    schedule: str
-    stages: tuple[Stage, ...]
-    render: Callable[[str, Arguments], KernelSource]
-    config: object = None
-    candidates: Sequence[object] = ()
-    details: Sequence[str] = ()
-    refusals: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    """Kernels that run in order and share one argument struct."""
-
-    name: str
-    target: Target
-    kernels: tuple[Kernel, ...]
-    arguments: Arguments
-
-    @cached_property
-    def sources(self) -> list[KernelSource]:
-        names = [f"{ascii_name(self.name)}_{kernel.schedule}_{at}" for at, kernel in enumerate(self.kernels)]
-        return [kernel.render(name, self.arguments) for name, kernel in zip(names, self.kernels)]
-
-    def source(self, notes: Sequence[str] = ()) -> str:
-        title = f"{self.name} for {self.target.dialect.upper()}, {self.target.arch}"
-        return module.render(title, notes, self.target, self.arguments, self.sources)
-
-
 class Planner:
-    def __init__(self, name: str, body: Body, target: Target, overrides: Overrides) -> None:
-        self._name, self._body, self._target, self._overrides = name, body, target, overrides
+    def __init__(self, name: str, number: int, body: Body, target: Target, overrides: Overrides) -> None:
+        self._name, self._number, self._body, self._target, self._overrides = name, number, body, target, overrides
         self._forms = [_form_or_reason(stage) for stage in body.stages]
-        self._programs: dict[tuple[int, ...], Program] = {}
+        self.row_counts = [_row_count(stage, form) for stage, form in zip(body.stages, self._forms)]
 
-    def program(self, sizes: Mapping[Symbol, int]) -> Program:
-        """The same object for all sizes in the same buckets."""
-        rows = tuple(
-            typical_rows(nodes.evaluate(form.row.extent, sizes)) if isinstance(form, Contraction) else 0
-            for form in self._forms
-        )
-        if rows not in self._programs:
-            self._programs[rows] = self._plan(rows)
-        return self._programs[rows]
+    def rows(self, sizes: Mapping[Symbol, int]) -> tuple[int, ...]:
+        """All that planning takes from the run-time sizes: the bucket of each stage's rows."""
+        return tuple(typical_rows(nodes.evaluate(count, sizes)) for count in self.row_counts)
 
-    def _plan(self, rows: Sequence[int]) -> Program:
-        kernels: list[Kernel] = []
-        sorted_by: dict[tuple[Node, Node], RowGroups] = {}
-        waiting: list[Store] = []
-        refusals: dict[str, str] = {}
-
-        def flush() -> None:
-            while waiting:
-                count = next((n for n in range(len(waiting), 1, -1) if loops.can_share_kernel(waiting[:n])), 1)
-                kernels.append(self._loops_kernel(waiting[:count], dict(refusals)))
-                del waiting[:count]
-
+    def program(self, rows: Sequence[int], configs: Mapping[int, Config]) -> Program:
+        """Raises Misfit for a config that its stage cannot take."""
+        draft = _Draft(self._target, self._overrides, configs)
         for number, (stage, form) in enumerate(zip(self._body.stages, self._forms)):
             if isinstance(stage, Grouping):
-                flush()
-                kernels.append(self._grouping_kernel(stage))
-                continue
-            problem = Problem(form, self._target, rows[number]) if isinstance(form, Contraction) else None
-            schedule, refused = self._choose(problem) if problem else (None, dict.fromkeys(SCHEDULES[:-1], str(form)))
-            if problem and schedule:
-                flush()
-                self._add_matrix_kernel(kernels, sorted_by, number, problem, schedule, refused)
+                draft.add_grouping(stage)
+            elif isinstance(form, str):
+                draft.add_loops(number, stage, rows[number], dict.fromkeys(SCHEDULES[:-1], form))
             else:
-                refusals = refused
-                waiting.append(stage)
-        flush()
-
+                draft.add_contraction(
+                    number, stage, Problem(form, self._target, rows[number], self._is_beside_next(number))
+                )
+        kernels = draft.finished()
+        if unused := configs.keys() - {kernel.number for kernel in kernels}:
+            raise Misfit(f"stage {min(unused)} takes no config")
         forced = self._overrides.schedule
         if forced and not any(kernel.schedule in (forced, "group") for kernel in kernels):
             reasons = "; ".join(dict.fromkeys(kernel.refusals.get(forced, "") for kernel in kernels))
             raise ScheduleError(f"{self._name}: no stage can take the schedule {forced}: {reasons}")
         scratch = [stage.tensor for kernel in kernels for stage in kernel.stages]
         tensors = list(dict.fromkeys([*self._body.tensors, *scratch]))
-        return Program(
-            self._name, self._target, tuple(kernels), Arguments(tensors, self._body.scalars, self._runtime_sizes())
+        arguments = Arguments(tensors, self._body.scalars, self._runtime_sizes())
+        return Program(self._name, self._target, kernels, arguments, self._body.outputs, self._number)
+
+    def _is_beside_next(self, number: int) -> bool:
+        written = [self._body.stages[number].tensor]
+        return self._target.is_hopper_or_later and any(
+            isinstance(form, Contraction) and first_wait(written, form) == "AT_SIDE"
+            for form in self._forms[number + 1 : number + 2]
         )
 
     def _runtime_sizes(self) -> list[Symbol]:
@@ -123,65 +79,99 @@ class Planner:
             roots += [tensor.refinement.limit] if tensor.refinement else []
         return sizes_in(*roots)
 
-    def _choose(self, problem: Problem) -> tuple[MatrixSchedule[Any] | None, dict[str, str]]:
-        forced, refusals = self._overrides.schedule, {}
-        schedules: list[MatrixSchedule[Any]] = [Tiled(), StreamCpu() if self._target.is_cpu else Stream()]
-        for schedule in schedules:
-            try:
-                if forced not in (None, schedule.name):
-                    raise NoMatch(f"{forced} was asked for")
-                schedule.match(problem, forced=bool(forced))
-            except NoMatch as reason:
-                refusals[schedule.name] = str(reason)
-            else:
-                later = SCHEDULES[SCHEDULES.index(schedule.name) + 1 :]
-                return schedule, refusals | dict.fromkeys(later, f"{schedule.name} fits, and comes first")
-        return None, refusals
 
-    def _add_matrix_kernel(
-        self,
-        kernels: list[Kernel],
-        sorted_by: dict[tuple[Node, Node], RowGroups],
-        number: int,
-        problem: Problem,
-        schedule: MatrixSchedule[Any],
-        refusals: dict[str, str],
-    ) -> None:
-        form, groups = problem.form, None
-        order: RowOrder = "PLANNED" if form.key else "NATURAL"
-        if form.key and not (groups := _given_plan(form)):
-            identity = substitute(form.key.source, {form.row.var: _ANY_ROW}), form.row.extent
-            if schedule.groups_few_rows_itself and problem.rows <= _FEW_ROWS:
-                order = "WINDOW"
-            elif identity in sorted_by and all(tensor.role == "in" for tensor in tensors_read(form.key.source)):
-                groups = sorted_by[identity]
+@dataclass
+class _Draft:
+    """A program's kernels so far."""
+
+    target: Target
+    overrides: Overrides
+    configs: Mapping[int, Config]
+    kernels: list[Kernel] = field(default_factory=list)
+    sorted_by: dict[tuple[Node, Node], RowGroups] = field(default_factory=dict)
+    waiting: list[tuple[int, Store, int, dict[str, str]]] = field(default_factory=list)  # for `loops`
+
+    def finished(self) -> tuple[Kernel, ...]:
+        self._flush()
+        return tuple(self.kernels)
+
+    def add_grouping(self, stage: Grouping) -> None:
+        self._flush()
+        self.kernels.append(Kernel("group", (stage,), partial(grouping.render, stage, self.target), microseconds=3))
+
+    def add_loops(self, number: int, store: Store, rows: int, refusals: dict[str, str]) -> None:
+        self.waiting.append((number, store, rows, refusals))
+
+    def _flush(self) -> None:
+        """Neighbouring stages share a `loops` kernel where they can."""
+        while self.waiting:
+            stores = [store for _, store, _, _ in self.waiting]
+            count = next((n for n in range(len(stores), 1, -1) if loops.can_share_kernel(stores[:n])), 1)
+            number, _, rows, refusals = self.waiting[0]
+            planned = loops.plan(stores[:count], self.target, self.configs.get(number))
+            render, details = partial(loops.render, planned), loops.describe_accesses(planned)
+            estimate = loops.microseconds(stores[:count], rows)
+            self.kernels.append(
+                Kernel("loops", tuple(stores[:count]), render, estimate, number, planned, details, refusals)
+            )
+            del self.waiting[:count]
+
+    def add_contraction(self, number: int, store: Store, problem: Problem) -> None:
+        refusals = {}
+        if store.by_library and (product := dense_product(store)):
+            try:
+                library.match(product, problem, self.overrides)
+            except NoMatch as reason:
+                refusals["library"] = str(reason)
             else:
-                words = buffer_words(form.row.extent, form.key.slots)
-                buffer = Tensor(f"groups{len(kernels)}", I32, (words,), "temp", layout=Layout(0, 4))
-                groups = sorted_by[identity] = RowGroups(buffer, form.row.extent, form.key.slots)
-                stage = Grouping(form.row, form.key.source, groups.slots, groups.capacity, buffer, form.store.line)
-                kernels.append(self._grouping_kernel(stage))
-        early = (
-            self._target.is_hopper_or_later and bool(kernels) and _feeds_only_left_operand(kernels[-1], form, groups)
-        )
-        candidates = schedule.candidates(problem)
-        config = dict(self._overrides.configs).get(number) or candidates[0]
+                self._flush()
+                self.kernels.append(Kernel("library", (store,), product, library.microseconds(product, problem)))
+                return
+        selection, refused = select(problem, self.overrides, self.configs.get(number))
+        if selection:
+            self._flush()
+            self._add_matrix_kernel(number, store, selection, refusals | refused)
+        else:
+            self.add_loops(number, store, problem.rows, refusals | refused)
+
+    def _add_matrix_kernel(self, number: int, store: Store, selection: Selection, refusals: dict[str, str]) -> None:
+        problem, schedule, config = selection.problem, selection.schedule, selection.config
+        form, side, has_few_rows = problem.form, problem.form.side, problem.rows <= _FEW_ROWS
+        groups = self._groups(form, may_sort=not (schedule.groups_few_rows_itself and has_few_rows))
+        order: RowOrder = "PLANNED" if groups else "WINDOW" if form.key else "NATURAL"
+        side_groups = None
+        if side and side.key and not side.key.stores_unkeyed and schedule.reads_side_groups(problem, config):
+            side_groups = self._groups(side, may_sort=not has_few_rows)
+        wait: Wait = "AT_START"
+        if self.target.is_hopper_or_later and self.kernels and self.kernels[-1].schedule != "library":
+            wait = first_wait({stage.tensor for stage in self.kernels[-1].stages}, form, groups, side_groups)
+        wait = wait if wait in schedule.waits else "AT_START"
 
         def render(name: str, arguments: Arguments) -> KernelSource:
-            return schedule.render(problem, config, Placement(name, arguments, order, groups, early))
+            return schedule.render(problem, config, Placement(name, arguments, order, groups, side_groups, wait))
 
         details = [describe(form), *schedule.describe_accesses(problem, config)]
-        kernels.append(
-            Kernel(schedule.name, (self._body.stages[number],), render, config, candidates, details, refusals)
+        details += ["its main product runs beside the kernel ahead"] * (wait == "AT_SIDE")
+        self.kernels.append(
+            Kernel(schedule.name, (store,), render, selection.microseconds, number, selection, details, refusals)
         )
 
-    def _loops_kernel(self, stores: Sequence[Store], refusals: dict[str, str]) -> Kernel:
-        planned = loops.plan(stores, self._target)
-        render = partial(loops.render, planned, self._target)
-        return Kernel("loops", tuple(stores), render, planned.config, (), loops.describe_accesses(planned), refusals)
-
-    def _grouping_kernel(self, stage: Grouping) -> Kernel:
-        return Kernel("group", (stage,), partial(grouping.render, stage, self._target))
+    def _groups(self, form: Contraction, *, may_sort: bool) -> RowGroups | None:
+        """The rows sorted by their key: the caller's plan, an earlier kernel's work, or that of a new one."""
+        if not form.key:
+            return None
+        source, slots = form.key.source, form.key.slots
+        if source.op == "load" and source.payload.plan_capacity and source.args == (form.row.var,):
+            return RowGroups(source.payload, source.payload.plan_capacity, slots)
+        if not may_sort:
+            return None
+        identity = substitute(source, {form.row.var: _ANY_ROW}), form.row.extent
+        if identity not in self.sorted_by or any(tensor.role != "in" for tensor in tensors_read(source)):
+            words = buffer_words(form.row.extent, slots)
+            buffer = Tensor(f"groups{len(self.kernels)}", I32, (words,), "temp", layout=Layout(0, 4))
+            self.sorted_by[identity] = RowGroups(buffer, form.row.extent, slots)
+            self.add_grouping(Grouping(form.row, source, slots, form.row.extent, buffer, form.store.line))
+        return self.sorted_by[identity]
 
 
 def _form_or_reason(stage: Stage) -> Contraction | str:
@@ -191,19 +181,9 @@ def _form_or_reason(stage: Stage) -> Contraction | str:
         return str(reason)
 
 
-def _given_plan(form: Contraction) -> RowGroups | None:
-    assert form.key
-    source = form.key.source
-    if source.op == "load" and source.payload.plan_capacity and source.args == (form.row.var,):
-        return RowGroups(source.payload, source.payload.plan_capacity, form.key.slots)
-    return None
-
-
-def _feeds_only_left_operand(previous: Kernel, form: Contraction, groups: RowGroups | None) -> bool:
-    """Then a kernel can load all else while `previous` still runs."""
-    written = {stage.tensor for stage in previous.stages}
-    streamed = set(Problem.loads(form.left, form.depth.var))
-    ahead = [form.right, form.depth.extent, form.needed, *form.store.inputs, form.store.target]
-    ahead += [load for load in nodes.find("load", form.left) if load not in streamed]
-    ahead += [form.key.source] if form.key else []
-    return not written & {*tensors_read(*ahead), groups and groups.tensor}
+def _row_count(stage: Stage, form: Contraction | str) -> Node:
+    """For a stage that is no contraction, its first loop that run-time sizes decide."""
+    if isinstance(form, Contraction):
+        return form.row.extent
+    extents = [loop.extent for loop in stage.loops] if isinstance(stage, Store) else []
+    return next((size for size in extents if sizes_in(size) and not size.free and nodes.is_data_free(size)), ZERO)

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
-from math import ceil
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from math import ceil, log2
+from types import MappingProxyType
 
 from ..codegen.contraction_hooks import Widths
 from ..codegen.module import KernelSource, Launch
-from ..ir import nodes
+from ..codegen.target import Target
 from ..ir.nodes import const
-from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_blocks, sumprod
+from .choices import Config
+from .matrix import MatrixSchedule, Placement, merge_bytes, resident_blocks, sumprod
+from .problem import Problem, is_certain, raw_words
+from .side import SideShape
 
 ROWS = 16
 _UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 64
-# Estimates, checked against a sweep on an H100. Only their ratios matter.
+# Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
     0.6,  # a wave of blocks
     0.6,  # a round of loads
@@ -25,11 +30,12 @@ _MICROSECONDS = (
     0.3,  # a thousand stores
     0.003,  # a warp
     0.001,  # a warp's load instruction
+    0.6,  # a round of a side sum's loads
 )
 
 
 @dataclass(frozen=True)
-class StreamConfig:
+class StreamConfig(Config):
     run: int  # consecutive depths that a lane loads
     unroll: int  # steps of 4 runs whose loads are in flight together
     blocks: int  # of 8 columns, in a group
@@ -37,6 +43,13 @@ class StreamConfig:
     column_warps: int
     depth_warps: int
     split: int  # blocks of a cluster that share the depth
+    crowd: int = 32  # the most blocks to start for each processor
+
+    FORM = "stream"
+    SPACE = MappingProxyType({
+        "run": (4, 8), "unroll": (1, 2, 4, 8), "blocks": (1, 2, 4), "groups": (1, 2), "column_warps": (1, 2, 4, 8),
+        "depth_warps": (1, 2, 4, 8, 16), "split": (1, 2, 4, 8), "crowd": (1, 2, 4, 8, 16, 32),
+    })  # fmt: skip
 
     @property
     def threads(self) -> int:
@@ -54,46 +67,59 @@ class StreamConfig:
 
 class Stream(MatrixSchedule[StreamConfig]):
     name = "stream"
+    config_type = StreamConfig
     groups_few_rows_itself = True
+    waits = ("AT_START", "AT_LEFT", "AT_SIDE")
+
+    def is_for(self, target: Target) -> bool:
+        return not target.is_cpu
 
     def match(self, problem: Problem, *, forced: bool) -> None:
         """It fits every contraction."""
 
-    def candidates(self, problem: Problem) -> list[StreamConfig]:
-        depth, columns = problem.expected_depth(_UNCERTAIN_DEPTH), problem.expected_columns(_UNCERTAIN_COLUMNS)
-        run = 8 if depth > 16 and problem.form.dtype.size == 2 else 4
-        splits = (1, 2, 4, 8) if problem.target.is_hopper_or_later else (1,)
-        shapes = [(1, 1), (2, 1), (4, 1), (4, 2)]
-        found = [
-            StreamConfig(run, unroll, blocks, groups, column_warps, depth_warps, split)
-            for unroll, (blocks, groups), column_warps, depth_warps, split in itertools.product(
-                (1, 2, 4, 8), shapes, (1, 2, 4, 8), (1, 2, 4, 8, 16), splits
-            )
-            if column_warps * depth_warps <= 16
-            and (split == 1 or depth_warps >= 4)
-            and (column_warps == 1 or blocks == 4)
-        ]
-        useful = [
-            config
-            for config in found
-            if config.depth < 2 * max(depth, 4 * run)
-            and config.columns < 2 * max(columns, 8)
-            and self._registers(problem, config) * config.threads <= 65536
-            and (self._registers(problem, config) <= 168 or config.unroll * config.blocks == 1)
+    def fits(self, problem: Problem, config: StreamConfig) -> bool:
+        return (
+            config.threads <= 512
+            and (config.split == 1 or problem.target.is_hopper_or_later)
+            and (config.run == 4 or problem.form.dtype.size == 2)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
-        ]
-        return sorted(useful, key=lambda config: sumprod(_MICROSECONDS, self.features(problem, config, depth)))
+            and (
+                (config.unroll, config.blocks, config.groups) == (1, 1, 1)
+                or self._registers(problem, config) <= min(168, 65536 // config.threads)
+            )
+        )
 
-    def features(self, problem: Problem, config: StreamConfig, depth: int) -> tuple[float, ...]:
+    def plausible(self, problem: Problem) -> Iterator[StreamConfig]:
+        depth, columns = problem.expected_depth(_UNCERTAIN_DEPTH), problem.expected_columns(_UNCERTAIN_COLUMNS)
+        run, space = 8 if depth > 16 and problem.form.dtype.size == 2 else 4, StreamConfig.SPACE
+        shapes = [(1, 1, 1), (2, 1, 1), *itertools.product([4], space["groups"], space["column_warps"])]
+        for unroll, (blocks, groups, column_warps), depth_warps, split in itertools.product(
+            space["unroll"], shapes, space["depth_warps"], space["split"]
+        ):
+            config = StreamConfig(run, unroll, blocks, groups, column_warps, depth_warps, split)
+            is_useful = config.depth < 2 * max(depth, 4 * run) and config.columns < 2 * max(columns, 8)
+            if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
+                yield replace(config, crowd=self._usual_crowd(problem, config))
+
+    def _usual_crowd(self, problem: Problem, config: StreamConfig) -> int:
+        """The next kernel starts only once all of this one's blocks have."""
+        wanted = self._resident(problem, config) * (0.5 if problem.beside_next else 2)
+        return 1 << int(log2(max(1, wanted)))
+
+    def microseconds(self, problem: Problem, config: StreamConfig) -> float:
+        return sumprod(_MICROSECONDS, self.features(problem, config))
+
+    def features(self, problem: Problem, config: StreamConfig) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
         size, processors = problem.form.dtype.size, problem.target.processors
+        depth, side = problem.expected_depth(_UNCERTAIN_DEPTH), self._side(problem, config)
         blocks = (
             problem.row_tiles(ROWS)
             * problem.batches
             * ceil(problem.expected_columns(_UNCERTAIN_COLUMNS) / config.columns)
             * config.split
         )
-        waves = max(1.0, blocks / (processors * self._resident(problem, config)))
+        waves = max(1.0, blocks / (processors * min(config.crowd, self._resident(problem, config))))
         rounds, turns = ceil(depth / config.depth), ceil(blocks / processors)
         rows = min(ROWS, problem.rows / problem.row_tiles(ROWS))
         return (
@@ -106,7 +132,12 @@ class Stream(MatrixSchedule[StreamConfig]):
             turns * rows * config.columns / config.split / config.blocks / 1024,
             turns * config.threads / 32,
             turns * config.threads / 32 * rounds * config.unroll * (2 + config.blocks * config.groups),
+            waves * side.rounds(ROWS) if side else 0,
         )
+
+    def summing_order(self, config: StreamConfig) -> Hashable:
+        is_shared = config.depth_warps * config.split > 1
+        return config.run, config.unroll * is_shared, config.depth_warps, config.split
 
     def widths(self, problem: Problem, config: StreamConfig) -> Widths:
         along_depth = problem.right_along_depth
@@ -114,43 +145,35 @@ class Stream(MatrixSchedule[StreamConfig]):
         return Widths(config.run, config.run if along_depth else config.blocks, store, along_depth)
 
     def render(self, problem: Problem, config: StreamConfig, place: Placement) -> KernelSource:
-        resident = self._resident(problem, config)
-        most_blocks = const(problem.target.processors * resident * 2)
+        most_blocks, resident = const(problem.target.processors * config.crowd), self._resident(problem, config)
         launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), config.split, resident)
         return self._source(
-            "Stream", problem, config, place, launch, ROWS, config.columns,
+            "Stream", problem, config, place, launch, ROWS, config.columns, self._side(problem, config),
             UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups, DEPTH_WARPS=config.depth_warps,
-            MERGES=self._merges(problem, config), EARLY=place.early,
-            SKIPS_STEPS=config.depth_warps == 1 and not nodes.is_data_free(problem.form.depth.extent),
+            MERGES=self._merges(problem, config),
+            SKIPS_STEPS=config.depth_warps == 1 and not is_certain(problem.form.depth.extent),
         )  # fmt: skip
+
+    @staticmethod
+    def _side(problem: Problem, config: StreamConfig) -> SideShape | None:
+        return SideShape.of(problem, config.columns, config.threads // 32, most_words=32)
 
     @staticmethod
     def _merges(problem: Problem, config: StreamConfig) -> bool:
         """Shared memory also turns stores that cannot be wide into ones whose lanes are neighbours."""
-        form = problem.form
-        return config.depth_warps * config.split > 1 or problem.access_bytes(form.store.target, form.column.var) < 8
+        return config.depth_warps * config.split > 1 or problem.store_bytes < 8 or bool(problem.form.side)
 
     def _shared_bytes(self, problem: Problem, config: StreamConfig) -> int:
-        return (
-            sum(merge_bytes(ROWS, config.columns, config.depth_warps, config.split))
-            if self._merges(problem, config)
-            else 16
-        )
+        if not self._merges(problem, config):
+            return 16
+        return sum(merge_bytes(ROWS, config.columns, config.depth_warps, config.split, self._side(problem, config)))
 
     def _registers(self, problem: Problem, config: StreamConfig) -> int:
-        form = problem.form
-        right_lane = form.depth.var if problem.right_along_depth else form.column.var
-        words = 0.0
-        for operand, lane, vectors in (
-            (form.left, form.depth.var, 2),
-            (form.right, right_lane, config.blocks * config.groups),
-        ):
-            is_narrow = problem.access_bytes(operand, lane) < 8  # then the raw bits take twice the registers
-            size = sum(4 if is_narrow else load.payload.element.size for load in problem.loads(operand, lane))
-            words += config.unroll * vectors * config.run * size / 4
+        form, steps, side = problem.form, config.unroll * config.run, self._side(problem, config)
+        words = raw_words(form.left, form.depth.var, 2 * steps) + 4 * config.blocks * config.groups
+        words += raw_words(form.right, problem.right_lane, steps * config.blocks * config.groups)
         outputs = ROWS * config.columns / config.split / config.threads
-        is_store_narrow = problem.access_bytes(form.store.target, form.column.var) < 8
-        return int(40 + words + 4 * config.blocks * config.groups + outputs * (2 if is_store_narrow else 1))
+        return int(40 + max(words, side.registers if side else 0) + outputs * (2 if problem.store_bytes < 8 else 1))
 
     def _resident(self, problem: Problem, config: StreamConfig) -> int:
         return resident_blocks(
@@ -159,6 +182,5 @@ class Stream(MatrixSchedule[StreamConfig]):
 
 
 def _merged_width(problem: Problem, config: StreamConfig) -> int:
-    target = problem.form.store.target
-    widest = problem.access_bytes(target, problem.form.column.var) // target.payload.element.size
+    widest = problem.store_bytes // problem.form.store.tensor.element.size
     return max(1, min(widest, ROWS * config.columns // config.split // config.threads))

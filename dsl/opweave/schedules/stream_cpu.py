@@ -2,39 +2,76 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from math import log2
+from types import MappingProxyType
 
 from ..codegen.contraction_hooks import Widths
 from ..codegen.module import KernelSource, Launch
+from ..codegen.target import Target
 from ..ir.nodes import const
-from .matrix import MatrixSchedule, Placement, Problem
+from .choices import Config
+from .matrix import MatrixSchedule, Placement
+from .problem import Problem
+from .side import SideShape
 
 _LANES = 16
 _MOST_WORK_ITEMS = 256
+_OPERATIONS_PER_MICROSECOND = 30e3  # on one core
 
 
 @dataclass(frozen=True)
-class StreamCpuConfig:
+class StreamCpuConfig(Config):
     dots: bool  # lanes run along the depth; otherwise along the columns
     rows: int
     columns: int
 
+    FORM = "stream_cpu"
+    SPACE = MappingProxyType({"dots": (False, True), "rows": (16, 64, 128), "columns": (8, 16, 64, 128, 512)})
+
 
 class StreamCpu(MatrixSchedule[StreamCpuConfig]):
     name = "stream"
+    config_type = StreamCpuConfig
+    waits = ("AT_START",)
+
+    def is_for(self, target: Target) -> bool:
+        return target.is_cpu
 
     def match(self, problem: Problem, *, forced: bool) -> None:
         """It fits every contraction."""
 
-    def candidates(self, problem: Problem) -> list[StreamCpuConfig]:
+    def fits(self, problem: Problem, config: StreamCpuConfig) -> bool:
+        return self._can_dot(problem) if config.dots else config.columns >= _LANES
+
+    @staticmethod
+    def _can_dot(problem: Problem) -> bool:
+        return problem.right_along_depth and (problem.side is None or problem.side.right_along_depth)
+
+    def plausible(self, problem: Problem) -> Iterator[StreamCpuConfig]:
+        return itertools.starmap(StreamCpuConfig, itertools.product(*StreamCpuConfig.SPACE.values()))
+
+    def microseconds(self, problem: Problem, config: StreamCpuConfig) -> float:
+        """The arithmetic, and more for each step away from the config that usually wins."""
         # A dot product ends in a sum across its lanes, which only a long depth pays for.
-        dots = problem.right_along_depth and problem.depth > 256
+        dots = self._can_dot(problem) and problem.depth > 256
+        rows = 16 if config.dots else 64
         columns = 512 if problem.columns >= 2048 and problem.depth <= 256 else 64 if problem.columns >= 256 else _LANES
-        return [StreamCpuConfig(dots, 16 if dots else 64, 8 if dots and columns == _LANES else columns)]
+        columns = 8 if config.dots and columns == _LANES else columns
+        steps = 3 * (config.dots != dots) + abs(log2(config.rows / rows)) + abs(log2(config.columns / columns))
+        return (5 + problem.operations / _OPERATIONS_PER_MICROSECOND / problem.target.processors) * (1 + 0.05 * steps)
+
+    def summing_order(self, config: StreamCpuConfig) -> Hashable:
+        return config.dots
 
     def widths(self, problem: Problem, config: StreamCpuConfig) -> Widths:
         return Widths(_LANES, _LANES, 4 if config.dots else _LANES, problem.right_along_depth)
 
     def render(self, problem: Problem, config: StreamCpuConfig, place: Placement) -> KernelSource:
         launch = Launch(const(_MOST_WORK_ITEMS), threads=1, uses_warps=False)
-        return self._source("StreamCpu", problem, config, place, launch, config.rows, config.columns, DOTS=config.dots)
+        side = SideShape.of(problem, config.columns, 1, _LANES)
+        return self._source(
+            "StreamCpu", problem, config, place, launch, config.rows, config.columns, side, DOTS=config.dots
+        )

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from math import ceil
+from types import MappingProxyType
 
 from ..analysis.contraction import NoMatch
 from ..codegen.contraction_hooks import Widths, is_copyable
 from ..codegen.module import KernelSource, Launch
+from ..codegen.target import Target
 from ..ir.nodes import const
-from .matrix import MatrixSchedule, Placement, Problem, merge_bytes, resident_blocks, sumprod
+from .choices import Config
+from .matrix import MatrixSchedule, Placement, merge_bytes, resident_blocks, sumprod
+from .problem import Problem
+from .side import SideShape
 
+_is_copyable = lru_cache(64)(is_copyable)
 _UNCERTAIN = 32  # the columns or depth to expect where the data decide
-# Estimates, checked against a sweep on an H100. Only their ratios matter.
+# Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
     1.5,  # a wave of blocks
     0.4,  # a slab's latency that the ring does not hide
@@ -24,11 +32,12 @@ _MICROSECONDS = (
     0.005,  # a KiB of fragments from shared memory
     0.5,  # a thousand sums
     0.1,  # the same, where no other block hides their epilogue
+    0.6,  # a round of a side sum's loads
 )
 
 
 @dataclass(frozen=True)
-class TiledConfig:
+class TiledConfig(Config):
     rows: int
     columns: int
     depth: int
@@ -37,46 +46,65 @@ class TiledConfig:
     column_warps: int
     split: int  # blocks of a cluster that share the depth
 
+    FORM = "tiled"
+    SPACE = MappingProxyType({
+        "rows": (64, 128), "columns": (16, 32, 64, 128, 256), "depth": (16, 32, 64, 128, 256), "stages": (2, 3, 4, 6),
+        "row_warps": (1, 2, 4, 8), "column_warps": (1, 2, 4, 8), "split": (1, 2, 4, 8),
+    })  # fmt: skip
+
     @property
     def threads(self) -> int:
         return 32 * self.row_warps * self.column_warps
 
 
+def needs_16_bit_operands(problem: Problem) -> None:
+    if problem.form.dtype.size != 2:
+        raise NoMatch("tensor cores take two f16 or two bf16 operands, and the spec does not round these to one")
+
+
 class Tiled(MatrixSchedule[TiledConfig]):
     name = "tiled"
+    config_type = TiledConfig
+
+    def is_for(self, target: Target) -> bool:
+        return True
 
     def match(self, problem: Problem, *, forced: bool) -> None:
         if problem.target.is_cpu:
             raise NoMatch("a CPU has no tensor cores")
-        if problem.form.dtype.size != 2:
-            raise NoMatch("tensor cores take two f16 or two bf16 operands, and the spec does not round these to one")
+        needs_16_bit_operands(problem)
         if not forced and problem.rows <= (512 if problem.form.key else 32):
             raise NoMatch("too few rows share a right operand to fill a tile")
 
-    def candidates(self, problem: Problem) -> list[TiledConfig]:
-        depth, columns_in_use = problem.expected_depth(_UNCERTAIN), problem.expected_columns(_UNCERTAIN)
-        splits = (1, 2, 4, 8) if problem.target.is_hopper_or_later else (1,)
-        tiles = [(64, 16, 4, 1), (64, 32, 4, 1), (64, 64, 2, 2), (64, 64, 4, 2), (64, 128, 2, 4), (64, 256, 2, 4),
-                 (128, 16, 8, 1), (128, 32, 8, 1), (128, 64, 4, 2), (128, 128, 2, 4)]  # fmt: skip
-        found = [
-            TiledConfig(rows, columns, slab, stages, row_warps, column_warps, split)
-            for (rows, columns, row_warps, column_warps), slab, stages, split in itertools.product(
-                tiles, (16, 32, 64, 128), (2, 3, 4), splits
-            )
-            if slab < 2 * max(depth, 16) and ((stages, split) == (2, 1) or (stages + 1) * slab * split <= depth)
-        ]
-        useful = [
-            config
-            for config in found
-            if config.columns < 2 * max(columns_in_use, 16)
-            and (config.depth >= 32 or depth < 32)
+    def fits(self, problem: Problem, config: TiledConfig) -> bool:
+        return (
+            128 <= config.threads <= 256
+            and min(config.rows // config.row_warps, config.columns // config.column_warps) >= 16
+            and (config.split == 1 or problem.target.is_hopper_or_later)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
             and (self._registers(problem, config) <= 240 or config.columns * config.depth <= 512)
-        ]
-        return sorted(useful, key=lambda config: sumprod(_MICROSECONDS, self.features(problem, config, depth)))
+        )
 
-    def features(self, problem: Problem, config: TiledConfig, depth: int) -> tuple[float, ...]:
+    def plausible(self, problem: Problem) -> Iterator[TiledConfig]:
+        depth, columns_in_use = problem.expected_depth(_UNCERTAIN), problem.expected_columns(_UNCERTAIN)
+        tiles = [(64, 16, 4, 1), (64, 32, 4, 1), (64, 64, 2, 2), (64, 64, 4, 2), (64, 128, 2, 4), (64, 256, 2, 4),
+                 (128, 16, 8, 1), (128, 32, 8, 1), (128, 64, 4, 2), (128, 128, 2, 4)]  # fmt: skip
+        for (rows, columns, row_warps, column_warps), slab, stages, split in itertools.product(
+            tiles, (16, 32, 64, 128), (2, 3, 4), TiledConfig.SPACE["split"]
+        ):
+            if (
+                min(depth, 32) // 2 < slab < 2 * max(depth, 16)
+                and ((stages, split) == (2, 1) or (stages + 1) * slab * split <= depth)
+                and columns < 2 * max(columns_in_use, 16)
+            ):
+                yield TiledConfig(rows, columns, slab, stages, row_warps, column_warps, split)
+
+    def microseconds(self, problem: Problem, config: TiledConfig) -> float:
+        return sumprod(_MICROSECONDS, self.features(problem, config))
+
+    def features(self, problem: Problem, config: TiledConfig) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
+        depth, side = problem.expected_depth(_UNCERTAIN), self._side(problem, config)
         processors, resident = problem.target.processors, self._resident(problem, config)
         blocks = (
             problem.row_tiles(config.rows)
@@ -97,11 +125,17 @@ class Tiled(MatrixSchedule[TiledConfig]):
             turns * slabs * config.depth * fragments / 512,
             turns * config.rows * config.columns / 1024,
             turns * config.rows * config.columns / 1024 / resident,
+            waves * side.rounds(config.rows) if side else 0,
         )
 
+    def summing_order(self, config: TiledConfig) -> Hashable:
+        return config.split, config.depth * (config.split > 1)
+
+    def reads_side_groups(self, problem: Problem, config: TiledConfig) -> bool:
+        return problem.form.key is None and problem.rows <= 512
+
     def widths(self, problem: Problem, config: TiledConfig) -> Widths:
-        target = problem.form.store.target
-        store = problem.access_bytes(target, problem.form.column.var) // target.payload.element.size
+        store = problem.store_bytes // problem.form.store.tensor.element.size
         return Widths(8, 8, store, problem.right_along_depth, copies=True)
 
     def render(self, problem: Problem, config: TiledConfig, place: Placement) -> KernelSource:
@@ -109,7 +143,7 @@ class Tiled(MatrixSchedule[TiledConfig]):
         most_blocks = const(problem.target.processors * resident * 8)
         launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), config.split, resident)
         return self._source(
-            "Tiled", problem, config, place, launch, config.rows, config.columns,
+            "Tiled", problem, config, place, launch, config.rows, config.columns, self._side(problem, config),
             DEPTH=config.depth, STAGES=config.stages, ROW_WARPS=config.row_warps, COLUMN_WARPS=config.column_warps,
             DEPTH_WARPS=1, FETCH_OUT_FIRST=self._fetches_out_first(problem),
         )  # fmt: skip
@@ -120,11 +154,14 @@ class Tiled(MatrixSchedule[TiledConfig]):
         return problem.depth <= 256
 
     @staticmethod
-    def _shared_bytes(problem: Problem, config: TiledConfig) -> int:
+    def _side(problem: Problem, config: TiledConfig) -> SideShape | None:
+        return SideShape.of(problem, config.columns, config.threads // 32, most_words=32)
+
+    def _shared_bytes(self, problem: Problem, config: TiledConfig) -> int:
         right = (
             config.columns * (config.depth + 8) if problem.right_along_depth else config.depth * (config.columns + 8)
         )
-        partials, inbox = merge_bytes(config.rows, config.columns, 1, config.split)
+        partials, inbox = merge_bytes(config.rows, config.columns, 1, config.split, self._side(problem, config))
         return max(2 * config.stages * (config.rows * (config.depth + 8) + right), partials) + inbox
 
     def _registers(self, problem: Problem, config: TiledConfig) -> int:
@@ -135,13 +172,14 @@ class Tiled(MatrixSchedule[TiledConfig]):
             ceil(widths.store * form.store.tensor.element.size / 4) + 2 / ceil(config.columns / widths.store / 32)
         )
         staged = 0.0
-        right_lane = form.depth.var if widths.right_along_depth else form.column.var
         for operand, lane, lines in (
             (form.left, form.depth.var, config.rows),
-            (form.right, right_lane, config.columns),
+            (form.right, problem.right_lane, config.columns),
         ):
-            is_copied = is_copyable(operand, lane, form)
+            is_copied = _is_copyable(operand, lane, form)
             staged += ceil(lines * config.depth / 8 / config.threads) * (2 if is_copied else 12)
+        side = self._side(problem, config)
+        sums = max(sums, side.registers if side else 0)
         return int(48 + staged + (sums + epilogue if self._fetches_out_first(problem) else max(sums, epilogue)))
 
     def _resident(self, problem: Problem, config: TiledConfig) -> int:

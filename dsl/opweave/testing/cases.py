@@ -26,7 +26,7 @@ from ..runtime.binding import bind
 from ..runtime.checks import evaluator_for
 from ..runtime.op import Op
 from ..runtime.routing import route
-from .tensors import LAYOUTS, laid_out, random_values, refined_values
+from .tensors import LAYOUTS, PATTERNS, laid_out, patterned_indices, random_values, refined_values
 
 
 def forms_of(parameter: TensorParameter) -> list[str]:
@@ -134,9 +134,10 @@ class Case:
         return (total - total // count * (count - 1), *[total // count] * (count - 1))
 
     def _read_words(self, parameter: TensorParameter) -> set[str]:
+        refinement = parameter.type.refinement
         words, allowed = (
             set(filter(None, str(self.settings.get(parameter.name, "")).split("+"))),
-            [*forms_of(parameter), *LAYOUTS],
+            [*forms_of(parameter), *LAYOUTS, *PATTERNS * bool(refinement and refinement.kind == "index")],
         )
         for word in words - set(allowed):
             raise ArgumentError(f"{parameter.name} cannot be {word!r}; it can be {', '.join(allowed)}, joined by +")
@@ -176,6 +177,8 @@ class Case:
         limit = evaluate(kind.refinement.limit, self._sizes) if kind.refinement else 0
         if generator is None:
             values = torch.empty(shape, dtype=dtype.torch, device="meta")
+        elif words.intersection(PATTERNS):
+            values = patterned_indices(shape, limit, "runs" in words, generator).to(dtype.torch)
         elif kind.refinement:
             values = refined_values(kind.refinement.kind, shape, -kind.refinement.has_none, limit, generator).to(
                 dtype.torch

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import OpweaveError
+from ..reference.evaluator import Sample
 from ..runtime.binding import Binding, bind
 from ..runtime.checks import check_values, evaluator_for
 from ..runtime.op import Op
@@ -49,7 +50,26 @@ def _expected(op: Op, binding: Binding) -> dict[str, Expected]:
         if tensor.refinement
     ]
     check_values(op.__name__, binding.sizes, values)
-    return {name: Expected(result.value, result.slack) for name, result in evaluator_for(binding).run().items()}
+    expected = results_of(binding, 0)
+    for body in range(1, len(binding.bodies)):
+        for name, other in results_of(binding, body).items():
+            if name not in expected:
+                raise MismatchError(f"{op.__name__}: body {body} writes {name}, and the first body does not")
+            first = expected[name]
+            Expected(first.value, first.bound + other.bound).assert_matches(
+                other.value, f"{op.__name__}: {name} of body {body}"
+            )
+            # Any body may run, and each has its own roundings.
+            gap = (other.value - first.value).abs().double().nan_to_num(0.0, 0.0)
+            expected[name] = Expected(first.value, torch.maximum(first.bound, other.bound + gap))
+    return expected
+
+
+def results_of(binding: Binding, body: int, sample: Sample | None = None) -> dict[str, Expected]:
+    """One body's results, by the names that the first body has for them."""
+    names = {own.name: first.name for own, first in zip(binding.bodies[body].outputs, binding.body.outputs)}
+    results = evaluator_for(binding, body).run(sample)
+    return {names.get(name, name): Expected(result.value, result.slack) for name, result in results.items()}
 
 
 def evaluate(op: Op, /, *arguments: Any, **keywords: Any) -> dict[str, Expected]:

@@ -86,7 +86,7 @@ def fuzz(
 
 def _script(case: Case, device: str, options: dict[str, Any], schedule: str | None, gpu_forms: bool) -> str:
     spec = case.op._spec
-    module = spec.function.__module__
+    module = spec.module
     if module.startswith("opweave."):
         load = f"from {module} import {spec.name}"
     else:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from ..errors import ScheduleError
 from ..runtime.op import overriding
 from ..schedules.choices import Overrides
-from ..schedules.planner import SCHEDULES
+from ..schedules.selection import SCHEDULES
 
 
 def overrides_for(schedule: str | None, gpu_forms: bool) -> Overrides:
@@ -19,4 +19,4 @@ def forcing(schedule: str | None = None, *, gpu_forms: bool = False) -> Abstract
 
     With `gpu_forms`, CPU tensors go through the schedules' GPU forms, with emulated warps. That is slow.
     """
-    return overriding(overrides_for(schedule, gpu_forms))
+    return overriding(schedule=overrides_for(schedule, gpu_forms).schedule, gpu_forms=gpu_forms)

@@ -1,5 +1,6 @@
 """Random tensors that keep a type's promises, laid out in memory in awkward ways."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from ..ir.dtypes import DType
 
 LAYOUTS = ("transposed", "padded", "odd", "offset", "strided")
+PATTERNS = ("even", "runs")  # of an index: every value as often, shuffled or in order
 _GUARD_ELEMENTS = 64
 _BAD_INTEGER = 2**30 + 12345
 
@@ -30,6 +32,11 @@ def refined_values(kind: str, shape: tuple[int, ...], low: int, limit: int, gene
         return draw(max(low, limit - (kind == "index")))
     edges = draw(limit).sort().values
     return edges if kind == "offsets" else edges.diff(prepend=edges.new_zeros(1))
+
+
+def patterned_indices(shape: tuple[int, ...], limit: int, is_sorted: bool, generator: torch.Generator) -> torch.Tensor:
+    values = torch.randperm(math.prod(shape), generator=generator, device=generator.device) % max(limit, 1)
+    return (values.sort().values if is_sorted else values).view(shape)
 
 
 def laid_out(values: torch.Tensor, layouts: Collection[str]) -> torch.Tensor:

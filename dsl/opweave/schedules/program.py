@@ -1,0 +1,98 @@
+"""What the planner makes: kernels that run in order and share one argument struct."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+from ..analysis.dense import DenseProduct
+from ..codegen import module
+from ..codegen.arguments import Arguments
+from ..codegen.module import KernelSource
+from ..codegen.names import ascii_name
+from ..codegen.target import Target
+from ..ir.program import Stage, Tensor
+from .choices import Choice, Config
+
+
+class Options(Protocol):
+    """A kernel's config, and the others that a sweep may try."""
+
+    @property
+    def config(self) -> Config: ...
+
+    def rankings(self) -> list[list[tuple[float, Config]]]:
+        """For each form that fits, its configs with their estimates, the best first."""
+
+    def accepts(self, config: Config) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Kernel:
+    schedule: str
+    stages: tuple[Stage, ...]
+    work: Callable[[str, Arguments], KernelSource] | DenseProduct
+    microseconds: float = 0  # an estimate
+    number: int = -1  # of its first stage, if it has options
+    options: Options | None = None
+    details: Sequence[str] = ()
+    refusals: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def config(self) -> Config | None:
+        return self.options.config if self.options else None
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    target: Target
+    kernels: tuple[Kernel, ...]
+    arguments: Arguments
+    outputs: tuple[Tensor, ...]
+    body: int
+    origin: str = "the cost model"  # what chose the body and the configs
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.body, tuple((kernel.number, kernel.config) for kernel in self.kernels if kernel.config))
+
+    @property
+    def microseconds(self) -> float:
+        return sum(kernel.microseconds for kernel in self.kernels)
+
+    @cached_property
+    def steps(self) -> list[KernelSource | DenseProduct]:
+        return [
+            kernel.work(f"{ascii_name(self.name)}_{kernel.schedule}_{at}", self.arguments)
+            if callable(kernel.work)
+            else kernel.work
+            for at, kernel in enumerate(self.kernels)
+        ]
+
+    @property
+    def sources(self) -> list[KernelSource]:
+        return [step for step in self.steps if isinstance(step, KernelSource)]
+
+    def source(self, notes: Sequence[str] = ()) -> str:
+        """One file for a reader, with its launch recipe."""
+        recipe = ["", "To launch: fill in Args, then run these in order on one stream."]
+        for step in self.steps:
+            if isinstance(step, KernelSource):
+                recipe.append(f"  {step.name}: {step.launch}")
+                recipe += [f"    maps.{side}: {tensor_map}" for side, tensor_map in step.launch.maps.items()]
+            else:
+                recipe.append(f"  with cuBLAS: {step}")
+        return self._render([*notes, *recipe], self.sources)
+
+    @cached_property
+    def units(self) -> dict[str, list[KernelSource]]:
+        """The files to compile. A kernel alone serves many programs, but SYCL's headers take too long for that."""
+        parts = [[kernel] for kernel in self.sources] if self.target.dialect == "cuda" else [self.sources]
+        return {self._render((), kernels): kernels for kernels in parts if kernels}
+
+    def _render(self, notes: Sequence[str], kernels: Sequence[KernelSource]) -> str:
+        title = f"{self.name} for {self.target.dialect.upper()}, {self.target.arch}"
+        return module.render(title, notes, self.target, self.arguments, kernels)

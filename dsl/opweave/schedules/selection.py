@@ -1,0 +1,100 @@
+"""Chooses a contraction's schedule and config, and lists the others for a sweep."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..analysis.contraction import NoMatch
+from .choices import Config, Overrides
+from .matrix import MatrixSchedule
+from .problem import Problem
+from .stream import Stream
+from .stream_cpu import StreamCpu
+from .tiled import Tiled
+from .warpgroups import TiledWarpgroups
+
+SCHEDULES = ("tiled", "stream", "loops")
+FORMS: tuple[MatrixSchedule[Any], ...] = (TiledWarpgroups(), Tiled(), Stream(), StreamCpu())
+_INVARIANT_ROWS = (128, 8, 2048)  # the first chooses the form, and all of them the order of its sums
+
+
+class Misfit(Exception):
+    """A config that was asked for does not fit its stage."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    problem: Problem
+    schedule: MatrixSchedule[Any]
+    config: Config
+
+    @property
+    def microseconds(self) -> float:
+        return max(self.problem.floor, self.schedule.microseconds(self.problem, self.config))
+
+    def rankings(self) -> list[list[tuple[float, Config]]]:
+        """Of each form that fits."""
+        return [form.ranked(self.problem) for form in _fitting(self.problem)]
+
+    def accepts(self, config: Config) -> bool:
+        return _form_for(self.problem, config) is not None
+
+
+def select(problem: Problem, overrides: Overrides, given: Config | None) -> tuple[Selection | None, dict[str, str]]:
+    """The selection, if a matrix schedule fits, and why each other schedule was not taken."""
+    if given:
+        if not (schedule := _form_for(problem, given)):
+            raise Misfit(f"{given.FORM} with {given} does not fit")
+        return Selection(problem, schedule, given), {}
+    typical = replace(problem, rows=_INVARIANT_ROWS[0]) if overrides.batch_invariant else problem
+    forced, refusals = overrides.schedule, {}
+    for schedule in (form for form in FORMS if form.is_for(problem.target)):
+        try:
+            if forced not in (None, schedule.name):
+                raise NoMatch(f"{forced} was asked for")
+            schedule.match(typical, forced=bool(forced))
+            if not (ranked := schedule.ranked(problem)):
+                raise NoMatch("no config fits the registers and the shared memory")
+        except NoMatch as reason:
+            refusals[schedule.title] = str(reason)
+            continue
+        config = _best_invariant(schedule, problem, ranked) if overrides.batch_invariant else ranked[0][1]
+        later = SCHEDULES[SCHEDULES.index(schedule.name) + 1 :]
+        return Selection(problem, schedule, config), refusals | dict.fromkeys(
+            later, f"{schedule.name} fits, and comes first"
+        )
+    return None, refusals
+
+
+def _fitting(problem: Problem) -> list[MatrixSchedule[Any]]:
+    found = []
+    for form in (form for form in FORMS if form.is_for(problem.target)):
+        with suppress(NoMatch):
+            form.match(problem, forced=True)
+            found.append(form)
+    return found
+
+
+def _form_for(problem: Problem, config: Config) -> MatrixSchedule[Any] | None:
+    forms = (form for form in _fitting(problem) if isinstance(config, form.config_type) and config.is_in_space)
+    return next((form for form in forms if form.fits(problem, config)), None)
+
+
+def _best_invariant(schedule: MatrixSchedule[Any], problem: Problem, ranked: list[tuple[float, Config]]) -> Config:
+    """The best config among those that sum in the one order that serves few rows and many best."""
+    costs: dict[Hashable, list[float]] = defaultdict(list)
+    examples: dict[Hashable, Config] = {}
+    for rows in _INVARIANT_ROWS:
+        best: dict[Hashable, float] = {}
+        for microseconds, config in schedule.ranked(replace(problem, rows=rows)):
+            best.setdefault(schedule.summing_order(config), microseconds)
+            examples.setdefault(schedule.summing_order(config), config)
+        for order, microseconds in best.items():
+            costs[order].append(microseconds)
+    order = min(costs, key=lambda order: (-len(costs[order]), math.prod(costs[order])))
+    return next((config for _, config in ranked if schedule.summing_order(config) == order), examples[order])

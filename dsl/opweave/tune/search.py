@@ -1,0 +1,79 @@
+"""Which choices a sweep tries for a cell. The cost model proposes the first, and the best one's neighbours follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from math import inf
+
+from ..schedules.choices import Choice, Config
+from ..schedules.program import Kernel
+from .cells import Cell
+
+Measure = Callable[[Sequence[Choice]], None]
+_BODY_ESTIMATE, _BODY_TIME = 2.0, 1.15  # how far behind the best a body may be and still be tried, and be swept
+_FORM_ESTIMATE = 2.5  # likewise for a form of a schedule
+_WORTH_A_STEP = 0.99
+_MOST_STEPS = 3
+
+
+class Search:
+    def __init__(self, cell: Cell, width: int, times: dict[Choice, float], measure: Measure) -> None:
+        """`measure` adds to `times`, where a dropped choice takes forever. `width` choices are tried at a time."""
+        self._cell, self._width, self._times, self._measure = cell, width, times, measure
+
+    def run(self) -> None:
+        cell = self._cell
+        programs = [cell.program(Choice(body)) for body in range(len(cell.rows))]
+        least = min(program.microseconds for program in programs)
+        starts = [program.choice for program in programs if program.microseconds <= _BODY_ESTIMATE * least]
+        self._try([cell.variant.untuned(cell.rows).choice, cell.program(None).choice, *starts])
+        for start in sorted(starts, key=self._times.__getitem__):
+            if self._times[self._best(start)] <= _BODY_TIME * min(self._times.values()):
+                self._sweep_body(start)
+
+    def _sweep_body(self, start: Choice) -> None:
+        kernels = [kernel for kernel in self._cell.program(start).kernels if kernel.options]
+        kernels.sort(key=lambda kernel: -kernel.microseconds)
+        for kernel in kernels:
+            best = self._best(start)
+            self._try(best.having(kernel.number, config) for config in self._proposals(kernel))
+        for _ in range(_MOST_STEPS):
+            before = self._times[self._best(start)]
+            for kernel in kernels:
+                best = self._best(start)
+                steps = [best.having(kernel.number, config) for config in self._steps(kernel, best)]
+                steps = [step for step in steps if step not in self._times]
+                self._try(sorted(steps, key=lambda step: self._cell.program(step).microseconds)[: self._width])
+            if not self._times[self._best(start)] < _WORTH_A_STEP * before:
+                break
+
+    def _proposals(self, kernel: Kernel) -> list[Config]:
+        """Half are each form's best. The rest are spread further down, where the cost model may be wrong."""
+        assert kernel.options
+        rankings = sorted(filter(None, kernel.options.rankings()), key=lambda ranking: ranking[0][0])
+        limit = _FORM_ESTIMATE * rankings[0][0][0]
+        found: list[Config] = []
+        for place, ranking in enumerate(rankings):
+            configs = [config for microseconds, config in ranking if microseconds <= limit]
+            half = max(1, self._width // (2 if place == 0 else 4))
+            found += configs[:half] + configs[half + 2 :: 3][:half]
+        return found
+
+    @staticmethod
+    def _steps(kernel: Kernel, choice: Choice) -> Iterable[Config]:
+        assert kernel.options
+        return filter(kernel.options.accepts, dict(choice.configs)[kernel.number].neighbours())
+
+    def _best(self, like: Choice) -> Choice:
+        """Of those with the same body."""
+        return min((choice for choice in self._times if choice.body == like.body), key=self._times.__getitem__)
+
+    def _try(self, choices: Iterable[Choice]) -> None:
+        self._measure([choice for choice in dict.fromkeys(choices) if choice not in self._times])
+
+
+def finalists(times: dict[Choice, float], untuned: Choice, count: int = 4) -> list[Choice]:
+    """The fastest few, to be timed again beside the cost model's choice."""
+    fastest = sorted(times, key=times.__getitem__)
+    best_of_each_body = {choice.body: choice for choice in reversed(fastest)}.values()
+    return [choice for choice in dict.fromkeys([untuned, *fastest[:count], *best_of_each_body]) if times[choice] < inf]

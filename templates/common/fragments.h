@@ -1,0 +1,81 @@
+// A warp's product of 16 rows by GROUPS x BLOCKS x 8 columns, with both operands straight from global memory.
+//
+// A sum may take its depths in any order and a tile its columns, so each lane loads consecutive ones: RUN depths, and
+// BLOCKS columns of each group. It ends up with 2 BLOCKS consecutive columns of two rows, which is one vector store.
+template <class Op, class Shape> struct Fragments {
+  using T = typename Op::Operand;
+  using Tile = typename Op::Tile;
+  static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Shape::UNROLL, ROUND = UNROLL * STEP;
+  static constexpr int BLOCKS = Shape::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Shape::GROUPS, COLUMNS = GROUPS * GROUP;
+  static constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS, PIECES = ACROSS ? BLOCKS : RUN;
+  float sums[GROUPS][BLOCKS][4] = {};
+
+  // This lane's sums in row lane / 4 + 8 half, from `column_of(group)` on.
+  OW_FN static int column_of(int group) { return group * GROUP + lane_index() % 4 * 2 * BLOCKS; }
+  OW_FN Pack<float, 2 * BLOCKS> result(int group, int half) const {
+    Pack<float, 2 * BLOCKS> sum{};
+#pragma unroll
+    for (int j = 0; j < 2 * BLOCKS; ++j) sum.set(j, sums[group][j % BLOCKS][2 * half + j / BLOCKS]);
+    return sum;
+  }
+
+  OW_FN static void prefetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+#pragma unroll
+    for (int i = 0; i < UNROLL * GROUPS * PIECES; ++i) {
+      const int step = i / (GROUPS * PIECES), group = i / PIECES % GROUPS, piece = i % PIECES;
+      Op::prefetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+    }
+  }
+
+  // All loads of a round are in flight before the first is used.
+  template <bool WAITS_FOR_LEFT>
+  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+    typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
+    typename Op::LeftRaw left[UNROLL][2];
+    // A depth that the data decide may leave whole steps empty.
+    auto is_empty = [&](int step) { return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth; };
+#pragma unroll
+    for (int step = 0; step < UNROLL; ++step) {
+      if (is_empty(step)) break;
+#pragma unroll
+      for (int i = 0; i < GROUPS * PIECES; ++i) {
+        const int group = i / PIECES, piece = i % PIECES;
+        right[step][group][piece] =
+            Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+      }
+    }
+    if constexpr (WAITS_FOR_LEFT) wait_for_previous_kernel();
+#pragma unroll
+    for (int i = 0; i < 2 * UNROLL; ++i) left[i / 2][i % 2] = Op::fetch_left(args, tile, row[i % 2], depth + i / 2 * STEP);
+
+#pragma unroll
+    for (int step = 0; step < UNROLL; ++step) {
+      if (is_empty(step)) break;
+      const int k = depth + step * STEP;
+      const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
+      const Pack<T, RUN> bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);
+#pragma unroll
+      for (int group = 0; group < GROUPS; ++group) {
+        Pack<T, RUN> columns[BLOCKS] = {};
+#pragma unroll
+        for (int piece = 0; piece < PIECES; ++piece) {
+          const auto decoded =
+              Op::decode_right(args, tile, column + group * GROUP + ACROSS * piece, k + DOWN * piece, right[step][group][piece]);
+          if constexpr (Op::RIGHT_ALONG_DEPTH) columns[piece] = decoded;
+          else {
+#pragma unroll
+            for (int block = 0; block < BLOCKS; ++block) columns[block].set(piece, decoded[block]);
+          }
+        }
+#pragma unroll
+        for (int block = 0; block < BLOCKS; ++block) {
+          matrix_step(sums[group][block], pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(columns[block]));
+          if constexpr (RUN == 8)
+            matrix_step(sums[group][block], pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(columns[block]));
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,131 @@
+// The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
+// tensor comes by the copy engine, and any other through the hooks. SHARE blocks of a cluster have the same rows, and
+// each copies its part of the left operand to all of them.
+template <class Op, class Config> struct Ring {
+  using T = typename Op::Operand;
+  using Walk = Tiles<Op, Config>;
+  using Tile = typename Op::Tile;
+  static constexpr int ROWS = Config::ROWS, SHARE = Config::SHARE, COLUMNS = Config::COLUMNS / SHARE;
+  static constexpr int DEPTH = Config::DEPTH, STAGES = Config::STAGES, PARTS = Config::SPLIT / SHARE;
+  static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
+  static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
+
+  // Panels of swizzled lines, each 64 elements long.
+  template <int LINES, int LENGTH> struct Slab {
+    static constexpr int PANELS = LENGTH / 64, TURNS = (LINES * LENGTH / 8 + LOADERS - 1) / LOADERS;
+    alignas(1024) T lines[PANELS][LINES][64];
+
+    // fetch(line, place) gives the raw bits of 8 elements, and decode(line, place, raw) their values.
+    template <class Fetch, class Decode> OW_FN void fill(int loader, Fetch fetch, Decode decode) {
+      constexpr int BATCH = TURNS < 8 ? TURNS : 8;
+      const int place = loader % (LENGTH / 8) * 8;
+      auto line = [&](int turn) { return (turn * LOADERS + loader) / (LENGTH / 8); };
+#pragma unroll 1
+      for (int first = 0; first < TURNS && line(first) < LINES; first += BATCH) {
+        decltype(fetch(0, 0)) raw[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) raw[i] = fetch(line(first + i), place);
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          const int at = line(first + i);
+          store<8>(&lines[place / 64][at][place % 64 ^ at % 8 * 8], decode(at, place, raw[i]));
+        }
+      }
+    }
+  };
+  using Left = Slab<ROWS, DEPTH>;
+  using Right = Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>;
+  struct Stage { Right right; Left left; };
+  struct Signals { Signal full[STAGES], empty[STAGES]; };
+
+  Stage* stages;
+  Signals& signals;
+  u32 current = 0, parity = 0;
+
+  OW_FN static int part() { return Walk::rank() % PARTS; }  // of the depth
+  OW_FN static int sharer(int number) { return number * PARTS + part(); }
+  OW_FN void advance() {
+    if (++current == STAGES) current = 0, parity ^= 1;
+  }
+  template <class Body> OW_FN void for_each_slab(const Tile& tile, Body body) {
+    const int all = ceil_div(tile.depth, DEPTH), each = ceil_div(all, PARTS), end = minimum(all, (part() + 1) * each);
+#pragma unroll 1
+    for (int slab = part() * each; slab < end; ++slab, advance()) body(stages[current], slab * DEPTH);
+  }
+
+  OW_FN void start(int loader, const TensorMaps& maps, int readers) {
+    if (loader < STAGES) {
+      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (LEFT_BOXED && RIGHT_BOXED ? 0 : LOADERS));
+      signals.empty[loader].start(readers * SHARE);
+    }
+    if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
+    if (loader == 0 && RIGHT_BOXED) prefetch_map(maps.right);
+  }
+
+  OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
+    if (LEFT_BOXED && RIGHT_BOXED && loader > 0) return;
+    for_each_slab(tile, [&](Stage& stage, int k) {
+      signals.empty[current].wait(parity ^ 1);
+      if (loader == 0) copy_boxes(args, maps, stage, rows.first, tile, base, k);
+      if constexpr (!RIGHT_BOXED) {
+        auto column = [&](int line, int place) { return base + (ALONG_DEPTH ? line : place); };
+        auto depth = [&](int line, int place) { return k + (ALONG_DEPTH ? place : line); };
+        stage.right.fill(loader, [&](int line, int place) { return Op::fetch_right(args, tile, column(line, place), depth(line, place)); },
+                         [&](int line, int place, const auto& raw) { return Op::decode_right(args, tile, column(line, place), depth(line, place), raw); });
+      }
+      if constexpr (!LEFT_BOXED) {
+        auto row = [&](int line) { return Walk::row(args, tile, rows, line); };
+        stage.left.fill(loader, [&](int line, int place) { return Op::fetch_left(args, tile, row(line), k + place); },
+                        [&](int line, int place, const auto& raw) { return Op::decode_left(args, tile, row(line), k + place, raw); });
+      }
+      if constexpr (!(LEFT_BOXED && RIGHT_BOXED)) publish_to_async_units(), signals.full[current].arrive();
+    });
+  }
+
+  OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
+    Signal& full = signals.full[current];
+    if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
+    if constexpr (RIGHT_BOXED) {
+#pragma unroll
+      for (int panel = 0; panel < Right::PANELS; ++panel) {
+        const auto corner = Op::right_corner(args, tile, base + 64 * panel * !ALONG_DEPTH, k + 64 * panel * ALONG_DEPTH);
+        copy_box<false>(stage.right.lines[panel], maps.right, corner, full, cache_policy<Config::READS_RIGHT_ONCE>());
+      }
+    }
+    if constexpr (LEFT_BOXED) {
+      const int line = Walk::rank() / PARTS * (ROWS / SHARE);
+      u16 blocks = 0;
+#pragma unroll
+      for (int number = 0; number < SHARE; ++number) blocks |= 1 << sharer(number);
+#pragma unroll
+      for (int panel = 0; panel < Left::PANELS; ++panel) {
+        const auto corner = Op::left_corner(args, tile, first_row + line, k + 64 * panel);
+        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, full, cache_policy<false>(), blocks);
+      }
+    }
+  }
+
+  // The right operand takes the product's side of 64, so that any multiple of 8 rows fills the other.
+  template <int PANELS> OW_FN void multiply(const Tile& tile, int first_column, float (&sums)[PANELS][ROWS / 2]) {
+    for_each_slab(tile, [&](Stage& stage, int) {
+      signals.full[current].wait(parity);
+      const u32 left = shared_address(stage.left.lines);
+      const u32 right = shared_address(ALONG_DEPTH ? stage.right.lines[0][first_column] : stage.right.lines[first_column / 64][0]);
+      begin_products();
+#pragma unroll
+      for (int k = 0; k < DEPTH; k += 16)
+#pragma unroll
+        for (int panel = 0; panel < PANELS; ++panel) {
+          const int right_at = ALONG_DEPTH ? (k / 64 * COLUMNS + 64 * panel) * 64 + k % 64 : (panel * DEPTH + k) * 64;
+          warpgroup_step<T, !ALONG_DEPTH>(sums[panel], swizzled_lines(right, right_at), swizzled_lines(left, k / 64 * ROWS * 64 + k % 64));
+        }
+      finish_products();
+      if constexpr (SHARE == 1) {
+        if (lane_index() == 0) signals.empty[current].arrive();
+      } else if (lane_index() < SHARE) signals.empty[current].arrive_in(sharer(lane_index()));
+    });
+#pragma unroll
+    for (int i = 0; i < PANELS * ROWS / 2; ++i)  // so that no read of a sum moves ahead of the wait
+      asm volatile("" : "+f"(sums[i / (ROWS / 2)][i % (ROWS / 2)]) :: "memory");
+  }
+};
