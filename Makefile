@@ -23,12 +23,15 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
-	$(BIN)/opweave bench all $(if $(wildcard build/peers),--vllm build/peers)
+	$(BIN)/opweave bench all $(if $(wildcard build/peers),--vllm build/peers --sglang build/peers)
 
-# vLLM's Triton kernels, without the server and its dependencies.
+# vLLM's and SGLang's Triton kernels, without the servers and most of their dependencies.
 peers: $(INSTALLED)
-	$(BIN)/pip download --no-deps --only-binary :all: --dest build/wheels vllm==0.35.0
+	$(BIN)/pip download --no-deps --only-binary :all: --dest build/wheels vllm==0.35.0 sglang==1.0.1
+	$(BIN)/pip install pydantic msgspec
 	unzip -qo build/wheels/vllm-0.35.0-*.whl 'vllm/lora/ops/triton_ops/*' -d build/peers
+	unzip -qo build/wheels/sglang-1.0.1-*.whl 'sglang/kernels/ops/lora/common/*' 'sglang/srt/lora/dense/*' \
+		sglang/srt/lora/workspace.py sglang/srt/lora/utils.py -d build/peers
 
 samples: $(INSTALLED)
 	$(BIN)/opweave gen --samples

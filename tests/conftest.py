@@ -1,10 +1,12 @@
 import os
 import platform
+from dataclasses import replace
 
 import pytest
 import torch
 
 from helpers import UPSTREAM
+from opweave.runtime.backend import backend_for
 from opweave.testing import forcing
 
 SYCL = pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's SYCL runtime is for x86-64")
@@ -36,6 +38,21 @@ def cpu(request):
 @pytest.fixture(params=[pytest.param("cuda", marks=CUDA)])
 def cuda(request):
     return request.param
+
+
+@pytest.fixture
+def hopper(cuda):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm_90")
+    return cuda
+
+
+@pytest.fixture
+def few_processors(hopper, monkeypatch):
+    """So that each block takes many tiles."""
+    backend = backend_for(torch.device(hopper, 0))
+    monkeypatch.setattr(backend, "target", replace(backend.target, processors=2))
+    return hopper
 
 
 @pytest.fixture(

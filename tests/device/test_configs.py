@@ -1,17 +1,15 @@
 """Every shape of config that the cost model can choose is right, also when a block takes many tiles."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-from helpers import add_lora_oracle, assert_exact, integers
+from helpers import add_lora_oracle, assert_exact, every_option, integers, linear_inputs, lora_linear_oracle
 from opweave import lora
-from opweave.runtime.backend import backend_for
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
 from opweave.schedules.stream import StreamConfig
 from opweave.schedules.tiled import TiledConfig
+from products import named
 
 CONFIGS = [
     StreamConfig(run=8, unroll=2, blocks=1, groups=1, column_warps=1, depth_warps=16, split=8),
@@ -23,10 +21,9 @@ CONFIGS = [
 ]
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: "-".join(map(str, vars(config).values())))
-def test_config(cuda, config, monkeypatch):
-    backend = backend_for(torch.device(cuda, 0))
-    monkeypatch.setattr(backend, "target", replace(backend.target, processors=2))  # so that blocks loop
+@pytest.mark.parametrize("config", CONFIGS, ids=named)
+def test_config(few_processors, config):
+    cuda = few_processors
     slices, tokens, slots = (200, 56), 150, 5
     y, x, a, b = (
         integers(*shape, device=cuda) for shape in ((tokens, 256), (tokens, 584), (slots, 80, 584), (slots, 256, 40))
@@ -36,3 +33,12 @@ def test_config(cuda, config, monkeypatch):
     with overriding(choice=Choice(0, ((0, config), (1, config)))):
         lora.add_lora(y, x, a, b.mT.contiguous().mT, rows, slices=slices)
     assert_exact(y, expected)
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=named)
+def test_config_with_a_side_sum(few_processors, config):
+    x, weight, a, b, slots = linear_inputs(few_processors, 150, 584, slices := (200, 56))
+    options = every_option(few_processors, slices)
+    with overriding(choice=Choice(0, ((1, config),))):
+        y = lora.lora_linear(x, weight, a, b, slots, slices=slices, **options)
+    assert_exact(y, lora_linear_oracle(x, weight, a, b, slots, slices, **options))

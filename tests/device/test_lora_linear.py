@@ -4,32 +4,10 @@ import pytest
 import torch
 
 import opweave
-from helpers import assert_exact, indices, integers, lora_linear_oracle
+from helpers import assert_exact, every_option, indices, integers, linear_inputs, lora_linear_oracle
 from opweave import lora
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
-
-
-def linear_inputs(device, tokens, width=200, slices=(72, 56), rank=16, slots=4, dtype=torch.bfloat16):
-    """x, weight, a, b and each row's slot. The last slot is all NaN, and no row uses it."""
-    columns = sum(slices)
-    shapes = (tokens, width), (columns, width), (slots, len(slices) * rank, width), (slots, columns, rank)
-    x, weight, a, b = (integers(*shape, device=device, dtype=dtype) for shape in shapes)
-    a[-1] = b[-1] = torch.nan
-    return x, weight, a, b, torch.randint(-1, slots - 1, (tokens,), device=device)
-
-
-def every_option(device, slices, slots=4, rank=16):
-    """Small enough that sums stay exact in bf16."""
-    ranks = torch.randint(0, rank // 4, (slots, len(slices)), device=device)
-    ranks[0, 0], ranks[1, -1] = rank // 2 + 1, 0
-    return {
-        "bias": integers(sum(slices), device=device),
-        "ranks": ranks,
-        "scales": torch.randint(0, 2, (slots, len(slices)), device=device) * 2.0 - 1,
-        "column_scales": 2.0 ** torch.randint(-1, 2, (slots, sum(slices)), device=device),
-        "lora_bias": integers(slots, sum(slices), device=device),
-    }
 
 
 def test_plain(scheduled):

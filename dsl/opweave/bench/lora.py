@@ -10,18 +10,16 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ..testing import MismatchError
 from . import lora_workload as ways
 from .lora_workload import MODELS, Batch, Contender, Projection, Shape
+from .peers import Peers
 from .report import Report, summary
-from .timing import COLD_BYTES, copy_bytes_per_us, median_us
-from .vllm_peer import Vllm
+from .timing import COLD_BYTES, copy_bytes_per_us, median_us, require_close
 
 Cell = tuple[int, int, int]  # rank, tokens, adapters
 _BATCHES = ((1, 1), (8, 8), (32, 8), (32, 32), (128, 8), (128, 32), (256, 32), (2048, 8), (8192, 8))
 GRID = [(rank, tokens, adapters) for rank in (16, 64) for tokens, adapters in _BATCHES]
 CPU_GRID = [cell for cell in GRID if cell[0] == 16 and cell[1] <= 128]
-_MOST_RELATIVE_ERROR = 1e-2
 _POOL_SLOTS = 64
 
 Layers = list[list[Projection]]
@@ -39,7 +37,7 @@ class Entry:
 @dataclass
 class Bench:
     device: torch.device
-    peer: Vllm | None = None
+    peers: Peers = field(default_factory=Peers)
     track: Callable[[Sequence[Cell]], Iterable[Cell]] = field(default=iter)
 
     @cached_property
@@ -51,12 +49,17 @@ class Bench:
         return self.track(CPU_GRID if self.device.type == "cpu" else GRID)
 
     def baseline(self, batch: Batch, slots: int) -> tuple[str, Contender]:
-        return ("vLLM", ways.vllm(self.peer, batch, slots)) if self.peer else ("torch", ways.torch_loop(batch))
+        vllm = self.peers.vllm
+        return ("vLLM", ways.vllm(vllm, batch, slots)) if vllm else ("torch loop", ways.torch_loop(batch))
+
+    def peer_contenders(self, batch: Batch, slots: int, rank: int) -> dict[str, Contender]:
+        found = dict([self.baseline(batch, slots)])
+        return found | ({"triton_v2": ways.sglang(self.peers.sglang, batch, slots, rank)} if self.peers.sglang else {})
 
     def layers(self, shapes: Sequence[Shape], cell: Cell, slots: int | None = None) -> Layers:
         """Enough distinct layers that each one's weights come from memory."""
         rank, _, adapters = cell
-        count = min(64, max(2, math.ceil(COLD_BYTES / _weight_bytes(shapes, rank, adapters))))
+        count = min(64, max(2, math.ceil(COLD_BYTES / weight_bytes(shapes, rank, adapters))))
         if slots is None:
             return [[Projection.random(shape, adapters, rank, self.device) for shape in shapes] for _ in range(count)]
         # Large pools overlap: each layer's first slots, the ones in use, are its own.
@@ -74,9 +77,7 @@ class Bench:
         for name, entry in entries.items():
             for projection, x, y in zip(entry.layers[0], xs, ys):
                 entry.run(projection, x, got := y.clone())
-                expected = y + projection.delta(x, batch, entry.ranks)
-                if not (error := float((got - expected).norm() / expected.norm())) < _MOST_RELATIVE_ERROR:
-                    raise MismatchError(f"{name} is off by {error:.3g} of the result's norm, so it was not timed")
+                require_close(name, got, y + projection.delta(x, batch, entry.ranks))
 
         def run_layers(entry: Entry) -> None:
             for layer in entry.layers:
@@ -89,28 +90,34 @@ class Bench:
     def row(self, shapes: Sequence[Shape], cell: Cell, times: Mapping[str, float]) -> dict[str, object]:
         rank, tokens, adapters = cell
         activations = 2 * tokens * sum(width + 2 * sum(slices) for width, slices in shapes)
-        floor = (_weight_bytes(shapes, rank, adapters) + activations) / self.bandwidth
+        floor = (weight_bytes(shapes, rank, adapters) + activations) / self.bandwidth
         return {"Rank": rank, "Tokens": tokens, "Adapters": adapters, "Floor": floor, **times}
 
-    def _report(self, title: str) -> Report:
-        missing = self.device.type == "cuda" and not self.peer
-        return Report(title, notes=["- vLLM was not found, so the peer is a torch loop over the adapters."] * missing)
+    def report(self, title: str) -> Report:
+        return Report(title, notes=self.peers.notes if self.device.type == "cuda" else [])
 
     def grid(self, model: str) -> Report:
-        report, shapes, ratios = self._report(f"add_lora, {model}"), MODELS[model], []
+        report, shapes, measured = self.report(f"add_lora, {model}"), MODELS[model], []
         for cell in self.cells:
-            batch, layers = Batch.of(*cell[1:], self.device), self.layers(shapes, cell)
-            name, peer = self.baseline(batch, cell[2])
-            times = self.measure(
-                shapes, batch, {name: Entry(peer, layers), "opweave": Entry(ways.add_lora(batch, cell[2]), layers)}
+            rank, tokens, adapters = cell
+            batch, layers = Batch.of(tokens, adapters, self.device), self.layers(shapes, cell)
+            peers, ours = self.peer_contenders(batch, adapters, rank), ways.add_lora(batch, adapters)
+            contenders = {**peers, "opweave": ours, "Invariant": ways.invariant(ours)}
+            times = self.measure(shapes, batch, {name: Entry(run, layers) for name, run in contenders.items()})
+            measured.append(times)
+            speed_up = min(times[name] for name in peers) / times["opweave"]
+            report.rows.append(self.row(shapes, cell, times | {"Speed-up": speed_up}))
+        report.series = ["Floor", *peers, "opweave"]
+        for name in peers:
+            report.notes.append(
+                summary(f"Speed-up over {name}", (times[name] / times["opweave"] for times in measured))
             )
-            ratios.append(times[name] / times["opweave"])
-            report.rows.append(self.row(shapes, cell, times | {"Speed-up": ratios[-1]}))
-        report.notes.append(summary(f"Speed-up over {name}", ratios))
+        slowdowns = (times["Invariant"] / times["opweave"] for times in measured)
+        report.notes.append(summary("Time under batch_invariant() over the default's", slowdowns))
         return report
 
     def pairs(self) -> Report:
-        report, shapes, measured = self._report("The shrink and expand pairs, Llama-3-8B"), MODELS["Llama-3-8B"], []
+        report, shapes, measured = self.report("The shrink and expand pairs, Llama-3-8B"), MODELS["Llama-3-8B"], []
         for cell in self.cells:
             batch, layers = Batch.of(*cell[1:], self.device), self.layers(shapes, cell)
             name, peer = self.baseline(batch, cell[2])
@@ -129,7 +136,7 @@ class Bench:
         return report
 
     def pools(self) -> Report:
-        report, shapes, measured = self._report("add_lora on other pools, Llama-3-8B"), MODELS["Llama-3-8B"], []
+        report, shapes, measured = self.report("add_lora on other pools, Llama-3-8B"), MODELS["Llama-3-8B"], []
         for cell in self.cells:
             rank, _, adapters = cell
             batch, layers = Batch.of(*cell[1:], self.device), self.layers(shapes, cell)
@@ -186,5 +193,5 @@ class Bench:
         return report
 
 
-def _weight_bytes(shapes: Sequence[Shape], rank: int, adapters: int) -> int:
+def weight_bytes(shapes: Sequence[Shape], rank: int, adapters: int) -> int:
     return 2 * rank * adapters * sum(len(slices) * width + sum(slices) for width, slices in shapes)

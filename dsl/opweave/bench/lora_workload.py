@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import lora
-from .vllm_peer import Vllm
+from .. import batch_invariant, lora
+from .peers import Sglang, Vllm
 
 Shape = tuple[int, tuple[int, ...]]  # a projection's input width and its slices
 MODELS: dict[str, tuple[Shape, ...]] = {
@@ -20,6 +21,7 @@ MODELS: dict[str, tuple[Shape, ...]] = {
     "width 2049": ((2049, (2049, 2049, 2049)), (2049, (2049,)), (2049, (2049, 2049)), (2049, (2049,))),
 }
 MOST_DECODE_TOKENS = 256
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,14 @@ def add_lora(
     return run
 
 
+def invariant(run: Callable[[Projection, Tensor, Tensor], _T]) -> Callable[[Projection, Tensor, Tensor], _T]:
+    def invariantly(projection: Projection, x: Tensor, other: Tensor) -> _T:
+        with batch_invariant():
+            return run(projection, x, other)
+
+    return invariantly
+
+
 def bgmv(batch: Batch) -> Contender:
     """Slice by slice through an f32 buffer, as vLLM's wrappers call these functions."""
 
@@ -158,6 +168,41 @@ def vllm(peer: Vllm, batch: Batch, slots: int) -> Contender:
         peer.expand(h, b, y, *routing, 0, True)
 
     return run
+
+
+def _sglang_planner(
+    peer: Sglang, batch: Batch, slots: int, rank: int
+) -> tuple[Any, Callable[[Projection, Tensor], Any]]:
+    """Its runner for the batch, and the plan that its own table has for a projection."""
+    tokens, ranks = len(batch.indices), batch.indices.new_full((slots,), rank)
+    runner = peer.runner(peer.workspace(), max_loras=slots, device=ranks.device)
+    runner.begin_batch(
+        token_slots=batch.indices,
+        lora_ranks=ranks,
+        scalings=torch.ones_like(ranks, dtype=torch.float32),
+        num_tokens=tokens,
+        phase=peer.phases.DECODE if tokens <= MOST_DECODE_TOKENS else peer.phases.PREFILL,
+        graph_mode=True,
+    )
+    return runner, lambda pool, x: runner.plan_for(peer.linear, rank, x.shape[1], pool.offsets[-1], num_tokens=tokens)
+
+
+def sglang(peer: Sglang, batch: Batch, slots: int, rank: int) -> Contender:
+    runner, plan_for = _sglang_planner(peer, batch, slots, rank)
+
+    def run(projection: Projection, x: Tensor, y: Tensor) -> None:
+        h = runner.run_a(x, projection.a, stack=len(projection.slices), plan=(plan := plan_for(projection, x)))
+        runner.run_b(h, projection.b, y, offsets=projection.offsets, plan=plan)
+
+    return run
+
+
+def sglang_linear(peer: Sglang, batch: Batch, slots: int, rank: int) -> Callable[[Projection, Tensor, Tensor], Tensor]:
+    """With the base product, which its plan may overlap on a second stream."""
+    runner, plan_for = _sglang_planner(peer, batch, slots, rank)
+    return lambda pool, x, weight: runner.apply(
+        x, lambda: x @ weight.T, plan_for(pool, x), a=pool.a, b=pool.b, offsets=pool.offsets
+    )
 
 
 def torch_loop(batch: Batch) -> Contender:

@@ -10,6 +10,8 @@ class Report:
     title: str
     rows: list[dict[str, object]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    series: list[str] = field(default_factory=list)  # the columns to plot against the tokens
+    relative_to: str = ""  # the column that the plot divides them by
 
     def markdown(self) -> str:
         columns = list(dict.fromkeys(name for row in self.rows for name in row))

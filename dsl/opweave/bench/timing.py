@@ -4,17 +4,33 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 
 import torch
 
+from ..testing import MismatchError
+
 Work = Callable[[], object]
 COLD_BYTES = 150e6  # distinct weights that a timed run must touch, to overflow a GPU's L2 or a CPU's L3
+_MOST_RELATIVE_ERROR = 1e-2
+
+
+def require_close(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
+    if not (error := float((got - expected).norm() / expected.norm())) < _MOST_RELATIVE_ERROR:
+        raise MismatchError(f"{name} is off by {error:.3g} of the result's norm, so it was not timed")
+
+
+@cache
+def _capture_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index)
 
 
 def _graph_timer(work: Work) -> Callable[[], float]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # a peer may route once for each stream, and that must not be captured
+        work()
+    with torch.cuda.graph(graph, stream=stream):
         work()
 
     def timed() -> float:

@@ -8,10 +8,10 @@ from typing import Annotated
 import torch
 import typer
 
-from ..bench import any_op, overhead, vllm_peer
+from ..bench import any_op, linear, matmul, overhead, peers, plot
 from ..bench.lora import Bench, Cell
 from ..bench.report import Report
-from ..errors import ArgumentError, BackendError
+from ..errors import ArgumentError
 from ..runtime.backend import backend_for
 from .common import DeviceName, Settings, find_case, find_device, progress
 
@@ -19,12 +19,16 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "lora": partial(Bench.grid, model="Llama-3-8B"),
     "lora-qwen": partial(Bench.grid, model="Qwen2.5-7B"),
     "lora-2049": partial(Bench.grid, model="width 2049"),
+    "lora-linear": partial(linear.lora_linear, model="Llama-3-8B"),
+    "lora-linear-qwen": partial(linear.lora_linear, model="Qwen2.5-7B"),
     "lora-pairs": Bench.pairs,
     "lora-pools": Bench.pools,
     "lora-idle": Bench.idle,
+    "matmul": lambda bench: matmul.against_torch(bench.device),
     "host": lambda bench: overhead.host_time(bench.device),
     "first-call": lambda bench: overhead.first_calls(bench.device),
 }
+_PLOTTED = ("lora", "lora-qwen", "lora-2049", "lora-linear", "lora-linear-qwen")
 
 
 def bench(
@@ -36,6 +40,11 @@ def bench(
     vllm: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, help="A folder with vLLM's wheel unpacked.")
     ] = None,
+    sglang: Annotated[Path | None, typer.Option(exists=True, file_okay=False, help="Likewise for SGLang's.")] = None,
+    draws: Annotated[bool, typer.Option("--plot", help="Also draw time against tokens.")] = False,
+    output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The plot's file.")] = Path(
+        "bench.png"
+    ),
 ) -> None:
     """Time ops beside their peers and the floor, and print Markdown tables."""
     chosen = find_device(device)
@@ -43,6 +52,8 @@ def bench(
     is_suite = set(names) <= _SUITES.keys()
     if is_suite and settings:
         raise ArgumentError(f"a suite has its own sizes; to give {settings[0]}, name an op")
+    if draws:
+        _check_plot(names, output)
     case = None if is_suite else find_case(what, settings)
     threads = f", {torch.get_num_threads()} threads" * (chosen.type == "cpu")
     print(f"{backend_for(chosen).device_name}{threads}, torch {torch.__version__}\n")
@@ -50,12 +61,25 @@ def bench(
         if case:
             print(any_op.against_copy(case, chosen).markdown())
             return
-        try:
-            peer = vllm_peer.load(vllm) if chosen.type == "cuda" else None
-        except ImportError as error:
-            raise BackendError(f"cannot load vLLM's kernels from {vllm}: {error}") from error
+        found = (
+            peers.Peers(peers.load_vllm(vllm), peers.load_sglang(sglang)) if chosen.type == "cuda" else peers.Peers()
+        )
+        reports = []
         for name in names:
-            print(_SUITES[name](Bench(chosen, peer, partial(_tracked, name))).markdown(), flush=True)
+            reports.append(_SUITES[name](Bench(chosen, found, partial(_tracked, name))))
+            print(reports[-1].markdown(), flush=True)
+    if draws:
+        plot.draw([report for report in reports if report.series], backend_for(chosen).device_name, output)
+        print(f"wrote {output}")
+
+
+def _check_plot(names: Sequence[str], output: Path) -> None:
+    """Before the minutes of timing."""
+    if not set(names) & set(_PLOTTED):
+        raise ArgumentError(f"--plot needs a suite with tokens to plot: {', '.join(_PLOTTED)}")
+    if output.suffix not in (".png", ".svg", ".pdf") or not output.parent.is_dir():
+        raise ArgumentError(f"--output is {output}, expected a .png, .svg or .pdf file in a folder that exists")
+    plot.figure_type()
 
 
 def _tracked(suite: str, cells: Sequence[Cell]) -> Iterator[Cell]:

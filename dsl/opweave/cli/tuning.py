@@ -44,7 +44,8 @@ def tune(
     }
     model: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if config:
-        cases = tuner.model_cases(config, **settings | model | ({"ops": names} if names else {}))
+        model |= {"ops": names} if names else {}
+        cases = tuner.model_cases(config, **model, settings=settings)
     elif model:
         raise ArgumentError(
             f"--{next(iter(model)).replace('_', '-')} needs --config; for an op, give sizes such as T=1,8"

@@ -27,11 +27,11 @@ def model_cases(
     tokens: Sequence[int] = TYPICAL_ROWS,
     tensor_parallel: int = 1,
     ops: Sequence[str] = _OPS,
-    **settings: Any,
+    settings: Mapping[str, Any] | None = None,
 ) -> list[Case]:
     """Cases for one shard's qkv, o, gate_up and down projections. `config` is the file, its folder or its contents.
 
-    By default there is one token count from each bucket. `settings` go to every case, as in `b="transposed"`.
+    By default there is one token count from each bucket. `settings` go to every case, as in `{"b": "transposed"}`.
     """
     for name, values in (("ranks", ranks), ("tokens", tokens), ("tensor_parallel", [tensor_parallel])):
         if not (isinstance(values, Sequence) and values and all(type(value) is int and value > 0 for value in values)):
@@ -39,6 +39,7 @@ def model_cases(
             raise ArgumentError(f"{name} is {given!r}, expected whole numbers above 0")
     for name in set(ops) - set(_OPS):
         raise ArgumentError(f"ops holds {name!r}; a model's config gives the sizes of {' and '.join(_OPS)}")
+    settings = dict(settings or {})
     for name in settings.keys() & {"T", "K", "N", "R", "S", "slices"}:
         raise ArgumentError(f"{name} comes from the model's config, ranks and tokens, so it cannot be given too")
     fields = _read(config)

@@ -1,0 +1,129 @@
+"""Loads the peers' Triton kernels, from installed servers or from a folder that their wheels were unpacked into.
+
+Unpacked kernels run unchanged, with their default settings; only what they import from the server is replaced.
+"""
+
+import importlib
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ..errors import BackendError
+
+_VLLM_KERNELS = "vllm.lora.ops.triton_ops"
+
+
+@dataclass(frozen=True)
+class Vllm:
+    shrink: Any
+    expand: Any
+    metadata: Any
+    pointer_caches: tuple[dict[Any, Any], ...]  # keyed by address, so stale once weights are freed
+
+
+@dataclass(frozen=True)
+class Sglang:
+    """Its `triton_v2` back end."""
+
+    runner: Any
+    workspace: Any
+    phases: Any
+    linear: Any
+
+
+@dataclass(frozen=True)
+class Peers:
+    vllm: Vllm | None = None
+    sglang: Sglang | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"- {name} was not found." for name, peer in (("vLLM", self.vllm), ("SGLang", self.sglang)) if not peer]
+
+
+@contextmanager
+def _needed_only_if(unpacked: Path | None, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        if unpacked:
+            raise BackendError(f"cannot load {name}'s kernels from {unpacked}: {error}") from error
+
+
+def load_vllm(unpacked: Path | None) -> Vllm | None:
+    with _needed_only_if(unpacked, "vLLM"):
+        if unpacked:
+            _stand_in(unpacked, _vllm_server())
+        names = "lora_shrink_op", "lora_expand_op", "lora_kernel_metadata", "utils"
+        shrink, expand, metadata, utils = (importlib.import_module(f"{_VLLM_KERNELS}.{name}") for name in names)
+        caches = utils._LORA_A_PTR_DICT, utils._LORA_B_PTR_DICT
+        return Vllm(shrink._lora_shrink, expand._lora_expand, metadata.LoRAKernelMeta, caches)
+    return None
+
+
+def load_sglang(unpacked: Path | None) -> Sglang | None:
+    with _needed_only_if(unpacked, "SGLang"):
+        if unpacked:
+            _stand_in(unpacked, _sglang_server())
+            # Routing is not timed, and its builders for fewer rows need the server's own JIT.
+            vars(importlib.import_module("sglang.kernels.ops.lora.common.routing"))["_LARGE_ROUTE_MIN_PAIRS"] = 0
+        runner = importlib.import_module("sglang.srt.lora.dense.runner")
+        return Sglang(runner.DenseLoraRunner, runner.LoraWorkspace, runner.Phase, runner.DenseLoraKind.LINEAR)
+    return None
+
+
+def _stand_in(unpacked: Path, modules: Mapping[str, Mapping[str, Any] | None]) -> None:
+    """A module with no contents given answers to any name."""
+    for name, contents in modules.items():
+        sys.modules[name] = mock.MagicMock() if contents is None else ModuleType(name)
+        vars(sys.modules[name]).update(contents or {}, __path__=[str(unpacked.joinpath(*name.split(".")))])
+
+
+def _has_capability(wanted: int) -> bool:
+    major, minor = torch.cuda.get_device_capability()
+    return 10 * major + minor >= wanted
+
+
+def _vllm_server() -> dict[str, dict[str, Any]]:
+    import triton
+
+    def to_device(data: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.tensor(data, dtype=dtype, device=device)
+
+    switches = "BATCH_INVARIANT", "LORA_DISABLE_PDL", "LORA_ENABLE_DUAL_STREAM", "TUNED_CONFIG_FOLDER"
+    platform = SimpleNamespace(
+        is_cuda=lambda: True,
+        has_device_capability=_has_capability,
+        is_device_capability=lambda wanted: _has_capability(wanted) and not _has_capability(wanted + 1),
+    )
+    return {
+        "vllm": {"envs": SimpleNamespace(**{f"VLLM_{name}": None for name in switches})},
+        "vllm.lora": {},
+        "vllm.lora.ops": {},
+        _VLLM_KERNELS: {},
+        "vllm.logger": {"init_logger": mock.Mock()},
+        "vllm.platforms": {"current_platform": platform},
+        "vllm.triton_utils": {"triton": triton, "tl": triton.language},
+        "vllm.utils.math_utils": {"next_power_of_2": triton.next_power_of_2},
+        "vllm.utils.torch_utils": {"direct_register_custom_op": mock.Mock(), "async_tensor_h2d": to_device},
+    }
+
+
+def _sglang_server() -> dict[str, dict[str, Any] | None]:
+    packages = "sglang", "sglang.srt", "sglang.srt.lora", "sglang.kernels", "sglang.kernels.ops"
+    unused = "hf_transformers", "lora.lora_config", "model_executor.forward_batch_info"
+    no_override = SimpleNamespace(SGLANG_LORA_DENSE_CONFIG_DIR=SimpleNamespace(get=lambda: None))
+    return {
+        **{name: {} for name in packages},
+        **{f"sglang.srt.{name}": None for name in unused},
+        "sglang.kernels.ops.lora.moe.virtual_experts": None,
+        "sglang.kernels.jit.utils": {"is_arch_support_pdl": lambda: _has_capability(90)},
+        "sglang.srt.environ": {"envs": no_override},
+    }
