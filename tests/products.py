@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import opweave as ow
-from opweave.schedules.warpgroups import WarpgroupConfig
+from opweave.schedules.warpgroup_block import WarpgroupConfig
 
 B, M, K, N = ow.Size(runtime=True, example=3), ow.Size(runtime=True), ow.Size(example=4096), ow.Size(example=4096)
 F = ow.DType()
@@ -12,11 +12,18 @@ CONFIGS = [
     WarpgroupConfig(rows=8, warpgroups=1, panels=1, depth=256, stages=2, split=1, share=1, side_warps=7),
     WarpgroupConfig(rows=16, warpgroups=2, panels=1, depth=64, stages=5, split=8, share=1, side_warps=3),
     WarpgroupConfig(rows=32, warpgroups=1, panels=2, depth=128, stages=3, split=1, share=4, side_warps=4),
-    WarpgroupConfig(rows=64, warpgroups=1, panels=1, depth=64, stages=4, split=2, share=2, side_warps=7),
+    WarpgroupConfig(
+        rows=64, warpgroups=1, panels=1, depth=64, stages=4, split=2, share=2, stack=2, side_warps=7, side_ahead=128
+    ),
+    WarpgroupConfig(
+        rows=64, warpgroups=1, panels=2, depth=64, stages=6, split=1, share=1, stack=2, side_warps=11, side_ahead=128
+    ),
     WarpgroupConfig(rows=128, warpgroups=2, panels=2, depth=64, stages=3, split=4, share=1, side_warps=3),
-    WarpgroupConfig(rows=256, warpgroups=2, panels=1, depth=64, stages=3, split=1, share=2, side_warps=3),
+    WarpgroupConfig(
+        rows=256, warpgroups=2, panels=1, depth=64, stages=3, split=1, share=2, side_warps=3, side_ahead=256
+    ),
 ]
-PLAIN_CONFIGS = [replace(config, side_warps=0) for config in CONFIGS]
+PLAIN_CONFIGS = [replace(config, side_warps=0, side_ahead=0) for config in CONFIGS]
 
 
 def named(config):

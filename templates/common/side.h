@@ -9,7 +9,11 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
   using Rows = typename Walk::Rows;
   static constexpr int ROWS = Config::ROWS, CHUNKS = COLUMNS / Product::COLUMNS;
   static constexpr int TEAM = {{ "1" if target.emulates_warps else "WARPS" }};{{ "  // emulated warps cannot go separate ways" if target.emulates_warps }}
-  struct Shared { alignas(16) typename Side::Sum sums[ROWS][COLUMNS]; };
+  struct Shared { alignas(16) typename Side::Sum sums[ROWS * COLUMNS]; };
+  // Swizzled, they are panels of 64 columns, as the copy engine has them.
+  OW_FN static int at(int place, int column) {
+    return Shape::SWIZZLED ? (column / 64 * ROWS + place) * 64 + (column % 64 ^ place % 8 * 8) : place * COLUMNS + column;
+  }
   struct Member { int place, index; bool live; };  // a row of a group: where it is in the tile, and in the tensors
 
   // Calls body(key, member) for each group. The warp calls `member(i)` together, for i below 16.
@@ -64,20 +68,26 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
     });
   }
 
-  // Brings the first of the right operand into the L2, while the left one may not be written yet.
-  OW_FN static void prefetch(const Args& args, const Rows& rows, const typename Op::Tile& tile, int base, int warp) {
-    int left_to_do = Shape::PREFETCHES;
-    if constexpr (Shape::PREFETCHES > 0)
+  // Brings the right operand of some of this warp's chunks into the L2. The left one may not be written yet.
+  OW_FN static void prefetch(const Args& args, const Rows& rows, const typename Op::Tile& tile, int base, int warp,
+                             int first = 0, int count = 2 * Shape::AHEAD) {
+    int number = -first;
+    if constexpr (Shape::AHEAD > 0)
       for_each_chunk(args, rows, tile, warp, [&](const typename Side::Tile& side, auto, int offset) {
+        if (u32(number++) >= u32(count)) return;
 #pragma unroll 1
-        for (int depth = 0; depth < side.depth && left_to_do > 0; depth += Product::ROUND, --left_to_do)
-          Product::prefetch_round(args, side, base + offset, depth);
+        for (int depth = 0; depth < side.depth; depth += Product::ROUND) Product::prefetch_round(args, side, base + offset, depth);
       });
   }
 
   OW_FN static void run(const Args& args, Shared& shared, const Rows& rows, const typename Op::Tile& tile, int base, int warp) {
     if constexpr (Config::WAIT == Wait::AT_SIDE) wait_for_previous_kernel();
+    int number = 0;
     for_each_chunk(args, rows, tile, warp, [&](const typename Side::Tile& side, auto member, int offset) {
+      if constexpr (Shape::AHEAD > 0 && ROWS > 16) {
+        if (number > 0 && number % Shape::AHEAD == 0) prefetch(args, rows, tile, base, warp, number + Shape::AHEAD, Shape::AHEAD);
+        ++number;
+      }
       const Member own[2] = {member(lane_index() / 4), member(lane_index() / 4 + 8)};
       const typename Side::Row row[2] = {Side::row(args, side, own[0].index, own[0].live),
                                          Side::row(args, side, own[1].index, own[1].live)};
@@ -91,7 +101,7 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
 #pragma unroll
       for (int i = 0; i < 2 * Product::GROUPS; ++i) {
         const auto sum = narrow<typename Side::Sum>(product.result(i / 2, i % 2));
-        if (own[i % 2].live) store<alignment(2 * Product::BLOCKS)>(&shared.sums[own[i % 2].place][offset + Product::column_of(i / 2)], sum);
+        if (own[i % 2].live) store<alignment(2 * Product::BLOCKS)>(&shared.sums[at(own[i % 2].place, offset + Product::column_of(i / 2))], sum);
       }
     });
   }
@@ -99,7 +109,7 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
   OW_FN static void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int column,
                            const Pack<float, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared& shared,
                            int place, int offset) {
-    const auto side = load<Op::STORE_WIDTH, alignment(Op::STORE_WIDTH)>(&shared.sums[place][offset]);
+    const auto side = load<Op::STORE_WIDTH, alignment(Op::STORE_WIDTH)>(&shared.sums[at(place, offset)]);
     Op::finish(args, tile, row, column, sum, widen(side), raw);
   }
 

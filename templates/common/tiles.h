@@ -10,6 +10,7 @@ enum class Wait { AT_START, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
+  static constexpr int STACK = Config::STACK;  // row tiles that a cluster takes at once
   static constexpr RowOrder ORDER = Config::ORDER;
   struct Rows { int tiles, key, first, count; u32 mask; int batch; };
   struct Place { int index; bool live; };
@@ -26,7 +27,7 @@ template <class Op, class Config> struct Tiles {
   OW_FN static Rows locate(const Args& args, u32 index) {
     const int rows = Op::rows(args);
     if constexpr (ORDER == RowOrder::NATURAL) {
-      return {ceil_div(rows, ROWS), 0, int(index * ROWS), ROWS, 0};
+      return {ceil_div(rows, STACK * ROWS), 0, int((index * STACK + rank() / (SPLIT / STACK)) * ROWS), ROWS, 0};
     } else if constexpr (ORDER == RowOrder::WINDOW) {
       const int first = index / 16 * 16, leader = index % 16, lane = lane_index();
       const bool live = int(index) < rows && first + lane % 16 < rows;
@@ -75,7 +76,7 @@ template <class Op, class Config> struct Tiles {
   struct Item { u32 tile, part; };
   OW_FN static Item item_at(const Args& args, u32 item, u32 per_tile) {
     if constexpr (Config::BAND == 1) return {item / per_tile, item % per_tile};
-    const u32 tiles = ceil_div(Op::rows(args), ROWS), first = item / per_tile / Config::BAND * Config::BAND;
+    const u32 tiles = ceil_div(Op::rows(args), STACK * ROWS), first = item / per_tile / Config::BAND * Config::BAND;
     if (first >= tiles) return {first, 0};
     const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
     return {first + within % height, within / height};

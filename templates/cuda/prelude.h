@@ -12,7 +12,9 @@ template <class T> OW_FN T shuffle(T value, int lane) { return __shfl_sync(~0u, 
 OW_FN u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 OW_FN u32 lanes_with(int value) { return __match_any_sync(~0u, value); }
 OW_FN int popcount(u32 bits) { return __popc(bits); }
-OW_FN void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
+OW_FN void prefetch_if(bool live, const void* global) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" :: "l"(global), "r"(u32(live)));
+}
 
 // From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
 // and only then lets the next start, so at most two kernels overlap.

@@ -1,12 +1,13 @@
 // The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
-// tensor comes by the copy engine, and any other through the hooks. SHARE blocks of a cluster have the same rows, and
-// each copies its part of the left operand to all of them.
+// tensor comes by the copy engine, and any other through the hooks. In a cluster, SHARE blocks have the same rows and
+// STACK blocks the same columns. Each copies its piece of their common operand to all of them.
 template <class Op, class Config> struct Ring {
   using T = typename Op::Operand;
   using Walk = Tiles<Op, Config>;
   using Tile = typename Op::Tile;
   static constexpr int ROWS = Config::ROWS, SHARE = Config::SHARE, COLUMNS = Config::COLUMNS / SHARE;
-  static constexpr int DEPTH = Config::DEPTH, STAGES = Config::STAGES, PARTS = Config::SPLIT / SHARE;
+  static constexpr int DEPTH = Config::DEPTH, STAGES = Config::STAGES, STACK = Config::STACK;
+  static constexpr int PARTS = Config::SPLIT / SHARE / STACK, PEERS = SHARE + STACK - 1;
   static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
   static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
 
@@ -43,7 +44,9 @@ template <class Op, class Config> struct Ring {
   u32 current = 0, parity = 0;
 
   OW_FN static int part() { return Walk::rank() % PARTS; }  // of the depth
-  OW_FN static int sharer(int number) { return number * PARTS + part(); }
+  OW_FN static int across() { return Walk::rank() / PARTS % SHARE; }
+  OW_FN static int down() { return Walk::rank() / PARTS / SHARE; }
+  OW_FN static int block_at(int down, int across) { return (down * SHARE + across) * PARTS + part(); }
   OW_FN void advance() {
     if (++current == STAGES) current = 0, parity ^= 1;
   }
@@ -56,7 +59,7 @@ template <class Op, class Config> struct Ring {
   OW_FN void start(int loader, const TensorMaps& maps, int readers) {
     if (loader < STAGES) {
       signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (LEFT_BOXED && RIGHT_BOXED ? 0 : LOADERS));
-      signals.empty[loader].start(readers * SHARE);
+      signals.empty[loader].start(readers * PEERS);
     }
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
     if (loader == 0 && RIGHT_BOXED) prefetch_map(maps.right);
@@ -85,28 +88,44 @@ template <class Op, class Config> struct Ring {
   OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
     Signal& full = signals.full[current];
     if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
+    u16 same_rows = 0, same_columns = 0;
+#pragma unroll
+    for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
+#pragma unroll
+    for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
     if constexpr (RIGHT_BOXED) {
+      const int line = down() * ((ALONG_DEPTH ? COLUMNS : DEPTH) / STACK);
 #pragma unroll
       for (int panel = 0; panel < Right::PANELS; ++panel) {
-        const auto corner = Op::right_corner(args, tile, base + 64 * panel * !ALONG_DEPTH, k + 64 * panel * ALONG_DEPTH);
-        copy_box<false>(stage.right.lines[panel], maps.right, corner, full, cache_policy<Config::READS_RIGHT_ONCE>());
+        const auto corner = Op::right_corner(args, tile, base + (ALONG_DEPTH ? line : 64 * panel), k + (ALONG_DEPTH ? 64 * panel : line));
+        copy_box<(STACK > 1)>(stage.right.lines[panel][line], maps.right, corner, full, cache_policy<Config::READS_RIGHT_ONCE>(), same_columns);
       }
     }
     if constexpr (LEFT_BOXED) {
-      const int line = Walk::rank() / PARTS * (ROWS / SHARE);
-      u16 blocks = 0;
-#pragma unroll
-      for (int number = 0; number < SHARE; ++number) blocks |= 1 << sharer(number);
+      const int line = across() * (ROWS / SHARE);
 #pragma unroll
       for (int panel = 0; panel < Left::PANELS; ++panel) {
         const auto corner = Op::left_corner(args, tile, first_row + line, k + 64 * panel);
-        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, full, cache_policy<false>(), blocks);
+        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, full, cache_policy<false>(), same_rows);
       }
     }
   }
 
+  // Tells each block that writes to a stage that this warp has read it.
+  OW_FN void release(int stage) {
+    const int lane = lane_index();
+    if constexpr (PEERS == 1) {
+      if (lane == 0) signals.empty[stage].arrive();
+    } else if (lane < PEERS)
+      signals.empty[stage].arrive_in(lane < SHARE ? block_at(down(), lane) : block_at((down() + lane - SHARE + 1) % STACK, across()));
+  }
+
   // The right operand takes the product's side of 64, so that any multiple of 8 rows fills the other.
   template <int PANELS> OW_FN void multiply(const Tile& tile, int first_column, float (&sums)[PANELS][ROWS / 2]) {
+    // Two warpgroups fill each other's pauses. A lone one starts a slab before the last has ended.
+    constexpr bool LAGS = Config::WARPGROUPS == 1 && STAGES > 3;
+    int last = -1;
+    pin(sums);
     for_each_slab(tile, [&](Stage& stage, int) {
       signals.full[current].wait(parity);
       const u32 left = shared_address(stage.left.lines);
@@ -119,13 +138,19 @@ template <class Op, class Config> struct Ring {
           const int right_at = ALONG_DEPTH ? (k / 64 * COLUMNS + 64 * panel) * 64 + k % 64 : (panel * DEPTH + k) * 64;
           warpgroup_step<T, !ALONG_DEPTH>(sums[panel], swizzled_lines(right, right_at), swizzled_lines(left, k / 64 * ROWS * 64 + k % 64));
         }
-      finish_products();
-      if constexpr (SHARE == 1) {
-        if (lane_index() == 0) signals.empty[current].arrive();
-      } else if (lane_index() < SHARE) signals.empty[current].arrive_in(sharer(lane_index()));
+      commit_products();
+      wait_for_products<LAGS>();
+      if (!LAGS || last >= 0) release(LAGS ? last : current);
+      last = current;
     });
+    wait_for_products<0>();
+    if (LAGS && last >= 0) release(last);
+    pin(sums);
+  }
+
+  // The compiler does not know when products end, so it must not move a use of their sums across this.
+  template <int PANELS> OW_FN static void pin(float (&sums)[PANELS][ROWS / 2]) {
 #pragma unroll
-    for (int i = 0; i < PANELS * ROWS / 2; ++i)  // so that no read of a sum moves ahead of the wait
-      asm volatile("" : "+f"(sums[i / (ROWS / 2)][i % (ROWS / 2)]) :: "memory");
+    for (int i = 0; i < PANELS * ROWS / 2; ++i) asm volatile("" : "+f"(sums[i / (ROWS / 2)][i % (ROWS / 2)]) :: "memory");
   }
 };

@@ -68,13 +68,39 @@ OW_FN void copy_box(void* shared, const TensorMap& map, Corner<AXES> corner, Sig
 #undef OW_COPY_IF
 #undef OW_COPY
 }
+template <int AXES> OW_FN void store_box(const void* shared, const TensorMap& map, Corner<AXES> corner) {
+  auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
+#define OW_STORE_IF(COUNT, AT) \
+  if constexpr (AXES == COUNT) \
+    asm volatile("cp.async.bulk.tensor." #COUNT "d.global.shared::cta.bulk_group [%0, {" AT "}], [%1];" \
+                 :: "l"(&map), "r"(shared_address(shared)), "r"(at(0)), "r"(at(1)), "r"(at(2)), "r"(at(3)), "r"(at(4)) : "memory")
+  OW_STORE_IF(2, "%2, %3");
+  OW_STORE_IF(3, "%2, %3, %4");
+  OW_STORE_IF(4, "%2, %3, %4, %5");
+  OW_STORE_IF(5, "%2, %3, %4, %5, %6");
+#undef OW_STORE_IF
+}
+OW_FN void wait_until_boxes_are_read() { asm volatile("cp.async.bulk.commit_group;\n\tcp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Four 8 x 8 matrices in shared memory. Lane 8j + i gives the address of row i of matrix j; pair j of the pack is that
+// matrix's column lane / 4, rows 2 (lane % 4) and the next.
+template <class T> OW_FN Pack<T, 8> load_transposed(u32 address) {
+  Pack<T, 8> pack;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3]) : "r"(address) : "memory");
+  return pack;
+}
+template <class T> OW_FN void store_transposed(u32 address, const Pack<T, 8>& pack) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(address), "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]) : "memory");
+}
 
 // Describes lines of 128 bytes in which 16-byte vector v of line i lies at v ^ (i % 8), from a multiple of 1024 bytes.
 OW_FN i64 swizzled_lines(u32 address, int elements_on) {
   return i64(64 | 1u << 30) << 32 | ((address >> 4 & 0x3fff | 1 << 16) + elements_on / 8);
 }
 OW_FN void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-OW_FN void finish_products() { asm volatile("wgmma.commit_group.sync.aligned;\n\twgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+OW_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> OW_FN void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 {% endraw %}
 
 // Four warps add a 64 x 16 by 16 x N product to their sums. Lane l of warp w holds, as sums[4j + 2h + e], line

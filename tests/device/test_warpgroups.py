@@ -1,5 +1,7 @@
 """The sm_90a form of `tiled`: every shape of config, and every way for an operand to reach it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -14,11 +16,12 @@ from products import CONFIGS, PLAIN_CONFIGS, batched, gated, matmul, named
 @pytest.mark.parametrize("config", CONFIGS, ids=named)
 @pytest.mark.parametrize("with_options", [False, True])
 def test_a_side_sum(few_processors, config, with_options):
-    slices, rank = ((328, 200, 56), 16) if with_options else ((584,), 72)
+    slices, rank = ((328, 200, 56), 16) if with_options else ((320, 264), 72)
     x, weight, a, b, slots = linear_inputs(few_processors, 2 * config.rows + 37, 1096, slices, rank, slots=6)
-    options = every_option(few_processors, slices, 6) if with_options else {}
+    options = every_option(few_processors, slices, 6) if with_options else {"bias": integers(584, device=x.device)}
+    plan = lora.route(slots, 6)
     with overriding(choice=Choice(0, ((1, config),))):
-        y = lora.lora_linear(x, weight, a, b, lora.route(slots, 6), slices=slices, **options)
+        y = lora.lora_linear(x, weight, a, b, plan, slices=slices, **options)
     assert_exact(y, lora_linear_oracle(x, weight, a, b, slots, slices, **options))
 
 
@@ -27,6 +30,7 @@ def test_a_side_sum(few_processors, config, with_options):
 def test_a_plain_product(few_processors, config, layout):
     a, b = integers(300, 584, device=few_processors), integers(584, 400, device=few_processors)
     given = {"depth contiguous": b.T.contiguous().T, "unaligned": torch.cat([b, b], 1)[:, 1:401]}.get(layout, b)
+    config = replace(config, stack=1) if layout == "unaligned" else config  # only a tensor copy is shared
     with overriding(choice=Choice(0, ((0, config),))):
         assert_exact(matmul(a, given), a.double() @ given.double())
 

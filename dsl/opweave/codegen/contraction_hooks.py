@@ -60,7 +60,7 @@ def contraction_hooks(
     side: SideHooks | None = None,
     boxed: Mapping[str, Box] | None = None,
 ) -> str:
-    """`boxed` has the operands, "left" or "right", that the skeleton takes through tensor maps."""
+    """`boxed` has those of "left", "right" and "out" that the skeleton moves through tensor maps."""
     hooks = _Hooks(form, arguments, widths)
     lines = [
         *hooks.head(groups),
@@ -74,7 +74,7 @@ def contraction_hooks(
         inner = _Hooks(form.side, arguments, side.widths)
         members = [f"using Sum = {c_type(form.side.sum_dtype)};", *inner.head(side.groups), *inner.operands({})]
         lines += ["", "struct Side {", indent("\n".join(members), "  "), "};"]
-    return "\n".join([*lines, "", *hooks.epilogue()])
+    return "\n".join([*lines, "", *hooks.epilogue((boxed or {}).get("out"))])
 
 
 @lru_cache(64)
@@ -134,12 +134,15 @@ class _Hooks:
             yield from [self._corner(side, boxed[side])] if side in boxed else self._operand(side, operand, lane, width)
 
     def _corner(self, side: str, box: Box) -> str:
-        function = self._function(has_row=False)
-        function.know(self.form.row.var if side == "left" else self.form.column.var, "line")
-        function.know(self.form.depth.var, self.depth)
+        form, function = self.form, self._function(has_row=False)
+        names = {form.row.var: "first_row", form.column.var: self.column, form.depth.var: self.depth}
+        names = {variable: name for variable, name in names.items() if variable in box.load.free}
+        for variable, name in names.items():
+            function.know(variable, name)
         indices = ", ".join(f"int({bare(function.value(box.load.args[axis]))})" for axis in box.axes)
         function.line(f"return {{{indices}}};")
-        return function.render(f"Corner<{len(box.axes)}> {side}_corner({_COMMON}, int line, int {self.depth})")
+        parameters = "".join(f", int {name}" for name in names.values())
+        return function.render(f"Corner<{len(box.axes)}> {side}_corner({_COMMON}{parameters})")
 
     def _tile(self) -> list[str]:
         form, function = self.form, Function(self.arguments, self.form.facts)
@@ -249,16 +252,21 @@ class _Hooks:
             hooks.append(code.function.render(f"Source<Operand> {side}_source({parameters})"))
         return hooks
 
-    def epilogue(self) -> list[str]:
+    def epilogue(self, box: Box | None) -> list[str]:
         form, width = self.form, self.widths.store
         parameters = f"{_COMMON}, const Row& row, int {self.column}"
         fetcher, code = (self._vector_code(form.column.var, width, has_row=True) for _ in range(2))
-        packs, hooks = self._fetch("out", parameters, fetcher, form.store.value, *self.lane_guards)
-        code.function.line("if (!row.live) return;")
+        packs, hooks = self._fetch("out", parameters, fetcher, form.store.value, *self.lane_guards * (not box))
+        hooks.insert(0, f"using Out = {c_type(form.store.tensor.element)};")
         sums = {form.result: "sum"} | ({form.side.result: "side"} if form.side else {})
+        names = ["sum", "side"] if box else sums.values()
+        parameters += "".join(f", const Pack<float, {width}>& {name}" for name in names) + ", const OutRaw& raw"
+        if box:
+            code.function.line(f"return {code.computed(form.store.value, 'float', packs | sums)};")
+            return [*hooks, code.function.render(f"Pack<float, {width}> value({parameters})"), self._corner("out", box)]
+        code.function.line("if (!row.live) return;")
         code.store(form.store, self.lane_guards, packs | sums)
-        given = "".join(f"const Pack<float, {width}>& {name}, " for name in sums.values())
-        return [*hooks, code.function.render(f"void finish({parameters}, {given}const OutRaw& raw)")]
+        return [*hooks, code.function.render(f"void finish({parameters})")]
 
 
 def _declared(fields: dict[Node, str], type_of: Callable[[Node], str]) -> list[str]:

@@ -27,7 +27,13 @@ _HEADERS = {
     "GroupRowsCpu": ("common/groups.h", "sycl/group_rows_cpu.h"),
     "Stream": (*_MATRIX, *_TILES, "common/merge.h", "common/fragments.h", "common/stream.h"),
     "Tiled": (*_MATRIX, *_TILES, "common/merge.h", "common/tiled.h"),
-    "TiledWarpgroups": (*_TILES, "cuda/warpgroup.h", "cuda/ring.h", "cuda/tiled_warpgroups.h"),
+    "TiledWarpgroups": (
+        *_TILES,
+        "cuda/warpgroup.h",
+        "cuda/ring.h",
+        "cuda/epilogues.h",
+        "cuda/tiled_warpgroups.h",
+    ),
     "StreamCpu": (*_TILES, "sycl/stream_cpu.h"),
 }
 _SIDE = (*_MATRIX, "common/fragments.h", "common/side.h")
@@ -56,7 +62,7 @@ class Launch:
     resident: int = 1  # blocks that must fit a processor at once, which bounds their registers
     uses_warps: bool = True
     tiles: Node = ZERO  # the most that the kernel has to count, in 32 bits
-    maps: Mapping[str, TensorMap] = field(default_factory=dict)  # "left" and "right"
+    maps: Mapping[str, TensorMap] = field(default_factory=dict)  # "left", "right" and "out"
     overlaps: bool = False  # it should share processors with the kernel ahead
 
     def __str__(self) -> str:

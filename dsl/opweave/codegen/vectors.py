@@ -100,7 +100,7 @@ class VectorCode:
     def prefetch(self, load: Node) -> None:
         _, run, address, live = self._locate(load)
         inside = self.function.holds([make("le", ZERO, run.position), make("lt", run.position, run.room)], live)
-        self.function.line(f"if ({inside}) prefetch({address});")
+        self.function.line(f"prefetch_if({inside}, {address});")
 
     def _lanes_inside(self, run: Run) -> tuple[str, str]:
         function, width = self.function, nodes.const(self.lanes.width)

@@ -110,11 +110,12 @@ class MatrixSchedule(ABC, Generic[C]):
         columns: int,
         side: SideShape | None,
         boxed: Mapping[str, Box] | None = None,
+        stack: int = 1,
         **constants: int | bool,
     ) -> KernelSource:
         """`launch.blocks` is the most blocks to start; fewer start if the sizes leave no work for them."""
         form, parts = problem.form, problem.parts(columns)
-        tiles = ceil_div(form.row.extent, rows)
+        tiles = ceil_div(form.row.extent, rows * stack)
         if place.order == "WINDOW":
             tiles = form.row.extent
         elif place.groups and form.key:
@@ -128,7 +129,8 @@ class MatrixSchedule(ABC, Generic[C]):
             "ROWS": rows,
             "COLUMNS": columns,
             "SPLIT": launch.cluster,
-            "BAND": _BAND_ROWS // rows if place.order == "NATURAL" and problem.rows > rows else 1,
+            "STACK": stack,
+            "BAND": _BAND_ROWS // (rows * stack) if place.order == "NATURAL" and problem.rows > rows * stack else 1,
             **({"HEIGHT": layout.TILE_HEIGHTS.index(rows)} if place.groups else {}),
             **constants,
         }
@@ -138,7 +140,7 @@ class MatrixSchedule(ABC, Generic[C]):
         elif side:
             side_hooks = SideHooks(side.widths, place.side_groups)
             order = "RowOrder::PLANNED" if place.side_groups else "RowOrder::WINDOW"
-            shared["Side"] = side.constants(order, prefetches=problem.target.dialect == "cuda" and problem.rows <= 512)
+            shared["Side"] = side.constants(order)
         return KernelSource(
             place.name,
             skeleton,

@@ -49,9 +49,10 @@ class Planner:
             elif isinstance(form, str):
                 draft.add_loops(number, stage, rows[number], dict.fromkeys(SCHEDULES[:-1], form))
             else:
-                draft.add_contraction(
-                    number, stage, Problem(form, self._target, rows[number], self._is_beside_next(number))
-                )
+                is_first = all(earlier.tensor is not stage.tensor for earlier in self._body.stages[:number])
+                owns_output = is_first and stage.tensor.role in ("out", "temp")
+                problem = Problem(form, self._target, rows[number], self._is_beside_next(number), owns_output)
+                draft.add_contraction(number, stage, problem)
         kernels = draft.finished()
         if unused := configs.keys() - {kernel.number for kernel in kernels}:
             raise Misfit(f"stage {min(unused)} takes no config")

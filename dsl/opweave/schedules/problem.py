@@ -24,6 +24,7 @@ class Problem:
     target: Target
     rows: int  # to expect
     beside_next: bool = False  # the next kernel runs at the same time, and needs room
+    owns_output: bool = False  # the elements that it does not store may hold anything
 
     @property
     def side(self) -> Problem | None:

@@ -9,8 +9,6 @@ from ..codegen.contraction_hooks import Widths
 from ..codegen.module import Constants
 from .problem import Problem, is_certain, raw_words
 
-_MOST_PREFETCHED_BYTES = 128 * 1024  # by one block, so that those of all blocks fit the L2
-
 
 @dataclass(frozen=True)
 class SideShape:
@@ -23,6 +21,8 @@ class SideShape:
     unroll: int
     blocks: int
     groups: int
+    prefetched_kib: int = 128  # of the right operand, by a block, ahead of its use
+    swizzled: bool = False
 
     @staticmethod
     def of(main: Problem, columns: int, warps: int, most_words: int) -> SideShape | None:
@@ -72,9 +72,10 @@ class SideShape:
         along_depth = self.problem.right_along_depth
         return Widths(self.run, self.run if along_depth else self.blocks, 2 * self.blocks, along_depth, prefetches=True)
 
-    def constants(self, order: str, *, prefetches: bool) -> Constants:
+    def constants(self, order: str) -> Constants:
         form = self.problem.form
-        round_bytes = self.warps * self.chunk * self.round * form.dtype.size
+        turn_bytes = self.warps * self.chunk * self.problem.expected_depth(64) * form.dtype.size
+        prefetches = self.problem.target.dialect == "cuda" and self.prefetched_kib > 0
         return {
             "ORDER": order,
             "UNROLL": self.unroll,
@@ -83,5 +84,6 @@ class SideShape:
             "SKIPS_STEPS": not is_certain(form.depth.extent),
             "ONE_ROUND": bool(form.depth_ceiling and form.depth_ceiling.op == "const")
             and self.problem.depth <= self.round,
-            "PREFETCHES": max(1, _MOST_PREFETCHED_BYTES // round_bytes) * prefetches,
+            "AHEAD": max(1, self.prefetched_kib * 1024 // (2 * turn_bytes)) * prefetches,
+            "SWIZZLED": self.swizzled,
         }

@@ -18,6 +18,7 @@ from .problem import Problem, is_certain, raw_words
 from .side import SideShape
 
 ROWS = 16
+_MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
 _UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 64
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
@@ -104,7 +105,7 @@ class Stream(MatrixSchedule[StreamConfig]):
     def _usual_crowd(self, problem: Problem, config: StreamConfig) -> int:
         """The next kernel starts only once all of this one's blocks have."""
         wanted = self._resident(problem, config) * (0.5 if problem.beside_next else 2)
-        return 1 << int(log2(max(1, wanted)))
+        return min(_MOST_USUAL_CROWD, 1 << int(log2(max(1, wanted))))
 
     def microseconds(self, problem: Problem, config: StreamConfig) -> float:
         return sumprod(_MICROSECONDS, self.features(problem, config))

@@ -10,8 +10,9 @@ from ..schedules.program import Kernel
 from .cells import Cell
 
 Measure = Callable[[Sequence[Choice]], None]
-_BODY_ESTIMATE, _BODY_TIME = 2.0, 1.15  # how far behind the best a body may be and still be tried, and be swept
-_FORM_ESTIMATE = 2.5  # likewise for a form of a schedule
+# How far behind the best a body may be and still be tried, get proposals, and take steps.
+_BODY_ESTIMATE, _PROPOSED_TIME, _STEPPED_TIME = 2.0, 1.35, 1.08
+_FORM_ESTIMATE = 2.0  # likewise for a form of a schedule
 _WORTH_A_STEP = 0.99
 _MOST_STEPS = 3
 
@@ -27,16 +28,18 @@ class Search:
         least = min(program.microseconds for program in programs)
         starts = [program.choice for program in programs if program.microseconds <= _BODY_ESTIMATE * least]
         self._try([cell.variant.untuned(cell.rows).choice, cell.program(None).choice, *starts])
-        for start in sorted(starts, key=self._times.__getitem__):
-            if self._times[self._best(start)] <= _BODY_TIME * min(self._times.values()):
-                self._sweep_body(start)
+        for improve, limit in ((self._propose, _PROPOSED_TIME), (self._step, _STEPPED_TIME)):
+            for start in sorted(starts, key=lambda start: self._times[self._best(start)]):
+                if self._times[self._best(start)] <= limit * min(self._times.values()):
+                    kernels = [kernel for kernel in cell.program(start).kernels if kernel.options]
+                    improve(start, sorted(kernels, key=lambda kernel: -kernel.microseconds))
 
-    def _sweep_body(self, start: Choice) -> None:
-        kernels = [kernel for kernel in self._cell.program(start).kernels if kernel.options]
-        kernels.sort(key=lambda kernel: -kernel.microseconds)
+    def _propose(self, start: Choice, kernels: Sequence[Kernel]) -> None:
         for kernel in kernels:
-            best = self._best(start)
-            self._try(best.having(kernel.number, config) for config in self._proposals(kernel))
+            best, count = self._best(start), self._width * (2 if kernel is kernels[0] else 1)
+            self._try(best.having(kernel.number, config) for config in _proposals(kernel, count))
+
+    def _step(self, start: Choice, kernels: Sequence[Kernel]) -> None:
         for _ in range(_MOST_STEPS):
             before = self._times[self._best(start)]
             for kernel in kernels:
@@ -46,18 +49,6 @@ class Search:
                 self._try(sorted(steps, key=lambda step: self._cell.program(step).microseconds)[: self._width])
             if not self._times[self._best(start)] < _WORTH_A_STEP * before:
                 break
-
-    def _proposals(self, kernel: Kernel) -> list[Config]:
-        """Half are each form's best. The rest are spread further down, where the cost model may be wrong."""
-        assert kernel.options
-        rankings = sorted(filter(None, kernel.options.rankings()), key=lambda ranking: ranking[0][0])
-        limit = _FORM_ESTIMATE * rankings[0][0][0]
-        found: list[Config] = []
-        for place, ranking in enumerate(rankings):
-            configs = [config for microseconds, config in ranking if microseconds <= limit]
-            half = max(1, self._width // (2 if place == 0 else 4))
-            found += configs[:half] + configs[half + 2 :: 3][:half]
-        return found
 
     @staticmethod
     def _steps(kernel: Kernel, choice: Choice) -> Iterable[Config]:
@@ -70,6 +61,25 @@ class Search:
 
     def _try(self, choices: Iterable[Choice]) -> None:
         self._measure([choice for choice in dict.fromkeys(choices) if choice not in self._times])
+
+
+def _proposals(kernel: Kernel, count: int) -> list[Config]:
+    """The best by their estimates, but no two that are neighbours. A form that seems slower gets fewer."""
+    assert kernel.options
+    rankings = sorted(filter(None, kernel.options.rankings()), key=lambda ranking: ranking[0][0])
+    found: list[Config] = []
+    for place, ranking in enumerate(rankings):
+        own: list[Config] = []
+        for microseconds, config in ranking:
+            if (
+                len(own) >= (count if place == 0 else (count + 1) // 2)
+                or microseconds > _FORM_ESTIMATE * rankings[0][0][0]
+            ):
+                break
+            if all(sum(a != b for a, b in zip(vars(config).values(), vars(other).values())) > 1 for other in own):
+                own.append(config)
+        found += own
+    return found
 
 
 def finalists(times: dict[Choice, float], untuned: Choice, count: int = 4) -> list[Choice]:

@@ -1,0 +1,139 @@
+// Three ways from a warpgroup product's sums to the output. A thread holds 2 columns of many rows, so each transposes.
+// `shared` has what they need beside their own memory: the side sum and, with one, each row's `Op::Row`.
+template <class Op, class Config> struct Epilogues {
+  using Walk = Tiles<Op, Config>;
+  using Slabs = Ring<Op, Config>;
+  using Rows = typename Walk::Rows;
+  using Tile = typename Op::Tile;
+  static constexpr int ROWS = Config::ROWS, COLUMNS = Slabs::COLUMNS, PARTS = Slabs::PARTS, OWN = COLUMNS / PARTS;
+  static constexpr int WARPGROUPS = Config::WARPGROUPS, PANELS = COLUMNS / 64 / WARPGROUPS, STRIP = Config::STRIP;
+  static constexpr int HELPERS = Config::THREADS - 128 * WARPGROUPS - Slabs::LOADERS;
+  static constexpr bool STAGED = Config::STAGED, KEEPS_ROWS = Op::HAS_SIDE || STAGED;
+  using Side = SideOf<Op, Config, OWN, HELPERS / 32, 1>;
+  using Sums = float[PANELS][ROWS / 2];
+  using Out = typename Op::Out;
+  using Staging = Out[STAGED ? COLUMNS / 64 : 1][STAGED ? ROWS : 1][64];
+  using Strips = float[STRIP ? WARPGROUPS : 1][STRIP ? STRIP : 1][64 + 4];
+  using Partials = float[PARTS > 1 ? ROWS : 1][COLUMNS + 4];
+
+  template <class Shared>
+  OW_FN static typename Op::Row row(const Args& args, const Shared& shared, const Rows& rows, const Tile& tile, int i) {
+    if constexpr (KEEPS_ROWS) return shared.rows[i];
+    else return Walk::row(args, tile, rows, i);
+  }
+
+  // 1. Where the epilogue loads nothing per element, it runs on the sums as they lie. Its results take the side sum's
+  // place, and the copy engine stores them while the next tile is multiplied.
+  template <class Shared>
+  OW_FN static void stage(const Args& args, Shared& shared, const Tile& tile, int base, const Sums& sums) {
+    const int lane = lane_index(), warp = thread_index() % 128 / 32;
+    const int own_line = (lane / 16 * 8 + lane % 8) * 64 + (2 * warp + lane / 8 % 2 ^ lane % 8) * 8;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      const int number = thread_index() / 128 * PANELS + panel, column = base + number * 64 + warp * 16 + lane / 4;
+      const typename Op::OutRaw raw[2] = {Op::fetch_out(args, tile, {}, column), Op::fetch_out(args, tile, {}, column + 8)};
+      const u32 lines = shared_address(&shared.staging[number][0][own_line]);
+      struct Step { Pack<Out, 8> side; typename Op::Row row[4]; };  // of 16 rows
+      auto fetch = [&](int first) {
+        Step step{};
+        if constexpr (Op::HAS_SIDE) step.side = load_transposed<Out>(lines + 128 * first);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) step.row[i] = shared.rows[first + i / 2 * 8 + lane % 4 * 2 + i % 2];
+        return step;
+      };
+      Step next = fetch(0);
+#pragma unroll
+      for (int first = 0; first < ROWS; first += 16) {
+        const Step step = next;
+        if (first + 16 < ROWS) next = fetch(first + 16);
+        Pack<float, 8> values;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const int half = i % 4 / 2;
+          values.set(i, Op::value(args, tile, step.row[i / 4 * 2 + i % 2], column + 8 * half, {sums[panel][first / 2 + i]},
+                                  {widen(step.side[i])}, raw[half])[0]);
+        }
+        store_transposed(lines + 128 * first, narrow<Out>(values));
+      }
+    }
+    publish_to_async_units();
+  }
+
+  OW_FN static void store_staged(const Args& args, const TensorMap& map, const Staging& staging, const Rows& rows,
+                                 const Tile& tile, int base) {
+#pragma unroll
+    for (int panel = 0; panel < COLUMNS / 64; ++panel)
+      if (const int column = base + 64 * panel; tile.first <= column && column < tile.last)
+        store_box(staging[panel], map, Op::out_corner(args, tile, rows.first, column));
+    wait_until_boxes_are_read();
+  }
+
+  // Rows [first, first + COUNT) of a panel's sums go to `to`, a row at a time.
+  template <int COUNT, int PITCH> OW_FN static void transpose(const float (&sums)[ROWS / 2], int first, float* to) {
+    to += lane_index() % 4 * 2 * PITCH + thread_index() % 128 / 32 * 16 + lane_index() / 4;
+#pragma unroll
+    for (int i = 0; i < COUNT / 2; ++i) to[(i / 4 * 8 + i % 2) * PITCH + i % 4 / 2 * 8] = sums[first / 2 + i];
+  }
+
+  // 2. Any epilogue: a warpgroup turns STRIP rows at a time into vectors.
+  template <class Shared>
+  OW_FN static void finish_in_strips(const Args& args, Shared& shared, const Rows& rows, const Tile& tile, int base, const Sums& sums) {
+    constexpr int TURNS = (STRIP + 15) / 16, STRIPS = ROWS / STRIP;
+    const int warpgroup = thread_index() / 128, line = thread_index() % 128 / 8, place = thread_index() % 8 * 8;
+    auto& strip = shared.strips[warpgroup];
+    auto offset = [&](int step) { return (warpgroup * PANELS + step / STRIPS) * 64 + place; };
+    auto index = [&](int step, int turn) { return step % STRIPS * STRIP + (16 * turn + line) % STRIP; };
+    typename Op::Row own[2][TURNS];
+    typename Op::OutRaw raw[2][TURNS];
+    auto fetch = [&](int step) {
+#pragma unroll
+      for (int turn = 0; turn < TURNS; ++turn) {
+        own[step % 2][turn] = row(args, shared, rows, tile, index(step, turn));
+        raw[step % 2][turn] = Op::fetch_out(args, tile, own[step % 2][turn], base + offset(step));
+      }
+    };
+    fetch(0);
+#pragma unroll
+    for (int step = 0; step < PANELS * STRIPS; ++step) {
+      if (step + 1 < PANELS * STRIPS) fetch(step + 1);
+      barrier_among<128>(WARPGROUPS > 1 ? 2 + warpgroup : 2);
+      transpose<STRIP, 64 + 4>(sums[step / STRIPS], step % STRIPS * STRIP, strip[0]);
+      barrier_among<128>(WARPGROUPS > 1 ? 2 + warpgroup : 2);
+#pragma unroll
+      for (int turn = 0; turn < TURNS; ++turn)
+        if (line < STRIP)
+          Side::finish(args, tile, own[step % 2][turn], base + offset(step), load<8, 4>(&strip[16 * turn + line][place]),
+                       raw[step % 2][turn], shared.side, index(step, turn), offset(step));
+    }
+  }
+
+  // 3. Where PARTS blocks of a cluster share the depth, each finishes its OWN columns, adding the parts in order.
+  OW_FN static void leave_partials(Partials& partials, const Sums& sums) {
+    barrier_among<128 * WARPGROUPS>(2);  // they take the ring's memory
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel)
+      transpose<ROWS, COLUMNS + 4>(sums[panel], 0, &partials[0][(thread_index() / 128 * PANELS + panel) * 64]);
+  }
+
+  template <class Shared>
+  OW_FN static void finish_parts(const Args& args, Shared& shared, const Rows& rows, const Tile& tile, int own_base) {
+    cluster_barrier();
+    const int vectors = minimum(ROWS, Op::rows(args) - rows.first) * (OWN / 8), first_block = Walk::rank() - Slabs::part();
+#pragma unroll 2
+    for (int vector = thread_index(); vector < vectors; vector += Config::THREADS) {
+      const int i = u32(vector) / (OWN / 8), offset = u32(vector) % (OWN / 8) * 8;
+      const typename Op::Row own = row(args, shared, rows, tile, i);
+      const typename Op::OutRaw raw = Op::fetch_out(args, tile, own, own_base + offset);
+      Pack<float, 8> sum{};
+#pragma unroll
+      for (int piece = 0; piece < 2 * PARTS; ++piece) {
+        const auto four = load_from_block(&shared.partials[i][Slabs::part() * OWN + offset + piece % 2 * 4], first_block + piece / 2);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sum.set(piece % 2 * 4 + j, sum[piece % 2 * 4 + j] + four[j]);
+      }
+      Side::finish(args, tile, own, own_base + offset, sum, raw, shared.side, i, offset);
+    }
+    publish_to_async_units();
+    cluster_barrier();
+  }
+};
