@@ -7,7 +7,7 @@ from ..analysis.dense import DenseProduct
 from .choices import Overrides
 from .problem import BYTES_PER_MICROSECOND, Problem
 
-_LAUNCH_MICROSECONDS = 4.0
+_LAUNCH_MICROSECONDS = 3.5
 
 
 def match(product: DenseProduct, problem: Problem, overrides: Overrides) -> None:
@@ -27,5 +27,4 @@ def match(product: DenseProduct, problem: Problem, overrides: Overrides) -> None
 
 
 def microseconds(product: DenseProduct, problem: Problem) -> float:
-    reading_back = problem.output_bytes / BYTES_PER_MICROSECOND if product.accumulates else 0
-    return _LAUNCH_MICROSECONDS + 1.06 * problem.floor + reading_back
+    return _LAUNCH_MICROSECONDS + problem.floor + problem.output_bytes / BYTES_PER_MICROSECOND * product.accumulates

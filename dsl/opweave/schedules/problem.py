@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import ceil, prod
 
 from ..analysis.access import run_along
@@ -13,7 +13,7 @@ from ..ir import nodes
 from ..ir.nodes import ONE, Node, ceil_div, const, find, make
 
 BYTES_PER_MICROSECOND = 3.05e6  # of an H100's memory, which all estimates are for
-OPERATIONS_PER_MICROSECOND = 740e6  # of its tensor cores, at the clocks that they keep up
+OPERATIONS_PER_MICROSECOND = 780e6  # of its tensor cores, at the clocks that they keep up
 _UNKNOWN_SIZE = 1024  # the guess at a size that a cost model cannot see
 _UNCERTAIN_COLUMNS_AT_ONCE = 64
 
@@ -26,7 +26,7 @@ class Problem:
     beside_next: bool = False  # the next kernel runs at the same time, and needs room
     owns_output: bool = False  # the elements that it does not store may hold anything
 
-    @property
+    @cached_property
     def side(self) -> Problem | None:
         return replace(self, form=self.form.side, beside_next=False) if self.form.side else None
 
@@ -69,12 +69,13 @@ class Problem:
     def operations(self) -> int:
         return 2 * self.rows * self.batches * self.columns * self.depth
 
-    @property
+    @cached_property
     def floor(self) -> float:
-        """The microseconds that memory or the tensor cores take, whatever the schedule."""
-        moved = self.right_bytes + self.output_bytes + self.rows * self.depth * self.form.dtype.size
-        moved += self.side.right_bytes if self.side else 0
-        return max(moved / BYTES_PER_MICROSECOND, self.operations / OPERATIONS_PER_MICROSECOND)
+        """The microseconds that memory and the tensor cores take, whatever the schedule."""
+        store = self.form.store
+        moved = self.right_bytes + self.output_bytes * (1 + (store.target in loads_along(store.value)))
+        moved += self.rows * self.depth * self.form.dtype.size + (self.side.right_bytes if self.side else 0)
+        return slowest(moved / BYTES_PER_MICROSECOND, self.operations / OPERATIONS_PER_MICROSECOND)
 
     @property
     def right_along_depth(self) -> bool:
@@ -94,6 +95,11 @@ class Problem:
         parts = make("max", ceil_div(self.form.column_ceiling, columns), ONE)
         at_once = const(ceil(_UNCERTAIN_COLUMNS_AT_ONCE / columns))
         return parts if is_certain(self.form.column.extent) else make("min", parts, at_once)
+
+
+def slowest(*microseconds: float) -> float:
+    """Of things that go on at once, though never quite without hindering each other."""
+    return float(sum(time**4 for time in microseconds) ** 0.25)
 
 
 def guess(size: Node | None) -> int:

@@ -35,7 +35,7 @@ class Selection:
 
     @property
     def microseconds(self) -> float:
-        return max(self.problem.floor, self.schedule.microseconds(self.problem, self.config))
+        return self.schedule.microseconds(self.problem, self.config)
 
     def rankings(self) -> list[list[tuple[float, Config]]]:
         """Of each form that fits."""
@@ -53,22 +53,27 @@ def select(problem: Problem, overrides: Overrides, given: Config | None) -> tupl
         return Selection(problem, schedule, given), {}
     typical = replace(problem, rows=_INVARIANT_ROWS[0]) if overrides.batch_invariant else problem
     forced, refusals = overrides.schedule, {}
+    rankings: dict[MatrixSchedule[Any], list[tuple[float, Config]]] = {}
     for schedule in (form for form in FORMS if form.is_for(problem.target)):
         try:
             if forced not in (None, schedule.name):
                 raise NoMatch(f"{forced} was asked for")
+            if any(form.name == schedule.name for form in rankings):
+                continue
             schedule.match(typical, forced=bool(forced))
-            if not (ranked := schedule.ranked(problem)):
+            if not (ranked := schedule.ranked(typical)):
                 raise NoMatch("no config fits the registers and the shared memory")
+            rankings[schedule] = ranked
         except NoMatch as reason:
             refusals[schedule.title] = str(reason)
-            continue
-        config = _best_invariant(schedule, problem, ranked) if overrides.batch_invariant else ranked[0][1]
-        later = SCHEDULES[SCHEDULES.index(schedule.name) + 1 :]
-        return Selection(problem, schedule, config), refusals | dict.fromkeys(
-            later, f"{schedule.name} fits, and comes first"
-        )
-    return None, refusals
+    if not rankings:
+        return None, refusals
+    schedule = min(rankings, key=lambda form: rankings[form][0][0])
+    microseconds, config = rankings.pop(schedule)[0]
+    for other, ranked in rankings.items():
+        refusals[other.title] = f"the cost model expects it to take {ranked[0][0] / microseconds:.2f} times as long"
+    config = _best_invariant(schedule, problem) if overrides.batch_invariant else config
+    return Selection(problem, schedule, config), refusals | {"loops": f"{schedule.name} fits, and comes first"}
 
 
 def _fitting(problem: Problem) -> list[MatrixSchedule[Any]]:
@@ -85,7 +90,7 @@ def _form_for(problem: Problem, config: Config) -> MatrixSchedule[Any] | None:
     return next((form for form in forms if form.fits(problem, config)), None)
 
 
-def _best_invariant(schedule: MatrixSchedule[Any], problem: Problem, ranked: list[tuple[float, Config]]) -> Config:
+def _best_invariant(schedule: MatrixSchedule[Any], problem: Problem) -> Config:
     """The best config among those that sum in the one order that serves few rows and many best."""
     costs: dict[Hashable, list[float]] = defaultdict(list)
     examples: dict[Hashable, Config] = {}
@@ -97,4 +102,6 @@ def _best_invariant(schedule: MatrixSchedule[Any], problem: Problem, ranked: lis
         for order, microseconds in best.items():
             costs[order].append(microseconds)
     order = min(costs, key=lambda order: (-len(costs[order]), math.prod(costs[order])))
-    return next((config for _, config in ranked if schedule.summing_order(config) == order), examples[order])
+    return next(
+        (config for _, config in schedule.ranked(problem) if schedule.summing_order(config) == order), examples[order]
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from math import ceil, log2
+from math import ceil, hypot, log2
 from types import MappingProxyType
 
 from ..codegen.contraction_hooks import Widths
@@ -22,16 +22,20 @@ _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find n
 _UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 64
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
-    0.6,  # a wave of blocks
-    0.6,  # a round of loads
-    0.2,  # a merge through shared memory
-    0.5,  # a merge across a cluster
-    0.02,  # a KiB of the right operand, on one processor
-    0.02,  # a KiB of the left operand
-    0.3,  # a thousand stores
-    0.003,  # a warp
-    0.001,  # a warp's load instruction
-    0.6,  # a round of a side sum's loads
+    0.24,  # a wave of blocks
+    0.53,  # a round of loads
+    0.61,  # a merge through shared memory
+    1.2,  # a merge across a cluster
+    0.015,  # a KiB of the right operand, on one processor
+    0.0042,  # a KiB of the left operand
+    0.073,  # a thousand stores
+    0.0021,  # a warp
+    0.00051,  # a warp's load instruction
+    0.4,  # a round of a side sum's loads
+    0.054,  # a block that is started, on one processor
+    0.004,  # a block of a cluster, likewise
+    0.036,  # a full tile, on one processor
+    3.1,  # a register file's worth that the next kernel would need
 )
 
 
@@ -108,7 +112,7 @@ class Stream(MatrixSchedule[StreamConfig]):
         return min(_MOST_USUAL_CROWD, 1 << int(log2(max(1, wanted))))
 
     def microseconds(self, problem: Problem, config: StreamConfig) -> float:
-        return sumprod(_MICROSECONDS, self.features(problem, config))
+        return hypot(problem.floor, sumprod(_MICROSECONDS, self.features(problem, config)))
 
     def features(self, problem: Problem, config: StreamConfig) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
@@ -120,7 +124,8 @@ class Stream(MatrixSchedule[StreamConfig]):
             * ceil(problem.expected_columns(_UNCERTAIN_COLUMNS) / config.columns)
             * config.split
         )
-        waves = max(1.0, blocks / (processors * min(config.crowd, self._resident(problem, config))))
+        waves = blocks / (processors * min(config.crowd, self._resident(problem, config)))
+        waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
         rounds, turns = ceil(depth / config.depth), ceil(blocks / processors)
         rows = min(ROWS, problem.rows / problem.row_tiles(ROWS))
         return (
@@ -134,6 +139,11 @@ class Stream(MatrixSchedule[StreamConfig]):
             turns * config.threads / 32,
             turns * config.threads / 32 * rounds * config.unroll * (2 + config.blocks * config.groups),
             waves * side.rounds(ROWS) if side else 0,
+            min(turns, config.crowd),
+            turns * config.split * (config.split > 1),
+            turns * rows / ROWS,
+            problem.beside_next
+            * max(0, min(turns, config.crowd) * config.threads * self._registers(problem, config) / 65536 - 0.3),
         )
 
     def summing_order(self, config: StreamConfig) -> Hashable:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil
+from math import ceil, hypot
 from types import MappingProxyType
 
 from ..analysis.contraction import NoMatch
@@ -15,7 +15,7 @@ from ..codegen.module import KernelSource, Launch
 from ..codegen.target import Target
 from ..ir.nodes import const
 from .choices import Config
-from .matrix import MatrixSchedule, Placement, merge_bytes, resident_blocks, sumprod
+from .matrix import MatrixSchedule, Placement, merge_bytes, resident_blocks, sumprod, usable_processors
 from .problem import Problem
 from .side import SideShape
 
@@ -23,16 +23,18 @@ _is_copyable = lru_cache(64)(is_copyable)
 _UNCERTAIN = 32  # the columns or depth to expect where the data decide
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
-    1.5,  # a wave of blocks
-    0.4,  # a slab's latency that the ring does not hide
-    1.0,  # a merge across a cluster
-    0.02,  # a slab's barrier, on one processor
-    0.02,  # a KiB of the left operand
-    0.02,  # a KiB of the right operand
-    0.005,  # a KiB of fragments from shared memory
-    0.5,  # a thousand sums
-    0.1,  # the same, where no other block hides their epilogue
-    0.6,  # a round of a side sum's loads
+    0.63,  # a wave of blocks
+    0.33,  # a slab's latency that the ring does not hide
+    2.5,  # a merge across a cluster
+    0.012,  # a slab's barrier, on one processor
+    0.013,  # a KiB of the left operand
+    0.0052,  # a KiB of the right operand
+    0.0028,  # a KiB of fragments from shared memory
+    0.066,  # a thousand sums
+    0.098,  # the same, where no other block hides their epilogue
+    2.7,  # a round of a side sum's loads
+    0.044,  # a block of a cluster, on one processor
+    0.046,  # a tile, likewise
 )
 
 
@@ -100,7 +102,7 @@ class Tiled(MatrixSchedule[TiledConfig]):
                 yield TiledConfig(rows, columns, slab, stages, row_warps, column_warps, split)
 
     def microseconds(self, problem: Problem, config: TiledConfig) -> float:
-        return sumprod(_MICROSECONDS, self.features(problem, config))
+        return hypot(problem.floor, sumprod(_MICROSECONDS, self.features(problem, config)))
 
     def features(self, problem: Problem, config: TiledConfig) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
@@ -112,7 +114,8 @@ class Tiled(MatrixSchedule[TiledConfig]):
             * ceil(problem.expected_columns(_UNCERTAIN) / config.columns)
             * config.split
         )
-        waves, turns = max(1.0, blocks / (processors * resident)), ceil(blocks / processors)
+        waves, turns = blocks / (usable_processors(problem.target, config.split) * resident), ceil(blocks / processors)
+        waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
         slabs = ceil(depth / config.depth / config.split)
         fragments = config.rows * config.column_warps + config.columns * config.row_warps
         return (
@@ -126,6 +129,8 @@ class Tiled(MatrixSchedule[TiledConfig]):
             turns * config.rows * config.columns / 1024,
             turns * config.rows * config.columns / 1024 / resident,
             waves * side.rounds(config.rows) if side else 0,
+            turns * config.split * (config.split > 1),
+            turns,
         )
 
     def summing_order(self, config: TiledConfig) -> Hashable:

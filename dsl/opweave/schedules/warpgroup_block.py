@@ -142,11 +142,3 @@ class Block:
             blocks * ceil(self.threads / 128) * 128 * self.registers + _NEIGHBOUR_REGISTERS <= 65536
             and blocks * (self.shared_bytes + 1024) + NEIGHBOUR_BYTES <= self.problem.target.shared_bytes + 1024
         )
-
-    @property
-    def usable_processors(self) -> int:
-        """A cluster lies within one group of 14 to 18 processors, so large ones leave some of each unused."""
-        cluster = self.config.cluster
-        return max(
-            cluster, int(self.problem.target.processors * {4: 0.91, 8: 0.85}.get(cluster, 1)) // cluster * cluster
-        )

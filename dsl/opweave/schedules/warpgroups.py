@@ -12,27 +12,27 @@ from ..codegen.contraction_hooks import Widths
 from ..codegen.module import KernelSource, Launch, TensorMap
 from ..codegen.target import Target
 from ..ir.nodes import const
-from .matrix import MatrixSchedule, Placement, sumprod
-from .problem import BYTES_PER_MICROSECOND, OPERATIONS_PER_MICROSECOND, Problem
+from .matrix import MatrixSchedule, Placement, sumprod, usable_processors
+from .problem import BYTES_PER_MICROSECOND, OPERATIONS_PER_MICROSECOND, Problem, slowest
 from .tiled import needs_16_bit_operands
 from .warpgroup_block import NEIGHBOUR_BYTES, PANEL, Block, WarpgroupConfig, operand_boxes
 
 _MOST_SORTED_ROWS = 4096  # each tile looks through all the groups
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
-    1.0,  # the slowest of the tensor cores, memory, the L2, a processor's intake and the ring's latency
-    1.5,  # a wave of blocks
-    0.08,  # a thousand sums in the epilogue
-    0.5,  # a merge across a cluster
-    0.3,  # a thousand sums in such a merge
-    0.01,  # a slab, on one processor
-    0.15,  # a round of a side sum's loads
-    0.2,  # a microsecond's worth of a side sum's operand that several row tiles read
-    0.5,  # a microsecond of the kernel ahead, where this one leaves it no room
+    0.81,  # the slowest of the tensor cores, memory, the L2, a processor's intake and the ring's latency
+    1.3,  # a wave of blocks
+    0.14,  # a thousand sums in the epilogue
+    0.57,  # a merge across a cluster
+    0.24,  # a thousand sums in such a merge
+    0.0021,  # a slab, on one processor
+    0.6,  # a round of a side sum's loads
+    0.72,  # a microsecond's worth of a side sum's operand that several row tiles read
+    0.76,  # a microsecond of the kernel ahead, where this one leaves it no room
     0.2,  # a cluster
 )
 _L2_BYTES_PER_MICROSECOND, _INTAKE_BYTES_PER_MICROSECOND = 6.5e6, 105e3
-_LATENCY_MICROSECONDS = 0.9
+_LATENCY_MICROSECONDS = 1.1
 
 
 class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
@@ -95,7 +95,7 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         """What the cost model counts, in the order of `_MICROSECONDS`."""
         side = (block := Block(problem, config)).side
         tiles = problem.row_tiles(config.rows * config.stack) * ceil(problem.columns / config.columns / config.share)
-        blocks, processors = tiles * problem.batches * config.cluster, block.usable_processors
+        blocks, processors = tiles * problem.batches * config.cluster, usable_processors(problem.target, config.cluster)
         turns, resident = ceil(blocks / processors), block.resident
         waves, slabs = ceil(turns / resident), ceil(problem.depth / config.depth / config.split)
         sums, rows_read, line_bytes = config.rows * config.columns, min(config.rows, problem.rows), 2 * config.depth
@@ -109,12 +109,11 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
             problem.right_bytes / BYTES_PER_MICROSECOND + side_microseconds,
             blocks * slabs * line_bytes * from_l2 / _L2_BYTES_PER_MICROSECOND,
             turns * slabs * line_bytes * (config.columns + rows_read) / _INTAKE_BYTES_PER_MICROSECOND,
-            waves * slabs * _LATENCY_MICROSECONDS * (1 / (config.stages - 0.5) if is_copied else config.depth / PANEL),
+            waves * slabs * _LATENCY_MICROSECONDS * (1 / (config.stages - 1) if is_copied else config.depth / PANEL),
         )
-        slowest = sum(limit**6 for limit in limits) ** (1 / 6)  # they never overlap fully
         is_crowded = blocks > 0.75 * problem.target.processors and not block.leaves_room(min(turns, resident))
         return (
-            slowest,
+            slowest(*limits),
             waves,
             waves * sums / 1024 * (config.split == 1) * (0.3 if block.output_box else 1),
             waves * (config.split > 1),
@@ -145,7 +144,7 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         right_lines = (config.columns if problem.right_along_depth else config.depth) // config.stack
         lines = {"left": config.rows // config.share, "right": right_lines, "out": config.rows}
         maps = {side: TensorMap(box.load.payload, box.axes, (PANEL, lines[side])) for side, box in block.boxes.items()}
-        most_blocks = const(block.usable_processors * block.resident)
+        most_blocks = const(usable_processors(problem.target, config.cluster) * block.resident)
         launch = Launch(most_blocks, block.threads, block.shared_bytes, config.cluster, block.resident, maps=maps)
         return self._source(
             "TiledWarpgroups", problem, config, place, launch, config.rows, config.columns * config.share,
