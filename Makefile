@@ -4,7 +4,7 @@ ICPX ?= icpx
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint bench peers samples build-cuda build-sycl sanitize
+.PHONY: demo test lint bench peers tables samples build-cuda build-sycl sanitize
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -33,6 +33,10 @@ peers: $(INSTALLED)
 	unzip -qo build/wheels/sglang-1.0.1-*.whl 'sglang/kernels/ops/lora/common/*' 'sglang/srt/lora/dense/*' \
 		sglang/srt/lora/workspace.py sglang/srt/lora/utils.py -d build/peers
 
+# On an H100, after a change to a spec or a schedule.
+tables: $(INSTALLED)
+	$(BIN)/opweave tune --config examples/llama-3-8b.json --ranks 16,64 --output generated/tuning
+
 samples: $(INSTALLED)
 	$(BIN)/opweave gen --samples
 
@@ -51,7 +55,8 @@ build/sycl/%.o: generated/sycl/%.cpp
 # Without torch's allocator each tensor is an allocation of its own, so memcheck sees its ends. API errors are
 # left out: cuda-bindings probes for driver functions that may not exist, and opweave checks its own calls.
 SANITIZED := tests/device/test_lora_oracles.py tests/device/test_bad_input.py tests/device/test_route.py \
-	tests/device/test_examples.py tests/device/test_language.py tests/device/test_configs.py
+	tests/device/test_examples.py tests/device/test_language.py tests/device/test_configs.py \
+	tests/device/test_lora_linear.py tests/device/test_warpgroups.py tests/device/test_bodies.py
 sanitize: $(INSTALLED)
 	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|loops)_[0-9]' \

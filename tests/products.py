@@ -23,6 +23,11 @@ CONFIGS = [
         rows=256, warpgroups=2, panels=1, depth=64, stages=3, split=1, share=2, side_warps=3, side_ahead=256
     ),
 ]
+ADDING_CONFIGS = [
+    WarpgroupConfig(rows=256, warpgroups=2, panels=1, depth=64, stages=3, split=1, share=2, side_warps=3),
+    WarpgroupConfig(rows=128, warpgroups=2, panels=2, depth=64, stages=3, split=1, share=1, stack=2, side_warps=3),
+    WarpgroupConfig(rows=128, warpgroups=1, panels=2, depth=64, stages=4, split=1, share=1, side_warps=7),
+]
 PLAIN_CONFIGS = [replace(config, side_warps=0, side_ahead=0) for config in CONFIGS]
 
 

@@ -5,7 +5,7 @@
 // Planned for T=32 K=4096 L=8 R=16 C=48. It is right for any T, L.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   bgmv_shrink_stream_0: max(min(min(T, L + T // 16) + (T + 15) // 16, 40), 1) blocks, 512 threads, 24656 bytes of shared memory
+//   bgmv_shrink_stream_0: max(min(min(T, L + T // 16) + (T + 15) // 16, 40), 1) blocks, 512 threads, 24672 bytes of shared memory
 
 // These compile in a quarter of the time of <sycl/sycl.hpp>.
 #include <sycl/ext/oneapi/free_function_queries.hpp>
@@ -38,6 +38,8 @@ OW_FN int block_index() { return this_item().get_group(0); }
 OW_FN int block_count() { return this_item().get_group_range(0); }
 OW_FN void barrier() { sycl::group_barrier(this_item().get_group()); }
 OW_FN int popcount(u32 bits) { return __builtin_popcount(bits); }
+OW_FN void prefetch_address(const void*) {}
+OW_FN bool prefetch_piece(const void*, int) { return false; }
 
 // A warp is a sub-group of 32.
 OW_FN int lane_index() { return this_item().get_sub_group().get_local_linear_id(); }
@@ -142,6 +144,7 @@ template <class T> OW_FN T saturate(float x) {
   constexpr T MOST = T(~0ull >> (65 - 8 * sizeof(T)));
   return x != x ? 0 : x >= float(MOST) ? MOST : x <= -float(MOST) ? -MOST - 1 : T(x);
 }
+OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
 struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
 struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
@@ -151,6 +154,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   Pack<T, V> pack{};
   if (live) pack = load<V, ALIGN>(from);
   return pack;
+}
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
+template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+  return load_if<V, ALIGN>(live, from);
 }
 template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
   if constexpr (V == 1) return load_if<1, 1>(first <= 0 && last > 0, from);
@@ -283,18 +290,29 @@ enum class RowOrder {
   WINDOW,   // among 16 consecutive rows, the first with each key takes the others along
   PLANNED,  // from `Groups`; ahead of its tiles come natural ones for the rows without a key, if those store
 };
+// Where a kernel first needs what the one ahead of it writes.
+enum class Wait { AT_START, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
+  static constexpr int STACK = Config::STACK;  // row tiles that a cluster takes at once
   static constexpr RowOrder ORDER = Config::ORDER;
-  struct Rows { int tiles, key, first, count; u32 mask; };
+  struct Rows { int tiles, key, first, count; u32 mask; int batch; };
+  struct Place { int index; bool live; };
 
   OW_FN static int rank() { return u32(block_index()) % SPLIT; }  // in the cluster
+  OW_FN static void begin() {
+    if constexpr (Config::WAIT == Wait::AT_START) wait_for_previous_kernel();
+  }
+  // Even with no tiles, a kernel must not end before the one ahead of it.
+  OW_FN static void end() {
+    if (Config::WAIT != Wait::AT_START && block_index() == 0) wait_for_previous_kernel();
+  }
 
   OW_FN static Rows locate(const Args& args, u32 index) {
     const int rows = Op::rows(args);
     if constexpr (ORDER == RowOrder::NATURAL) {
-      return {ceil_div(rows, ROWS), 0, int(index * ROWS), ROWS, 0};
+      return {ceil_div(rows, STACK * ROWS), 0, int((index * STACK + rank() / (SPLIT / STACK)) * ROWS), ROWS, 0};
     } else if constexpr (ORDER == RowOrder::WINDOW) {
       const int first = index / 16 * 16, leader = index % 16, lane = lane_index();
       const bool live = int(index) < rows && first + lane % 16 < rows;
@@ -322,7 +340,7 @@ template <class Op, class Config> struct Tiles {
     else return any;
   }
 
-  OW_FN static typename Op::Row row(const Args& args, const typename Op::Tile& tile, const Rows& rows, int i) {
+  OW_FN static Place place(const Args& args, const Rows& rows, int i) {
     int index = rows.first + i;
     bool live = i < rows.count;
     if constexpr (ORDER == RowOrder::WINDOW) live = live && (rows.mask >> i & 1);
@@ -330,7 +348,23 @@ template <class Op, class Config> struct Tiles {
       if (Op::STORES_UNKEYED && rows.key == NO_KEY) live = live && Op::groups(args).key(index) == NO_KEY;
       else if (live) index = Op::groups(args).order()[index];
     }
-    return Op::row(args, tile, index, live && index < Op::rows(args));
+    return {index, live && index < Op::rows(args)};
+  }
+
+  OW_FN static typename Op::Row row(const Args& args, const typename Op::Tile& tile, const Rows& rows, int i) {
+    const Place found = place(args, rows, i);
+    return Op::row(args, tile, found.index, found.live);
+  }
+
+  // An item's row tile, and its number within that. Within a band of row tiles the rows change fastest, so that the
+  // blocks that run together share both operands in the L2.
+  struct Item { u32 tile, part; };
+  OW_FN static Item item_at(const Args& args, u32 item, u32 per_tile) {
+    if constexpr (Config::BAND == 1) return {item / per_tile, item % per_tile};
+    const u32 tiles = ceil_div(Op::rows(args), STACK * ROWS), first = item / per_tile / Config::BAND * Config::BAND;
+    if (first >= tiles) return {first, 0};
+    const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
+    return {first + within % height, within / height};
   }
 
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
@@ -338,19 +372,36 @@ template <class Op, class Config> struct Tiles {
     const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
     u32 item = u32(block_index()) / SPLIT;
     for (u32 items = per_tile ? item + 1 : 0; item < items; item += u32(block_count()) / SPLIT) {
-      const Rows rows = locate(args, item / per_tile);
+      const Item at = item_at(args, item, per_tile);
+      Rows rows = locate(args, at.tile);
+      rows.batch = at.part / parts;
       items = rows.tiles * per_tile;
       if (item >= items || rows.count == 0) continue;
-      for (u32 next = item % parts * COLUMNS; next < u32(Op::columns(args));) {
+      for (u32 next = at.part % parts * COLUMNS; next < u32(Op::columns(args));) {
         const int column = next, base = next / COLUMNS * COLUMNS;
-        const typename Op::Tile tile = Op::tile(args, rows.key, item % per_tile / parts, column);
+        const typename Op::Tile tile = Op::tile(args, rows.key, rows.batch, column);
         if (tile.last <= column) break;
         if (tile.live && tile.first < base + COLUMNS) body(rows, tile, base);
         next = Op::SEGMENTED && tile.last < base + COLUMNS ? tile.last : base + parts * COLUMNS;
+        if (!Op::SEGMENTED && next >= u32(tile.last)) break;  // without waiting for the loads of another tile
       }
     }
   }
 };
+
+// What stands in for `SideSum` where a stage has only one sum.
+template <class Op> struct NoSide {
+  struct Shared {};
+  template <class... Any> OW_FN static void prefetch(const Any&...) {}
+  template <class... Any> OW_FN static void run(const Any&...) {}
+  OW_FN static void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int column,
+                           const Pack<float, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared&, int, int) {
+    Op::finish(args, tile, row, column, sum, raw);
+  }
+};
+template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct SideSum;
+template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS>
+using SideOf = typename Choose<Op::HAS_SIDE, SideSum<Op, Config, COLUMNS, WARPS, OWNERS>, NoSide<Op>>::type;
 
 struct NoExchange { OW_FN explicit NoExchange(i64&) {} OW_FN void open() const {} };
 using Exchange = NoExchange;
@@ -363,7 +414,8 @@ template <class Op, class Config> struct Merge {
   // Up to a warp of threads lies along a row; with narrow stores each takes several of its vectors.
   static constexpr int WIDTH = Op::STORE_WIDTH, ALONG = COLUMNS / WIDTH < 32 ? COLUMNS / WIDTH : 32, DOWN = THREADS / ALONG;
   static constexpr int COLUMN_TURNS = COLUMNS / WIDTH / ALONG, ROW_TURNS = (ROWS / SPLIT + DOWN - 1) / DOWN;
-  struct Partials { alignas(16) float sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; };
+  using Side = SideOf<Op, Config, COLUMNS, THREADS / 32, SPLIT>;
+  struct Partials { alignas(16) float sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; typename Side::Shared side; };
   struct Inbox { alignas(16) float sums[SPLIT][SPLIT > 1 ? ROWS / SPLIT : 1][COLUMNS]; i64 arrivals; };
   // A kernel makes one at its start, and opens it once more at its end so that no block leaves while others send.
   using Cluster = typename Choose<(SPLIT > 1), Exchange, NoExchange>::type;
@@ -406,7 +458,7 @@ template <class Op, class Config> struct Merge {
         const int i = own_row(down), j = own_column(along);
         const auto sum = SPLIT > 1 ? add<WIDTH, SPLIT>(&inbox.sums[0][i][j], ROWS / SPLIT * COLUMNS)
                                    : add<WIDTH, Config::DEPTH_WARPS>(&partials.sums[0][i][j], ROWS * (COLUMNS + 8));
-        Op::finish(args, tile, row[down], base + j, sum, raw[down][along]);
+        Side::finish(args, tile, row[down], base + j, sum, raw[down][along], partials.side, i * SPLIT + Walk::rank(), j);
       }
     }
     if constexpr (SPLIT > 1) cluster.close();
@@ -426,78 +478,48 @@ template <class Op, class Config> struct Merge {
   }
 };
 
-// A contraction with few rows a key. Both operands go from global memory straight into matrix fragments.
+// A warp's product of 16 rows by GROUPS x BLOCKS x 8 columns, with both operands straight from global memory.
 //
 // A sum may take its depths in any order and a tile its columns, so each lane loads consecutive ones: RUN depths, and
 // BLOCKS columns of each group. It ends up with 2 BLOCKS consecutive columns of two rows, which is one vector store.
-template <class Op, class Config> struct Stream {
+template <class Op, class Shape> struct Fragments {
   using T = typename Op::Operand;
-  using Walk = Tiles<Op, Config>;
-  using Sums = Merge<Op, Config>;
-  static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Config::UNROLL;
-  static constexpr int BLOCKS = Config::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Config::GROUPS;
-  static constexpr int DEPTH_WARPS = Config::DEPTH_WARPS, SPLIT = Config::SPLIT;
-  static constexpr int PIECES = Op::RIGHT_ALONG_DEPTH ? BLOCKS : RUN;
-  static constexpr bool MERGES = Config::MERGES;
-  struct Merging { typename Sums::Partials partials; typename Sums::Inbox inbox; };
-  struct Nothing { struct { i64 arrivals; } inbox; };
-  using Shared = typename Choose<MERGES, Merging, Nothing>::type;
+  using Tile = typename Op::Tile;
+  static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Shape::UNROLL, ROUND = UNROLL * STEP;
+  static constexpr int BLOCKS = Shape::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Shape::GROUPS, COLUMNS = GROUPS * GROUP;
+  static constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS, PIECES = ACROSS ? BLOCKS : RUN;
+  float sums[GROUPS][BLOCKS][4] = {};
 
-  OW_FN static void run(const Args& args, Shared& shared) {
-    typename Sums::Cluster cluster(shared.inbox.arrivals);
-    if constexpr (!Config::EARLY) wait_for_previous_kernel();
-    Walk::for_each(args, [&](const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
-      run_tile(args, shared, cluster, rows, tile, base);
-    });
-    // Even with no tiles, this kernel must not end before the one ahead of it.
-    if (Config::EARLY && block_index() == 0) wait_for_previous_kernel();
-    cluster.open();
+  // This lane's sums in row lane / 4 + 8 half, from `column_of(group)` on.
+  OW_FN static int column_of(int group) { return group * GROUP + lane_index() % 4 * 2 * BLOCKS; }
+  OW_FN Pack<float, 2 * BLOCKS> result(int group, int half) const {
+    Pack<float, 2 * BLOCKS> sum{};
+#pragma unroll
+    for (int j = 0; j < 2 * BLOCKS; ++j) sum.set(j, sums[group][j % BLOCKS][2 * half + j / BLOCKS]);
+    return sum;
   }
 
-  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster,
-      const typename Walk::Rows& rows,
-                             const typename Op::Tile& tile, int base) {
-    const int warp = warp_index(), g = lane_index() / 4, c = lane_index() % 4;
-    const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * GROUPS * GROUP, first = base + offset;
-    const typename Op::Row row[2] = {Walk::row(args, tile, rows, g), Walk::row(args, tile, rows, g + 8)};
-
-    Sums merge;
-    typename Op::OutRaw out[GROUPS][2];
-    if constexpr (MERGES) merge.fetch(args, rows, tile, base);
-    else {
-#pragma unroll
-      for (int i = 0; i < 2 * GROUPS; ++i)
-        out[i / 2][i % 2] = Op::fetch_out(args, tile, row[i % 2], first + i / 2 * GROUP + c * 2 * BLOCKS);
-    }
-
-    float sums[GROUPS][BLOCKS][4] = {};
-    constexpr int ROUND = DEPTH_WARPS * UNROLL * STEP;
+  // Asks the L2 for the right operand at all depths: at once if it lies in one piece, or else as the loads will.
+  OW_FN static void prefetch(const Args& args, const Tile& tile, int first_column) {
+    const auto* const first = Op::right_address(args, tile, first_column, 0);
+    const auto* const last = Op::right_address(args, tile, first_column + ACROSS * (COLUMNS - 1), 0);
+    if (ACROSS && first && last && last - first == (COLUMNS - 1) * i64(tile.depth) && prefetch_piece(first, COLUMNS * tile.depth)) return;
+    const int column = first_column + lane_index() / 4 * BLOCKS;
 #pragma unroll 1
-    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND)
-      accumulate(args, tile, row, first + g * BLOCKS, depth + depth_warp * UNROLL * STEP + c * RUN, sums);
-    if constexpr (Config::EARLY) wait_for_previous_kernel();
-
+    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP)
 #pragma unroll
-    for (int i = 0; i < 2 * GROUPS; ++i) {
-      const int group = i / 2, half = i % 2, column = offset + group * GROUP + c * 2 * BLOCKS;
-      Pack<float, 2 * BLOCKS> sum{};
-#pragma unroll
-      for (int j = 0; j < 2 * BLOCKS; ++j) sum.set(j, sums[group][j % BLOCKS][2 * half + j / BLOCKS]);
-      if constexpr (MERGES) store<BLOCKS == 1 ? 2 : 4>(&shared.partials.sums[depth_warp][g + 8 * half][column], sum);
-      else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
-    }
-    if constexpr (MERGES) merge.finish(args, tile, base, shared.partials, shared.inbox, cluster);
+      for (int i = 0; i < GROUPS * PIECES; ++i)
+        prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
   }
 
-  // All loads of UNROLL steps are in flight before the first is used.
-  OW_FN static void accumulate(const Args& args, const typename Op::Tile& tile, const typename Op::Row (&row)[2], int column,
-                               int depth, float (&sums)[GROUPS][BLOCKS][4]) {
-    constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS;
+  // All loads of a round are in flight before the first is used.
+  template <bool WAITS_FOR_LEFT>
+  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
     typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
     typename Op::LeftRaw left[UNROLL][2];
     // A depth that the data decide may leave whole steps empty.
-    const int left_to_do = tile.depth - (depth - lane_index() % 4 * RUN);
-    auto is_empty = [&](int step) { return Config::SKIPS_STEPS && step > 0 && step * STEP >= left_to_do; };
+    auto is_empty = [&](int step) { return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth; };
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(step)) break;
@@ -508,7 +530,7 @@ template <class Op, class Config> struct Stream {
             Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
       }
     }
-    if constexpr (Config::EARLY) wait_for_previous_kernel();  // which writes only what the left operand reads
+    if constexpr (WAITS_FOR_LEFT) wait_for_previous_kernel();
 #pragma unroll
     for (int i = 0; i < 2 * UNROLL; ++i) left[i / 2][i % 2] = Op::fetch_left(args, tile, row[i % 2], depth + i / 2 * STEP);
 
@@ -524,8 +546,7 @@ template <class Op, class Config> struct Stream {
 #pragma unroll
         for (int piece = 0; piece < PIECES; ++piece) {
           const auto decoded =
-              Op::decode_right(args, tile, column + group * GROUP + ACROSS * piece, k + DOWN * piece,
-                  right[step][group][piece]);
+              Op::decode_right(args, tile, column + group * GROUP + ACROSS * piece, k + DOWN * piece, right[step][group][piece]);
           if constexpr (Op::RIGHT_ALONG_DEPTH) columns[piece] = decoded;
           else {
 #pragma unroll
@@ -543,21 +564,82 @@ template <class Op, class Config> struct Stream {
   }
 };
 
+// A contraction with few rows a key. Each warp streams its share of the right operand through `Fragments`.
+template <class Op, class Config> struct Stream {
+  using Walk = Tiles<Op, Config>;
+  using Sums = Merge<Op, Config>;
+  using Product = Fragments<Op, Config>;
+  using Side = typename Sums::Side;
+  static constexpr int GROUPS = Config::GROUPS, DEPTH_WARPS = Config::DEPTH_WARPS, SPLIT = Config::SPLIT;
+  static constexpr bool MERGES = Config::MERGES, LEFT_WAITS = Config::WAIT == Wait::AT_LEFT;
+  struct Merging { typename Sums::Partials partials; typename Sums::Inbox inbox; };
+  struct Nothing { struct { i64 arrivals; } inbox; };
+  using Shared = typename Choose<MERGES, Merging, Nothing>::type;
+
+  OW_FN static void run(const Args& args, Shared& shared) {
+    typename Sums::Cluster cluster(shared.inbox.arrivals);
+    Walk::begin();
+    Walk::for_each(args, [&](const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
+      run_tile(args, shared, cluster, rows, tile, base);
+    });
+    Walk::end();
+    cluster.open();
+  }
+
+  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster,
+                             const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
+    const int warp = warp_index(), g = lane_index() / 4;
+    const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * Product::COLUMNS, first = base + offset;
+    const typename Op::Row row[2] = {Walk::row(args, tile, rows, g), Walk::row(args, tile, rows, g + 8)};
+
+    Sums merge;
+    typename Op::OutRaw out[GROUPS][2];
+    Side::prefetch(args, rows, tile, base, warp);
+    if constexpr (MERGES) merge.fetch(args, rows, tile, base);
+    else {
+#pragma unroll
+      for (int i = 0; i < 2 * GROUPS; ++i)
+        out[i / 2][i % 2] = Op::fetch_out(args, tile, row[i % 2], first + Product::column_of(i / 2));
+    }
+
+    Product product;
+    constexpr int ROUND = DEPTH_WARPS * Product::ROUND;
+#pragma unroll 1
+    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND)
+      product.template add_round<LEFT_WAITS>(args, tile, row, first, depth + depth_warp * Product::ROUND);
+    if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+
+#pragma unroll
+    for (int i = 0; i < 2 * GROUPS; ++i) {
+      const int group = i / 2, half = i % 2, column = offset + Product::column_of(group);
+      const auto sum = product.result(group, half);
+      if constexpr (MERGES) store<Config::BLOCKS == 1 ? 2 : 4>(&shared.partials.sums[depth_warp][g + 8 * half][column], sum);
+      else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
+    }
+    if constexpr (MERGES) {
+      Side::run(args, shared.partials.side, rows, tile, base, warp);
+      merge.finish(args, tile, base, shared.partials, shared.inbox, cluster);
+    }
+  }
+};
+
 // out[t, r] = where(l >= 0, scaling * sum(x[t, k] * a[l, r, k] for k in span(K)), 0)
 namespace kernel0 {
 struct Config {
-  static constexpr RowOrder ORDER = RowOrder::PLANNED;
+  static constexpr auto ORDER = RowOrder::PLANNED;
+  static constexpr auto WAIT = Wait::AT_START;
   static constexpr int THREADS = 512;
   static constexpr int ROWS = 16;
   static constexpr int COLUMNS = 16;
   static constexpr int SPLIT = 1;
+  static constexpr int STACK = 1;
+  static constexpr int BAND = 1;
   static constexpr int HEIGHT = 0;
   static constexpr int UNROLL = 4;
   static constexpr int BLOCKS = 2;
   static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 16;
   static constexpr bool MERGES = true;
-  static constexpr bool EARLY = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
@@ -565,12 +647,13 @@ struct Op {
   static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
   static constexpr bool SEGMENTED = false;
+  static constexpr bool KEYED = true;
   static constexpr bool STORES_UNKEYED = true;
-
   OW_FN static int rows(const Args& args) { return args.T_; }
   OW_FN static Groups groups(const Args& args) {
     return Groups{args.lora_indices_tensor_, int(args.lora_indices_tensor_capacity_), int(args.L_)};
   }
+  static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 16; }
   OW_FN static int parts(const Args& args) { return 1; }
@@ -586,7 +669,7 @@ struct Op {
 
   struct LeftRaw { Pack<bf16, 8> inputs_; };
   OW_FN static LeftRaw fetch_left(const Args& args, const Tile& tile, const Row& row, int k_) {
-    return {load_if<8, 8>(row.live && k_ < tile.depth, args.inputs_ + (row.t_ * args.inputs_stride[0] + k_))};
+    return {stream_if<8, 8>(row.live && k_ < tile.depth, args.inputs_ + (row.t_ * args.inputs_stride[0] + k_))};
   }
   OW_FN static Pack<Operand, 8> decode_left(const Args& args, const Tile& tile, const Row& row, int k_, const LeftRaw& raw) {
     return raw.inputs_;
@@ -594,12 +677,13 @@ struct Op {
 
   struct RightRaw { Pack<bf16, 8> lora_a_weights_; };
   OW_FN static RightRaw fetch_right(const Args& args, const Tile& tile, int r_, int k_) {
-    return {load_if<8, 8>(r_ < tile.last && k_ < tile.depth && 0 <= tile.key_, args.lora_a_weights_ + (tile.key_ * args.lora_a_weights_stride[0] + r_ * args.lora_a_weights_stride[1] + k_))};
+    return {stream_if<8, 8>(r_ < tile.last && k_ < tile.depth && 0 <= tile.key_, args.lora_a_weights_ + (tile.key_ * args.lora_a_weights_stride[0] + r_ * args.lora_a_weights_stride[1] + k_))};
   }
   OW_FN static Pack<Operand, 8> decode_right(const Args& args, const Tile& tile, int r_, int k_, const RightRaw& raw) {
     return raw.lora_a_weights_;
   }
 
+  using Out = bf16;
   struct OutRaw { };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int r_) { return {}; }
   OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int r_, const Pack<float, 1>& sum, const OutRaw& raw) {

@@ -19,13 +19,17 @@ template <class Op, class Shape> struct Fragments {
     return sum;
   }
 
-  OW_FN static void prefetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
-    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+  // Asks the L2 for the right operand at all depths: at once if it lies in one piece, or else as the loads will.
+  OW_FN static void prefetch(const Args& args, const Tile& tile, int first_column) {
+    const auto* const first = Op::right_address(args, tile, first_column, 0);
+    const auto* const last = Op::right_address(args, tile, first_column + ACROSS * (COLUMNS - 1), 0);
+    if (ACROSS && first && last && last - first == (COLUMNS - 1) * i64(tile.depth) && prefetch_piece(first, COLUMNS * tile.depth)) return;
+    const int column = first_column + lane_index() / 4 * BLOCKS;
+#pragma unroll 1
+    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP)
 #pragma unroll
-    for (int i = 0; i < UNROLL * GROUPS * PIECES; ++i) {
-      const int step = i / (GROUPS * PIECES), group = i / PIECES % GROUPS, piece = i % PIECES;
-      Op::prefetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
-    }
+      for (int i = 0; i < GROUPS * PIECES; ++i)
+        prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
   }
 
   // All loads of a round are in flight before the first is used.

@@ -74,9 +74,7 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
     int number = -first;
     if constexpr (Shape::AHEAD > 0)
       for_each_chunk(args, rows, tile, warp, [&](const typename Side::Tile& side, auto, int offset) {
-        if (u32(number++) >= u32(count)) return;
-#pragma unroll 1
-        for (int depth = 0; depth < side.depth; depth += Product::ROUND) Product::prefetch_round(args, side, base + offset, depth);
+        if (u32(number++) < u32(count)) Product::prefetch(args, side, base + offset);
       });
   }
 

@@ -98,6 +98,7 @@ template <class Op, class Config> struct Tiles {
         if (tile.last <= column) break;
         if (tile.live && tile.first < base + COLUMNS) body(rows, tile, base);
         next = Op::SEGMENTED && tile.last < base + COLUMNS ? tile.last : base + parts * COLUMNS;
+        if (!Op::SEGMENTED && next >= u32(tile.last)) break;  // without waiting for the loads of another tile
       }
     }
   }

@@ -20,6 +20,14 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
+template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+{% if target.dialect == "cuda" %}
+  if constexpr (sizeof(T) == 2 && ALIGN == V && V >= 4) return load_with_its_line<V>(live, from);
+  else
+{% endif %}
+  return load_if<V, ALIGN>(live, from);
+}
 template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
 {% if target.is_cpu %}
   alignas(V * sizeof(T)) T lanes[V] = {};

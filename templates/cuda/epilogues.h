@@ -25,7 +25,7 @@ template <class Op, class Config> struct Epilogues {
   // 1. Where the epilogue loads nothing per element, it runs on the sums as they lie. Its results take the side sum's
   // place, and the copy engine stores them while the next tile is multiplied.
   template <class Shared>
-  OW_FN static void stage(const Args& args, Shared& shared, const Tile& tile, int base, const Sums& sums) {
+  OW_FN static void stage(const Args& args, Shared& shared, const Tile& tile, int base, const Sums& sums, bool reads_side) {
     const int lane = lane_index(), warp = thread_index() % 128 / 32;
     const int own_line = (lane / 16 * 8 + lane % 8) * 64 + (2 * warp + lane / 8 % 2 ^ lane % 8) * 8;
 #pragma unroll
@@ -36,7 +36,7 @@ template <class Op, class Config> struct Epilogues {
       struct Step { Pack<Out, 8> side; typename Op::Row row[4]; };  // of 16 rows
       auto fetch = [&](int first) {
         Step step{};
-        if constexpr (Op::HAS_SIDE) step.side = load_transposed<Out>(lines + 128 * first);
+        if (reads_side) step.side = load_transposed<Out>(lines + 128 * first);
 #pragma unroll
         for (int i = 0; i < 4; ++i) step.row[i] = shared.rows[first + i / 2 * 8 + lane % 4 * 2 + i % 2];
         return step;

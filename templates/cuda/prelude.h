@@ -12,8 +12,20 @@ template <class T> OW_FN T shuffle(T value, int lane) { return __shfl_sync(~0u, 
 OW_FN u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 OW_FN u32 lanes_with(int value) { return __match_any_sync(~0u, value); }
 OW_FN int popcount(u32 bits) { return __popc(bits); }
-OW_FN void prefetch_if(bool live, const void* global) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" :: "l"(global), "r"(u32(live)));
+
+// Hints for the L2. The first does nothing for null; the second is for a whole warp, and says whether it could.
+OW_FN void prefetch_address(const void* global) {
+  asm volatile("{.reg .pred p; setp.ne.u64 p, %0, 0; @p prefetch.global.L2 [%0];}" :: "l"(global));
+}
+template <class T> OW_FN bool prefetch_piece(const T* global, int count) {
+#if __CUDA_ARCH__ >= 900
+  const u32 bytes = count * sizeof(T);
+  if ((reinterpret_cast<i64>(global) | bytes) % 16) return false;
+  if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
+  return true;
+#else
+  return false;
+#endif
 }
 
 // From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
@@ -85,6 +97,17 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
       for (int j = 0; j < WORDS; ++j) pack.words[i + j] = piece.words[j];
     }
   }
+  return pack;
+}
+// 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
+template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
+  Pack<T, V> pack{};
+  u32* const word = pack.words;
+  if (!live) return pack;
+{% raw %}
+  if constexpr (V == 4) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
+  else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+{% endraw %}
   return pack;
 }
 template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {

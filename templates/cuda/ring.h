@@ -147,10 +147,4 @@ template <class Op, class Config> struct Ring {
     if (LAGS && last >= 0) release(last);
     pin(sums);
   }
-
-  // The compiler does not know when products end, so it must not move a use of their sums across this.
-  template <int PANELS> OW_FN static void pin(float (&sums)[PANELS][ROWS / 2]) {
-#pragma unroll
-    for (int i = 0; i < PANELS * ROWS / 2; ++i) asm volatile("" : "+f"(sums[i / (ROWS / 2)][i % (ROWS / 2)]) :: "memory");
-  }
 };

@@ -1,20 +1,32 @@
 // `tiled` on sm_90a. A block stays for many tiles, and its warps have one role each: warpgroups multiply and run the
 // epilogue, loaders fill the ring, and helpers work out the side sum meanwhile. Only they wait for its operand.
+template <class Op, class Config> struct AddedSide;
+struct NoAddedSide { struct Operands {}; struct Keys {}; };
 template <class Op, class Config> struct TiledWarpgroups {
   using Walk = Tiles<Op, Config>;
   using Slabs = Ring<Op, Config>;
   using Finish = Epilogues<Op, Config>;
   using Side = typename Finish::Side;
+  static constexpr bool ADDS = Config::ADDED_DEPTH > 0;
+  using Added = typename Choose<ADDS, AddedSide<Op, Config>, NoAddedSide>::type;
   using Rows = typename Walk::Rows;
   using Tile = typename Op::Tile;
   static constexpr int PARTS = Slabs::PARTS, HELPERS = Finish::HELPERS;
   static constexpr int MULTIPLIERS = 128 * Config::WARPGROUPS, FIRST_HELPER = MULTIPLIERS + Slabs::LOADERS;
 
+  struct Turn {
+    const Rows& rows;
+    const Tile& tile;
+    int base;  // the block's first column
+    u32 parity;
+    OW_FN int own_base() const { return base + Slabs::part() * Finish::OWN; }
+  };
   struct Shared {
     union { typename Slabs::Stage stages[Config::STAGES]; typename Finish::Partials partials; };
-    union { typename Side::Shared side; typename Finish::Staging staging; };
+    union { typename Side::Shared side; typename Added::Operands operands; typename Finish::Staging staging; };
     alignas(16) typename Finish::Strips strips;
     typename Op::Row rows[Finish::KEEPS_ROWS ? Config::ROWS : 1];
+    typename Added::Keys keys;
     typename Slabs::Signals signals;
     Signal helped, finished;
   };
@@ -29,40 +41,78 @@ template <class Op, class Config> struct TiledWarpgroups {
     else barrier();
     Walk::begin();
 
-    u32 parity = 0;
-    Walk::for_each(args, [&](const Rows& rows, const Tile& tile, int cluster_base) {
-      const int base = cluster_base + Slabs::across() * Slabs::COLUMNS, own_base = base + Slabs::part() * Finish::OWN;
-      if (multiplies) {
-        typename Finish::Sums sums = {};
-        reader.multiply(tile, warp / 4 * 64 * Finish::PANELS, sums);
-        if constexpr (PARTS > 1) Finish::leave_partials(shared.partials, sums);
-        else {
-          if constexpr (HELPERS) shared.helped.wait(parity);
-          if constexpr (Config::STAGED) Finish::stage(args, shared, tile, base, sums);
-          else Finish::finish_in_strips(args, shared, rows, tile, base, sums);
-          if constexpr (HELPERS) shared.finished.arrive();
-        }
-      } else if (loads) {
-        ring.load(args, maps, rows, tile, base, thread - MULTIPLIERS);
+    auto multiply_tile = [&](const Turn& turn) { multiply(args, shared, reader, turn, warp); };
+    auto serve_tile = [&](const Turn& turn) {
+      if (loads) {
+        ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
         warp_barrier();  // idle lanes must not run ahead into a wait, which would hold up the one that copies
-      } else if constexpr (HELPERS) help(args, maps, shared, rows, tile, own_base, warp - FIRST_HELPER / 32, parity);
-      if constexpr (PARTS > 1) Finish::finish_parts(args, shared, rows, tile, own_base);
-      parity ^= 1;
-    });
+      } else if constexpr (HELPERS) help(args, maps, shared, turn, warp - FIRST_HELPER / 32);
+    };
+    if constexpr (PARTS > 1)
+      for_each_turn(args, [&](const Turn& turn) {
+        multiplies ? multiply_tile(turn) : serve_tile(turn);
+        Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base());
+      });
+    else if (multiplies) {
+      if constexpr (Config::MOVES_REGISTERS) take_registers<192>();
+      for_each_turn(args, multiply_tile);
+    } else {
+      if constexpr (Config::MOVES_REGISTERS) yield_registers<120>();
+      for_each_turn(args, serve_tile);
+    }
     Walk::end();
     if constexpr (Slabs::PEERS > 1 && PARTS == 1) cluster_barrier();  // others may still signal this block
   }
 
-  OW_FN static void help(const Args& args, const TensorMaps& maps, Shared& shared, const Rows& rows, const Tile& tile,
-                         int base, int warp, u32 parity) {
-    const int helper = thread_index() - FIRST_HELPER;
+  template <class Body> OW_FN static void for_each_turn(const Args& args, Body body) {
+    u32 parity = 0;
+    Walk::for_each(args, [&](const Rows& rows, const Tile& tile, int cluster_base) {
+      body(Turn{rows, tile, cluster_base + Slabs::across() * Slabs::COLUMNS, parity});
+      parity ^= 1;
+    });
+  }
+
+  OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
+    typename Finish::Sums sums = {};
+    ring.multiply(turn.tile, warp / 4 * 64 * Finish::PANELS, sums);
+    if constexpr (PARTS > 1) Finish::leave_partials(shared.partials, sums);
+    else {
+      if constexpr (HELPERS) shared.helped.wait(turn.parity);
+      if constexpr (Config::STAGED) Finish::stage(args, shared, turn.tile, turn.base, sums, Op::HAS_SIDE && !add_side(shared, warp, sums));
+      else Finish::finish_in_strips(args, shared, turn.rows, turn.tile, turn.base, sums);
+      if constexpr (HELPERS) shared.finished.arrive();
+    }
+  }
+
+  // Returns whether the sums now hold the side sum too.
+  OW_FN static bool add_side(Shared& shared, int warp, typename Finish::Sums& sums) {
+    if constexpr (ADDS) {
+      if (shared.keys.count < 0) return false;
+#pragma unroll
+      for (int panel = 0; panel < Finish::PANELS; ++panel)
+        Added::add(shared.operands, shared.keys, (warp / 4 * Finish::PANELS + panel) * 64, sums[panel]);
+      barrier_among<MULTIPLIERS>(2);  // the results take the operands' memory
+    }
+    return ADDS;
+  }
+
+  OW_FN static void help(const Args& args, const TensorMaps& maps, Shared& shared, const Turn& turn, int warp) {
+    const Rows& rows = turn.rows;
+    const Tile& tile = turn.tile;
+    const int helper = thread_index() - FIRST_HELPER, base = turn.own_base();
     if (Config::STAGED && helper == 0) prefetch_map(maps.out);
     Side::prefetch(args, rows, tile, base, warp);
     for (int i = helper; i < Config::ROWS; i += HELPERS) shared.rows[i] = Walk::row(args, tile, rows, i);
-    Side::run(args, shared.side, rows, tile, base, warp);
+    if constexpr (ADDS) {
+      if (warp == 0) Added::find_keys(args, shared.keys, rows, tile);
+      if constexpr (Config::WAIT == Wait::AT_SIDE) wait_for_previous_kernel();
+      barrier_among<HELPERS>(1);
+      if (shared.keys.count < 0) Side::run(args, shared.side, rows, tile, base, warp);
+      else Added::template lay_out<HELPERS>(args, shared.operands, shared.keys, rows, tile, base, helper);
+    } else Side::run(args, shared.side, rows, tile, base, warp);
     if constexpr (PARTS == 1) {
       shared.helped.arrive();
-      if (!Config::STAGED || helper == 0) shared.finished.wait(parity);
+      if (!Config::STAGED || helper == 0) shared.finished.wait(turn.parity);
       if constexpr (Config::STAGED) {
         if (helper == 0) Finish::store_staged(args, maps.out, shared.staging, rows, tile, base);
         warp_barrier();

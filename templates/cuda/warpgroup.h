@@ -7,6 +7,9 @@ OW_FN u32 address_in_block(const void* pointer, int block) {
   return address;
 }
 template <int THREADS> OW_FN void barrier_among(int name) { asm volatile("bar.sync %0, %1;" :: "r"(name), "n"(THREADS) : "memory"); }
+// A whole warpgroup changes its threads' registers to COUNT, within those that the block started with.
+template <int COUNT> OW_FN void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> OW_FN void yield_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
 // Orders shared memory alone, which spares a fence over the whole GPU.
 OW_FN void cluster_barrier() {
   __syncwarp();
@@ -101,6 +104,12 @@ OW_FN i64 swizzled_lines(u32 address, int elements_on) {
 OW_FN void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 OW_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> OW_FN void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+// The compiler does not know when products end, so it must not move a use of their sums across this.
+OW_FN void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+template <class T, int N> OW_FN void pin(T (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(sums[i]);
+}
 {% endraw %}
 
 // Four warps add a 64 x 16 by 16 x N product to their sums. Lane l of warp w holds, as sums[4j + 2h + e], line

@@ -8,7 +8,8 @@ OW_FN int block_index() { return this_item().get_group(0); }
 OW_FN int block_count() { return this_item().get_group_range(0); }
 OW_FN void barrier() { sycl::group_barrier(this_item().get_group()); }
 OW_FN int popcount(u32 bits) { return __builtin_popcount(bits); }
-OW_FN void prefetch_if(bool, const void*) {}
+OW_FN void prefetch_address(const void*) {}
+OW_FN bool prefetch_piece(const void*, int) { return false; }
 
 {% include "sycl/warps.h" %}
 

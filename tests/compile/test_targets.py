@@ -11,7 +11,9 @@ from opweave.codegen.target import TARGETS
 from opweave.ops import BUILT_IN
 from opweave.runtime import nvrtc, spirv
 from opweave.runtime.op import program_for
+from opweave.schedules.choices import Choice, Overrides
 from opweave.testing import Case
+from products import CONFIGS, batched, gated, matmul, named
 
 CASES = [
     *(Case(op, T=tokens) for op in BUILT_IN.values() for tokens in (8, 2048)),
@@ -28,6 +30,7 @@ CASES = [
     ),
     Case(BUILT_IN["add_lora"], T=128, F="f32"),
     Case(BUILT_IN["add_lora"], T=2048, K=2049, slices=(2049,)),
+    Case(BUILT_IN["lora_linear"], T=128, R=64, b="transposed", bias="given", ranks="given", column_scales="given"),
     Case(moe_gelu, T=4096, K=4096, N=4096, E=8),
     Case(add_rms_norm, N=4096),
 ]
@@ -44,12 +47,26 @@ def test_cuda_compiles(case, arch):
     cubin, report = nvrtc.build(program.source(), arch)
     assert all(kernel.name.encode() in cubin for kernel in program.sources)
     spills = [int(size) for size in re.findall(r"(\d+) bytes spill stores", report)]
-    assert len(spills) == len(program.kernels)
+    assert len(spills) == len(program.sources)
     assert max(spills) <= 64
 
 
+@pytest.mark.parametrize("config", CONFIGS, ids=named)
+def test_the_warpgroup_form_compiles(config):
+    op, overrides = BUILT_IN["lora_linear"], Overrides(choice=Choice(0, ((1, config),)))
+    program = program_for(op, Case(op, T=300, bias="given").arguments("meta"), TARGETS["sm_90a"], overrides)
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", nvrtc.build(program.source(), "sm_90a")[1]))) <= 64
+
+
+@pytest.mark.parametrize("op", [matmul, gated, batched], ids=lambda op: op.__name__)
+def test_a_dense_product_takes_warpgroups_on_sm_90_alone(op):
+    hopper, ampere = (planned(Case(op, M=4096), arch).source() for arch in ("sm_90a", "sm_80"))
+    assert "wgmma" in hopper and "cp.async.bulk.tensor" in hopper and "wgmma" not in ampere
+    assert "serialized" not in nvrtc.build(hopper, "sm_90a")[1]
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's SYCL runtime is for x86-64")
-@pytest.mark.parametrize("case", CASES[:2] + CASES[-7:], ids=repr)
+@pytest.mark.parametrize("case", CASES[:2] + CASES[2:3] + CASES[-8:], ids=repr)
 def test_sycl_compiles_for_xpu(case):
     program = planned(case, "xpu")
     modules = b"".join(spirv.build(program.source()))

@@ -30,7 +30,7 @@ def test_fuzz(device, op):
 
 
 @pytest.mark.parametrize("schedule", ["stream", "tiled", "loops"])
-@pytest.mark.parametrize("name", ["add_lora", "bgmv_shrink", "sgemm_lora_b_fwd"])
+@pytest.mark.parametrize("name", ["add_lora", "lora_linear", "bgmv_shrink", "sgemm_lora_b_fwd"])
 def test_fuzz_gpu_forms(device, name, schedule):
     assert fuzz(BUILT_IN[name], device, variants=3, seed=2, schedule=schedule, gpu_forms=True, shrink=False) >= 3
 

@@ -8,7 +8,7 @@ import torch
 from helpers import ROOT, add_lora_oracle, assert_exact, indices, lora_inputs
 
 EDITS = {
-    "sign": ("y[t, n] += sum(", "y[t, n] -= sum(", lambda x, a, b: (x, a, -b)),
+    "sign": ("y[t, n] += expanded(", "y[t, n] -= expanded(", lambda x, a, b: (x, a, -b)),
     "index": (
         "x[t, k] * a[l, s * R + r, k]",
         "x[t, K - 1 - k] * a[l, s * R + r, k]",

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from helpers import assert_exact, every_option, integers, linear_inputs, lora_linear_oracle
+from helpers import assert_exact, every_option, indices, integers, linear_inputs, lora_linear_oracle
 from opweave import lora
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
 from opweave.testing import fuzz
-from products import CONFIGS, PLAIN_CONFIGS, batched, gated, matmul, named
+from products import ADDING_CONFIGS, CONFIGS, PLAIN_CONFIGS, batched, gated, matmul, named
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=named)
@@ -75,3 +75,24 @@ def test_a_bad_index_touches_only_its_row(hopper):
 @pytest.mark.parametrize("op", [matmul, gated, batched], ids=lambda op: op.__name__)
 def test_fuzzed(hopper, op):
     assert fuzz(op, hopper, variants=6, schedule="tiled", shrink=False) >= 6
+
+
+@pytest.mark.parametrize("config", ADDING_CONFIGS, ids=named)
+@pytest.mark.parametrize(("rank", "layout"), [(16, "plain"), (40, "rank-major"), (8, "ranks"), (72, "ranks")])
+def test_runs_of_rows_whose_side_sum_the_warpgroups_add(few_processors, config, rank, layout):
+    """Tiles with one key, with none, with a few, with a NaN adapter beside others, and with too many."""
+    runs = [(0, 512), (-1, 256), (1, 45), (11, 3), (2, 208), (3, 100), (-1, 20), (4, 136)]
+    slots = torch.cat(
+        [*(torch.full((count,), slot) for slot, count in runs), torch.arange(256) % 11, torch.full((77,), 5)]
+    )
+    x, weight, a, b, _ = linear_inputs(few_processors, len(slots), 200, slices := (192, 136), rank, slots=12)
+    options = {"bias": integers(328, device=x.device)}
+    if layout == "ranks":
+        options["ranks"] = indices([[rank // 2, 3], [0, 5], *[[7, 2]] * 3, [rank, 1], *[[4, 4]] * 6], x.device)
+    expected = lora_linear_oracle(x, weight, a, b, slots, slices, **options)
+    for slot, own in enumerate(options["ranks"].tolist() if layout == "ranks" else []):
+        for used, part in zip(own, b[slot].split(slices)):
+            part[:, used:] = torch.nan
+    b, plan = b.mT.contiguous().mT if layout == "rank-major" else b, lora.route(slots.to(x.device), 12)
+    with overriding(choice=Choice(0, ((1, config),))):
+        assert_exact(lora.lora_linear(x, weight, a, b, plan, slices=slices, **options), expected)

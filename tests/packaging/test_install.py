@@ -1,4 +1,4 @@
-"""Installed outside the checkout, opweave finds its templates and runs."""
+"""Installed outside the checkout, opweave finds its templates and its tuning tables, and runs."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def run(*command, cwd, **environment):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install_and_run(cpu, source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
-    for folder in ("dsl", "templates"):
+    for folder in ("dsl", "templates", "generated/tuning"):
         shutil.copytree(ROOT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, project)
@@ -49,7 +49,9 @@ def test_install_and_run(cpu, source, tmp_path):
     )
     shutil.rmtree(project)
 
-    where = "from opweave.codegen.module import templates_folder; print(templates_folder())"
+    where = "from opweave.shipped import shipped; print(shipped('templates'))"
     assert run(sys.executable, "-c", where, cwd=tmp_path, PYTHONPATH=str(site)).startswith(str(site))
     command = site / "bin/opweave", "run", "add_lora", "T=40", "K=256", "N=96", "--device", "cpu"
     assert "add_lora is right" in run(*command, cwd=tmp_path, PYTHONPATH=str(site))
+    explained = run(site / "bin/opweave", "explain", "add_lora", "slices=4096", cwd=tmp_path, PYTHONPATH=str(site))
+    assert f"chosen by the tuning table {site}" in explained

@@ -28,11 +28,13 @@ def test_a_damaged_entry_is_built_again(damage):
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])
 def test_a_full_or_read_only_folder_warns_and_leaves_nothing(code, folder, monkeypatch):
-    def refuse(path, data):
+    def refuse(path, mode):
+        if "w" not in mode:
+            raise FileNotFoundError
         path.touch()
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(Path, "write_bytes", refuse)
+    monkeypatch.setattr(Path, "open", refuse)
     with pytest.warns(UserWarning, match=f"{os.strerror(code)}.*OPWEAVE_CACHE_DIR"):
         assert cache.cached(("a",), lambda: b"built") == b"built"
     assert list(folder.iterdir()) == []

@@ -33,6 +33,12 @@ def test_explain_gives_the_choice_and_each_refusal(command):
     )
 
 
+def test_explain_says_whether_a_table_chose(command):
+    assert "chosen by the tuning table" in command("explain", "lora_linear", "T=8", "slices=4096")
+    assert "chosen by the cost model" in command("explain", "lora_linear", "T=8", "slices=4000")
+    assert "cuBLAS: y += x @ weight.T" in command("explain", "lora_linear", "T=4096", "--arch", "sm_80")
+
+
 def test_gen_writes_source_with_its_launch_recipe(command, tmp_path):
     command("gen", "add_lora", "slices=128,64", "F=f16", "--target", "sycl", "-o", tmp_path / "out.cpp")
     source = (tmp_path / "out.cpp").read_text()
@@ -40,7 +46,7 @@ def test_gen_writes_source_with_its_launch_recipe(command, tmp_path):
 
 
 def test_the_samples_are_current(command, tmp_path):
-    assert "18 samples" in command("gen", "--check", "-o", ROOT / "generated")
+    assert "20 samples" in command("gen", "--check", "-o", ROOT / "generated")
     assert "not current" in command("gen", "--check", "-o", tmp_path)
 
 
@@ -58,6 +64,15 @@ def test_the_samples_are_current(command, tmp_path):
         (["explain", "add_lora", "--schedule", "fast"], "there is no schedule 'fast'"),
         (["gen", "add_lora", "--target", "hip"], "expected cuda or sycl"),
         (["gen", "add_lora", "--target", "sycl", "--arch", "sm_80"], "expected one of xpu, cpu"),
+        (["tune"], "give one OP with its sizes, or a model's --config"),
+        (["tune", "add_lora", "T=8,-1"], "T is -1"),
+        (["tune", "add_lora", "--ranks", "8"], "--ranks needs --config"),
+        (["tune", "--config", "nowhere"], "cannot read nowhere"),
+        (["tune", "--config", ROOT / "examples/llama-3-8b.json", "--ranks", "8;16"], "--ranks is '8;16'"),
+        (["tune", "--config", ROOT / "examples/llama-3-8b.json", "--tp", "5"], "num_attention_heads is 32"),
+        (["tune", "bgmv_shrink", "--config", ROOT / "examples/llama-3-8b.json"], "ops holds 'bgmv_shrink'"),
+        (["bench", "host", "--plot"], "--plot needs a suite with tokens"),
+        (["bench", "--plot", "-o", "bench.txt"], "--output is bench.txt"),
         (["gen"], "give either an OP"),
         (["run", "add_lora", "--device", "tpu"], "torch has no device tpu"),
     ],

@@ -64,6 +64,7 @@ class Contraction:
     facts: Facts
     side: Contraction | None = None  # its `result` is in this one's `store`
     sum_dtype: DType = F32  # narrower for a side sum that the spec rounds before any use
+    is_added: bool = False  # a side sum that, in the tiles that need it, is used only added to the main one
 
     @property
     def tile_vars(self) -> frozenset[Node]:
@@ -125,8 +126,20 @@ def _with_side(*forms: Contraction) -> Contraction:
         result=stand_in,
         store=replace(side.store, value=stand_in),
         sum_dtype=casts[0].payload if is_rounded else F32,
+        is_added=_is_only_added(value, main.result, stand_in, side),
     )
     return replace(main, side=side, store=replace(main.store, value=value))
+
+
+def _is_only_added(value: Node, main: Node, side: Node, form: Contraction) -> bool:
+    """`form` is the side sum's. A test that varies within one of its tiles could leave a row the main sum alone."""
+    if any(not test.free <= form.tile_vars for test in _tests_before(form.store.value, form.result)):
+        return False
+    tests = _tests_before(value, side)
+    total = nodes.var("total", "float")
+    where_needed = substitute(value, dict.fromkeys(tests, TRUE))
+    merged = substitute(where_needed, {make("add", main, side): total, make("add", side, main): total})
+    return not merged.free & {main, side}
 
 
 def _hoist_factors(node: Node, args: tuple[Node, ...]) -> Node | None:

@@ -220,7 +220,8 @@ class _Hooks:
     def _fetch(self, name: str, parameters: str, code: VectorCode, *roots: Node) -> tuple[dict[Node, str], list[str]]:
         names = Names()
         fields = {load: names.fresh(load.payload.name) for load in code.runs(*roots)}
-        code.function.line(f"return {{{', '.join(map(code.fetch, fields))}}};")
+        fetched = [code.fetch(load, is_operand=name != "out") for load in fields]
+        code.function.line(f"return {{{', '.join(fetched)}}};")
         struct = _struct(f"{name.title()}Raw", _declared(fields, code.raw_type))
         packs = {load: code.unpacked(load, f"raw.{field}") for load, field in fields.items()}
         return packs, [struct, code.function.render(f"{name.title()}Raw fetch_{name}({parameters})")]
@@ -243,9 +244,9 @@ class _Hooks:
         )
         if self.widths.prefetches and side == "right":
             code = start()
-            for load in code.runs(operand):
-                code.prefetch(load)
-            hooks.append(code.function.render(f"void prefetch_right({parameters})"))
+            largest = max(code.runs(operand), key=lambda load: load.payload.element.size, default=None)
+            code.function.line(f"return {code.address(largest) if largest else 'static_cast<Operand*>(nullptr)'};")
+            hooks.append(code.function.render(f"auto right_address({parameters})"))
         if self.widths.copies and is_copyable(operand, lane, self.form):
             code = start()
             code.function.line(f"return {code.source(operand, inside_depth if along_depth else str(width))};")

@@ -63,6 +63,7 @@ class Launch:
     uses_warps: bool = True
     tiles: Node = ZERO  # the most that the kernel has to count, in 32 bits
     maps: Mapping[str, TensorMap] = field(default_factory=dict)  # "left", "right" and "out"
+    most_registers: int = 0  # a thread's, where `resident` would allow too many
     overlaps: bool = False  # it should share processors with the kernel ahead
 
     def __str__(self) -> str:
@@ -119,7 +120,10 @@ def render(
     headers += ["common/groups.h"] * ("Groups{" in hooks) + ["cuda/cluster.h"] * uses_clusters
     for kernel in kernels:
         needed = _HEADERS[kernel.skeleton] + _SIDE * ("Side" in kernel.constants)
+        needed += ("cuda/added_side.h",) * bool(kernel.constants.get("ADDED_DEPTH"))
         headers += [header.format(target.dialect) for header in needed]
+    heights = [kernel.constants["ROWS"] for kernel in kernels if kernel.takes_maps]
+    heights += [32] * ("cuda/added_side.h" in headers)
     return (
         _environment()
         .get_template(f"{target.dialect}/module.j2")
@@ -133,7 +137,7 @@ def render(
             kernels=kernels,
             groups=groups,
             uses_clusters=uses_clusters,
-            warpgroup_rows=list(dict.fromkeys(kernel.constants["ROWS"] for kernel in kernels if kernel.takes_maps)),
+            warpgroup_rows=list(dict.fromkeys(heights)),
             uses_math="math::" in hooks,
         )
     )

@@ -71,7 +71,7 @@ class VectorCode:
         """The pack in what `fetch` gave."""
         return f"{raw}.pack()" if self._is_unaligned(load) else raw
 
-    def fetch(self, load: Node) -> str:
+    def fetch(self, load: Node, *, is_operand: bool = False) -> str:
         """A wide load. It stays inside the tensor, but may read lanes that do not count."""
         function, width = self.function, self.lanes.width
         is_skewed = self._is_unaligned(load)
@@ -79,7 +79,7 @@ class VectorCode:
         alignment = run.alignment(load.payload, self._base, width)
         if run.contiguous and not is_skewed and run.is_whole(self._base, width):
             inside = function.holds([make("le", ZERO, run.position), make("lt", run.position, run.room)], live)
-            return f"load_if<{width}, {alignment}>({inside}, {address})"
+            return f"{'stream_if' if is_operand else 'load_if'}<{width}, {alignment}>({inside}, {address})"
         first, last = self._lanes_inside(run)
         lanes = f"{first}, {live} ? {last} : 0"
         if not run.contiguous:
@@ -97,10 +97,11 @@ class VectorCode:
         live = self.function.holds([make("le", ZERO, run.position)], live)
         return f"{{{address}, {live} ? minimum<int>({count}, {self._lanes_inside(run)[1]}) : 0}}"
 
-    def prefetch(self, load: Node) -> None:
+    def address(self, load: Node) -> str:
+        """Of a wide load's first lane, or null if that is outside the tensor."""
         _, run, address, live = self._locate(load)
         inside = self.function.holds([make("le", ZERO, run.position), make("lt", run.position, run.room)], live)
-        self.function.line(f"prefetch_if({inside}, {address});")
+        return f"{inside} ? {address} : nullptr"
 
     def _lanes_inside(self, run: Run) -> tuple[str, str]:
         function, width = self.function, nodes.const(self.lanes.width)

@@ -20,9 +20,17 @@ class Unreadable(Exception):
     """Why some bytes are not a table."""
 
 
+@dataclass(frozen=True, order=True)
+class CallKey:
+    """What a table tells calls apart by, as JSON."""
+
+    main: str  # sizes, dtypes, static arguments and alignments
+    details: str  # unit-stride axes, and which optional index tensors came; an entry also serves calls that differ here
+
+
 @dataclass(frozen=True)
 class Entry:
-    call: str  # `variants.call_key`
+    call: CallKey
     rows: tuple[int, int | None]  # the first and the last, if there is a last
     choice: Choice
     note: str  # for people
@@ -47,7 +55,13 @@ def choice_record(choice: Choice) -> dict[str, Any]:
 def encode(table: Table) -> bytes:
     head = {"format": FORMAT, "version": VERSION, "device": table.device, "op": table.op, "spec": table.spec}
     records = [
-        {"note": entry.note, "call": json.loads(entry.call), "rows": entry.rows, **choice_record(entry.choice)}
+        {
+            "note": entry.note,
+            "call": json.loads(entry.call.main),
+            "details": json.loads(entry.call.details),
+            "rows": entry.rows,
+            **choice_record(entry.choice),
+        }
         for entry in table.entries
     ]
     lines = ",\n".join(f"  {json.dumps(record)}" for record in records)
@@ -89,7 +103,8 @@ def _entry(record: Any) -> Entry:
         raise Unreadable(f"stages has the keys {list(stages)!r:.40}, expected numbers")
     configs = {int(stage): _config(config) for stage, config in stages.items()}
     choice = Choice(_field(record, "body", int), tuple(sorted(configs.items())))
-    return Entry(json.dumps(_field(record, "call", list)), (rows[0], rows[1]), choice, str(record.get("note", "")))
+    call = CallKey(json.dumps(_field(record, "call", list)), json.dumps(_field(record, "details", list)))
+    return Entry(call, (rows[0], rows[1]), choice, str(record.get("note", "")))
 
 
 def _config(record: Any) -> Config:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..shipped import shipped
 from .files import write_atomically
-from .table_format import Entry, Table, Unreadable, decode, encode
+from .table_format import CallKey, Entry, Table, Unreadable, decode, encode
 
 
 class TuningWarning(UserWarning):
@@ -41,7 +41,7 @@ def tables_in(folder: Path) -> dict[Path, Table]:
     return found
 
 
-def entries_for(op: str, spec: str, device: str, call: str) -> list[tuple[Path, Entry]]:
+def entries_for(op: str, spec: str, device: str, call: CallKey) -> list[tuple[Path, Entry]]:
     """In the order in which they count."""
     own = tables_in(user_folder())
     if not any((table.spec, table.device) == (spec, device) for table in own.values()):
@@ -50,13 +50,14 @@ def entries_for(op: str, spec: str, device: str, call: str) -> list[tuple[Path, 
                 ignore(path, f"it is for {table.device}, and this device is {device}")
             elif (table.op, table.device) == (op, device):
                 ignore(path, f"the spec of {op} has changed since it was tuned")
-    return [
+    found = [
         (path, entry)
         for path, table in (own | tables_in(shipped("generated/tuning"))).items()
         if (table.spec, table.device) == (spec, device)
         for entry in table.entries
-        if entry.call == call
+        if entry.call.main == call.main
     ]
+    return sorted(found, key=lambda pair: pair[1].call != call)
 
 
 def store(folder: Path, table: Table) -> Path:

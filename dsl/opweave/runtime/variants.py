@@ -25,7 +25,7 @@ from ..schedules.program import Program
 from ..schedules.selection import Misfit
 from . import tables
 from .binding import Binding, View
-from .table_format import Entry
+from .table_format import CallKey, Entry
 
 Rows = tuple[tuple[int, ...], ...]  # for each body, what its planner takes from the run-time sizes
 
@@ -69,8 +69,11 @@ class Variant:
         for path, entry in self._entries:
             if entry.covers(max(rows[0])):
                 try:
-                    return replace(self._chosen(rows, entry.choice), origin=f"the tuning table {path}")
-                except ScheduleError as error:  # an optional argument may leave too few registers for it
+                    like = ", from a call with other layouts or optional arguments" * (entry.call != self.key)
+                    return replace(self._chosen(rows, entry.choice), origin=f"the tuning table {path}{like}")
+                except ScheduleError as error:
+                    if entry.call == self.key:
+                        tables.ignore(path, f"for one call, {error}")
                     return replace(self.untuned(rows), origin=f"the cost model, since in the table {path}, {error}")
         return None
 
@@ -95,21 +98,22 @@ class Variants:
         return self._known[key]
 
 
-def call_key(spec: Spec, binding: Binding, how: Specialization) -> str:
-    """What a tuning table tells calls apart by. It has no names, and leaves out what hardly moves the best config."""
+def call_key(spec: Spec, binding: Binding, how: Specialization) -> CallKey:
+    """It has no names, and leaves out the optional arguments that only an epilogue reads."""
     layouts = {argument.name: argument.layout for argument in how.arguments}
-    values, dtypes = [], {}
+    statics, dtypes, alignments, details = [], {}, [], []
     for parameter, static in zip(spec.parameters, binding.statics):
         if not isinstance(parameter, TensorParameter):
-            values.append(static)
+            statics.append(static)
         elif parameter.type.refinement:
-            values.append(static if parameter.type.optional else None)
-        elif parameter.type.optional:
-            values.append(None)
-        else:
-            values.append([layouts[parameter.name].unit_axis, layouts[parameter.name].alignment])
+            details += [static] * parameter.type.optional
+        elif not parameter.type.optional:
             dtypes[parameter.type.dtype] = binding.dtype(parameter.type.dtype).name
-    return json.dumps([[size for _, size in how.sizes], list(dtypes.values()), values])
+            alignments.append(layouts[parameter.name].alignment)
+            details.append(layouts[parameter.name].unit_axis)
+    return CallKey(
+        json.dumps([[size for _, size in how.sizes], [*dtypes.values()], statics, alignments]), json.dumps(details)
+    )
 
 
 def _specialization(spec: Spec, binding: Binding, target: Target) -> Specialization:

@@ -15,7 +15,8 @@ from ..ir.nodes import ONE, Node, ceil_div, const, find, make
 BYTES_PER_MICROSECOND = 3.05e6  # of an H100's memory, which all estimates are for
 OPERATIONS_PER_MICROSECOND = 780e6  # of its tensor cores, at the clocks that they keep up
 _UNKNOWN_SIZE = 1024  # the guess at a size that a cost model cannot see
-_UNCERTAIN_COLUMNS_AT_ONCE = 64
+_USUAL_EXTENT = 32  # where the data decide
+UNCERTAIN_COLUMNS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Problem:
     rows: int  # to expect
     beside_next: bool = False  # the next kernel runs at the same time, and needs room
     owns_output: bool = False  # the elements that it does not store may hold anything
+    is_invariant: bool = False  # a row's bits must not depend on the other rows
 
     @cached_property
     def side(self) -> Problem | None:
@@ -58,16 +60,20 @@ class Problem:
         return self.groups * ceil(self.rows / self.groups / height)
 
     @property
+    def _right_elements(self) -> int:
+        return self.batches * self.expected_columns(_USUAL_EXTENT) * self.expected_depth(_USUAL_EXTENT)
+
+    @property
     def right_bytes(self) -> int:
-        return self.groups * self.batches * self.columns * self.depth * self.form.dtype.size
+        return self.groups * self._right_elements * self.form.dtype.size
 
     @property
     def output_bytes(self) -> int:
-        return self.rows * self.batches * self.columns * self.form.store.tensor.element.size
+        return self.rows * self.batches * self.expected_columns(_USUAL_EXTENT) * self.form.store.tensor.element.size
 
     @property
     def operations(self) -> int:
-        return 2 * self.rows * self.batches * self.columns * self.depth
+        return 2 * self.rows * self._right_elements
 
     @cached_property
     def floor(self) -> float:
@@ -93,7 +99,7 @@ class Problem:
     def parts(self, columns: int) -> Node:
         """How many blocks share the columns. Columns that may not be in use get few, which loop over the rest."""
         parts = make("max", ceil_div(self.form.column_ceiling, columns), ONE)
-        at_once = const(ceil(_UNCERTAIN_COLUMNS_AT_ONCE / columns))
+        at_once = const(ceil(UNCERTAIN_COLUMNS_AT_ONCE / columns))
         return parts if is_certain(self.form.column.extent) else make("min", parts, at_once)
 
 

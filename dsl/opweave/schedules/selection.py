@@ -47,6 +47,7 @@ class Selection:
 
 def select(problem: Problem, overrides: Overrides, given: Config | None) -> tuple[Selection | None, dict[str, str]]:
     """The selection, if a matrix schedule fits, and why each other schedule was not taken."""
+    problem = replace(problem, is_invariant=overrides.batch_invariant)
     if given:
         if not (schedule := _form_for(problem, given)):
             raise Misfit(f"{given.FORM} with {given} does not fit")

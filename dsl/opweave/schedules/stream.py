@@ -14,28 +14,29 @@ from ..codegen.target import Target
 from ..ir.nodes import const
 from .choices import Config
 from .matrix import MatrixSchedule, Placement, merge_bytes, resident_blocks, sumprod
-from .problem import Problem, is_certain, raw_words
+from .problem import UNCERTAIN_COLUMNS_AT_ONCE, Problem, is_certain, raw_words
 from .side import SideShape
 
 ROWS = 16
 _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
-_UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 64
+_UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 32
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
-    0.24,  # a wave of blocks
-    0.53,  # a round of loads
-    0.61,  # a merge through shared memory
+    0.17,  # a wave of blocks
+    0.48,  # a round of loads
+    0.68,  # a merge through shared memory
     1.2,  # a merge across a cluster
-    0.015,  # a KiB of the right operand, on one processor
-    0.0042,  # a KiB of the left operand
-    0.073,  # a thousand stores
-    0.0021,  # a warp
-    0.00051,  # a warp's load instruction
-    0.4,  # a round of a side sum's loads
-    0.054,  # a block that is started, on one processor
-    0.004,  # a block of a cluster, likewise
-    0.036,  # a full tile, on one processor
-    3.1,  # a register file's worth that the next kernel would need
+    0.014,  # a KiB of the right operand, on one processor
+    0.0029,  # a KiB of the left operand
+    0.044,  # a thousand stores
+    0.0025,  # a warp
+    0.00031,  # a warp's load instruction
+    0.32,  # a round of a side sum's loads
+    0.058,  # a block that is started, on one processor
+    0.0025,  # a block of a cluster, likewise
+    0.033,  # a full tile, on one processor
+    3.4,  # a register file's worth that the next kernel would need
+    0.012,  # a load that one warp must issue before its round ends
 )
 
 
@@ -96,7 +97,9 @@ class Stream(MatrixSchedule[StreamConfig]):
 
     def plausible(self, problem: Problem) -> Iterator[StreamConfig]:
         depth, columns = problem.expected_depth(_UNCERTAIN_DEPTH), problem.expected_columns(_UNCERTAIN_COLUMNS)
-        run, space = 8 if depth > 16 and problem.form.dtype.size == 2 else 4, StreamConfig.SPACE
+        # Along the columns a load takes one depth, so a short run wastes fewer of them on a low extent.
+        is_long = depth > 16 and (problem.right_along_depth or is_certain(problem.form.depth.extent))
+        run, space = 8 if is_long and problem.form.dtype.size == 2 else 4, StreamConfig.SPACE
         shapes = [(1, 1, 1), (2, 1, 1), *itertools.product([4], space["groups"], space["column_warps"])]
         for unroll, (blocks, groups, column_warps), depth_warps, split in itertools.product(
             space["unroll"], shapes, space["depth_warps"], space["split"]
@@ -121,7 +124,7 @@ class Stream(MatrixSchedule[StreamConfig]):
         blocks = (
             problem.row_tiles(ROWS)
             * problem.batches
-            * ceil(problem.expected_columns(_UNCERTAIN_COLUMNS) / config.columns)
+            * ceil(problem.expected_columns(UNCERTAIN_COLUMNS_AT_ONCE) / config.columns)
             * config.split
         )
         waves = blocks / (processors * min(config.crowd, self._resident(problem, config)))
@@ -144,6 +147,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             turns * rows / ROWS,
             problem.beside_next
             * max(0, min(turns, config.crowd) * config.threads * self._registers(problem, config) / 65536 - 0.3),
+            waves * rounds * config.unroll * (2 + config.blocks * config.groups),
         )
 
     def summing_order(self, config: StreamConfig) -> Hashable:

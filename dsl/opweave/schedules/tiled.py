@@ -23,18 +23,18 @@ _is_copyable = lru_cache(64)(is_copyable)
 _UNCERTAIN = 32  # the columns or depth to expect where the data decide
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
-    0.63,  # a wave of blocks
-    0.33,  # a slab's latency that the ring does not hide
-    2.5,  # a merge across a cluster
-    0.012,  # a slab's barrier, on one processor
-    0.013,  # a KiB of the left operand
-    0.0052,  # a KiB of the right operand
-    0.0028,  # a KiB of fragments from shared memory
-    0.066,  # a thousand sums
-    0.098,  # the same, where no other block hides their epilogue
-    2.7,  # a round of a side sum's loads
-    0.044,  # a block of a cluster, on one processor
-    0.046,  # a tile, likewise
+    0.6,  # a wave of blocks
+    0.34,  # a slab's latency that the ring does not hide
+    3.0,  # a merge across a cluster
+    0.009,  # a slab's barrier, on one processor
+    0.014,  # a KiB of the left operand
+    0.003,  # a KiB of the right operand
+    0.003,  # a KiB of fragments from shared memory
+    0.047,  # a thousand sums
+    0.11,  # the same, where no other block hides their epilogue
+    2.9,  # a round of a side sum's loads
+    0.027,  # a block of a cluster, on one processor
+    0.055,  # a tile, likewise
 )
 
 

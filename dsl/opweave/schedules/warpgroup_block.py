@@ -92,6 +92,26 @@ class Block:
         return shape and replace(shape, prefetched_kib=config.side_ahead, swizzled=bool(self.output_box))
 
     @property
+    def added_depth(self) -> int:
+        """The most depths of a side sum that the warpgroups add themselves, or 0. With few rows, keys are many."""
+        side, config = self.problem.side, self.config
+        if not (side and side.form.is_added and side.form.dtype.size == 2 and self.output_box):
+            return 0
+        if self.problem.is_invariant:  # a tile's keys decide whether they do, and they skip a rounding
+            return 0
+        has_room = min(config.rows, config.columns) >= 2 * PANEL and side.expected_depth(PANEL) <= PANEL
+        has_registers = self.moves_registers or self.registers + 32 <= self.most_registers
+        depth = next(depth for depth in (16, 32, PANEL) if depth >= min(side.depth, PANEL))
+        return depth if has_room and has_registers and side.rows > 256 else 0
+
+    @property
+    def moves_registers(self) -> bool:
+        """From the third warpgroup to two whose sums leave them few."""
+        config = self.config
+        is_full = (config.warpgroups, config.panels * config.rows, self.threads) == (2, 256, 384)
+        return is_full and bool(self.side and self.output_box)
+
+    @property
     def loading_warps(self) -> int:
         return 1 if len(operand_boxes(self.problem)) == 2 else 4
 
@@ -124,7 +144,7 @@ class Block:
             else 2 * config.rows * config.columns * bool(self.output_box)
         )
         rest = 4 * max(1, config.warpgroups * self.strip) * (PANEL + 4) + row_bytes * (config.rows if tile else 1)
-        return ceil((max(tile, 256) + rest + 256) / 1024) * 1024
+        return ceil((max(tile, 256) + rest + 256 + 512 * bool(self.added_depth)) / 1024) * 1024
 
     @property
     def shared_bytes(self) -> int:
@@ -135,6 +155,12 @@ class Block:
     @property
     def resident(self) -> int:
         return resident_blocks(self.problem.target, ceil(self.threads / 128) * 128, self.registers, self.shared_bytes)
+
+    @property
+    def neighbourly_registers(self) -> int:
+        """A limit that leaves a small kernel its room, or 0 where none is needed or possible."""
+        limit = min(self.most_registers, (65536 - _NEIGHBOUR_REGISTERS) // (ceil(self.threads / 128) * 128) // 8 * 8)
+        return limit if self.side and self.resident == 1 and self.registers <= limit and not self.added_depth else 0
 
     def leaves_room(self, blocks: int) -> bool:
         """Whether a small kernel fits a processor beside so many of these."""

@@ -21,15 +21,15 @@ _MOST_SORTED_ROWS = 4096  # each tile looks through all the groups
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
     0.81,  # the slowest of the tensor cores, memory, the L2, a processor's intake and the ring's latency
-    1.3,  # a wave of blocks
-    0.14,  # a thousand sums in the epilogue
-    0.57,  # a merge across a cluster
-    0.24,  # a thousand sums in such a merge
-    0.0021,  # a slab, on one processor
-    0.6,  # a round of a side sum's loads
-    0.72,  # a microsecond's worth of a side sum's operand that several row tiles read
-    0.76,  # a microsecond of the kernel ahead, where this one leaves it no room
-    0.2,  # a cluster
+    1.1,  # a wave of blocks
+    0.3,  # a thousand sums in the epilogue
+    0.82,  # a merge across a cluster
+    0.25,  # a thousand sums in such a merge
+    0.001,  # a slab, on one processor
+    0.58,  # a round of a side sum's loads
+    0.85,  # a microsecond's worth of a side sum's operand that several row tiles read
+    0.77,  # a microsecond of the kernel ahead, where this one leaves it no room
+    0.18,  # a cluster
 )
 _L2_BYTES_PER_MICROSECOND, _INTAKE_BYTES_PER_MICROSECOND = 6.5e6, 105e3
 _LATENCY_MICROSECONDS = 1.1
@@ -119,8 +119,8 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
             waves * (config.split > 1),
             turns * sums / 1024 * (config.split > 1),
             waves * slabs,
-            waves * side.rounds(config.rows) if side else 0,
-            side_microseconds * (problem.rows > config.rows),
+            waves * side.rounds(config.rows) if side and not block.added_depth else 0,
+            side_microseconds * (problem.rows > config.rows and not block.added_depth),
             bool(side) * is_crowded * (2 + problem.depth / 2048),
             config.cluster > 1,
         )
@@ -145,13 +145,22 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         lines = {"left": config.rows // config.share, "right": right_lines, "out": config.rows}
         maps = {side: TensorMap(box.load.payload, box.axes, (PANEL, lines[side])) for side, box in block.boxes.items()}
         most_blocks = const(usable_processors(problem.target, config.cluster) * block.resident)
-        launch = Launch(most_blocks, block.threads, block.shared_bytes, config.cluster, block.resident, maps=maps)
+        launch = Launch(
+            most_blocks,
+            block.threads,
+            block.shared_bytes,
+            config.cluster,
+            block.resident,
+            maps=maps,
+            most_registers=block.neighbourly_registers,
+        )
         return self._source(
             "TiledWarpgroups", problem, config, place, launch, config.rows, config.columns * config.share,
             block.side, block.boxes, config.stack,
             WARPGROUPS=config.warpgroups, DEPTH=config.depth, STAGES=config.stages, SHARE=config.share,
-            STRIP=block.strip, STAGED="out" in maps, LOADING_WARPS=block.loading_warps, LEFT_BOXED="left" in maps,
-            RIGHT_BOXED="right" in maps, READS_RIGHT_ONCE=problem.rows <= config.rows * config.stack,
+            ADDED_DEPTH=block.added_depth, STRIP=block.strip, STAGED="out" in maps,
+            LOADING_WARPS=block.loading_warps, LEFT_BOXED="left" in maps, RIGHT_BOXED="right" in maps,
+            MOVES_REGISTERS=block.moves_registers, READS_RIGHT_ONCE=problem.rows <= config.rows * config.stack,
         )  # fmt: skip
 
 

@@ -46,7 +46,8 @@ class Search:
                 best = self._best(start)
                 steps = [best.having(kernel.number, config) for config in self._steps(kernel, best)]
                 steps = [step for step in steps if step not in self._times]
-                self._try(sorted(steps, key=lambda step: self._cell.program(step).microseconds)[: self._width])
+                steps.sort(key=lambda step: self._cell.program(step).microseconds)
+                self._try(steps[: self._width])
             if not self._times[self._best(start)] < _WORTH_A_STEP * before:
                 break
 
@@ -64,21 +65,19 @@ class Search:
 
 
 def _proposals(kernel: Kernel, count: int) -> list[Config]:
-    """The best by their estimates, but no two that are neighbours. A form that seems slower gets fewer."""
+    """The best by their estimates, first those that differ in several fields. A slower form gets fewer."""
     assert kernel.options
     rankings = sorted(filter(None, kernel.options.rankings()), key=lambda ranking: ranking[0][0])
+    limit = _FORM_ESTIMATE * rankings[0][0][0]
     found: list[Config] = []
     for place, ranking in enumerate(rankings):
-        own: list[Config] = []
-        for microseconds, config in ranking:
-            if (
-                len(own) >= (count if place == 0 else (count + 1) // 2)
-                or microseconds > _FORM_ESTIMATE * rankings[0][0][0]
-            ):
-                break
-            if all(sum(a != b for a, b in zip(vars(config).values(), vars(other).values())) > 1 for other in own):
-                own.append(config)
-        found += own
+        wanted = count if place == 0 else (count + 1) // 2
+        configs = [config for microseconds, config in ranking if microseconds <= limit]
+        unlike: list[Config] = []
+        for config in configs:
+            if len(unlike) < wanted and all(len(vars(config).items() - vars(other).items()) > 1 for other in unlike):
+                unlike.append(config)
+        found += list(dict.fromkeys([*unlike, *configs]))[:wanted]
     return found
 
 

@@ -28,7 +28,7 @@ from .journal import Journal
 from .lane import Findings, Lane
 from .workers import Compilers, Stopped, Worker
 
-_CORES_PER_LANE, _BYTES_PER_LANE = 3, 15e9
+_CORES_PER_LANE, _BYTES_PER_LANE = 2, 9e9
 
 
 @dataclass(frozen=True)
