@@ -62,12 +62,8 @@ def test_eight_processes_at_once_and_then_damage(device, start, folder):
 
 def test_a_process_killed_while_writing(device, start, folder):
     die = """
-def write_and_die(path, data):
-    path.write_text("the first bytes")
-    os.kill(os.getpid(), 9)
-
 import pathlib
-pathlib.Path.write_bytes = write_and_die
+pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)
 """
     finish(start(CALL + die + "call()", device), -signal.SIGKILL)
     assert [path.suffix for path in folder.iterdir()] == [".partial"]

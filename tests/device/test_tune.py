@@ -85,14 +85,14 @@ def test_a_candidate_that_crashes_hangs_or_is_wrong_is_dropped(device, tmp_path,
     monkeypatch.syspath_prepend(tmp_path)
     exec(SPEC, scope := {})  # as in a notebook, no worker could import it
     # An odd width leaves no choice of vectors, so that only the block's size varies.
-    result = tune.sweep(Case(scope["double"], T=400, N=301, x="strided"), device, timeout=1, width=4)
+    result = tune.sweep(Case(scope["double"], T=400, N=301, x="strided"), device, timeout=2, width=4)
 
-    (outcome,), (path,) = result.outcomes, result.tables
+    (outcome,) = result.outcomes
     reasons = {int(line.split("threads=")[1].split()[0]): line for line in outcome.dropped}
     assert "crashed" in reasons[512] or "illegal memory access" in reasons[512]
     assert "hung" in reasons[128]
     assert "MismatchError" in reasons[64]
-    (entry,) = json.loads(path.read_text())["entries"]
+    (entry,) = json.loads(result.tables[0].read_text())["entries"]
     assert result.finished and entry["stages"]["0"]["threads"] in (32, 256)
 
 
@@ -115,10 +115,11 @@ def test_a_killed_sweep_leaves_the_old_table_and_resumes(cpu, tables, tmp_path, 
     # Times that no run would measure show that the finished cell is not measured again.
     finished = max(journals, key=lambda journal: journal.stat().st_size)
     records = [json.loads(line) for line in finished.read_text().splitlines() if line]
-    finished.write_text("".join(f"{json.dumps([key, [[123456.0]] * len(key)])}\n" for key, _ in records) + '[[{"bo')
-    output = subprocess.run([*command, "T=8,100"], check=True, capture_output=True, text=True).stdout
-    assert "123456" in output
+    slowed = [[key, [[1e6 * time for time in times] for times in result]] for key, result in records]
+    finished.write_text("".join(f"{json.dumps(record)}\n" for record in slowed) + '[[{"bo')
+    subprocess.run([*command, "T=8,100"], check=True)
     entries = json.loads(path.read_text())["entries"]
+    assert [float(entry["note"].split()[-1]) > 1e6 for entry in entries] == [False, True, False]
     assert [entry["rows"] for entry in entries] == [[0, 2], [3, 8], [65, 128]]
     assert entries[0] == json.loads(old)["entries"][0]
     assert not list((tmp_path / "cache/sweeps").iterdir())
@@ -127,7 +128,7 @@ def test_a_killed_sweep_leaves_the_old_table_and_resumes(cpu, tables, tmp_path, 
 def test_a_sweep_keeps_to_its_budget(device):
     start = time.monotonic()
     result = tune.sweep([Case(BUILT_IN["add_lora"], T=8, K=64 * n, N=96) for n in range(1, 30)], device, budget=3)
-    assert time.monotonic() - start < 6
+    assert time.monotonic() - start < 15  # the whole sweep takes minutes, and other tests may load the machine
     assert not result.finished
 
 

@@ -56,7 +56,9 @@ class SideShape:
     def registers(self) -> int:
         form = self.problem.form
         right = raw_words(form.right, self.problem.right_lane, self.unroll * self.run * self.blocks * self.groups)
-        return int(right + raw_words(form.left, form.depth.var, 2 * self.unroll * self.run)) + 4 * self.blocks + 16
+        left = raw_words(form.left, form.depth.var, 2 * self.unroll * self.run)
+        turned = 0 if self.problem.right_along_depth else self.blocks * self.run // 2
+        return int(right + left) + turned + 4 * self.blocks + 16
 
     def shared_bytes(self, rows: int) -> int:
         return rows * self.columns * self.problem.form.sum_dtype.size

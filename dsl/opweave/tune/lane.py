@@ -40,6 +40,11 @@ class Findings:
     def untuned(self) -> Choice:
         return self.cell.variant.untuned(self.cell.rows).choice
 
+    @property
+    def standard(self) -> Choice | None:
+        """The first choice that passed, with whose results all others must agree."""
+        return next((choice for choice, time in self.times.items() if time < inf), None)
+
 
 @dataclass
 class Lane:
@@ -104,7 +109,7 @@ class Lane:
                 start = time.monotonic()
                 try:
                     result = self.worker.call(
-                        seconds * len(choices) * rounds / _ROUNDS, station.measure, choices, rounds
+                        seconds * len(choices) * rounds / _ROUNDS, station.measure, choices, rounds, findings.standard
                     )
                     self._slowest = max(self._slowest, time.monotonic() - start)
                 except Failed as failure:

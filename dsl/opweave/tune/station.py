@@ -74,9 +74,16 @@ def sources(choice: Choice) -> list[str]:
     return list(dict.fromkeys(source for program in programs for source in program.units))
 
 
-def measure(choices: Sequence[Choice], rounds: int) -> list[list[float]]:
-    """Checks the choices, times them in turns, and gives the median microseconds of each one's cases."""
+def measure(choices: Sequence[Choice], rounds: int, standard: Choice | None) -> list[list[float]]:
+    """Checks the choices, times them in turns, and gives the median microseconds of each one's cases.
+
+    `standard` is the first choice that passed, perhaps in a process that has crashed since.
+    """
     (station,) = _opened
+    for verdict in station.verdicts:
+        if standard and not verdict.has_standard:
+            with overriding(choice=standard):
+                verdict.check(standard.body)
     runs: list[tuple[Choice, Callable[[], float], list[float]]] = []
     for choice in choices:
         with overriding(choice=choice):

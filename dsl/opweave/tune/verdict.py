@@ -36,6 +36,10 @@ class Verdict:
         self._sampled = [self._evaluate(body) for body in range(len(self._binding.bodies))]
         self._first: dict[str, torch.Tensor] = {}
 
+    @property
+    def has_standard(self) -> bool:
+        return bool(self._first)
+
     def _evaluate(self, body: int) -> dict[str, _Sampled]:
         results = results_of(self._binding, body, _sample)
         if any(result.bound.isinf().all() for result in results.values()):  # the stages' samples did not meet
