@@ -5,7 +5,7 @@
 // Planned for T=32 K=4096 L=8 R=16 C=48. It is right for any T, L.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   bgmv_shrink_stream_0: max(min(min(T, L + T // 16) + (T + 15) // 16, 66), 1) * 8 blocks in clusters of 8, 512 threads, 25632 bytes of shared memory
+//   bgmv_shrink_stream_0: max(min(min(T, L + T // 16) + (T + 15) // 16, 66), 1) * 4 blocks in clusters of 4, 512 threads, 25632 bytes of shared memory
 
 using i64 = long long;
 using u32 = unsigned int;
@@ -732,11 +732,11 @@ struct Config {
   static constexpr int THREADS = 512;
   static constexpr int ROWS = 16;
   static constexpr int COLUMNS = 16;
-  static constexpr int SPLIT = 8;
+  static constexpr int SPLIT = 4;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
   static constexpr int HEIGHT = 0;
-  static constexpr int UNROLL = 1;
+  static constexpr int UNROLL = 2;
   static constexpr int BLOCKS = 2;
   static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 16;
@@ -800,7 +800,7 @@ struct Op {
 using Kernel = Stream<Op, Config>;
 }  // namespace kernel0
 
-extern "C" __global__ void __cluster_dims__(8, 1, 1) __launch_bounds__(512, 2)
+extern "C" __global__ void __cluster_dims__(4, 1, 1) __launch_bounds__(512, 1)
 bgmv_shrink_stream_0(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
   static_assert(sizeof(kernel0::Kernel::Shared) <= 25632, "the launch gives too little shared memory");

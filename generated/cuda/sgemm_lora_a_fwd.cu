@@ -6,7 +6,7 @@
 //
 // To launch: fill in Args, then run these in order on one stream.
 //   sgemm_lora_a_fwd_loops_0: max(min((T * 6 + 255) // 256, 67584), 1) blocks, 256 threads, 256 bytes of shared memory
-//   sgemm_lora_a_fwd_stream_1: max(min(T * 2, 66), 1) * 4 blocks in clusters of 4, 512 threads, 25632 bytes of shared memory
+//   sgemm_lora_a_fwd_stream_1: max(min(T * 4, 264), 1) blocks, 512 threads, 16448 bytes of shared memory
 
 using i64 = long long;
 using u32 = unsigned int;
@@ -332,36 +332,6 @@ template <class T> OW_FN int segment_of_warp(const T* lengths, i64 stride, int c
   return found;
 }
 
-// From sm_90: the blocks of a cluster send each other floats, straight into shared memory. A round is `open`, `send`,
-// `receive` and `close`. Bytes are counted on the receiver's mbarrier, which spares a fence over the whole GPU.
-struct Exchange {
-  u32 mbarrier, phase;
-
-  OW_FN static u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
-  OW_FN explicit Exchange(i64& word) : mbarrier(address(&word)), phase(0) {
-    if (thread_index() == 0)
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n\tfence.mbarrier_init.release.cluster;" :: "r"(mbarrier) : "memory");
-    close();
-  }
-  // Waits until every block has closed the last round.
-  OW_FN void open() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-  OW_FN void send(float* shared, int block, const Pack<float, 4>& values) const {
-    asm volatile("{.reg .u32 to, count; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 count, %1, %2;\n\t"
-                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [count];}"
-                 :: "r"(address(shared)), "r"(mbarrier), "r"(block), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-                 : "memory");
-  }
-  OW_FN void receive(int bytes) {
-    if (thread_index() == 0)
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(mbarrier), "r"(bytes) : "memory");
-    for (u32 done = 0; !done;)
-      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-                   : "=r"(done) : "r"(mbarrier), "r"(phase) : "memory");
-    phase ^= 1;
-  }
-  OW_FN void close() const { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-};
-
 // Any loop nest. A team of threads takes one point of the outer loops, and shares its reductions and inner loops.
 template <class Op, class Config> struct Loops {
   static constexpr int THREADS = Config::THREADS, SIZE = Config::TEAM;  // 1, a warp, or the block
@@ -609,6 +579,7 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS>
 using SideOf = typename Choose<Op::HAS_SIDE, SideSum<Op, Config, COLUMNS, WARPS, OWNERS>, NoSide<Op>>::type;
 
 struct NoExchange { OW_FN explicit NoExchange(i64&) {} OW_FN void open() const {} };
+using Exchange = NoExchange;
 
 // Adds a tile's partial sums in a fixed order, first over a block's warps and then over a cluster's blocks, and runs
 // the epilogue. Block b of the cluster finishes rows b, b + SPLIT, and so on.
@@ -865,12 +836,12 @@ struct Config {
   static constexpr auto WAIT = Wait::AT_START;
   static constexpr int THREADS = 512;
   static constexpr int ROWS = 16;
-  static constexpr int COLUMNS = 16;
-  static constexpr int SPLIT = 4;
+  static constexpr int COLUMNS = 8;
+  static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
-  static constexpr int UNROLL = 2;
-  static constexpr int BLOCKS = 2;
+  static constexpr int UNROLL = 4;
+  static constexpr int BLOCKS = 1;
   static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 16;
   static constexpr bool MERGES = true;
@@ -895,7 +866,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 48; }
-  OW_FN static int parts(const Args& args) { return 2; }
+  OW_FN static int parts(const Args& args) { return 4; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; int key_; float scaling_tensor_; };
@@ -942,9 +913,9 @@ struct Op {
 using Kernel = Stream<Op, Config>;
 }  // namespace kernel1
 
-extern "C" __global__ void __cluster_dims__(4, 1, 1) __launch_bounds__(512, 1)
+extern "C" __global__ void __launch_bounds__(512, 1)
 sgemm_lora_a_fwd_stream_1(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel1::Kernel::Shared) <= 25632, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel1::Kernel::Shared) <= 16448, "the launch gives too little shared memory");
   kernel1::Kernel::run(args, *reinterpret_cast<kernel1::Kernel::Shared*>(memory));
 }

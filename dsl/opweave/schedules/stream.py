@@ -13,7 +13,7 @@ from ..codegen.module import KernelSource, Launch
 from ..codegen.target import Target
 from ..ir.nodes import const
 from .choices import Config
-from .matrix import MatrixSchedule, Placement, merge_bytes, resident_blocks, sumprod
+from .matrix import MatrixSchedule, Placement, merge_bytes, resident_blocks, sumprod, usable_processors
 from .problem import UNCERTAIN_COLUMNS_AT_ONCE, Problem, is_certain, raw_words
 from .side import SideShape
 
@@ -37,6 +37,7 @@ _MICROSECONDS = (
     0.033,  # a full tile, on one processor
     3.4,  # a register file's worth that the next kernel would need
     0.012,  # a load that one warp must issue before its round ends
+    0.3,  # a block of a cluster, in each wave after the first
 )
 
 
@@ -119,7 +120,7 @@ class Stream(MatrixSchedule[StreamConfig]):
 
     def features(self, problem: Problem, config: StreamConfig) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
-        size, processors = problem.form.dtype.size, problem.target.processors
+        size, processors = problem.form.dtype.size, usable_processors(problem.target, config.split)
         depth, side = problem.expected_depth(_UNCERTAIN_DEPTH), self._side(problem, config)
         blocks = (
             problem.row_tiles(ROWS)
@@ -148,6 +149,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             problem.beside_next
             * max(0, min(turns, config.crowd) * config.threads * self._registers(problem, config) / 65536 - 0.3),
             waves * rounds * config.unroll * (2 + config.blocks * config.groups),
+            (waves - 1) * (config.split - 1),
         )
 
     def summing_order(self, config: StreamConfig) -> Hashable:
