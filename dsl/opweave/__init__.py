@@ -1,11 +1,13 @@
 """A kernel compiler: short Python specs become CUDA and SYCL kernels for torch tensors.
 
-The names here, in `opweave.lora`, `opweave.testing` and `opweave.tune` are public. Every other module is private.
+The names here, in `opweave.lora`, `opweave.quant`, `opweave.testing` and `opweave.tune` are public. Every other
+module is private.
 """
 
 from .errors import ArgumentError, BackendError, BadValueError, CompileError, OpweaveError, ScheduleError, SpecError
 from .lang.control import amax, amin, grid, library, ragged, require, span, sum, when, where
 from .lang.functions import (
+    bits,
     cast,
     cdiv,
     cos,
@@ -33,11 +35,17 @@ from .lang.types import (
     Static,
     bf16,
     broadcast,
+    e2m1,
+    e4m3,
+    e5m2,
+    e8m0,
     extent,
     f16,
     f32,
     fill,
     grouped,
+    i4,
+    i8,
     i32,
     i64,
     index,
@@ -45,11 +53,16 @@ from .lang.types import (
     offsets,
     one_of,
     optional,
+    packed,
     split,
+    u2,
+    u4,
+    u8,
     unit_axis,
     widths,
 )
 from .lang.values import Size, Value
+from .lang.views import View, view
 from .runtime.op import Op, batch_invariant, op
 from .runtime.routing import Plan, route
 from .runtime.tables import TuningWarning
@@ -58,9 +71,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError", "BackendError", "BadValueError", "CompileError", "DType", "Float", "In", "InOut", "Int", "Op",
-    "OpweaveError", "Out", "Plan", "ScheduleError", "Size", "SpecError", "Static", "TuningWarning", "Value", "amax",
-    "amin", "batch_invariant", "bf16", "broadcast", "cast", "cdiv", "cos", "empty", "erf", "exp", "extent", "f16",
-    "f32", "fill", "floor", "grid", "grouped", "i32", "i64", "index", "lengths", "library", "log", "maximum", "minimum",
-    "offsets", "one_of", "op", "optional", "ragged", "require", "rint", "route", "rsqrt", "sigmoid", "sin", "span",
-    "split", "sqrt", "sum", "tanh", "temp", "unit_axis", "when", "where", "widths", "zeros",
+    "OpweaveError", "Out", "Plan", "ScheduleError", "Size", "SpecError", "Static", "TuningWarning", "Value", "View",
+    "amax", "amin", "batch_invariant", "bf16", "bits", "broadcast", "cast", "cdiv", "cos", "e2m1", "e4m3", "e5m2",
+    "e8m0", "empty", "erf", "exp", "extent", "f16", "f32", "fill", "floor", "grid", "grouped", "i4", "i8", "i32", "i64",
+    "index", "lengths", "library", "log", "maximum", "minimum", "offsets", "one_of", "op", "optional", "packed",
+    "ragged", "require", "rint", "route", "rsqrt", "sigmoid", "sin", "span", "split", "sqrt", "sum", "tanh", "temp",
+    "u2", "u4", "u8", "unit_axis", "view", "when", "where", "widths", "zeros",
 ]  # fmt: skip

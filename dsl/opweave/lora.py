@@ -12,6 +12,8 @@ from torch import Tensor as _Tensor
 from .errors import ArgumentError as _ArgumentError
 from .errors import BadValueError as _BadValueError
 from .ops import lora as _specs
+from .quant import QuantWeight as _QuantWeight
+from .quant import calls as _quantized
 from .runtime.routing import Plan, route
 
 __all__ = [
@@ -42,7 +44,7 @@ def add_lora(
 
 def lora_linear(
     x: _Tensor,
-    weight: _Tensor,
+    weight: _Tensor | _QuantWeight,
     a: _Tensor | _Sequence[_Tensor],
     b: _Tensor | _Sequence[_Tensor],
     plan: Plan | _Tensor,
@@ -56,11 +58,12 @@ def lora_linear(
 ) -> _Tensor:
     """Return column_scale * (x W^T + scale * ((x A^T) B^T + lora_bias)) + bias as [T, N], with each row's own adapter.
 
-    weight is [N, K], bias is [N], and DoRA's `column_scales` and `lora_bias` are [L, N]. The rest is as in `add_lora`.
-    A row with no adapter, and a slice of rank 0, get x W^T + bias.
+    weight is [N, K] or a `QuantWeight`, bias is [N], and DoRA's `column_scales` and `lora_bias` are [L, N]. The rest is
+    as in `add_lora`. A row with no adapter, and a slice of rank 0, get x W^T + bias.
     """
     slices = _widths_of(b) if slices is None else slices
-    y: _Tensor = _specs.lora_linear(x, weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias)
+    run = _quantized.lora_linear if isinstance(weight, _QuantWeight) else _specs.lora_linear
+    y: _Tensor = run(x, weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias)
     return y
 
 

@@ -8,14 +8,19 @@ template <class Op, class Shape> struct Fragments {
   static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Shape::UNROLL, ROUND = UNROLL * STEP;
   static constexpr int BLOCKS = Shape::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Shape::GROUPS, COLUMNS = GROUPS * GROUP;
   static constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS, PIECES = ACROSS ? BLOCKS : RUN;
-  float sums[GROUPS][BLOCKS][4] = {};
+  // With only 8 rows the operands swap sides, and a step takes two blocks of columns.
+  static constexpr int HALVES = Shape::HALVES;
+  static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
+  StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
 
-  // This lane's sums in row lane / 4 + 8 half, from `column_of(group)` on.
-  OW_FN static int column_of(int group) { return group * GROUP + lane_index() % 4 * 2 * BLOCKS; }
-  OW_FN Pack<float, 2 * BLOCKS> result(int group, int half) const {
-    Pack<float, 2 * BLOCKS> sum{};
+  // This lane has two rows, and in each group a vector of their sums from `column_of(group)` on.
+  OW_FN static int row_of(int half) { return HALVES > 1 ? lane_index() / 4 + 8 * half : lane_index() % 4 * 2 + half; }
+  OW_FN static int column_of(int group) { return group * GROUP + (HALVES > 1 ? lane_index() % 4 * 2 : lane_index() / 4) * BLOCKS; }
+  OW_FN auto result(int group, int half) const {
+    Pack<typename Op::Total, HALVES * BLOCKS> sum{};
 #pragma unroll
-    for (int j = 0; j < 2 * BLOCKS; ++j) sum.set(j, sums[group][j % BLOCKS][2 * half + j / BLOCKS]);
+    for (int j = 0; j < HALVES * BLOCKS; ++j)
+      sum.set(j, HALVES > 1 ? sums[group][j % BLOCKS][2 * half + j / BLOCKS] : sums[group][j / 2][j % 2 * 2 + half]);
     return sum;
   }
 
@@ -51,15 +56,21 @@ template <class Op, class Shape> struct Fragments {
       }
     }
     if constexpr (WAITS_FOR_LEFT) wait_for_previous_kernel();
+    auto fetch_left = [&](int step) {
 #pragma unroll
-    for (int i = 0; i < 2 * UNROLL; ++i) left[i / 2][i % 2] = Op::fetch_left(args, tile, row[i % 2], depth + i / 2 * STEP);
+      for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
+    };
+#pragma unroll
+    for (int step = 0; step < UNROLL * FETCHES_LEFT_AHEAD; ++step) fetch_left(step);
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(step)) break;
+      if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
-      const Pack<T, RUN> bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);
+      Pack<T, RUN> bottom{};
+      if constexpr (HALVES > 1) bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);
 #pragma unroll
       for (int group = 0; group < GROUPS; ++group) {
         Pack<T, RUN> columns[BLOCKS] = {};
@@ -74,12 +85,19 @@ template <class Op, class Shape> struct Fragments {
           }
         }
 #pragma unroll
-        for (int block = 0; block < BLOCKS; ++block) {
-          matrix_step(sums[group][block], pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(columns[block]));
-          if constexpr (RUN == 8)
-            matrix_step(sums[group][block], pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(columns[block]));
+        for (int i = 0; i < BLOCKS * HALVES / 2; ++i) {
+          if constexpr (HALVES > 1) add_run(sums[group][i].recent, top, bottom, columns[i]);
+          else add_run(sums[group][i].recent, columns[2 * i], columns[2 * i + 1], top);
         }
       }
     }
+#pragma unroll
+    for (int i = 0; i < GROUPS * BLOCKS * HALVES / 2; ++i) sums[i % GROUPS][i / GROUPS].settle();
+  }
+
+  template <int I = 0>
+  OW_FN static void add_run(float (&sums)[4], const Pack<T, RUN>& top, const Pack<T, RUN>& bottom, const Pack<T, RUN>& column) {
+    matrix_step(sums, pairs<I, I + 1>(top), pairs<I, I + 1>(bottom), pairs<I, I + 1>(column));
+    if constexpr (2 * I + 4 < RUN) add_run<I + 2>(sums, top, bottom, column);
   }
 };

@@ -12,8 +12,9 @@ template <class Op, class Config> struct Merge {
   static constexpr int WIDTH = Op::STORE_WIDTH, ALONG = COLUMNS / WIDTH < 32 ? COLUMNS / WIDTH : 32, DOWN = THREADS / ALONG;
   static constexpr int COLUMN_TURNS = COLUMNS / WIDTH / ALONG, ROW_TURNS = (ROWS / SPLIT + DOWN - 1) / DOWN;
   using Side = SideOf<Op, Config, COLUMNS, THREADS / 32, SPLIT>;
-  struct Partials { alignas(16) float sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; typename Side::Shared side; };
-  struct Inbox { alignas(16) float sums[SPLIT][SPLIT > 1 ? ROWS / SPLIT : 1][COLUMNS]; i64 arrivals; };
+  using Total = typename Op::Total;
+  struct Partials { alignas(16) Total sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; typename Side::Shared side; };
+  struct Inbox { alignas(16) Total sums[SPLIT][SPLIT > 1 ? ROWS / SPLIT : 1][COLUMNS]; i64 arrivals; };
   // A kernel makes one at its start, and opens it once more at its end so that no block leaves while others send.
   using Cluster = typename Choose<(SPLIT > 1), Exchange, NoExchange>::type;
 
@@ -62,9 +63,9 @@ template <class Op, class Config> struct Merge {
     barrier();  // the next tile reuses the partial sums' memory
   }
 
-  template <int V, int PARTS> OW_FN static Pack<float, V> add(const float* first, int stride) {
+  template <int V, int PARTS> OW_FN static Pack<Total, V> add(const Total* first, int stride) {
     constexpr int ALIGN = V < 4 ? V : 4;
-    Pack<float, V> sum = load<V, ALIGN>(first);
+    Pack<Total, V> sum = load<V, ALIGN>(first);
 #pragma unroll
     for (int part = 1; part < PARTS; ++part) {
       const auto piece = load<V, ALIGN>(first + part * stride);

@@ -23,3 +23,19 @@ OW_FN void plain_matrix_step(float (&sums)[4], const Pack<T, 4>& top, const Pack
       sums[0] += a[i] * even[i], sums[1] += a[i] * odd[i], sums[2] += b[i] * even[i], sums[3] += b[i] * odd[i];
   }
 }
+
+// Four sums of a matrix step. Whole numbers are exact in f32 only for Op::EXACT_DEPTH terms, so `settle` moves them on.
+template <class Total> struct StepSums {
+  float recent[4];
+  OW_FN void settle() {}
+  OW_FN float operator[](int i) const { return recent[i]; }
+};
+template <> struct StepSums<int> {
+  float recent[4];
+  int settled[4];
+  OW_FN void settle() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) settled[i] += int(recent[i]), recent[i] = 0;
+  }
+  OW_FN int operator[](int i) const { return settled[i]; }
+};

@@ -47,7 +47,7 @@ template <class Op, class Config> struct Stream {
     for (int i = 0; i < 2 * GROUPS; ++i) {
       const int group = i / 2, half = i % 2, column = offset + Product::column_of(group);
       const auto sum = product.result(group, half);
-      if constexpr (MERGES) store<Config::BLOCKS == 1 ? 2 : 4>(&shared.partials.sums[depth_warp][g + 8 * half][column], sum);
+      if constexpr (MERGES) store<Config::BLOCKS * Config::HALVES == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(half)][column], sum);
       else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
     }
     if constexpr (MERGES) {

@@ -21,6 +21,7 @@ template <class Op, class Config> struct Tiled {
   };
   using Left = Slab<ROWS, DEPTH>;
   using Right = Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>;
+  using WarpSums = StepSums<typename Op::Total>[WARP_ROWS / 16][WARP_COLUMNS / 8];
   struct Stage { Left left; Right right; };
   struct Shared {
     union { Stage stages[STAGES]; typename Sums::Partials partials; };
@@ -99,7 +100,7 @@ template <class Op, class Config> struct Tiled {
       }
       commit_copies();
     }
-    float sums[WARP_ROWS / 16][WARP_COLUMNS / 8][4] = {};
+    WarpSums sums = {};
 #pragma unroll 1
     for (int slab = 0, current = 0; slab < slabs; ++slab, current = current + 1 == STAGES ? 0 : current + 1) {
       wait_for_copies<STAGES - 2>();
@@ -110,6 +111,10 @@ template <class Op, class Config> struct Tiled {
       commit_copies();
       accumulate(shared.stages[current], first_row, first_column, sums);
       if (ahead < slabs) loader.end(emptied, (skipped + ahead) * DEPTH);
+      if constexpr (Op::EXACT_DEPTH > 0)
+        if ((slabs - 1 - slab) % (Op::EXACT_DEPTH / DEPTH) == 0)
+#pragma unroll
+          for (int i = 0; i < WARP_ROWS / 16 * (WARP_COLUMNS / 8); ++i) sums[i % (WARP_ROWS / 16)][i / (WARP_ROWS / 16)].settle();
     }
     wait_for_copies<0>();
     barrier();  // the partial sums take the ring's memory
@@ -118,7 +123,7 @@ template <class Op, class Config> struct Tiled {
     for (int i = 0; i < WARP_ROWS / 8; ++i)
 #pragma unroll
       for (int j = 0; j < WARP_COLUMNS / 8; ++j) {
-        Pack<float, 2> pair{};
+        Pack<typename Op::Total, 2> pair{};
         pair.set(0, sums[i / 2][j][i % 2 * 2]), pair.set(1, sums[i / 2][j][i % 2 * 2 + 1]);
         store<2>(&shared.partials.sums[0][first_row + 8 * i + lane / 4][first_column + 8 * j + lane % 4 * 2], pair);
       }
@@ -127,8 +132,7 @@ template <class Op, class Config> struct Tiled {
     merge.finish(args, tile, base, shared.partials, shared.inbox, cluster);
   }
 
-  OW_FN static void accumulate(const Stage& stage, int first_row, int first_column,
-      float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4]) {
+  OW_FN static void accumulate(const Stage& stage, int first_row, int first_column, WarpSums& sums) {
     const int lane = lane_index();
 #pragma unroll
     for (int k = 0; k < DEPTH; k += 16) {
@@ -145,8 +149,8 @@ template <class Op, class Config> struct Tiled {
             ALONG_DEPTH ? (column + lane % 8) * Right::PITCH + k + lane % 16 / 8 * 8 : (k + lane % 16) * Right::PITCH + column);
 #pragma unroll
         for (int i = 0; i < WARP_ROWS / 16; ++i) {
-          matrix_step(sums[i][2 * j], pairs<0, 2>(left[i]), pairs<1, 3>(left[i]), pairs<0, 1>(right));
-          matrix_step(sums[i][2 * j + 1], pairs<0, 2>(left[i]), pairs<1, 3>(left[i]), pairs<2, 3>(right));
+          matrix_step(sums[i][2 * j].recent, pairs<0, 2>(left[i]), pairs<1, 3>(left[i]), pairs<0, 1>(right));
+          matrix_step(sums[i][2 * j + 1].recent, pairs<0, 2>(left[i]), pairs<1, 3>(left[i]), pairs<2, 3>(right));
         }
       }
     }

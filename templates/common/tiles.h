@@ -110,7 +110,7 @@ template <class Op> struct NoSide {
   template <class... Any> OW_FN static void prefetch(const Any&...) {}
   template <class... Any> OW_FN static void run(const Any&...) {}
   OW_FN static void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int column,
-                           const Pack<float, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared&, int, int) {
+                           const Pack<typename Op::Total, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared&, int, int) {
     Op::finish(args, tile, row, column, sum, raw);
   }
 };

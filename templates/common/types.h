@@ -3,6 +3,15 @@ using u32 = unsigned int;
 using u16 = unsigned short;
 enum class bf16 : u16 {};  // bits only: all arithmetic is in float
 enum class f16 : u16 {};
+using i8 = signed char;
+using u8 = unsigned char;
+enum class e4m3 : u8 {};
+enum class e5m2 : u8 {};
+enum class e8m0 : u8 {};
+enum class e2m1 : u8 {};  // this and the rest lie several to a word
+enum class i4 : u8 {};
+enum class u4 : u8 {};
+enum class u2 : u8 {};
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;

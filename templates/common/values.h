@@ -6,8 +6,8 @@ template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
 template <class T> OW_FN T floor_div(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
 template <class T> OW_FN T saturate(float x) {
-  constexpr T MOST = T(~0ull >> (65 - 8 * sizeof(T)));
-  return x != x ? 0 : x >= float(MOST) ? MOST : x <= -float(MOST) ? -MOST - 1 : T(x);
+  constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
+  return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
 }
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
 struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
@@ -23,7 +23,7 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
 // For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
 template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
 {% if target.dialect == "cuda" %}
-  if constexpr (sizeof(T) == 2 && ALIGN == V && V >= 4) return load_with_its_line<V>(live, from);
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
   else
 {% endif %}
   return load_if<V, ALIGN>(live, from);
@@ -44,7 +44,7 @@ template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 strid
 }
 template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_part(const T* from, int first, int last) {
   // A branch would make a GPU wait for each narrow load before it starts the next.
-  if (ALIGN * sizeof(T) >= {{ 2 if target.is_cpu else 4 }} && first <= 0 && last >= V) return load<V, ALIGN>(from);
+  if (ALIGN * sizeof(T) >= {{ 1 if target.is_cpu else 4 }} && first <= 0 && last >= V) return load<V, ALIGN>(from);
   return load_strided<V>(from, 1, first, last);
 }
 // For an address that is aligned or not as the data decide.

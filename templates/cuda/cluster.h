@@ -1,5 +1,5 @@
 {% raw -%}
-// From sm_90: the blocks of a cluster send each other floats, straight into shared memory. A round is `open`, `send`,
+// From sm_90: the blocks of a cluster send each other sums, straight into shared memory. A round is `open`, `send`,
 // `receive` and `close`. Bytes are counted on the receiver's mbarrier, which spares a fence over the whole GPU.
 struct Exchange {
   u32 mbarrier, phase;
@@ -12,10 +12,11 @@ struct Exchange {
   }
   // Waits until every block has closed the last round.
   OW_FN void open() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-  OW_FN void send(float* shared, int block, const Pack<float, 4>& values) const {
+  template <class T> OW_FN void send(T* shared, int block, const Pack<T, 4>& values) const {
+    const u32* const bits = reinterpret_cast<const u32*>(values.words);
     asm volatile("{.reg .u32 to, count; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 count, %1, %2;\n\t"
-                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [count];}"
-                 :: "r"(address(shared)), "r"(mbarrier), "r"(block), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [count];}"
+                 :: "r"(address(shared)), "r"(mbarrier), "r"(block), "r"(bits[0]), "r"(bits[1]), "r"(bits[2]), "r"(bits[3])
                  : "memory");
   }
   OW_FN void receive(int bytes) {

@@ -10,11 +10,12 @@ template <class Op, class Config> struct Epilogues {
   static constexpr int HELPERS = Config::THREADS - 128 * WARPGROUPS - Slabs::LOADERS;
   static constexpr bool STAGED = Config::STAGED, KEEPS_ROWS = Op::HAS_SIDE || STAGED;
   using Side = SideOf<Op, Config, OWN, HELPERS / 32, 1>;
-  using Sums = float[PANELS][ROWS / 2];
+  using Total = typename Op::Total;
+  using Sums = Total[PANELS][ROWS / 2];
   using Out = typename Op::Out;
   using Staging = Out[STAGED ? COLUMNS / 64 : 1][STAGED ? ROWS : 1][64];
-  using Strips = float[STRIP ? WARPGROUPS : 1][STRIP ? STRIP : 1][64 + 4];
-  using Partials = float[PARTS > 1 ? ROWS : 1][COLUMNS + 4];
+  using Strips = Total[STRIP ? WARPGROUPS : 1][STRIP ? STRIP : 1][64 + 4];
+  using Partials = Total[PARTS > 1 ? ROWS : 1][COLUMNS + 4];
 
   template <class Shared>
   OW_FN static typename Op::Row row(const Args& args, const Shared& shared, const Rows& rows, const Tile& tile, int i) {
@@ -69,7 +70,7 @@ template <class Op, class Config> struct Epilogues {
   }
 
   // Rows [first, first + COUNT) of a panel's sums go to `to`, a row at a time.
-  template <int COUNT, int PITCH> OW_FN static void transpose(const float (&sums)[ROWS / 2], int first, float* to) {
+  template <int COUNT, int PITCH> OW_FN static void transpose(const Total (&sums)[ROWS / 2], int first, Total* to) {
     to += lane_index() % 4 * 2 * PITCH + thread_index() % 128 / 32 * 16 + lane_index() / 4;
 #pragma unroll
     for (int i = 0; i < COUNT / 2; ++i) to[(i / 4 * 8 + i % 2) * PITCH + i % 4 / 2 * 8] = sums[first / 2 + i];
@@ -124,7 +125,7 @@ template <class Op, class Config> struct Epilogues {
       const int i = u32(vector) / (OWN / 8), offset = u32(vector) % (OWN / 8) * 8;
       const typename Op::Row own = row(args, shared, rows, tile, i);
       const typename Op::OutRaw raw = Op::fetch_out(args, tile, own, own_base + offset);
-      Pack<float, 8> sum{};
+      Pack<Total, 8> sum{};
 #pragma unroll
       for (int piece = 0; piece < 2 * PARTS; ++piece) {
         const auto four = load_from_block(&shared.partials[i][Slabs::part() * OWN + offset + piece % 2 * 4], first_block + piece / 2);

@@ -38,6 +38,7 @@ OW_FN void wait_for_previous_kernel() {
 
 // Single values.
 OW_FN float float_of_bits(u32 bits) { return __uint_as_float(bits); }
+OW_FN u32 bits_of_float(float x) { return __float_as_uint(x); }
 OW_FN float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }
 OW_FN float widen(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(u16(x))); return y; }
 OW_FN float widen(float x) { return x; }
@@ -64,17 +65,19 @@ OW_FN float floor(float x) { return floorf(x); }
 OW_FN float rint(float x) { return rintf(x); }
 }  // namespace math
 
-// V values in registers. 16-bit values stay two to a word, as loads and tensor cores have them.
+// V values in registers. Short ones stay several to a word, as loads and tensor cores have them.
 template <class T, int V> struct Pack {
-  static constexpr int PER_WORD = sizeof(T) == 2 ? 2 : 1, WORDS = (V + PER_WORD - 1) / PER_WORD;
-  using Word = typename Choose<PER_WORD == 2, u32, T>::type;
+  static constexpr int PER_WORD = sizeof(T) < 4 ? 4 / sizeof(T) : 1, WORDS = (V + PER_WORD - 1) / PER_WORD;
+  using Word = typename Choose<(PER_WORD > 1), u32, T>::type;
   Word words[WORDS];
   OW_FN T operator[](int i) const {
-    if constexpr (PER_WORD == 2) return T(u16(words[i / 2] >> i % 2 * 16));
+    if constexpr (PER_WORD == 4) return T(u8(words[i / 4] >> i % 4 * 8));
+    else if constexpr (PER_WORD == 2) return T(u16(words[i / 2] >> i % 2 * 16));
     else return words[i];
   }
   OW_FN void set(int i, T value) {
-    if constexpr (PER_WORD == 2 && V == 1) words[0] = u32(value);  // an instruction here would wait for the load
+    if constexpr (PER_WORD > 1 && V == 1) words[0] = u32(value);  // an instruction here would wait for the load
+    else if constexpr (PER_WORD == 4) words[i / 4] = __byte_perm(words[i / 4], u32(value), 0x3210 + (4 - i % 4 << i % 4 * 4));
     else if constexpr (PER_WORD == 2) words[i / 2] = __byte_perm(words[i / 2], u32(value), i % 2 ? 0x5410 : 0x3254);
     else words[i] = value;
   }
@@ -86,7 +89,8 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   using P = Pack<T, V>;
   constexpr int WORDS = ALIGN / P::PER_WORD;
   P pack{};
-  if constexpr (WORDS == 0) {
+  if constexpr (sizeof(T) == 1 && V == 2 && ALIGN == 2) pack.words[0] = *reinterpret_cast<const u16*>(from);
+  else if constexpr (WORDS == 0) {
 #pragma unroll
     for (int i = 0; i < V; ++i) pack.set(i, from[i]);
   } else {
@@ -102,10 +106,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
 template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
-  u32* const word = pack.words;
+  auto* const word = pack.words;
   if (!live) return pack;
 {% raw %}
-  if constexpr (V == 4) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
   else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
 {% endraw %}
   return pack;
@@ -146,7 +150,8 @@ template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
 #pragma unroll
   for (int i = 0; i < V; i += Pack<T, V>::PER_WORD) {
     auto& word = pack.words[i / Pack<T, V>::PER_WORD];
-    if constexpr (sizeof(T) == 2) word &= i + 1 < count ? ~0u : i < count ? 0xffffu : 0u;
+    if constexpr (sizeof(T) == 1) word &= i + 3 < count ? ~0u : i < count ? (1u << 8 * (count - i)) - 1 : 0u;
+    else if constexpr (sizeof(T) == 2) word &= i + 1 < count ? ~0u : i < count ? 0xffffu : 0u;
     else word = i < count ? word : T();
   }
   return pack;

@@ -1,5 +1,6 @@
 // The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
-// tensor comes by the copy engine, and any other through the hooks. In a cluster, SHARE blocks have the same rows and
+// tensor comes by the copy engine, as do the stored tensors of one that `NarrowProducts` decodes. Any other comes through
+// the hooks. In a cluster, SHARE blocks have the same rows and
 // STACK blocks the same columns. Each copies its piece of their common operand to all of them.
 template <class Op, class Config> struct Ring {
   using T = typename Op::Operand;
@@ -10,11 +11,12 @@ template <class Op, class Config> struct Ring {
   static constexpr int PARTS = Config::SPLIT / SHARE / STACK, PEERS = SHARE + STACK - 1;
   static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
   static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
+  static constexpr int LINE = 128 / sizeof(T);
 
-  // Panels of swizzled lines, each 64 elements long.
+  // Panels of swizzled lines, each 128 bytes long.
   template <int LINES, int LENGTH> struct Slab {
-    static constexpr int PANELS = LENGTH / 64, TURNS = (LINES * LENGTH / 8 + LOADERS - 1) / LOADERS;
-    alignas(1024) T lines[PANELS][LINES][64];
+    static constexpr int PANELS = LENGTH / LINE, TURNS = (LINES * LENGTH / 8 + LOADERS - 1) / LOADERS;
+    alignas(1024) T lines[PANELS][LINES][LINE];
 
     // fetch(line, place) gives the raw bits of 8 elements, and decode(line, place, raw) their values.
     template <class Fetch, class Decode> OW_FN void fill(int loader, Fetch fetch, Decode decode) {
@@ -35,7 +37,7 @@ template <class Op, class Config> struct Ring {
     }
   };
   using Left = Slab<ROWS, DEPTH>;
-  using Right = Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>;
+  using Right = typename Choose<Config::DECODES, typename Op::Staged, Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>>::type;
   struct Stage { Right right; Left left; };
   struct Signals { Signal full[STAGES], empty[STAGES]; };
 
@@ -62,7 +64,9 @@ template <class Op, class Config> struct Ring {
       signals.empty[loader].start(readers * PEERS);
     }
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
-    if (loader == 0 && RIGHT_BOXED) prefetch_map(maps.right);
+    if constexpr (Config::DECODES) {
+      if (loader == 0) Op::prefetch_maps(maps);
+    } else if (loader == 0 && RIGHT_BOXED) prefetch_map(maps.right);
   }
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
@@ -87,17 +91,19 @@ template <class Op, class Config> struct Ring {
 
   OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
     Signal& full = signals.full[current];
-    if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
+    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
+    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
     u16 same_rows = 0, same_columns = 0;
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
 #pragma unroll
     for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
-    if constexpr (RIGHT_BOXED) {
+    if constexpr (Config::DECODES) Op::copy_right(args, tile, base, k, maps, stage.right, full, cache_policy<Config::READS_RIGHT_ONCE>());
+    else if constexpr (RIGHT_BOXED) {
       const int line = down() * ((ALONG_DEPTH ? COLUMNS : DEPTH) / STACK);
 #pragma unroll
       for (int panel = 0; panel < Right::PANELS; ++panel) {
-        const auto corner = Op::right_corner(args, tile, base + (ALONG_DEPTH ? line : 64 * panel), k + (ALONG_DEPTH ? 64 * panel : line));
+        const auto corner = Op::right_corner(args, tile, base + (ALONG_DEPTH ? line : 64 * panel), k + (ALONG_DEPTH ? LINE * panel : line));
         copy_box<(STACK > 1)>(stage.right.lines[panel][line], maps.right, corner, full, cache_policy<Config::READS_RIGHT_ONCE>(), same_columns);
       }
     }
@@ -105,7 +111,7 @@ template <class Op, class Config> struct Ring {
       const int line = across() * (ROWS / SHARE);
 #pragma unroll
       for (int panel = 0; panel < Left::PANELS; ++panel) {
-        const auto corner = Op::left_corner(args, tile, first_row + line, k + 64 * panel);
+        const auto corner = Op::left_corner(args, tile, first_row + line, k + LINE * panel);
         copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, full, cache_policy<false>(), same_rows);
       }
     }

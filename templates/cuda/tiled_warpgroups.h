@@ -1,6 +1,7 @@
 // `tiled` on sm_90a. A block stays for many tiles, and its warps have one role each: warpgroups multiply and run the
 // epilogue, loaders fill the ring, and helpers work out the side sum meanwhile. Only they wait for its operand.
 template <class Op, class Config> struct AddedSide;
+template <class Op, class Config> struct NarrowProducts;
 struct NoAddedSide { struct Operands {}; struct Keys {}; };
 template <class Op, class Config> struct TiledWarpgroups {
   using Walk = Tiles<Op, Config>;
@@ -74,7 +75,9 @@ template <class Op, class Config> struct TiledWarpgroups {
 
   OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
     typename Finish::Sums sums = {};
-    ring.multiply(turn.tile, warp / 4 * 64 * Finish::PANELS, sums);
+    const int first_column = warp / 4 * 64 * Finish::PANELS;
+    if constexpr (Config::BATCH > 0) NarrowProducts<Op, Config>::multiply(args, ring, turn.tile, turn.base, first_column, sums);
+    else ring.multiply(turn.tile, first_column, sums);
     if constexpr (PARTS > 1) Finish::leave_partials(shared.partials, sums);
     else {
       if constexpr (HELPERS) shared.helped.wait(turn.parity);

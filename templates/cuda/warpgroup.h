@@ -16,11 +16,11 @@ OW_FN void cluster_barrier() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n\tbarrier.cluster.arrive.relaxed.aligned;\n\t"
                "barrier.cluster.wait.aligned;" ::: "memory");
 }
-OW_FN Pack<float, 4> load_from_block(const float* shared, int block) {
-  Pack<float, 4> pack;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(pack.words[0]), "=f"(pack.words[1]), "=f"(pack.words[2]), "=f"(pack.words[3])
-               : "r"(address_in_block(shared, block)) : "memory");
+template <class T> OW_FN Pack<T, 4> load_from_block(const T* shared, int block) {
+  Pack<T, 4> pack;
+  u32* const bits = reinterpret_cast<u32*>(pack.words);
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3]) : "r"(address_in_block(shared, block)) : "memory");
   return pack;
 }
 // After ordinary accesses to shared memory that the asynchronous units touch next.
@@ -106,6 +106,8 @@ OW_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" :
 template <int PENDING> OW_FN void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 // The compiler does not know when products end, so it must not move a use of their sums across this.
 OW_FN void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+OW_FN void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
+OW_FN void pin(u32& operand) { asm volatile("" : "+r"(operand)); }
 template <class T, int N> OW_FN void pin(T (&sums)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) pin(sums[i]);

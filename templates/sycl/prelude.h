@@ -25,7 +25,7 @@ template <class To, int V, class From> OW_FN Vector<To, V> convert(From lanes) {
   else return __builtin_convertvector(lanes, Vector<To, V>);
 }
 template <class T, int V> struct Pack {
-  using Bits = typename Choose<sizeof(T) == 2, u16, T>::type;
+  using Bits = typename Choose<sizeof(T) == 1, u8, typename Choose<sizeof(T) == 2, u16, T>::type>::type;
   Vector<Bits, V> lanes;
   OW_FN T operator[](int i) const {
     if constexpr (V == 1) return T(lanes);
@@ -83,6 +83,7 @@ template <int I, int J, class T, int V> OW_FN Pack<T, 4> pairs(const Pack<T, V>&
 
 // Single values.
 OW_FN float float_of_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+OW_FN u32 bits_of_float(float x) { return __builtin_bit_cast(u32, x); }
 OW_FN float widen(bf16 x) { return widen(Pack<bf16, 1>{u16(x)})[0]; }
 OW_FN float widen(f16 x) { return widen(Pack<f16, 1>{u16(x)})[0]; }
 OW_FN float widen(float x) { return x; }

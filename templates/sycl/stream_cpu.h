@@ -4,6 +4,7 @@ template <class Op, class Config> struct StreamCpu {
   using Tile = typename Op::Tile;
   struct Row : Op::Row { int index, batch; };
   using Floats = Vector<float, 16>;
+  using Total = typename Op::Total;
   static constexpr int WIDTH = Op::STORE_WIDTH;
   struct Shared {};
 
@@ -34,50 +35,64 @@ template <class Op, class Config> struct StreamCpu {
     return widen(Op::decode_right(args, tile, column, k, Op::fetch_right(args, tile, column, k))).lanes;
   }
 
+  // Calls body(first, last) for runs of the depth. Whole numbers are exact in f32 only for so many terms.
+  template <class Body> OW_FN static void for_each_run(const Tile& tile, Body body) {
+    if constexpr (Op::EXACT_DEPTH == 0) body(0, tile.depth);
+    else for (int first = 0; first < tile.depth; first += Op::EXACT_DEPTH) body(first, minimum(first + Op::EXACT_DEPTH, tile.depth));
+  }
+
   // For a long depth along which both operands lie: ROWS x WIDTH dot products, with lanes along the depth.
   template <int ROWS> OW_FN static void dots(const Args& args, const Tile& tile, const Row* row, int column) {
-    Vector<float, 8> sums[ROWS][WIDTH] = {};
-    for (int k = 0; k < tile.depth; k += 16) {
-      Floats x[ROWS];
+    Pack<Total, WIDTH> totals[ROWS] = {};
+    for_each_run(tile, [&](int first, int last) {
+      Vector<float, 8> sums[ROWS][WIDTH] = {};
+      for (int start = first; start < last; start += Config::RUN) {
 #pragma unroll
-      for (int i = 0; i < ROWS; ++i) x[i] = left(args, tile, row[i], k);
+        for (int k = start; k < start + Config::RUN; k += 16) {
+          Floats x[ROWS];
 #pragma unroll
-      for (int j = 0; j < WIDTH; ++j) {
-        const Floats w = right(args, tile, column + j, k);
+          for (int i = 0; i < ROWS; ++i) x[i] = left(args, tile, row[i], k);
 #pragma unroll
-        for (int i = 0; i < ROWS; ++i) sums[i][j] = x[i].hi * w.hi + (x[i].lo * w.lo + sums[i][j]);
+          for (int j = 0; j < WIDTH; ++j) {
+            const Floats w = right(args, tile, column + j, k);
+#pragma unroll
+            for (int i = 0; i < ROWS; ++i) sums[i][j] = x[i].hi * w.hi + (x[i].lo * w.lo + sums[i][j]);
+          }
+        }
       }
-    }
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) {
-      Pack<float, WIDTH> total{};
+      for (int i = 0; i < ROWS * WIDTH; ++i) totals[i / WIDTH].set(i % WIDTH, totals[i / WIDTH][i % WIDTH] + Total(across(sums[i / WIDTH][i % WIDTH])));
+    });
 #pragma unroll
-      for (int j = 0; j < WIDTH; ++j) total.set(j, across(sums[i][j]));
-      finish(args, tile, row[i], column, total);
-    }
+    for (int i = 0; i < ROWS; ++i) finish(args, tile, row[i], column, totals[i]);
   }
 
   // Otherwise: 16 x 16 of the right operand, decoded once for all rows, with lanes along the columns.
   OW_FN static void panel(const Args& args, const Tile& tile, const Row* row, int count, int column) {
-    Floats sums[Config::ROWS];
-    for (int i = 0; i < count; ++i) sums[i] = 0.f;
-    for (int k = 0; k < tile.depth; k += 16) {
-      Floats w[16];
+    Vector<Total, 16> totals[Config::ROWS];
+    for (int i = 0; i < count; ++i) totals[i] = 0;
+    for_each_run(tile, [&](int first, int last) {
+      Floats sums[Config::ROWS];
+      for (int i = 0; i < count; ++i) sums[i] = 0.f;
+      for (int k = first; k < last; k += 16) {
+        Floats w[16];
 #pragma unroll
-      for (int j = 0; j < 16; ++j) w[j] = Op::RIGHT_ALONG_DEPTH ? right(args, tile, column + j, k) : right(args, tile, column, k + j);
-      if constexpr (Op::RIGHT_ALONG_DEPTH) transpose(w);
-      for (int i = 0; i < count; ++i) {
-        const Floats x = left(args, tile, row[i], k);
-        Floats even = sums[i], odd = 0.f;
+        for (int j = 0; j < 16; ++j) w[j] = Op::RIGHT_ALONG_DEPTH ? right(args, tile, column + j, k) : right(args, tile, column, k + j);
+        if constexpr (Op::RIGHT_ALONG_DEPTH) transpose(w);
+        for (int i = 0; i < count; ++i) {
+          const Floats x = left(args, tile, row[i], k);
+          Floats even = sums[i], odd = 0.f;
 #pragma unroll
-        for (int j = 0; j < 16; j += 2) even += x[j] * w[j], odd += x[j + 1] * w[j + 1];
-        sums[i] = even + odd;
+          for (int j = 0; j < 16; j += 2) even += x[j] * w[j], odd += x[j + 1] * w[j + 1];
+          sums[i] = even + odd;
+        }
       }
-    }
-    for (int i = 0; i < count; ++i) finish(args, tile, row[i], column, {sums[i]});
+      for (int i = 0; i < count; ++i) totals[i] += convert<Total, 16>(sums[i]);
+    });
+    for (int i = 0; i < count; ++i) finish(args, tile, row[i], column, {totals[i]});
   }
 
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int column, const Pack<float, WIDTH>& sum) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int column, const Pack<Total, WIDTH>& sum) {
     const auto raw = Op::fetch_out(args, tile, row, column);
     if constexpr (Op::HAS_SIDE) Op::finish(args, tile, row, column, sum, side_sum<typename Op::Side>(args, tile, row, column), raw);
     else Op::finish(args, tile, row, column, sum, raw);

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from math import gcd
 
-from ..ir.nodes import Node, const, make, mul
+from ..ir.nodes import Node, const, is_data_free, make, mul, var
 from ..ir.program import Tensor
 from ..ir.text import text
 from .polynomial import Polynomial
@@ -62,6 +62,35 @@ def run_along(load: Node, lane: Node) -> Run | None:
     return Run(axis, axis == tensor.layout.unit_axis, local_indices(load)[axis], local_shape(load)[axis])
 
 
+@dataclass(frozen=True)
+class Repeat:
+    """A load whose element serves `count` consecutive values of a variable: a word's fields, or a scale's group."""
+
+    count: int
+    quotient: Node  # the index along the axis that moves
+    load: Node  # the same load, with `STEP` for that index
+
+
+STEP = var("step")
+
+
+def group_length(node: Node, variable: Node) -> int | None:
+    """c, if the node is (variable + a multiple of c) // c, or the same with %."""
+    if node.op not in ("floordiv", "mod") or node.args[1].op != "const" or node.args[1].payload < 2:
+        return None
+    position, count = Polynomial.of(node.args[0]), int(node.args[1].payload)
+    is_aligned = position.slope(variable) == 1 and position.divisor({variable: count}) % count == 0
+    return count if is_aligned and is_data_free(node.args[0]) else None
+
+
+def repeat_along(load: Node, lane: Node) -> Repeat | None:
+    moving = [index for index in load.args if lane in index.free]
+    if len(moving) != 1 or moving[0].op != "floordiv" or not (count := group_length(moving[0], lane)):
+        return None
+    stepping = make("load", *(STEP if index is moving[0] else index for index in load.args), payload=load.payload)
+    return Repeat(count, moving[0], stepping) if run_along(stepping, STEP) else None
+
+
 def is_unaligned(load: Node, lane: Node, width: int) -> bool:
     """Whether a load takes 16 bytes of 16-bit elements from rows that start anywhere, as at width 2049."""
     run, tensor = run_along(load, lane), load.payload
@@ -76,6 +105,9 @@ def describe_access(load: Node, lane: Node, width: int) -> str:
 def _label(load: Node, lane: Node, width: int) -> str:
     if lane not in load.free:
         return "uniform"
+    if (repeat := repeat_along(load, lane)) and not (repeat.count % width and width % repeat.count):
+        words = width // repeat.count
+        return f"one element for each {repeat.count}" + (f", {_label(repeat.load, STEP, words)}" if words > 1 else "")
     run = run_along(load, lane)
     if run is None:
         return "gather"

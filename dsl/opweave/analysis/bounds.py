@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from ..ir.dtypes import DType
 from ..ir.nodes import ONE, ZERO, Node, const, flatten, make
 from ..ir.program import Loop, Tensor
 from .polynomial import Polynomial
@@ -84,6 +85,11 @@ class Facts:
         bound = self._bound(Polynomial.of(node), upper=True)
         return None if bound is None else bound.node()
 
+    def interval(self, node: Node) -> tuple[int, int] | None:
+        """Constant bounds, both included."""
+        low, high = (end and end.constant for end in (self._bound(Polynomial.of(node), side) for side in (False, True)))
+        return (low, high) if isinstance(low, int) and isinstance(high, int) else None
+
     def _bound(self, value: Polynomial, upper: bool) -> Polynomial | None:
         atom = next((atom for atom in sorted(value.atoms, key=_order, reverse=True) if not _is_of_sizes(atom)), None)
         if atom is None:
@@ -145,7 +151,7 @@ class Facts:
 
 
 def declared_range(node: Node) -> tuple[Node, Node] | None:
-    """The values that a refined load or a segment number can take in a kernel; a bad index reads as -1."""
+    """The values that a refined load, a segment number or a code can take in a kernel; a bad index reads as -1."""
     if node.op == "segment":
         if isinstance(node.payload, Tensor):
             return const(-1), make("sub", node.payload.segment_count, ONE)
@@ -154,12 +160,17 @@ def declared_range(node: Node) -> tuple[Node, Node] | None:
         if refinement.kind == "index":
             return const(-1), make("sub", refinement.limit, ONE)
         return ZERO, refinement.limit
+    if node.op == "bits":
+        return ZERO, const(2**node.payload.bits - 1)
+    dtype = node.payload.dtype if node.op in ("load", "field") else node.payload
+    if node.op in ("load", "field", "cast") and isinstance(dtype, DType) and dtype.is_narrow and dtype.kind == "int":
+        return const(dtype.ends[0]), const(dtype.ends[1])
     return None
 
 
 def _is_of_sizes(node: Node) -> bool:
     return node.op in ("size", "const") or (
-        node.op not in ("load", "segment", "reduce") and bool(node.args) and all(map(_is_of_sizes, node.args))
+        node.op not in ("load", "segment", "reduce", "bits") and bool(node.args) and all(map(_is_of_sizes, node.args))
     )
 
 

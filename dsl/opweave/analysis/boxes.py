@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..ir.dtypes import DType
 from ..ir.nodes import Node, find, is_data_free
 from ..ir.program import Loop, Tensor
 from .access import run_along
@@ -12,7 +13,7 @@ from .contraction import Contraction
 from .polynomial import Polynomial
 
 _MOST_AXES = 5
-_ALIGNMENT_BYTES = 16
+_ALIGNMENT_BYTES, _LINE_BYTES = 16, 128
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Box:
     axes: tuple[int, ...]  # the contiguous one, the other one that the box spans, then the rest
 
 
-def box_of(operand: Node, inner: Node, outer: Node, exact: Sequence[Loop]) -> Box | None:
+def box_of(operand: Node, dtype: DType, inner: Node, outer: Node, exact: Sequence[Loop]) -> Box | None:
     """The box whose lines run along the variable `inner`, one for each value of `outer`.
 
     The `exact` loops must each run over a whole axis, since only the tensor's own end stops a box.
@@ -29,7 +30,7 @@ def box_of(operand: Node, inner: Node, outer: Node, exact: Sequence[Loop]) -> Bo
     if operand.op != "load":
         return None
     tensor: Tensor = operand.payload
-    if tensor.parts or tensor.element.size != 2 or len(tensor.shape) > _MOST_AXES:
+    if tensor.parts or tensor.element != dtype or len(tensor.shape) > _MOST_AXES:
         return None
     spanned = []
     for variable in (inner, outer):
@@ -50,11 +51,60 @@ def box_of(operand: Node, inner: Node, outer: Node, exact: Sequence[Loop]) -> Bo
     return Box(operand, (*spanned, *(axis for axis in range(len(tensor.shape)) if axis not in spanned)))
 
 
+@dataclass(frozen=True)
+class StagedBox:
+    """What a block's columns read of one stored tensor, over a slab of the depth. It mirrors `Boxed` in C++."""
+
+    load: Node
+    axes: tuple[int, ...]
+    along_depth: bool
+    repeats: tuple[int, int]  # the columns and the depths that share an element
+    length: int  # of a line
+    lines: int
+
+    @property
+    def piece(self) -> int:
+        """The bytes of a line that one copy takes."""
+        return min(_LINE_BYTES, self.bytes // self.lines)
+
+    @property
+    def bytes(self) -> int:
+        return int(self.lines * self.length * self.load.payload.element.size)
+
+    @property
+    def swizzle(self) -> int:
+        return self.piece if self.lines >= 8 and self.piece > _ALIGNMENT_BYTES else 0
+
+
+def staged_box(load: Node, form: Contraction, columns: int, depth: int) -> StagedBox | None:
+    tensor: Tensor = load.payload
+    spans: list[tuple[int, int, int]] = []
+    for variable, extent in ((form.column.var, columns), (form.depth.var, depth)):
+        moving = [axis for axis, index in enumerate(load.args) if variable in index.free]
+        index = load.args[moving[0]] if len(moving) == 1 else None
+        is_quotient = index and index.op == "floordiv" and index.args[0] is variable and index.args[1].op == "const"
+        repeat = index.args[1].payload if index and is_quotient else int(index is variable)
+        if repeat < 1 or (extent % repeat and repeat % extent):
+            return None
+        spans.append((moving[0], repeat, max(1, extent // repeat)))
+    axes, repeats, lengths = zip(*spans)
+    size, is_whole = tensor.element.size, not tensor.parts and len(tensor.shape) <= _MOST_AXES
+    if not (is_whole and tensor.layout.unit_axis in axes and size <= 4 and is_data_free(*load.args)):
+        return None
+    inner = axes.index(tensor.layout.unit_axis)
+    if min(tensor.layout.alignment, lengths[inner]) * size < _ALIGNMENT_BYTES:
+        return None
+    order = (axes[inner], axes[1 - inner], *(axis for axis in range(len(tensor.shape)) if axis not in axes))
+    return StagedBox(load, order, bool(inner), (repeats[0], repeats[1]), lengths[inner], lengths[1 - inner])
+
+
 def output_box(form: Contraction, width: int, *, may_store_anything: bool) -> Box | None:
     """For an epilogue that loads nothing per element, and whose columns go in runs of `width`."""
     store, column = form.store, form.column.var
     widths = form.segments.source if form.segments else ()
     if not isinstance(widths, tuple) or any(one % width for one in widths[:-1]):
+        return None
+    if store.tensor.element.size != 2:
         return None
     if (store.guards and not may_store_anything) or Polynomial.of(form.column.extent).divisor({}) % 8:
         return None
@@ -63,4 +113,4 @@ def output_box(form: Contraction, width: int, *, may_store_anything: bool) -> Bo
         return None
     if form.side and form.side.sum_dtype != store.tensor.dtype:
         return None
-    return box_of(store.target, column, form.row.var, (form.row, form.column))
+    return box_of(store.target, store.tensor.element, column, form.row.var, (form.row, form.column))

@@ -15,15 +15,19 @@ import math
 from dataclasses import dataclass, replace
 
 from ..ir import nodes
-from ..ir.dtypes import F32, DType
-from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, const, find, flatten, make, mul, rewriter, substitute, walk
+from ..ir.dtypes import BF16, F16, F32, FP8, I8, I32, DType
+from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, find, flatten, make, mul, neutral, rewriter, substitute, walk
 from ..ir.program import Loop, Store, Tensor
 from ..ir.text import text
 from .bounds import Facts, declared_range
 from .conflicts import colliding_loops
+from .exactness import holds, magnitude, reads_codes
+from .factors import hoist_factors
 from .nests import boxed, ceiling_of, in_storage_order
 from .safety import checked_key, store_validity, validity
-from .specialize import stored_dtype
+
+_EXACT_SUM = 2**23  # tensor cores add whole numbers in f32 exactly up to here
+_SHORTEST_EXACT_DEPTH = 128
 
 
 class NoMatch(Exception):
@@ -57,14 +61,24 @@ class Contraction:
     segments: ColumnSegments | None
     left: Node
     right: Node
-    dtype: DType  # holds both operands exactly
+    dtype: DType  # f16, bf16 or f32, which holds both operands exactly
     needed: Node  # whether a tile's epilogue uses the sum at all
     result: Node  # stands for the sum in `store`
     store: Store  # its guards include the checks for bad values
     facts: Facts
+    byte_dtype: DType | None = None  # an 8-bit one that does too
+    exact_depth: int = 0  # if the sum is an i32: so many terms at a time are exact in f32
     side: Contraction | None = None  # its `result` is in this one's `store`
     sum_dtype: DType = F32  # narrower for a side sum that the spec rounds before any use
     is_added: bool = False  # a side sum that, in the tiles that need it, is used only added to the main one
+
+    @property
+    def total(self) -> DType:
+        return I32 if self.exact_depth else F32
+
+    @property
+    def is_decoded(self) -> bool:
+        return reads_codes(self.left) or reads_codes(self.right)
 
     @property
     def tile_vars(self) -> frozenset[Node]:
@@ -73,15 +87,17 @@ class Contraction:
 
 
 def normal_form(store: Store) -> Contraction:
-    store = store.map(rewriter(_hoist_factors))
+    store = store.map(rewriter(hoist_factors))
     reductions = find("reduce", *store.inputs)
     if len(reductions) not in (1, 2):
         raise NoMatch(f"the stage has {len(reductions) or 'no'} reductions, not one or two")
     for total in reductions:
-        if total.payload != "sum" or total.kind != "float" or total in walk(*store.inputs[:-1]):
-            raise NoMatch("a reduction is not a sum of floats in the stored value")
+        if total.payload != "sum" or total in walk(*store.inputs[:-1]):
+            raise NoMatch("a reduction is not a sum in the stored value")
         if find("reduce", *total.args):
             raise NoMatch("one reduction is inside another")
+        if total.kind == "int" and len(reductions) > 1:
+            raise NoMatch("a sum of integers is one of two")
     if colliding_loops(store):
         raise NoMatch("two iterations may store to one element")
     loops = in_storage_order(store)[::-1]
@@ -142,38 +158,6 @@ def _is_only_added(value: Node, main: Node, side: Node, form: Contraction) -> bo
     return not merged.free & {main, side}
 
 
-def _hoist_factors(node: Node, args: tuple[Node, ...]) -> Node | None:
-    """sum(c * f(k)) is c * sum(f(k)), and likewise for a divisor."""
-    if node.op != "reduce" or node.payload != "sum" or node.kind != "float":
-        return None
-    variable, extent, term = args
-    mask, divisor = TRUE, None
-    while term.op == "where" and term.args[2] is const(0.0):
-        mask, term = make("and", mask, term.args[0]), term.args[1]
-
-    def can_leave(factor: Node) -> bool:
-        # Behind a mask, a NaN or a load out of range does no harm; outside the sum it would.
-        return variable not in factor.free and (mask is TRUE or factor.op == "const")
-
-    if term.op == "div" and can_leave(term.args[1]):
-        term, divisor = term.args
-    factors = _factors(term)
-    inside, outside = ([factor for factor in factors if can_leave(factor) == leaves] for leaves in (False, True))
-    if not inside:
-        return None
-    total = make("reduce", variable, extent, make("where", mask, mul(*inside), const(0.0)), payload="sum")
-    if not (outside or divisor):
-        return total
-    total = make("div", mul(*outside, total), divisor) if divisor else mul(*outside, total)
-    return make("where", make("lt", ZERO, extent), total, const(0.0))
-
-
-def _factors(term: Node) -> list[Node]:
-    if term.op == "neg":
-        return [const(-1.0), *_factors(term.args[0])]
-    return [factor for arg in term.args for factor in _factors(arg)] if term.op == "mul" else [term]
-
-
 def _keys(total: Node, row: Loop, store: Store) -> list[Node]:
     """The indices of the row alone that the sum depends on, outermost first."""
     facts = Facts().within(row).given(store.guards)
@@ -188,12 +172,10 @@ def _keys(total: Node, row: Loop, store: Store) -> list[Node]:
 
 
 def _operands(term: Node, row: Node, column: Node) -> tuple[Node, Node] | None:
-    if term.op == "where" and term.args[2] is const(0.0) and not term.args[0].free & {row, column}:
+    zero = neutral("sum", term.kind)
+    if term.op == "where" and term.args[2] is zero and not term.args[0].free & {row, column}:
         inner = _operands(term.args[1], row, column)
-        return inner and (
-            make("where", term.args[0], inner[0], const(0.0)),
-            make("where", term.args[0], inner[1], const(0.0)),
-        )
+        return inner and (make("where", term.args[0], inner[0], zero), make("where", term.args[0], inner[1], zero))
     right = [factor for factor in flatten(term, "mul") if column in factor.free]
     left = [factor for factor in flatten(term, "mul") if column not in factor.free]
     if not right or any(row in factor.free for factor in right) or not any(row in factor.free for factor in left):
@@ -243,9 +225,16 @@ def _with_roles(
     facts = facts.within(*batch, column, depth)
     guards += [substitute(guard, stand_ins) for guard in box_guards]
 
-    result = nodes.var("sum", "float")
+    left, right = (operand if operand.kind == "float" else make("float", operand) for operand in operands)
+    dtype = next((one for one in (F16, BF16) if holds(one, left, facts) and holds(one, right, facts)), F32)
+    byte_dtype = next((one for one in (I8, *FP8) if holds(one, left, facts) and holds(one, right, facts)), None)
+    is_alone = len(find("reduce", original.value)) == 1
+    exact_depth = _exact_depth(left, right, depth, facts) if is_alone and dtype != F32 else 0
+    if total.kind == "int" and not exact_depth:
+        raise NoMatch("a sum of integers needs factors of about 8 bits, and a total that fits 32")
+    result = nodes.var("sum", "int" if exact_depth else "float")
+    facts = facts.ranging(result, nodes.const(1 - 2**31), nodes.const(2**31 - 1)) if exact_depth else facts
     tile_vars = {*stand_ins.values(), *(loop.var for loop in batch)}
-    dtypes = {stored_dtype(operand) for operand in operands}
     return Contraction(
         batch=tuple(batch),
         row=row,
@@ -255,18 +244,28 @@ def _with_roles(
         depth_ceiling=facts.ceiling(depth.extent),
         key=row_key,
         segments=ColumnSegments(stand_ins[segment], segment.payload) if segment else None,
-        left=operands[0],
-        right=operands[1],
-        dtype=dtypes.pop() if len(dtypes) == 1 else F32,
+        left=left,
+        right=right,
+        dtype=dtype,
+        byte_dtype=byte_dtype if (byte_dtype == I8) == bool(exact_depth) else None,
+        exact_depth=exact_depth,
         needed=all_of(test for test in _tests_before(store.value, total) if test.free <= tile_vars),
         result=result,
         store=replace(
             store,
             guards=tuple(guard for guard in dict.fromkeys(guards) if not facts.proves(guard)),
-            value=substitute(store.value, {total: result}),
+            value=substitute(store.value, {total: result if result.kind == total.kind else make("float", result)}),
         ),
         facts=facts,
     )
+
+
+def _exact_depth(left: Node, right: Node, depth: Loop, facts: Facts) -> int:
+    most = magnitude(left, facts), magnitude(right, facts), magnitude(depth.extent, facts)
+    if not (most[0] and most[1] and most[2]) or most[0] * most[1] * most[2] >= 2**31:
+        return 0
+    terms = min(4096, _EXACT_SUM // (most[0] * most[1]))
+    return 1 << terms.bit_length() - 1 if terms >= _SHORTEST_EXACT_DEPTH else 0
 
 
 def _tests_before(root: Node, target: Node) -> list[Node]:
@@ -287,5 +286,6 @@ def describe(form: Contraction) -> str:
     roles += [f"batch {text(loop.var)}" for loop in form.batch]
     roles += [f"rows grouped by {text(form.key.source)}"] if form.key else []
     roles += ["columns in segments"] if form.segments else []
-    described = f"{', '.join(roles)}; {form.dtype.name} operands"
+    names = " or ".join(dtype.name for dtype in (form.byte_dtype, form.dtype) if dtype)
+    described = f"{', '.join(roles)}; {names} operands" + ", summed in i32" * (form.total == I32)
     return f"{described}; beside it a sum with {describe(form.side)}" if form.side else described

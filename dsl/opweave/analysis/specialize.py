@@ -8,9 +8,10 @@ from math import gcd
 
 from ..ir import nodes
 from ..ir.dtypes import F32, I64, DType, DTypeVariable, resolve
-from ..ir.nodes import Node, Symbol, const, make, rewriter
+from ..ir.nodes import ZERO, Node, Symbol, const, make, rewriter
 from ..ir.program import Body, Layout, Store, Tensor
 from .bounds import Facts
+from .exactness import stored_dtype
 from .polynomial import Polynomial
 
 VECTOR_BYTES = 16
@@ -38,20 +39,6 @@ class Specialization:
 def capacity_symbol(argument: str) -> Symbol:
     """The run-time size that holds the capacity of the plan given for an argument."""
     return Symbol(f"{argument}_capacity", runtime=True)
-
-
-def stored_dtype(node: Node) -> DType:
-    """The narrowest dtype that is known to hold a value exactly."""
-    if node.op in ("load", "cast"):
-        dtype: DType = node.payload.element if node.op == "load" else node.payload
-        return dtype
-    if node.kind != "float":
-        return I64
-    if node.op in ("neg", "abs", "where", "min", "max"):
-        values = node.args[1:] if node.op == "where" else node.args
-        found = {stored_dtype(value) for value in values if not (value.op == "const" and value.payload == 0)}
-        return found.pop() if len(found) == 1 else F32
-    return F32
 
 
 def specialize(body: Body, how: Specialization) -> Body:
@@ -84,17 +71,17 @@ def specialize(body: Body, how: Specialization) -> Body:
             fixed.layout, fixed.parts, fixed.split_axis = argument.layout, argument.parts, argument.split_axis
             fixed.plan_capacity = nodes.size(capacity_symbol(tensor.name)) if argument.is_plan else None
         else:
-            fixed.layout = _contiguous(fixed)
+            fixed.layout = contiguous_layout(fixed)
     stages = [replace(stage.map(rewrite), tensor=tensors[stage.tensor]) for stage in body.stages]
     return Body(
         tuple(tensors.values()),
         body.scalars,
-        tuple(_simplify_parts(stage) if isinstance(stage, Store) else stage for stage in stages),
+        tuple(_simplify_quotients(_simplify_parts(stage)) if isinstance(stage, Store) else stage for stage in stages),
         tuple(tensors[output] for output in body.outputs),
     )
 
 
-def _contiguous(tensor: Tensor) -> Layout:
+def contiguous_layout(tensor: Tensor) -> Layout:
     if not tensor.shape:
         return Layout()
     widest = VECTOR_BYTES // tensor.element.size
@@ -115,6 +102,23 @@ def _simplify_parts(store: Store) -> Store:
             ends = inside, -inside + (width - 1), Polynomial.of(atom), -Polynomial.of(atom) + (len(node.payload) - 1)
             if (inside.atoms or width > 1) and all(map(facts.proves_nonnegative, ends)):
                 return atom
+        return None
+
+    return store.map(rewriter(rule))
+
+
+def _simplify_quotients(store: Store) -> Store:
+    """A group as long as its axis is the only one, so its scale does not vary."""
+    facts = Facts().within(*store.all_loops)
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        if node.op not in ("floordiv", "mod") or args[1].op != "const" or args[1].payload < 1:
+            return None
+        if facts.proves(make("and", make("le", ZERO, args[0]), make("lt", *args))):
+            return ZERO if node.op == "floordiv" else args[0]
+        inner = args[0].args[1] if args[0].op == node.op == "floordiv" else ZERO
+        if inner.op == "const" and inner.payload > 0:
+            return make("floordiv", args[0].args[0], make("mul", inner, args[1]))
         return None
 
     return store.map(rewriter(rule))

@@ -48,6 +48,7 @@ def _declared(parameter: Parameter) -> str:
         return parameter.name
     kind = parameter.type
     element = f"{kind.refinement.kind}({text(kind.refinement.limit)})" if kind.refinement else kind.dtype.name
+    element = f"{kind.packed.packing.dtype.name} in {element}" if kind.packed else element
     return f"{parameter.name}: {element}{shape_text(kind.shape)}{'?' * kind.optional}"
 
 

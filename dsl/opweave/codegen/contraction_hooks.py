@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from textwrap import indent
 
 from ..analysis.access import run_along
-from ..analysis.boxes import Box
+from ..analysis.boxes import Box, StagedBox
 from ..analysis.contraction import Contraction
+from ..analysis.exactness import as_integer, reads_codes
 from ..analysis.polynomial import Polynomial
 from ..ir import nodes
+from ..ir.dtypes import F32
 from ..ir.nodes import ZERO, Node, make, mul
 from ..ir.program import Tensor
 from .arguments import Arguments
+from .decoding import decoded
 from .function import Function, bare
 from .names import Names, c_type
 from .row_hooks import RowGroups, row_hooks, simple_hook, unflatten
+from .staged_hooks import staged_names, staged_reads, staged_struct, write_copies
 from .vectors import Lanes, VectorCode
 
 _COMMON = "const Args& args, const Tile& tile"
@@ -34,6 +38,7 @@ class Widths:
     right_along_depth: bool
     copies: bool = False  # the skeleton copies plain operands asynchronously
     prefetches: bool = False  # it asks the L2 for the right operand ahead of time
+    depth_step: int = 0  # it never goes past a depth that is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,12 @@ def contraction_hooks(
     groups: RowGroups | None,
     side: SideHooks | None = None,
     boxed: Mapping[str, Box] | None = None,
+    staged: Sequence[StagedBox] = (),
 ) -> str:
-    """`boxed` has those of "left", "right" and "out" that the skeleton moves through tensor maps."""
+    """`boxed` has those of "left", "right" and "out" that the skeleton moves through tensor maps.
+
+    `staged` has the tensors that it moves so for a right operand that is decoded afterwards.
+    """
     hooks = _Hooks(form, arguments, widths)
     lines = [
         *hooks.head(groups),
@@ -68,8 +77,9 @@ def contraction_hooks(
         simple_hook(arguments, "int batches", mul(*(loop.extent for loop in form.batch))),
         simple_hook(arguments, "int columns", form.column_ceiling),
         simple_hook(arguments, "int parts", parts),
-        *hooks.operands(boxed or {}),
+        *hooks.operands(boxed or {}, staged),
     ]
+    lines += ["struct Staged;"] * (boxed is not None and not staged)
     if form.side and side:
         inner = _Hooks(form.side, arguments, side.widths)
         members = [f"using Sum = {c_type(form.side.sum_dtype)};", *inner.head(side.groups), *inner.operands({})]
@@ -116,7 +126,9 @@ class _Hooks:
                 f"{side.upper()}_COPIES": is_copyable(operand, lane, form) for side, operand, lane, _ in self._sides
             }
         yield f"using Operand = {c_type(form.dtype)};"
-        yield f"static constexpr int LEFT_WIDTH = {widths.left}, STORE_WIDTH = {widths.store};"
+        yield f"using Total = {c_type(form.total)};"
+        sizes = {"LEFT_WIDTH": widths.left, "STORE_WIDTH": widths.store, "EXACT_DEPTH": form.exact_depth}
+        yield f"static constexpr int {', '.join(f'{name} = {size}' for name, size in sizes.items())};"
         yield from (f"static constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items())
         yield from row_hooks(self.arguments, form.row, form.key.checked if form.key and not groups else None, groups)
 
@@ -127,11 +139,29 @@ class _Hooks:
         right_lane = form.depth.var if widths.right_along_depth else form.column.var
         return [("left", form.left, form.depth.var, widths.left), ("right", form.right, right_lane, widths.right)]
 
-    def operands(self, boxed: Mapping[str, Box]) -> Iterable[str]:
+    def operands(self, boxed: Mapping[str, Box], staged: Sequence[StagedBox] = ()) -> Iterable[str]:
         yield from ("", *self._tile(), "", *self._row())
         for side, operand, lane, width in self._sides:
             yield ""
-            yield from [self._corner(side, boxed[side])] if side in boxed else self._operand(side, operand, lane, width)
+            if side in boxed:
+                yield self._corner(side, boxed[side])
+            else:
+                yield from self._operand(side, operand, lane, width, staged if side == "right" else ())
+
+    def _copies(self, names: Mapping[StagedBox, str]) -> list[str]:
+        function = self._function(has_row=False)
+        function.know(self.form.column.var, self.column)
+        function.know(self.form.depth.var, self.depth)
+        write_copies(function, names)
+        parameters = (
+            f"int {self.column}, int {self.depth}, const TensorMaps& maps, Staged& staged, Signal& signal, i64 policy"
+        )
+        prefetches = " ".join(f"prefetch_map(maps.codes[{number}]);" for number in range(len(names)))
+        return [
+            *staged_struct(names),
+            f"OW_FN static void prefetch_maps(const TensorMaps& maps) {{ {prefetches} }}",
+            function.render(f"void copy_right({_COMMON}, {parameters})"),
+        ]
 
     def _corner(self, side: str, box: Box) -> str:
         form, function = self.form, self._function(has_row=False)
@@ -200,10 +230,16 @@ class _Hooks:
             function.render(f"Row row({_COMMON}, int index, bool live)"),
         ]
 
+    @property
+    def _stays_in_depth(self) -> bool:
+        step = self.widths.depth_step
+        return bool(step) and self.form.is_decoded and _is_multiple(self.form.depth.extent, step)
+
     def _lanes(self, variable: Node, width: int) -> Lanes:
         form = self.form
         if variable is form.depth.var:
-            return Lanes(variable, width, self.depth, "tile.depth", whole=_is_multiple(form.depth.extent, width))
+            whole = _is_multiple(form.depth.extent, width)
+            return Lanes(variable, width, self.depth, "tile.depth", whole=whole, always_live=self._stays_in_depth)
         source = form.segments.source if form.segments else ()
         whole = (
             isinstance(source, tuple) and _is_multiple(form.column.extent, width) and not any(w % width for w in source)
@@ -217,34 +253,55 @@ class _Hooks:
             function.know(variable, scalar.base, scalar.any_live)
         return VectorCode(function, self._lanes(lane, width))
 
-    def _fetch(self, name: str, parameters: str, code: VectorCode, *roots: Node) -> tuple[dict[Node, str], list[str]]:
-        names = Names()
-        fields = {load: names.fresh(load.payload.name) for load in code.runs(*roots)}
-        fetched = [code.fetch(load, is_operand=name != "out") for load in fields]
+    def _fetch(
+        self,
+        name: str,
+        parameters: str,
+        code: VectorCode,
+        roots: Sequence[Node],
+        reads: Mapping[Node, str] | None = None,
+    ) -> tuple[dict[Node, str], list[str]]:
+        """`reads` are the loads that come from shared memory."""
+        names, is_operand = Names(), name != "out"
+        fields = {load: names.fresh(load.payload.name) for load in code.runs(*roots, with_uniform=is_operand)}
+        fetched = [
+            (reads or {}).get(load) or code.fetch(load, is_operand=is_operand, is_repeated=bool(reads))
+            for load in fields
+        ]
         code.function.line(f"return {{{', '.join(fetched)}}};")
         struct = _struct(f"{name.title()}Raw", _declared(fields, code.raw_type))
         packs = {load: code.unpacked(load, f"raw.{field}") for load, field in fields.items()}
-        return packs, [struct, code.function.render(f"{name.title()}Raw fetch_{name}({parameters})")]
+        verb, extra = ("read", ", const Staged& staged, int line, int place") if reads else ("fetch", "")
+        return packs, [struct, code.function.render(f"{name.title()}Raw {verb}_{name}({parameters}{extra})")]
 
-    def _operand(self, side: str, operand: Node, lane: Node, width: int) -> list[str]:
+    def _operand(self, side: str, operand: Node, lane: Node, width: int, staged: Sequence[StagedBox]) -> list[str]:
         def start() -> VectorCode:
             return self._vector_code(lane, width, has_row=side == "left")
 
         parameters = f"{_COMMON}, {'const Row& row' if side == 'left' else f'int {self.column}'}, int {self.depth}"
-        packs, hooks = self._fetch(side, parameters, start(), operand)
+        code, names, dtype = start(), staged_names(staged), self.form.dtype
+        packs, hooks = self._fetch(side, parameters, code, [operand], staged_reads(code, names))
+        hooks = [*self._copies(names), *hooks] if staged else hooks
         code, along_depth = start(), lane is self.form.depth.var
         inside_depth = f"tile.depth - {self.depth}" if along_depth else f"{self.depth} < tile.depth ? {width} : 0"
-        is_plain = operand in packs and operand.payload.dtype == self.form.dtype
-        value = packs[operand] if is_plain else code.computed(operand, c_type(self.form.dtype), packs)
+        is_plain = operand in packs and operand.payload.dtype == dtype and code.count(operand) == width
+        if is_plain:
+            value = packs[operand]
+        elif reads_codes(operand) and not dtype.is_narrow:
+            value = decoded(code, operand, dtype, packs)
+        else:
+            value = code.computed((dtype.kind == "int" and as_integer(operand)) or operand, dtype, packs)
         # Past the depth both operands must be zero, or a NaN in the padding would reach the sum.
-        is_zero_already = is_plain and (code.lanes.whole or not along_depth)
+        is_zero_already = self._stays_in_depth or (is_plain and (code.lanes.whole or not along_depth) and not staged)
         code.function.line(f"return {value if is_zero_already else f'keep({value}, {inside_depth})'};")
         hooks.append(
             code.function.render(f"Pack<Operand, {width}> decode_{side}({parameters}, const {side.title()}Raw& raw)")
         )
         if self.widths.prefetches and side == "right":
             code = start()
-            largest = max(code.runs(operand), key=lambda load: load.payload.element.size, default=None)
+            largest = max(
+                code.runs(operand), key=lambda load: load.payload.element.size * code.count(load), default=None
+            )
             code.function.line(f"return {code.address(largest) if largest else 'static_cast<Operand*>(nullptr)'};")
             hooks.append(code.function.render(f"auto right_address({parameters})"))
         if self.widths.copies and is_copyable(operand, lane, self.form):
@@ -257,13 +314,16 @@ class _Hooks:
         form, width = self.form, self.widths.store
         parameters = f"{_COMMON}, const Row& row, int {self.column}"
         fetcher, code = (self._vector_code(form.column.var, width, has_row=True) for _ in range(2))
-        packs, hooks = self._fetch("out", parameters, fetcher, form.store.value, *self.lane_guards * (not box))
+        packs, hooks = self._fetch("out", parameters, fetcher, [form.store.value, *self.lane_guards * (not box)])
         hooks.insert(0, f"using Out = {c_type(form.store.tensor.element)};")
         sums = {form.result: "sum"} | ({form.side.result: "side"} if form.side else {})
         names = ["sum", "side"] if box else sums.values()
-        parameters += "".join(f", const Pack<float, {width}>& {name}" for name in names) + ", const OutRaw& raw"
+        parameters += (
+            "".join(f", const Pack<{'Total' if name == 'sum' else 'float'}, {width}>& {name}" for name in names)
+            + ", const OutRaw& raw"
+        )
         if box:
-            code.function.line(f"return {code.computed(form.store.value, 'float', packs | sums)};")
+            code.function.line(f"return {code.computed(form.store.value, F32, packs | sums)};")
             return [*hooks, code.function.render(f"Pack<float, {width}> value({parameters})"), self._corner("out", box)]
         code.function.line("if (!row.live) return;")
         code.store(form.store, self.lane_guards, packs | sums)

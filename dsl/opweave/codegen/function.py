@@ -20,7 +20,7 @@ from ..analysis.safety import in_range
 from ..ir.nodes import COMPARISONS, MATH, ONE, ZERO, Node, make, neutral
 from ..ir.program import Loop, Tensor
 from .arguments import Arguments
-from .names import Names, c_type
+from .names import Names, c_type, narrowed, packing_type
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
@@ -162,7 +162,7 @@ class Function:
 
     def stored(self, tensor: Tensor, value: Node) -> str:
         text, element = bare(self.value(value)), c_type(tensor.element)
-        return f"{element}({text})" if tensor.dtype.kind == "int" else f"narrow<{element}>({text})"
+        return f"{element}({text})" if tensor.dtype.kind == "int" else narrowed(tensor.element, text)
 
     @contextmanager
     def _in_home_of(self, node: Node) -> Iterator[None]:
@@ -203,7 +203,11 @@ class Function:
             cases = "".join(f"{args[0]} == {at} ? {value} : " for at, value in enumerate(node.payload[:-1]))
             return f"({cases}{node.payload[-1]})"
         if op == "cast" and node.kind == "float":
-            return f"widen(narrow<{c_type(node.payload)}>({bare(args[0])}))"
+            return f"widen({narrowed(node.payload, bare(args[0]))})"
+        if op == "bits":
+            return f"int({narrowed(node.payload, bare(args[0]))})"
+        if op == "field":
+            return f"{packing_type(node.payload)}::field({bare(args[0])}, {bare(args[1])})"
         if op == "cast":
             element = c_type(node.payload)
             return f"{f'saturate<{element}>' if node.args[0].kind == 'float' else element}({bare(args[0])})"
@@ -226,6 +230,11 @@ class Function:
         if op in ("floordiv", "mod") and self.facts.proves(
             make("and", make("le", ZERO, node.args[0]), make("lt", ZERO, node.args[1]))
         ):
+            divisor = node.args[1].payload if node.args[1].op == "const" else 0
+            if divisor.bit_count() == 1:  # a compiler does not know that the value has no sign
+                return (
+                    f"({args[0]} >> {divisor.bit_length() - 1})" if op == "floordiv" else f"({args[0]} & {divisor - 1})"
+                )
             return f"({args[0]} {'/' if op == 'floordiv' else '%'} {args[1]})"
         if op in _CALLS:
             return f"{_CALLS[op]}<{'i64' if 'i64' in operand_kinds else kind}>({', '.join(map(bare, args))})"

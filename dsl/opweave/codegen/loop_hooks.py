@@ -73,6 +73,7 @@ def _write_reduction(function: Function, reduction: Node, team: int, width: int)
     header = f"for ({counter} {base} = team.member * {width}; {base} < {extent}; {base} += {team * width})"
     with function.block(header, pragma="unroll 4"):
         code = _vector_code(function, loop, width, base)
+        term = code.settled(term)
         with code.each(code.fetch_all(term)) as live:
             update = f"{lanes}.set(i, {how}::combine<{kind}>({lanes}[i], {bare(function.value(term))}));"
             function.line(update if code.lanes.whole else f"if ({live}) {update}")

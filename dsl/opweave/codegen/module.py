@@ -36,6 +36,7 @@ _HEADERS = {
     ),
     "StreamCpu": (*_TILES, "sycl/stream_cpu.h"),
 }
+_CODES = ("common/codes.h", "{}/decode.h")
 _SIDE = (*_MATRIX, "common/fragments.h", "common/side.h")
 
 Constants = Mapping[str, "int | bool | str | Constants"]  # a string is an enumerator, and a mapping a struct
@@ -48,9 +49,12 @@ class TensorMap:
     tensor: Tensor
     axes: tuple[int, ...]  # the contiguous one first
     box: tuple[int, int]  # along the first two of those
+    swizzle: int = 128  # bytes, or 0
 
     def __str__(self) -> str:
-        return f"{self.tensor.name} with its axes in the order {self.axes}, in boxes of {self.box}"
+        return (
+            f"{self.tensor.name} with its axes in the order {self.axes}, in boxes of {self.box}, swizzle {self.swizzle}"
+        )
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,13 @@ class Launch:
     resident: int = 1  # blocks that must fit a processor at once, which bounds their registers
     uses_warps: bool = True
     tiles: Node = ZERO  # the most that the kernel has to count, in 32 bits
-    maps: Mapping[str, TensorMap] = field(default_factory=dict)  # "left", "right" and "out"
+    maps: Mapping[str, TensorMap] = field(default_factory=dict)  # by their names in `TensorMaps`
     most_registers: int = 0  # a thread's, where `resident` would allow too many
     overlaps: bool = False  # it should share processors with the kernel ahead
+
+    @property
+    def code_maps(self) -> list[str]:
+        return [name for name in self.maps if name.startswith("codes")]
 
     def __str__(self) -> str:
         clusters = f" in clusters of {self.cluster}" * (self.cluster > 1)
@@ -81,6 +89,7 @@ class KernelSource:
     hooks: str
     launch: Launch
     citations: Sequence[str]
+    operand: str = ""  # the C++ type of a product's operands
 
     @property
     def config(self) -> str:
@@ -116,12 +125,16 @@ def render(
 ) -> str:
     hooks = "".join(kernel.hooks for kernel in kernels)
     uses_clusters = any(kernel.launch.cluster > 1 and not kernel.takes_maps for kernel in kernels)
-    headers = ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\()", hooks))
+    uses_codes = re.search(r"\b(e[245]m\d|e8m0|Packing|decoded|splat)\b", hooks + "".join(arguments.declarations()))
+    headers = [header.format(target.dialect) for header in _CODES if uses_codes]
+    headers += ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\()", hooks))
     headers += ["common/groups.h"] * ("Groups{" in hooks) + ["cuda/cluster.h"] * uses_clusters
     for kernel in kernels:
         needed = _HEADERS[kernel.skeleton] + _SIDE * ("Side" in kernel.constants)
         needed += ("cuda/added_side.h",) * bool(kernel.constants.get("ADDED_DEPTH"))
+        needed += ("cuda/narrow_steps.h", "cuda/narrow_products.h") * bool(kernel.constants.get("BATCH"))
         headers += [header.format(target.dialect) for header in needed]
+    narrow = [kernel for kernel in kernels if kernel.constants.get("BATCH")]
     heights = [kernel.constants["ROWS"] for kernel in kernels if kernel.takes_maps]
     heights += [32] * ("cuda/added_side.h" in headers)
     return (
@@ -138,6 +151,11 @@ def render(
             groups=groups,
             uses_clusters=uses_clusters,
             warpgroup_rows=list(dict.fromkeys(heights)),
+            narrow_steps=list(
+                dict.fromkeys((one.constants["ROWS"], one.operand, one.constants["DECODES"]) for one in narrow)
+            ),
+            takes_maps=any(kernel.takes_maps for kernel in kernels),
+            code_maps=max((len(kernel.launch.code_maps) for kernel in kernels), default=0),
             uses_math="math::" in hooks,
         )
     )

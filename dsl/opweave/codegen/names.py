@@ -2,13 +2,22 @@
 
 import re
 
-from ..ir.dtypes import DType
+from ..ir.dtypes import DType, Packing
 
 _TYPES = {"f32": "float", "i32": "int"}
 
 
 def c_type(dtype: DType) -> str:
     return _TYPES.get(dtype.name, dtype.name)
+
+
+def packing_type(packing: Packing) -> str:
+    return f"Packing<{packing.dtype.name}, 0x{''.join(f'{field:x}' for field in reversed(packing.order))}>"
+
+
+def narrowed(dtype: DType, value: str) -> str:
+    """A float, or a pack of them, rounded to a float type."""
+    return f"{'encoded' if dtype.is_narrow else 'narrow'}<{c_type(dtype)}>({value})"
 
 
 def ascii_name(name: str) -> str:

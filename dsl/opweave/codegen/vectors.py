@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
-from ..analysis.access import Run, is_unaligned, run_along
+from ..analysis.access import STEP, Repeat, Run, group_length, is_unaligned, repeat_along, run_along
+from ..analysis.polynomial import Polynomial
 from ..analysis.safety import in_range
 from ..ir import nodes
-from ..ir.nodes import ZERO, Node, make, substitute
+from ..ir.dtypes import DType
+from ..ir.nodes import ZERO, Node, find, make, rewriter, substitute
 from ..ir.program import Store
 from .function import Function, bare, conjunction
-from .names import c_type
+from .names import c_type, narrowed
+
+_BASES: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()  # one for each variable, so that hooks agree on their loads
 
 
 @dataclass(frozen=True)
@@ -25,9 +30,12 @@ class Lanes:
     last: str
     first: str = "0"
     whole: bool = False  # first and last are multiples of the width
+    always_live: bool = False
 
     @property
     def any_live(self) -> str:
+        if self.always_live:
+            return "true"
         return conjunction(
             [f"{self.base} + {self.width} > {self.first}"] * (self.first != "0") + [f"{self.base} < {self.last}"]
         )
@@ -36,28 +44,62 @@ class Lanes:
 class VectorCode:
     def __init__(self, function: Function, lanes: Lanes) -> None:
         self.function, self.lanes = function, lanes
-        self._base = nodes.var()
+        self._base = _BASES.setdefault(lanes.var, nodes.var())
+        self._remainders: dict[Node, int] = {}
         function.facts = function.facts.ranging(self._base, *function.facts.ranges[lanes.var])
         function.know(self._base, lanes.base, lanes.any_live)
 
-    def runs(self, *roots: Node) -> list[Node]:
+    def at_base(self, node: Node) -> Node:
+        return substitute(node, {self.lanes.var: self._base})
+
+    def settled(self, root: Node) -> Node:
+        """With the first lane's value for each quotient that all lanes share, such as the number of a scale's group."""
+
+        def rule(node: Node, _: tuple[Node, ...]) -> Node | None:
+            count, width = group_length(node, self.lanes.var), self.lanes.width
+            if count and node.op == "mod" and self._repeats_evenly(node, count):
+                self._remainders[node] = count
+            return self.at_base(node) if count and node.op == "floordiv" and count % width == 0 else None
+
+        return rewriter(rule)(root)
+
+    def _repeats_evenly(self, node: Node, count: int) -> bool:
+        lane, width = self.lanes.var, self.lanes.width
+        return count % width == 0 or (
+            width % count == 0 and Polynomial.of(node.args[0]).divisor({lane: width}) % width == 0
+        )
+
+    def _repeat(self, load: Node) -> Repeat | None:
+        repeat = repeat_along(load, self.lanes.var)
+        return repeat if repeat and self._repeats_evenly(repeat.quotient, repeat.count) else None
+
+    def count(self, load: Node) -> int:
+        """The elements that `fetch` gives for all lanes."""
+        if self.lanes.var not in load.free:
+            return 1
+        return self.lanes.width // (repeat.count if (repeat := self._repeat(load)) else 1)
+
+    def runs(self, *roots: Node, with_uniform: bool = False) -> list[Node]:
         """The loads that can be wide. Other loads that vary between lanes are gathers, made lane by lane."""
         found: dict[Node, None] = {}
         seen: set[Node] = set()
+        lane, function = self.lanes.var, self.function
 
         def visit(node: Node) -> None:
-            if self.lanes.var not in node.free or node in seen:
+            if node in seen or (lane not in node.free and (not with_uniform or function.knows(node))):
                 return
             seen.add(node)
-            is_ready = all(self.function.knows(variable) for variable in node.free - {self.lanes.var})
-            if node.op == "load" and is_ready and run_along(node, self.lanes.var):
+            is_ready = node.op == "load" and all(function.knows(variable) for variable in node.free - {lane})
+            if is_ready and lane not in node.free:
+                is_ready = not node.payload.refinement and all(map(function.knows, find("load", *node.args)))
+            if is_ready and (lane not in node.free or run_along(node, lane) or self._repeat(node)):
                 found[node] = None
             else:
                 for arg in node.args:
                     visit(arg)
 
         for root in roots:
-            visit(root)
+            visit(self.settled(root))
         return list(found)
 
     def _is_unaligned(self, load: Node) -> bool:
@@ -65,19 +107,31 @@ class VectorCode:
 
     def raw_type(self, load: Node) -> str:
         element = c_type(load.payload.element)
-        return f"Unaligned<{element}>" if self._is_unaligned(load) else f"Pack<{element}, {self.lanes.width}>"
+        return f"Unaligned<{element}>" if self._is_unaligned(load) else f"Pack<{element}, {self.count(load)}>"
 
     def unpacked(self, load: Node, raw: str) -> str:
         """The pack in what `fetch` gave."""
         return f"{raw}.pack()" if self._is_unaligned(load) else raw
 
-    def fetch(self, load: Node, *, is_operand: bool = False) -> str:
-        """A wide load. It stays inside the tensor, but may read lanes that do not count."""
-        function, width = self.function, self.lanes.width
-        is_skewed = self._is_unaligned(load)
+    def fetch(self, load: Node, *, is_operand: bool = False, is_repeated: bool = False) -> str:
+        """A wide load. It stays inside the tensor, but may read lanes that do not count.
+
+        Where the same load `is_repeated` for many lanes, it has no branch, so that a compiler makes it once.
+        """
+        function, width = self.function, self.count(load)
+        if self.lanes.var not in load.free:
+            inside = function.holds(in_range(load.payload, load.args), *function.liveness(load))
+            pointer, offset = function.element(load)
+            if is_repeated and all(size.op == "const" and size.payload > 0 for size in load.payload.shape):
+                return f"load<1, 1>({pointer} + ({inside} ? {offset} : 0))"
+            return f"load_if<1, 1>({inside}, {pointer} + ({offset}))"
+        is_skewed, repeat = self._is_unaligned(load), self._repeat(load)
+        stepping, step = (repeat.load, STEP) if repeat else (load, self.lanes.var)
         load, run, address, live = self._locate(load)
-        alignment = run.alignment(load.payload, self._base, width)
-        if run.contiguous and not is_skewed and run.is_whole(self._base, width):
+        steps = run_along(stepping, step)
+        assert steps
+        alignment = steps.alignment(load.payload, step, width)
+        if run.contiguous and not is_skewed and steps.is_whole(step, width):
             inside = function.holds([make("le", ZERO, run.position), make("lt", run.position, run.room)], live)
             return f"{'stream_if' if is_operand else 'load_if'}<{width}, {alignment}>({inside}, {address})"
         first, last = self._lanes_inside(run)
@@ -113,9 +167,11 @@ class VectorCode:
         return bare(function.value(first)), bare(function.value(last))
 
     def _locate(self, load: Node) -> tuple[Node, Run, str, str]:
-        load = substitute(load, {self.lanes.var: self._base})
-        run = run_along(load, self._base)
+        repeat = self._repeat(load)
+        run = run_along(repeat.load, STEP) if repeat else run_along(load, self.lanes.var)
         assert run
+        position = substitute(run.position, {STEP: repeat.quotient} if repeat else {})
+        load, run = self.at_base(load), replace(run, position=self.at_base(position))
         other_axes = [test for at, test in enumerate(in_range(load.payload, load.args)) if at // 2 != run.axis]
         live = self.function.holds(other_axes, *self.function.liveness(load))
         return load, run, "{} + ({})".format(*self.function.element(load)), live
@@ -128,42 +184,59 @@ class VectorCode:
             packs[load] = self.unpacked(load, raw)
         return packs
 
+    def know_uniform(self, packs: Mapping[Node, str]) -> None:
+        for load, pack in packs.items():
+            if load.op == "load" and self.lanes.var not in load.free:
+                self.function.know(load, f"widen({pack}[0])" if load.kind == "float" else f"{pack}[0]")
+
     @contextmanager
     def each(self, packs: Mapping[Node, str]) -> Iterator[str]:
-        """Inside, expressions have their values in lane `i`. Gives the test for whether that lane counts."""
+        """Inside, settled expressions have their values in lane `i`. Gives the test for whether that lane counts."""
         function, lanes = self.function, self.lanes
-        widened = dict(packs)
+        self.know_uniform(packs)
+        values = {}
         for node, pack in packs.items():
-            if node.op == "load" and node.kind == "float":
-                widened[node] = function.names.fresh(node.payload.name)
-                function.line(f"const auto {widened[node]} = widen({pack});")
+            if node.op != "load":
+                values[node] = f"{pack}[i]"
+            elif lanes.var in node.free:
+                if node.kind == "float":
+                    wide = f"decoded<float>({pack})" if node.payload.element.is_narrow else f"widen({pack})"
+                    function.line(f"const auto {(pack := function.names.fresh(node.payload.name))} = {wide};")
+                repeat = lanes.width // self.count(node)
+                values[node] = f"{pack}[i]" if repeat == 1 else f"{pack}[i / {repeat}]"
+        for node, count in self._remainders.items():
+            if not all(map(function.knows, node.free - {lanes.var})):
+                continue
+            is_same = lanes.width % count == 0
+            values[node] = f"(i % {count})" if is_same else f"({function.value(self.at_base(node))} + i)"
         position = f"({lanes.base} + i)"
         live = conjunction([f"{position} >= {lanes.first}"] * (lanes.first != "0") + [f"{position} < {lanes.last}"])
         with function.block(f"for (int i = 0; i < {lanes.width}; ++i)", pragma="unroll"):
-            function.know(lanes.var, position, live)
-            for node, pack in widened.items():
-                function.know(node, f"{pack}[i]")
+            function.know(lanes.var, position, "true" if lanes.always_live else live)
+            for node, value in values.items():
+                function.know(node, value)
             yield live
 
-    def computed(self, value: Node, element: str, packs: Mapping[Node, str]) -> str:
-        """A pack of `element` that holds `value` in each lane."""
-        function, result = self.function, self.function.names.fresh("value")
-        if value.op == "cast" and value.kind == "float" and c_type(value.payload) == element:
+    def computed(self, value: Node, dtype: DType, packs: Mapping[Node, str]) -> str:
+        """A pack of `dtype` that holds `value` in each lane."""
+        function, result, value = self.function, self.function.names.fresh("value"), self.settled(value)
+        if value.op == "cast" and value.kind == "float" and value.payload == dtype:
             value = value.args[0]
-        is_float = value.kind == "float"
-        function.line(f"Pack<{'float' if is_float else element}, {self.lanes.width}> {result}{{}};")
+        is_float = dtype.kind == "float"
+        function.line(f"Pack<{'float' if is_float else c_type(dtype)}, {self.lanes.width}> {result}{{}};")
         with self.each(packs):
             function.line(f"{result}.set(i, {bare(function.value(value))});")
-        return f"narrow<{element}>({result})" if is_float else result
+        return narrowed(dtype, result) if is_float else result
 
     def store(self, store: Store, guards: Sequence[Node], packs: Mapping[Node, str]) -> None:
         """Store the lanes that count and meet `guards`. The guards must imply that the target is in range."""
         function, lanes = self.function, self.lanes
         if guards or not run_along(store.target, lanes.var):
+            store = replace(store, value=self.settled(store.value))
             with self.each(packs) as live:
                 write_element(function, store, guards, live)
             return
-        value = self.computed(store.value, c_type(store.tensor.element), packs)
+        value = self.computed(store.value, store.tensor.element, packs)
         target, run, address, _ = self._locate(store.target)
         counted = f"{'0' if lanes.first == '0' else f'{lanes.first} - {lanes.base}'}, {lanes.last} - {lanes.base}"
         alignment = run.alignment(store.tensor, self._base, lanes.width)

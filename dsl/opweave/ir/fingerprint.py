@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from .dtypes import DType, DTypeVariable
+from .dtypes import DType, DTypeVariable, Packing
 from .nodes import Node, Symbol
 from .program import Body, Store, Tensor
 
@@ -18,6 +18,8 @@ def fingerprint(bodies: Sequence[Body]) -> str:
 
     def number(thing: object) -> object:
         """Each thing is described once, and is known by its place from then on."""
+        if isinstance(thing, Packing):
+            return [thing.dtype.name, *thing.order]
         if not isinstance(thing, Node | Tensor | Symbol | DTypeVariable):
             return [thing.name if isinstance(thing, DType) else thing]
         if thing not in numbers:

@@ -9,6 +9,8 @@
 | lookup                 | index              | a tuple of integers                                  |
 | reduce                 | var, extent, term  | "sum", "max" or "min"                                |
 | cast                   | value              | the dtype that it rounds to                          |
+| bits                   | value              | the narrow float type whose code it gives            |
+| field                  | word, index        | the Packing                                          |
 | valid                  | a refined load     |                                                      |
 | anything else          | operands           |                                                      |
 """
@@ -125,12 +127,12 @@ def make(op: str, *args: Node, payload: Any = None) -> Node:
 def _kind(op: str, args: tuple[Node, ...], payload: Any) -> Kind:
     if op in COMPARISONS or op == "valid":
         return "bool"
-    if op in ("segment", "lookup", "int"):
+    if op in ("segment", "lookup", "int", "bits"):
         return "int"
     if op == "float":
         return "float"
-    if op in ("load", "cast"):
-        kind: Kind = (payload.dtype if op == "load" else payload).kind
+    if op in ("load", "field", "cast"):
+        kind: Kind = (payload if op == "cast" else payload.dtype).kind
         return kind
     return args[-1].kind
 

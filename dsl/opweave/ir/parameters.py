@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from inspect import Parameter as _Parameter
 from typing import Any
 
-from .dtypes import DType, DTypeVariable
+from .dtypes import DType, DTypeVariable, Packing
 from .nodes import Node, Symbol
 from .program import Refinement
 
@@ -23,6 +23,15 @@ class Widths:
 
 
 @dataclass(frozen=True)
+class Packed:
+    """What the words of a tensor hold."""
+
+    packing: Packing
+    axis: int
+    length: Node  # in elements, along that axis
+
+
+@dataclass(frozen=True)
 class TensorType:
     dtype: DType | DTypeVariable
     shape: tuple[Node, ...]
@@ -34,6 +43,17 @@ class TensorType:
     split_axis: int | None = None  # the argument may be a tuple of tensors, cut along this axis
     split_parts: Node | Widths | None = None  # into so many equal parts, or these widths
     grouped: bool = False
+    packed: Packed | None = None  # `dtype` and `shape` are then those of the words
+
+    def map(self, rewrite: Callable[[Node], Node]) -> TensorType:
+        return replace(
+            self,
+            shape=tuple(map(rewrite, self.shape)),
+            refinement=self.refinement and replace(self.refinement, limit=rewrite(self.refinement.limit)),
+            fill=self.fill and rewrite(self.fill),
+            split_parts=rewrite(self.split_parts) if isinstance(self.split_parts, Node) else self.split_parts,
+            packed=self.packed and replace(self.packed, length=rewrite(self.packed.length)),
+        )
 
 
 @dataclass(frozen=True)
@@ -67,6 +87,15 @@ class SizeParameter:
 
 
 @dataclass(frozen=True)
+class DTypeParameter:
+    """A torch dtype that gives a dtype variable its value."""
+
+    name: str
+    variable: DTypeVariable
+    default: Any = REQUIRED
+
+
+@dataclass(frozen=True)
 class WidthsParameter:
     name: str
     widths: Widths
@@ -82,7 +111,7 @@ class StaticParameter:
     choices: tuple[Any, ...] = ()
 
 
-Parameter = TensorParameter | ScalarParameter | SizeParameter | WidthsParameter | StaticParameter
+Parameter = TensorParameter | ScalarParameter | SizeParameter | DTypeParameter | WidthsParameter | StaticParameter
 
 
 def size_expressions(parameter: Parameter) -> Iterator[Node]:

@@ -25,8 +25,8 @@ def text(node: Node, binding: int = 0) -> str:
         return f"{node.payload.name}[{', '.join(args[: len(node.payload.shape)])}]"
     if node.op == "reduce":
         return f"{node.payload}({args[2]} for {args[0]} in span({args[1]}))"
-    if node.op == "cast":
-        return f"cast({node.payload.name}, {args[0]})"
+    if node.op in ("cast", "bits"):
+        return f"{node.op}({node.payload.name}, {args[0]})"
     if node.op in ("segment", "lookup"):
         return f"{node.op}({getattr(node.payload, 'name', node.payload)}, {args[0]})"
     return f"{node.op}({', '.join(args)})"

@@ -1,7 +1,8 @@
 """Functions of single values. Floats compute in f32."""
 
+from ..ir.dtypes import DType
 from ..ir.nodes import make
-from .trace import mistake
+from .trace import active, mistake
 from .types import Element
 from .values import Number, Value, apply, convert, derive, lift
 
@@ -10,8 +11,18 @@ def cast(dtype: Element, value: Number) -> Value:
     """Round to `dtype`. Floats become integers by dropping the fraction, and saturate."""
     if not isinstance(dtype, Element) or dtype._refinement:
         raise mistake(f"cast() takes a dtype such as bf16 first, not {dtype!r}")
-    lifted = lift(value)
-    return derive(make("cast", convert(lifted._node, dtype._dtype.kind), payload=dtype._dtype), lifted)
+    lifted, target = lift(value), trace.known(dtype._dtype) if (trace := active.get()) else dtype._dtype
+    if isinstance(target, DType) and target.bits < 8 and target.kind == "int":
+        raise mistake(f"cast() makes no {target.name}; keep an integer in range with minimum() and maximum()")
+    return derive(make("cast", convert(lifted._node, target.kind), payload=target), lifted)
+
+
+def bits(dtype: Element, value: Number) -> Value:
+    """The code of `cast(dtype, value)` as an integer, for packing. It takes e2m1, e4m3, e5m2 and e8m0."""
+    target, lifted = getattr(dtype, "_dtype", None), lift(value)
+    if not (isinstance(target, DType) and target.is_narrow and target.kind == "float"):
+        raise mistake("bits() takes e2m1, e4m3, e5m2 or e8m0 first")
+    return derive(make("bits", convert(lifted._node, "float"), payload=target), lifted)
 
 
 def minimum(a: Number, b: Number) -> Value:

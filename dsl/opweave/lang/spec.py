@@ -2,46 +2,50 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import traceback
-import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..analysis.sizes import solvable
 from ..errors import OpweaveError
-from ..ir import dtypes, nodes
-from ..ir.dtypes import DTypeVariable, Kind
+from ..ir import nodes
+from ..ir.dtypes import DTypeVariable, is_mixed
 from ..ir.nodes import Symbol
 from ..ir.parameters import (
-    REQUIRED,
-    Parameter,
+    DTypeParameter,
     ScalarParameter,
     SizeParameter,
-    StaticParameter,
     TensorParameter,
     TensorType,
-    Widths,
     WidthsParameter,
     size_expressions,
 )
 from ..ir.program import Body, Line, Tensor, sizes_in
+from .declaration import Declaration, definition_line, name_symbols, sample_static, seen_argument
 from .tensors import TensorValue
-from .trace import Trace, active
-from .types import Choices, DType, f32, i64
-from .values import Size, Value
+from .trace import Trace, active, mistake
+from .views import Splice, View
 
-Statics = tuple[Any, ...]  # per parameter: its Python value, whether a tensor is present, or None
+# Per parameter: its Python value, whether a tensor is present, the kind of a dtype that may be of either, or None.
+Statics = tuple[Any, ...]
 
 
 class Spec:
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self.name, self.doc, self.module = function.__name__, inspect.getdoc(function) or "", function.__module__
-        self.functions = [function]
-        self.line = _definition_line(function)
-        _name_symbols({**function.__globals__, **scope})
-        signature = inspect.signature(function, eval_str=True, locals=scope)
-        self.parameters = tuple(map(self._parameter, signature.parameters.values()))
+        self.functions, self._declared = [function], Declaration(function, scope)
+        self.line = self._declared.line
+        self._splices: dict[str, Splice] = {}
+        self._analyse()
+
+    def _analyse(self) -> None:
+        self.parameters = tuple(
+            parameter
+            for own in self._declared.parameters
+            for parameter in (self._splices[own.name].parameters if own.name in self._splices else (own,))
+        )
         self.sizes = self._bound_sizes()
         self.dtype_variables = list(dict.fromkeys(self._name_dtype_variables()))
         self._bodies: dict[Statics, tuple[Body, ...]] = {}
@@ -49,13 +53,46 @@ class Spec:
         # Traced now, so that mistakes show where the op is declared.
         self.sample_body = self.sample_bodies[0]
 
+    def with_views(self, name: str, views: Mapping[str, View], module: str) -> Spec:
+        spec, own = copy.copy(self), {parameter.name: parameter for parameter in self._declared.parameters}
+        spec.name, spec.module, spec.functions, spec._splices = name, module, [*self.functions], {**self._splices}
+        taken = [parameter.name for parameter in self.parameters if parameter.name not in views]
+        for key, used in views.items():
+            replaced = own.get(key)
+            if not isinstance(used, View):
+                raise mistake(f"{key} is a {type(used).__name__}, expected a function under @view")
+            if not isinstance(replaced, TensorParameter) or replaced.written or key in self._splices:
+                raise mistake(f"{self.name} has no In tensor {key}")
+            kind = replaced.type
+            if (
+                kind != TensorType(kind.dtype, kind.shape)
+                or is_mixed(kind.dtype)
+                or len(kind.shape) != len(used._kind.shape)
+            ):
+                raise mistake(
+                    f"{used.__name__} stands only for a plain tensor of {len(used._kind.shape)} axes, not {key}"
+                )
+            spec._splices[key] = Splice(used, replaced)
+            spec.doc += f" Its {key} is {used.__name__}."
+            taken += [parameter.name for parameter in spec._splices[key].parameters]
+        _refuse_twins("parameters", taken)
+        spec._analyse()
+        _refuse_twins(
+            "sizes or dtype variables", [each.name for group in (spec.sizes, spec.dtype_variables) for each in group]
+        )
+        return spec
+
+    def __copy__(self) -> Spec:
+        vars(twin := object.__new__(Spec)).update(vars(self))
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets the bodies traced so far, since it may not be able to import the functions."""
-        return vars(self) | {"functions": []}
+        return vars(self) | {"functions": [], "_splices": {}}
 
     @property
     def sample_bodies(self) -> tuple[Body, ...]:
-        return self.bodies(tuple(map(_sample, self.parameters)))
+        return self.bodies(tuple(map(sample_static, self.parameters)))
 
     def bodies(self, statics: Statics) -> tuple[Body, ...]:
         """Ways to compute one thing, of which the first is the op's own."""
@@ -64,13 +101,13 @@ class Spec:
         return self._bodies[statics]
 
     def add_body(self, function: Callable[..., Any]) -> None:
-        names = [parameter.name for parameter in self.parameters]
+        names = [parameter.name for parameter in self._declared.parameters]
         if list(inspect.signature(function).parameters) != names:
-            raise _definition_line(function).error(
+            raise definition_line(function).error(
                 f"another body of {self.name} takes its parameters: {', '.join(names)}"
             )
-        _name_symbols(function.__globals__)
-        self._trace_all([*self.functions, function], tuple(map(_sample, self.parameters)))
+        name_symbols(function.__globals__)
+        self._trace_all([*self.functions, function], tuple(map(sample_static, self.parameters)))
         self.functions.append(function)
         self._bodies.clear()
 
@@ -79,46 +116,10 @@ class Spec:
         results = [[(tensor.dtype, tensor.shape) for tensor in body.outputs] for body in bodies]
         for function, result in zip(functions, results):
             if result != results[0]:
-                raise _definition_line(function).error(
+                raise definition_line(function).error(
                     f"every body of {self.name} must return tensors of the same types"
                 )
         return bodies
-
-    def _error(self, name: str, message: str) -> OpweaveError:
-        line = self.line
-        for number in range(line.number, line.number + 2 * self.functions[0].__code__.co_argcount + 2):
-            if f"{name}:" in Line(line.file, number).text:
-                return Line(line.file, number).error(f"{name}: {message}")
-        return line.error(f"{name}: {message}")
-
-    def _parameter(self, declared: inspect.Parameter) -> Parameter:
-        name, kind = declared.name, declared.default
-        role = typing.get_args(declared.annotation)[-1:]
-        if declared.kind is not declared.POSITIONAL_OR_KEYWORD:
-            raise self._error(name, "a spec takes plain parameters, without *, ** or /")
-        if role in (("In",), ("InOut",)) and isinstance(kind, TensorType):
-            if role == ("InOut",) and kind != TensorType(kind.dtype, kind.shape, optional=kind.optional):
-                raise self._error(name, "an InOut argument takes a plain or optional tensor type")
-            return TensorParameter(name, kind, written=role == ("InOut",))
-        if role in (("Static",), ("Int",)) and isinstance(kind, Size):
-            return SizeParameter(name, kind._node.payload, static=role == ("Static",))
-        if role == ("Static",) and isinstance(kind, Widths):
-            return WidthsParameter(name, kind)
-        if role == ("Static",) and isinstance(kind, Choices):
-            return StaticParameter(name, kind.values[0], kind.values)
-        if role == ("Static",) and isinstance(kind, bool | int | float | str):
-            return StaticParameter(name, kind, (kind, not kind) if isinstance(kind, bool) else ())
-        scalars: list[tuple[str, Kind, Any, Any]] = [("Float", "float", int | float, f32), ("Int", "int", int, i64)]
-        for annotation, number_kind, numbers, required in scalars:
-            if role == (annotation,) and (kind is required or isinstance(kind, numbers)):
-                return ScalarParameter(
-                    name, nodes.scalar(Symbol(name), number_kind), REQUIRED if kind is required else kind
-                )
-        raise self._error(
-            name,
-            "annotate each parameter and give its type as the default, as in `x: In = F[T, K]`, "
-            "`y: InOut = F[T, N]`, `eps: Float = 1e-6` or `causal: Static = True`",
-        )
 
     def _bound_sizes(self) -> list[Symbol]:
         """The sizes that every call gives a value, in the order of their first use."""
@@ -136,21 +137,27 @@ class Spec:
         for parameter in self.parameters:
             for symbol in sizes_in(*size_expressions(parameter)):
                 if symbol not in bound:
-                    raise self._error(parameter.name, _unbound(symbol))
+                    raise self._declared.error(parameter.name, _unbound(symbol))
         return sizes_in(*given)
 
-    def _name_dtype_variables(self) -> typing.Iterator[DTypeVariable]:
+    def _name_dtype_variables(self) -> Iterator[DTypeVariable]:
         for parameter in self.parameters:
-            if isinstance(parameter, TensorParameter) and isinstance(dtype := parameter.type.dtype, DTypeVariable):
+            dtype = parameter.type.dtype if isinstance(parameter, TensorParameter) else None
+            dtype = parameter.variable if isinstance(parameter, DTypeParameter) else dtype
+            if isinstance(dtype, DTypeVariable):
                 dtype.name = dtype.name or parameter.name
                 yield dtype
 
     def _trace(self, function: Callable[..., Any], statics: Statics) -> Body:
-        trace, start = Trace(), _definition_line(function)
-        arguments = [_argument(trace, parameter, static) for parameter, static in zip(self.parameters, statics)]
+        trace, start = Trace(), definition_line(function)
+        seen = {one.name: seen_argument(trace, one, static) for one, static in zip(self.parameters, statics)}
         token = active.set(trace)
         try:
-            returned = function(*arguments)
+            seen |= {
+                name: splice.seen([seen[one.name] for one in splice.parameters])
+                for name, splice in self._splices.items()
+            }
+            returned = function(*(seen[parameter.name] for parameter in self._declared.parameters))
         except OpweaveError:
             raise
         except Exception as error:
@@ -189,11 +196,10 @@ class Spec:
             for symbol in sizes_in(node):
                 if symbol not in self.sizes:
                     raise line.error(_unbound(symbol))
-        given = {tensor.dtype for tensor in trace.tensors if tensor.role in ("in", "inout")}
         used = [(tensor.dtype, line) for tensor, line in trace.made_at.items()]
         used += [(cast.payload, stage.line) for stage in trace.stages for cast in nodes.find("cast", *stage.inputs)]
         for dtype, line in used:
-            if dtype not in given and isinstance(dtype, dtypes.DTypeVariable):
+            if isinstance(dtype, DTypeVariable) and dtype not in trace.kinds.values():
                 raise line.error(f"no argument gives the dtype variable {dtype.name} its value")
         names: set[str] = set()
         for tensor in trace.tensors:
@@ -210,42 +216,7 @@ def _unbound(symbol: Symbol) -> str:
     )
 
 
-def _definition_line(function: Callable[..., Any]) -> Line:
-    line = Line(function.__code__.co_filename, function.__code__.co_firstlineno)
-    while line.text.startswith("@"):
-        line = Line(line.file, line.number + 1)
-    return line
-
-
-def _name_symbols(scope: Mapping[str, Any]) -> None:
-    for name, value in scope.items():
-        if isinstance(value, Size):
-            value._node.payload.name = value._node.payload.name or name
-        elif isinstance(value, DType) and isinstance(value._dtype, DTypeVariable):
-            value._dtype.name = value._dtype.name or name
-
-
-def _sample(parameter: Parameter) -> Any:
-    if isinstance(parameter, TensorParameter):
-        return True
-    if isinstance(parameter, SizeParameter):
-        return 2 if parameter.static else None
-    if isinstance(parameter, WidthsParameter):
-        count = parameter.widths.count
-        return (2,) * (count.payload if count.op == "const" else 2)
-    return parameter.default if isinstance(parameter, StaticParameter) else None
-
-
-def _argument(trace: Trace, parameter: Parameter, static: Any) -> Any:
-    if isinstance(parameter, TensorParameter):
-        kind = parameter.type
-        tensor = Tensor(parameter.name, kind.dtype, kind.shape, "inout" if parameter.written else "in", kind.refinement)
-        if not static:
-            return None if kind.fill is None else TensorValue(tensor, kind.fill)
-        trace.tensors.append(tensor)
-        return TensorValue(tensor)
-    if isinstance(parameter, ScalarParameter):
-        return Value(parameter.node)
-    if isinstance(parameter, SizeParameter) and not parameter.static:
-        return Value(nodes.size(parameter.symbol))
-    return static
+def _refuse_twins(what: str, names: Sequence[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise mistake(f"the op and its views have two {what} named {name}; rename one")

@@ -9,8 +9,9 @@ from typing import NoReturn
 from ..analysis.conflicts import check_store, sum_collisions
 from ..analysis.dense import dense_product
 from ..ir import nodes
+from ..ir.dtypes import choices
 from ..ir.nodes import ZERO, Node, make
-from ..ir.parameters import TensorType
+from ..ir.parameters import Packed, TensorType
 from ..ir.program import Loop, Store, Tensor
 from ..ir.text import shape_text, text
 from .trace import Trace, current, here, mistake, user_frame
@@ -24,6 +25,10 @@ class TensorValue:
     @property
     def shape(self) -> tuple[Value, ...]:
         return tuple(map(Value, self._tensor.shape))
+
+    @property
+    def is_float(self) -> bool:
+        return self._tensor.dtype.kind == "float"
 
     def __repr__(self) -> str:
         return f"the tensor {self._tensor.name}{shape_text(self._tensor.shape)}"
@@ -82,6 +87,22 @@ class TensorValue:
         return indices
 
 
+class PackedValue(TensorValue):
+    """The elements in a tensor of words."""
+
+    def __init__(self, words: Tensor, packed: Packed) -> None:
+        shape = tuple(packed.length if axis == packed.axis else size for axis, size in enumerate(words.shape))
+        super().__init__(replace(words, dtype=packed.packing.dtype, shape=shape))
+        self._words, self._packed = TensorValue(words), packed
+
+    def __getitem__(self, where: object) -> Value:
+        indices, packing = self._indices(current(), where), self._packed.packing
+        along = indices[self._packed.axis]
+        indices[self._packed.axis] = along // packing.count
+        word = self._words[tuple(indices)]
+        return derive(make("field", word._node, (along % packing.count)._node, payload=packing), word)
+
+
 def check_fresh(trace: Trace, *values: Value) -> None:
     """A value is an expression, not a copy, so what it read must not have changed since."""
     for tensor, version, line in (read for value in values for read in value._reads):
@@ -120,9 +141,11 @@ def _allocate(kind: TensorType) -> TensorValue:
     trace = current()
     if not isinstance(kind, TensorType) or kind != TensorType(kind.dtype, kind.shape):
         raise mistake("a new tensor takes a plain type such as f32[T, N]")
+    if choices(kind.dtype)[0].bits < 8:
+        raise mistake("no element smaller than a byte can be stored; pack them into a u8 with bits(), << and |")
     if trace.loops or trace.guards:
         raise mistake("make a tensor outside all loops and conditions, with an axis for each loop")
-    trace.tensors.append(tensor := Tensor("", kind.dtype, kind.shape, "temp"))
+    trace.tensors.append(tensor := Tensor("", trace.known(kind.dtype), kind.shape, "temp"))
     trace.made_at[tensor] = here()
     return TensorValue(tensor)
 
@@ -142,5 +165,5 @@ def zeros(kind: TensorType) -> TensorValue:
     made = _allocate(kind)
     loops = tuple(Loop(nodes.var(f"i{axis}"), size) for axis, size in enumerate(kind.shape))
     at = tuple(loop.var for loop in loops)
-    _record(current(), Store(loops, (), made._tensor, at, convert(ZERO, kind.dtype.kind), here()))
+    _record(current(), Store(loops, (), made._tensor, at, convert(ZERO, made._tensor.dtype.kind), here()))
     return made

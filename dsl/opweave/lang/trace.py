@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..analysis.bounds import Facts
 from ..errors import SpecError
+from ..ir.dtypes import DType, DTypeVariable
 from ..ir.nodes import ZERO, Node, make
 from ..ir.program import Line, Loop, Requirement, Stage, Tensor
 
@@ -56,6 +57,7 @@ class Trace:
     writes: dict[Tensor, list[Line]] = field(default_factory=dict)
     sizes_used: dict[Node, Line] = field(default_factory=dict)
     library_sums: set[Node] = field(default_factory=set)
+    kinds: dict[DTypeVariable, DTypeVariable] = field(default_factory=dict)  # of the variables that the call gives
     left_early: Line | None = None  # a loop that `break` or `return` cut short
     operations: int = 0
 
@@ -68,6 +70,13 @@ class Trace:
         """Whether these static arguments leave the current code nothing to run, so that anything holds of it."""
         never = [make("le", loop.extent, ZERO) for loop in self.loops] + [make("not", guard) for guard in self.guards]
         return any(map(Facts().within(*self.loops).proves, never))
+
+    def choose_kind(self, variable: DTypeVariable, kind: str) -> DTypeVariable:
+        return self.kinds.setdefault(variable, variable.of_kind(kind))
+
+    def known(self, dtype: DType | DTypeVariable) -> DType | DTypeVariable:
+        """A variable of both floats and integers stands for those of the kind that the call has."""
+        return self.kinds.get(dtype, dtype) if isinstance(dtype, DTypeVariable) else dtype
 
     def count(self, node: Node) -> None:
         self.operations += 1

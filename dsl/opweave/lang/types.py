@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypeAlias
 
+from ..analysis.polynomial import Polynomial
 from ..ir import dtypes, nodes
 from ..ir.nodes import Node
-from ..ir.parameters import TensorType, Widths
+from ..ir.parameters import Packed, TensorType, Widths
 from ..ir.program import Refinement
 from .trace import mistake
 from .values import Number, Value, integer, lift
@@ -44,6 +46,8 @@ class Element:
 
 f16, bf16, f32 = Element(dtypes.F16), Element(dtypes.BF16), Element(dtypes.F32)
 i32, i64 = Element(dtypes.I32), Element(dtypes.I64)
+i8, u8, i4, u4, u2 = map(Element, (dtypes.I8, dtypes.U8, dtypes.I4, dtypes.U4, dtypes.U2))
+e4m3, e5m2, e8m0, e2m1 = map(Element, (dtypes.E4M3, dtypes.E5M2, dtypes.E8M0, dtypes.E2M1))
 
 
 class DType(Element):
@@ -51,8 +55,8 @@ class DType(Element):
 
     def __init__(self, *choices: Element) -> None:
         allowed = tuple(dtype for choice in choices for dtype in dtypes.choices(choice._dtype)) or dtypes.FLOATS
-        if len({dtype.kind for dtype in allowed}) > 1:
-            raise mistake("a dtype variable holds floats or integers, not both")
+        if any(dtype.bits < 8 for dtype in allowed):
+            raise mistake("a dtype variable holds the dtypes of torch tensors, and none is smaller than a byte")
         super().__init__(dtypes.DTypeVariable(allowed))
 
 
@@ -115,6 +119,26 @@ def _checked(kind: TensorType, axis: int = 0, spare: int = 0) -> TensorType:
     return kind
 
 
+def packed(kind: TensorType, *, axis: int, word: Element = u8, order: Sequence[int] | None = None) -> TensorType:
+    """The argument is a u8 or i32 tensor whose words each hold several elements, consecutive along `axis`.
+
+    Element i of a word lies in field `order[i]`, counted from the lowest bits. By default that is field i.
+    """
+    dtype, holder = _checked(kind, axis).dtype, getattr(word, "_dtype", None)
+    if not (isinstance(dtype, dtypes.DType) and dtype.bits < 8 and kind.shape) or kind != TensorType(dtype, kind.shape):
+        raise mistake("packed() takes a plain tensor type of u2, u4, i4 or e2m1; put other wrappers around it")
+    if holder not in (dtypes.U8, dtypes.I32):
+        raise mistake("the word of packed() is u8 or i32")
+    count, length = holder.bits // dtype.bits, Polynomial.of(kind.shape[axis])
+    if sorted(fields := tuple(range(count) if order is None else order)) != list(range(count)):
+        raise mistake(f"a word holds {count} elements, so order has each number from 0 to {count - 1} once")
+    # A length such as 2 * H stays linear, so that the words alone can give H its value.
+    whole = Polynomial({monomial: factor // count for monomial, factor in length.terms.items()}).node()
+    words = nodes.ceil_div(kind.shape[axis], count) if length.divisor({}) % count else whole
+    shape = (*kind.shape[:axis], words, *kind.shape[axis + 1 :])
+    return TensorType(holder, shape, packed=Packed(dtypes.Packing(dtype, fields), axis, kind.shape[axis]))
+
+
 def optional(kind: TensorType) -> TensorType:
     """The argument may be None, and then the spec sees None."""
     return replace(_checked(kind), optional=True)
@@ -122,7 +146,9 @@ def optional(kind: TensorType) -> TensorType:
 
 def fill(kind: TensorType, value: Number) -> TensorType:
     """The argument may be None, and then every element is `value`. It may also lack its last axes."""
-    return replace(_checked(kind), optional=True, fill=lift(value)._node)
+    if _checked(kind).packed:
+        raise mistake("fill() takes no packed tensor; use optional()")
+    return replace(kind, optional=True, fill=lift(value)._node)
 
 
 def broadcast(kind: TensorType, *, axis: int) -> TensorType:

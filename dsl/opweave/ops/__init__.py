@@ -1,6 +1,8 @@
-"""The built-in specs. Private: call them through `opweave.lora`."""
+"""The built-in specs. Private: call them through `opweave.lora` and `opweave.quant`."""
 
 from ..runtime.op import Op
-from . import lora
+from . import lora, quant_linear, quant_weights, quantizers
 
-BUILT_IN: dict[str, Op] = {name: value for name, value in vars(lora).items() if isinstance(value, Op)}
+_DECLARED = [value for module in (lora, quant_linear, quantizers) for value in vars(module).values()]
+_THROUGH_VIEWS = [*quant_weights.LINEAR.values(), *quant_weights.LORA_LINEAR.values()]
+BUILT_IN: dict[str, Op] = {op.__name__: op for op in (*_DECLARED, *_THROUGH_VIEWS) if isinstance(op, Op)}

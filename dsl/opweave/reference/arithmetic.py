@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from ..ir.dtypes import F32, DType
+from . import codes
 
 F32_ROUNDOFF = 2.0**-24
 _MATH_ULPS, _DIVISION_ULPS = 16, 2.5  # OpenCL's limits, which are looser than CUDA's
 _EXACT_INTEGERS = 2.0**24
+_FP8_ROUNDOFF, _FP8_EXACT_INTEGERS = 2.0**-10, 2.0**13  # an H100 keeps about 14 bits while it adds FP8 products
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,21 @@ def rounded(x: Bounded, dtype: DType) -> Bounded:
     """A kernel may round here or skip it, so the value stays and the bound grows."""
     if dtype.kind == "int":
         return Bounded(x.value.to(dtype.torch).long(), x.error)
+    if dtype.is_narrow:  # which no kernel skips
+        return _stepwise(lambda value: codes.decoded(codes.encoded(value, dtype), dtype), x)
     info = torch.finfo(dtype.torch)
     is_exact = (x.value.to(dtype.torch) == x.value) & (x.slack == 0)
     reach = x.value.abs() + x.slack
     step = torch.where(reach > info.max, torch.inf, (reach + info.tiny) * (info.eps / 2))
     return _bounded(x.value, x.slack + torch.where(is_exact | ~x.value.isfinite(), 0.0, step))
+
+
+def code_of(x: Bounded, dtype: DType) -> Bounded:
+    code = codes.encoded(x.value, dtype)
+    if x.error is None:
+        return Bounded(code)
+    is_sure = codes.encoded(x.value - x.error, dtype) == codes.encoded(x.value + x.error, dtype)
+    return _bounded(code, torch.where(is_sure | (x.error == 0), 0.0, torch.inf).double())
 
 
 def truncated(x: Bounded, dtype: DType) -> Bounded:
@@ -59,7 +71,7 @@ def select(test: Bounded, a: Bounded, b: Bounded) -> Bounded:
     return _bounded(value, torch.where(test.slack > 0, either, torch.where(test.value, a.slack, b.slack)))
 
 
-def reduced(how: str, terms: Bounded, live: Tensor, axis: int) -> Bounded:
+def reduced(how: str, terms: Bounded, live: Tensor, axis: int, is_fp8: bool = False) -> Bounded:
     is_float = terms.value.is_floating_point()
     ends = (-torch.inf, torch.inf) if is_float else (-(2**63), 2**63 - 1)
     values = torch.where(live, terms.value, 0 if how == "sum" else ends[how == "min"])
@@ -71,11 +83,12 @@ def reduced(how: str, terms: Bounded, live: Tensor, axis: int) -> Bounded:
     if not is_float:
         return total
     magnitude = values.abs().sum(axis, keepdim=True) + total.slack
-    is_exact = (values == values.round()).all(axis, keepdim=True) & (magnitude <= _EXACT_INTEGERS) & (total.slack == 0)
+    is_small = magnitude <= (_FP8_EXACT_INTEGERS if is_fp8 else _EXACT_INTEGERS)
+    is_exact = (values == values.round()).all(axis, keepdim=True) & is_small & (total.slack == 0)
     # The worst case for any order is one roundoff per term, which would hide a dropped term of a long sum. Errors of
     # random sign grow as the root; the factor leaves room for tensor cores, which truncate.
-    roundoffs = 4 * values.shape[axis] ** 0.5 + 4
-    return _bounded(total.value, total.slack + torch.where(is_exact, 0.0, roundoffs * F32_ROUNDOFF * magnitude))
+    roundoff = (4 * values.shape[axis] ** 0.5 + 4) * F32_ROUNDOFF + is_fp8 * _FP8_ROUNDOFF
+    return _bounded(total.value, total.slack + torch.where(is_exact, 0.0, roundoff * magnitude))
 
 
 def _stepwise(function: Callable[[Tensor], Tensor], x: Bounded) -> Bounded:

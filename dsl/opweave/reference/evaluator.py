@@ -13,11 +13,11 @@ from ..analysis.bounds import Facts
 from ..analysis.conflicts import accumulated, colliding_loops
 from ..errors import BadValueError
 from ..ir import nodes
-from ..ir.dtypes import F32, DType, DTypeVariable, resolve
+from ..ir.dtypes import F32, FP8, DType, DTypeVariable, resolve
 from ..ir.nodes import Node, Symbol, find
 from ..ir.program import Body, Loop, Store, Tensor, tensors_read
 from ..ir.text import text
-from . import arithmetic
+from . import arithmetic, codes
 from .arithmetic import Bounded
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -60,6 +60,7 @@ class Evaluator:
         self._body, self._sizes, self._dtypes, self._scalars, self._device = body, sizes, dtypes, scalars, device
         self._arguments = arguments
         self._written: dict[Tensor, Bounded] = {}
+        self._decoded: dict[Tensor, torch.Tensor] = {}
         self._read: dict[str, torch.Tensor] | None = None
 
     def elements_read(self) -> dict[str, torch.Tensor]:
@@ -203,12 +204,17 @@ class Evaluator:
         if tensor in self._written:
             return self._written[tensor]
         if tensor.role in ("in", "inout"):
-            return Bounded(self._arguments[tensor.name])
+            return Bounded(self._numbers(tensor))
         shape = [nodes.evaluate(size, self._sizes) for size in tensor.shape]
         unknown = torch.full((), torch.inf, dtype=torch.float64, device=self._device)
-        return Bounded(
-            torch.zeros(shape, dtype=self._dtype(tensor.dtype).torch, device=self._device), unknown.expand(shape)
-        )
+        return Bounded(torch.zeros(shape, dtype=torch.uint8, device=self._device), unknown.expand(shape))
+
+    def _numbers(self, tensor: Tensor) -> torch.Tensor:
+        """torch can do little with its narrow floats, so those are decoded once."""
+        given, dtype = self._arguments[tensor.name], self._dtype(tensor.dtype)
+        if dtype.is_narrow and dtype.kind == "float" and tensor not in self._decoded:
+            self._decoded[tensor] = codes.decoded(given.view(torch.uint8).int(), dtype, torch.bfloat16)
+        return self._decoded.get(tensor, given)
 
     def _indices(self, load: Node, place: _Place) -> list[torch.Tensor]:
         """Checked where the access happens, and clamped elsewhere."""
@@ -249,10 +255,15 @@ class Evaluator:
             return self._load(node, place)
         if op == "reduce":
             inside = self._open(Loop(*args[:2]), place)
-            return arithmetic.reduced(node.payload, self._value(args[2], inside), inside.masks[-1], place.axes[args[0]])
+            terms, is_fp8 = self._value(args[2], inside), self._multiplies_fp8(node)
+            return arithmetic.reduced(node.payload, terms, inside.masks[-1], place.axes[args[0]], is_fp8)
         first = self._value(args[0], place)
         if op == "segment":
             return Bounded(self._segment_of(node.payload, first.value))
+        if op == "field":
+            return Bounded(codes.field(first.value, self._value(args[1], place).value, node.payload))
+        if op == "bits":
+            return arithmetic.code_of(first, node.payload)
         if op == "cast":
             dtype = self._dtype(node.payload)
             return (arithmetic.rounded if dtype.kind == args[0].kind else arithmetic.truncated)(first, dtype)
@@ -265,6 +276,11 @@ class Evaluator:
         if op == "and" and node.kind == "bool":
             place = place.given(first.value)
         return arithmetic.apply(op, first, *(self._value(arg, place) for arg in args[1:]))
+
+    def _multiplies_fp8(self, total: Node) -> bool:
+        loads = [load for load in find("load", total.args[2]) if total.args[0] in load.free]
+        casts = [self._dtype(cast.payload) for cast in find("cast", total.args[2])]
+        return sum(dtype in FP8 for dtype in [*(self._dtype(load.payload.dtype) for load in loads), *casts]) > 1
 
     def _load(self, node: Node, place: _Place) -> Bounded:
         contents, at = self._contents(node.payload), tuple(self._indices(node, place))

@@ -15,9 +15,10 @@ from ..analysis.sizes import solve
 from ..analysis.specialize import capacity_symbol
 from ..errors import ArgumentError
 from ..ir import nodes
-from ..ir.dtypes import BY_TORCH, I32, DType, DTypeVariable, choices, resolve
+from ..ir.dtypes import BY_TORCH, I32, DType, DTypeVariable, choices, is_mixed, resolve
 from ..ir.nodes import Node, Symbol, evaluate
 from ..ir.parameters import (
+    DTypeParameter,
     ScalarParameter,
     SizeParameter,
     StaticParameter,
@@ -144,14 +145,12 @@ class _Binder:
         if tensor.device != device:
             raise self.error(name, f"is on {tensor.device}, expected {device} (from {origin})")
 
-    def dtype(self, name: str, declared: DType | DTypeVariable, given: torch.dtype) -> None:
+    def dtype(self, name: str, declared: DType | DTypeVariable, given: torch.dtype, verb: str = "has dtype") -> None:
         allowed, origin = choices(declared), ""
         if isinstance(declared, DTypeVariable) and declared in self.dtypes:
             allowed, origin = (self.dtypes[declared],), f" (from {self.origins[declared]})"
         if BY_TORCH.get(given) not in allowed:
-            raise self.error(
-                name, f"has dtype {given}, expected {' or '.join(str(one.torch) for one in allowed)}{origin}"
-            )
+            raise self.error(name, f"{verb} {given}, expected {' or '.join(str(one.torch) for one in allowed)}{origin}")
         if isinstance(declared, DTypeVariable):
             self.dtypes[declared] = BY_TORCH[given]
             self.origins.setdefault(declared, name)
@@ -261,7 +260,8 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
     plans: dict[str, SortedRows] = {}
     scalars: dict[Node, float] = {}
     for parameter, value in zip(spec.parameters, arguments):
-        name, static = parameter.name, None
+        name = parameter.name
+        static: Any = None
         if isinstance(parameter, ScalarParameter):
             scalars[parameter.node] = binder.scalar(parameter, value)
         elif isinstance(parameter, StaticParameter):
@@ -270,6 +270,11 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
         elif isinstance(parameter, WidthsParameter):
             statics.append(binder.widths(parameter, value))
             continue
+        elif isinstance(parameter, DTypeParameter):
+            if not isinstance(value, torch.dtype):
+                raise binder.error(name, f"is {_described(value)}, expected a torch dtype")
+            binder.dtype(name, parameter.variable, value, "is")
+            static = BY_TORCH[value].kind
         elif isinstance(parameter, SizeParameter):
             size = binder.size(name, value)
             binder.equations.append(_Equation(nodes.size(parameter.symbol), size, name, "is"))
@@ -286,6 +291,7 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
                 )
             elif static:
                 views[name] = [binder.view(name, kind, value, is_part=False)]
+            static = resolve(kind.dtype, binder.dtypes).kind if static and is_mixed(kind.dtype) else static
         statics.append(static)
 
     binder.solve()

@@ -125,8 +125,8 @@ def _map_maker(program: Program, kernel: KernelSource, geometry: Geometry) -> Ca
         shape = [evaluate(size, geometry.sizes) for size in wanted.tensor.shape]
         return encoder(wanted, shape, geometry.strides[wanted.tensor.name][0]), program.arguments.place(wanted.tensor)
 
-    (left, left_at), (right, right_at), (out, out_at) = map(maker, ("left", "right", "out"))
-    return lambda addresses: left(addresses[left_at]) + right(addresses[right_at]) + out(addresses[out_at])
+    makers = [maker(side) for side in ("left", "right", "out", *kernel.launch.code_maps)]
+    return lambda addresses: b"".join([encode(addresses[at]) for encode, at in makers])
 
 
 def _check(status: Any, name: str) -> None:

@@ -17,6 +17,7 @@ from ..codegen.target import TARGETS, Target
 from ..errors import ArgumentError
 from ..ir.parameters import REQUIRED, ScalarParameter
 from ..lang.spec import Spec
+from ..lang.views import View
 from ..schedules.choices import NO_OVERRIDES, Overrides
 from ..schedules.program import Program
 from .backend import backend_for
@@ -76,6 +77,10 @@ class Op:
         self._spec.add_body(function)
         self._forget_plans()
         return function
+
+    def with_views(self, name: str, /, **views: View) -> Op:
+        """A new op, in which each named `In` tensor is replaced by its view's parameters."""
+        return Op(self._spec.with_views(name, views, sys._getframe(1).f_globals["__name__"]))
 
     def _forget_plans(self) -> None:
         self._variants, self._calls = Variants(self._spec), {}

@@ -16,7 +16,7 @@ from .sorted_rows import SortedRows
 PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 tensor_facts = attrgetter("shape", "dtype", "device")
 _plan_facts = attrgetter("_num_slots", "_capacity", "_padded", "_length")
-_PLAIN_VALUES = (bool, int, float, str, type(None))
+_PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype)
 
 Reader = Callable[[Sequence[Any]], tuple[Any, ...]]
 

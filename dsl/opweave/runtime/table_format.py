@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, TypeVar
 
 from ..schedules.choices import Choice, Config
@@ -111,7 +111,8 @@ def _config(record: Any) -> Config:
     if (form := _field(record, "form", str)) not in _CONFIG_TYPES:
         raise Unreadable(f"form is {form!r:.40}, expected one of {', '.join(_CONFIG_TYPES)}")
     kind = _CONFIG_TYPES[form]
-    values = {field.name: _field(record, field.name, type(kind.SPACE[field.name][0])) for field in fields(kind)}
+    given = [field.name for field in fields(kind) if field.name in record or field.default is MISSING]
+    values = {name: _field(record, name, type(kind.SPACE[name][0])) for name in given}
     for name, value in values.items():
         if value not in kind.SPACE[name]:
             raise Unreadable(f"{name} is {value}, expected one of {kind.SPACE[name]}")

@@ -13,6 +13,11 @@ from ..errors import BackendError
 
 NO_MAP = bytes(128)
 _MOST_ADDRESSES = 1024  # a model's layers share a prepared call, and each has its own weight
+_TYPES = {size: driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"] for size in (1, 2, 4)}
+_SWIZZLES = {
+    size: driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{f'{size}B' if size else 'NONE'}"]
+    for size in (0, 32, 64, 128)
+}
 
 
 def encoder(wanted: TensorMap, shape: Sequence[int], strides: Sequence[int]) -> Callable[[int], bytes]:
@@ -29,9 +34,9 @@ def encoder(wanted: TensorMap, shape: Sequence[int], strides: Sequence[int]) -> 
         if 0 in shape:  # then no tile reads it
             return NO_MAP
         status, encoded = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, len(shape), address, sizes, steps, box, ones,
+            _TYPES[size], len(shape), address, sizes, steps, box, ones,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            _SWIZZLES[wanted.swizzle],
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )  # fmt: skip

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..codegen.names import ascii_name
-from ..ir.parameters import Parameter, ScalarParameter, SizeParameter, TensorParameter, WidthsParameter
+from ..ir.parameters import DTypeParameter, Parameter, ScalarParameter, SizeParameter, TensorParameter, WidthsParameter
 from ..lang.spec import Spec
 from .binding import bind
 from .checks import refuse_gradient
@@ -107,6 +107,8 @@ def _schema(parameter: Parameter, at: int) -> str:
         }[_form(parameter)]
     if isinstance(parameter, ScalarParameter):
         return f"{'float' if parameter.node.kind == 'float' else 'SymInt'} {name}"
+    if isinstance(parameter, DTypeParameter):
+        return f"ScalarType {name}"
     if isinstance(parameter, SizeParameter):
         return f"{'int' if parameter.static else 'SymInt'} {name}"
     return f"{'int[]' if isinstance(parameter, WidthsParameter) else type(parameter.default).__name__} {name}"

@@ -10,13 +10,14 @@ from math import gcd
 from pathlib import Path
 from typing import Any
 
+from ..analysis.rewrites import rewritten
 from ..analysis.safety import has_unproved_access
 from ..analysis.specialize import VECTOR_BYTES, ArgumentClass, Specialization, specialize
 from ..codegen.target import Target
 from ..errors import ScheduleError
 from ..ir.fingerprint import fingerprint
 from ..ir.nodes import Symbol
-from ..ir.parameters import TensorParameter
+from ..ir.parameters import DTypeParameter, TensorParameter
 from ..ir.program import Layout, Tensor, sizes_in
 from ..lang.spec import Spec
 from ..schedules.choices import NO_OVERRIDES, Choice, Overrides
@@ -35,7 +36,7 @@ class Variant:
 
     def __init__(self, spec: Spec, binding: Binding, how: Specialization, target: Target, overrides: Overrides) -> None:
         self._spec, self._target, self._overrides = spec, target, overrides
-        bodies = [specialize(body, how) for body in binding.bodies]
+        bodies = [rewritten(specialize(body, how)) for body in binding.bodies]
         self.planners = [Planner(spec.name, number, body, target, overrides) for number, body in enumerate(bodies)]
         self.needs_access_check = any(map(has_unproved_access, bodies))
         self.key = call_key(spec, binding, how)
@@ -103,7 +104,9 @@ def call_key(spec: Spec, binding: Binding, how: Specialization) -> CallKey:
     layouts = {argument.name: argument.layout for argument in how.arguments}
     statics, dtypes, alignments, details = [], {}, [], []
     for parameter, static in zip(spec.parameters, binding.statics):
-        if not isinstance(parameter, TensorParameter):
+        if isinstance(parameter, DTypeParameter):
+            statics.append(binding.dtype(parameter.variable).name)
+        elif not isinstance(parameter, TensorParameter):
             statics.append(static)
         elif parameter.type.refinement:
             details += [static] * parameter.type.optional

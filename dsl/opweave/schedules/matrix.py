@@ -9,10 +9,11 @@ from math import ceil
 from typing import Generic, Literal, TypeVar
 
 from ..analysis.access import describe_access
-from ..analysis.boxes import Box
+from ..analysis.boxes import Box, StagedBox
 from ..codegen.arguments import Arguments
 from ..codegen.contraction_hooks import SideHooks, Widths, contraction_hooks
 from ..codegen.module import Constants, KernelSource, Launch
+from ..codegen.names import c_type
 from ..codegen.row_hooks import RowGroups
 from ..codegen.target import Target
 from ..ir import groups as layout
@@ -111,6 +112,7 @@ class MatrixSchedule(ABC, Generic[C]):
         side: SideShape | None,
         boxed: Mapping[str, Box] | None = None,
         stack: int = 1,
+        staged: Sequence[StagedBox] = (),
         **constants: int | bool,
     ) -> KernelSource:
         """`launch.blocks` is the most blocks to start; fewer start if the sizes leave no work for them."""
@@ -145,9 +147,10 @@ class MatrixSchedule(ABC, Generic[C]):
             place.name,
             skeleton,
             shared,
-            contraction_hooks(form, place.arguments, widths, parts, place.groups, side_hooks, boxed),
+            contraction_hooks(form, place.arguments, widths, parts, place.groups, side_hooks, boxed, staged),
             replace(launch, blocks=mul(clusters, const(launch.cluster)), tiles=items, overlaps=place.wait == "AT_SIDE"),
             [form.store.line.text],
+            c_type(form.dtype),
         )
 
 

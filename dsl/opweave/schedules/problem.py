@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import ceil, prod
 
-from ..analysis.access import run_along
+from ..analysis import exactness
+from ..analysis.access import STEP, repeat_along, run_along
 from ..analysis.contraction import Contraction
 from ..codegen.target import Target
 from ..ir import nodes
@@ -63,9 +64,25 @@ class Problem:
     def _right_elements(self) -> int:
         return self.batches * self.expected_columns(_USUAL_EXTENT) * self.expected_depth(_USUAL_EXTENT)
 
+    @cached_property
+    def right_loads(self) -> dict[Node, float]:
+        """The bytes that each of the right operand's loads takes for one element, the most first."""
+        variables = self.form.column.var, self.form.depth.var
+        loads = (load for load in loads_along(self.form.right, *variables) if not _is_look_up(load, *variables))
+        sizes = {load: load.payload.element.size / prod(_repeat(load, each) for each in variables) for load in loads}
+        return dict(sorted(sizes.items(), key=lambda pair: -pair[1]))
+
+    @property
+    def right_element_bytes(self) -> float:
+        return sum(self.right_loads.values()) if self.decodes_right else self.form.dtype.size
+
+    @cached_property
+    def decodes_right(self) -> bool:
+        return reads_codes(self.form.right)
+
     @property
     def right_bytes(self) -> int:
-        return self.groups * self._right_elements * self.form.dtype.size
+        return int(self.groups * self._right_elements * self.right_element_bytes)
 
     @property
     def output_bytes(self) -> int:
@@ -83,10 +100,14 @@ class Problem:
         moved += self.rows * self.depth * self.form.dtype.size + (self.side.right_bytes if self.side else 0)
         return slowest(moved / BYTES_PER_MICROSECOND, self.operations / OPERATIONS_PER_MICROSECOND)
 
-    @property
+    @cached_property
     def right_along_depth(self) -> bool:
         """Whether the right operand's loads are better taken along the depth than along the columns."""
-        return _lies_along(self.form.right, self.form.depth.var, self.form.column.var)
+        depth, column = (
+            sum(size for load, size in self.right_loads.items() if _contiguous_bytes(load, loop.var))
+            for loop in (self.form.depth, self.form.column)
+        )
+        return depth >= column
 
     @property
     def right_lane(self) -> Node:
@@ -114,6 +135,7 @@ def guess(size: Node | None) -> int:
 
 # Cost models ask these of a thousand configs.
 is_certain = lru_cache(256)(nodes.is_data_free)
+reads_codes = lru_cache(256)(exactness.reads_codes)
 
 
 @lru_cache(256)
@@ -121,26 +143,46 @@ def loads_along(operand: Node, *variables: Node) -> tuple[Node, ...]:
     return tuple(load for load in find("load", operand) if load.free.issuperset(variables))
 
 
+def _is_look_up(load: Node, *variables: Node) -> bool:
+    """A table that codes index is small, and stays in the cache."""
+    return any(reads_codes(index) and index.free.intersection(variables) for index in load.args)
+
+
+def _repeat(load: Node, lane: Node) -> int:
+    return repeat.count if (repeat := repeat_along(load, lane)) else 1
+
+
 @lru_cache(256)
+def _contiguous_bytes(load: Node, lane: Node) -> int:
+    """The widest aligned access along a variable, or 0 if the elements are not neighbours."""
+    load, lane = (repeat.load, STEP) if (repeat := repeat_along(load, lane)) else (load, lane)
+    run, size = run_along(load, lane), load.payload.element.size
+    return size * run.alignment(load.payload, lane, 16 // size) if run and run.contiguous else 0
+
+
+@lru_cache(256)
+def _streamed(operand: Node, lane: Node) -> tuple[tuple[int, int, int], ...]:
+    """For each load: the lanes that share an element, its bytes, and those of the widest access."""
+    loads = (load for load in loads_along(operand, lane) if not _is_look_up(load, lane))
+    sizes = {load: load.payload.element.size for load in loads}
+    return tuple((_repeat(load, lane), size, _contiguous_bytes(load, lane) or size) for load, size in sizes.items())
+
+
 def access_bytes(operand: Node, lane: Node) -> int:
-    """The width of the narrowest access that fetching an operand needs."""
-    widths = [16]
-    for load in loads_along(operand, lane):
-        run, size = run_along(load, lane), load.payload.element.size
-        widths.append(size * (run.alignment(load.payload, lane, 16 // size) if run and run.contiguous else 1))
-    return min(widths)
+    """The width of the narrowest access that fetching an operand needs. A scale is too rare to count."""
+    return min([16, *(widest for repeat, size, widest in _streamed(operand, lane) if repeat <= 4 * size)])
 
 
-@lru_cache(256)
-def _lies_along(operand: Node, lane: Node, other: Node) -> bool:
-    def contiguous(variable: Node) -> int:
-        runs = (run_along(load, variable) for load in loads_along(operand, lane, other))
-        return sum(bool(run and run.contiguous) for run in runs)
-
-    return contiguous(lane) >= contiguous(other)
+def groups_fit(operand: Node, lane: Node, width: int) -> bool:
+    """Whether vectors of so many lanes line up with the words and the scales' groups."""
+    return not any(repeat % width and width % repeat for repeat, _, _ in _streamed(operand, lane))
 
 
-def raw_words(operand: Node, lane: Node, elements: int) -> float:
-    """The registers that hold so many fetched elements. Narrow loads take one each."""
+def raw_words(operand: Node, lane: Node, elements: int, width: int = 8) -> float:
+    """The registers that hold so many elements, fetched `width` at a time. Narrow loads take one each."""
     is_narrow = access_bytes(operand, lane) < 8
-    return elements * sum(4 if is_narrow else load.payload.element.size for load in loads_along(operand, lane)) / 4
+    each = [(4 if is_narrow else size) / repeat / 4 for repeat, size, _ in _streamed(operand, lane)]
+    if reads_codes(operand):  # its scales and offsets are fetched too, a word or more each time
+        each = [max(words, 1 / width) for words in each]
+        each += [1 / width for load in find("load", operand) if lane not in load.free]
+    return elements * sum(each)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import ceil, hypot, log2
 from types import MappingProxyType
 
@@ -14,10 +15,9 @@ from ..codegen.target import Target
 from ..ir.nodes import const
 from .choices import Config
 from .matrix import MatrixSchedule, Placement, merge_bytes, resident_blocks, sumprod, usable_processors
-from .problem import UNCERTAIN_COLUMNS_AT_ONCE, Problem, is_certain, raw_words
+from .problem import UNCERTAIN_COLUMNS_AT_ONCE, Problem, access_bytes, groups_fit, is_certain, raw_words
 from .side import SideShape
 
-ROWS = 16
 _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
 _UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 32
 # Estimates, fitted to a sweep on an H100.
@@ -38,6 +38,7 @@ _MICROSECONDS = (
     3.4,  # a register file's worth that the next kernel would need
     0.012,  # a load that one warp must issue before its round ends
     0.3,  # a block of a cluster, in each wave after the first
+    0.008,  # a thousand decoded elements, on one processor. This one is counted from the code, not fitted
 )
 
 
@@ -51,11 +52,13 @@ class StreamConfig(Config):
     depth_warps: int
     split: int  # blocks of a cluster that share the depth
     crowd: int = 32  # the most blocks to start for each processor
+    rows: int = 16
 
     FORM = "stream"
     SPACE = MappingProxyType({
-        "run": (4, 8), "unroll": (1, 2, 4, 8), "blocks": (1, 2, 4), "groups": (1, 2), "column_warps": (1, 2, 4, 8),
-        "depth_warps": (1, 2, 4, 8, 16), "split": (1, 2, 4, 8), "crowd": (1, 2, 4, 8, 16, 32),
+        "run": (4, 8, 16, 32), "unroll": (1, 2, 4, 8), "blocks": (1, 2, 4), "groups": (1, 2),
+        "column_warps": (1, 2, 4, 8), "depth_warps": (1, 2, 4, 8, 16), "split": (1, 2, 4, 8),
+        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16),
     })  # fmt: skip
 
     @property
@@ -89,6 +92,9 @@ class Stream(MatrixSchedule[StreamConfig]):
             config.threads <= 512
             and (config.split == 1 or problem.target.is_hopper_or_later)
             and (config.run == 4 or problem.form.dtype.size == 2)
+            and config.run <= _longest_run(problem)
+            and (config.rows == 16 or (problem.decodes_right and not problem.form.key and config.blocks > 1))
+            and 4 * config.run * config.unroll <= (problem.form.exact_depth or config.depth)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
             and (
                 (config.unroll, config.blocks, config.groups) == (1, 1, 1)
@@ -101,11 +107,15 @@ class Stream(MatrixSchedule[StreamConfig]):
         # Along the columns a load takes one depth, so a short run wastes fewer of them on a low extent.
         is_long = depth > 16 and (problem.right_along_depth or is_certain(problem.form.depth.extent))
         run, space = 8 if is_long and problem.form.dtype.size == 2 else 4, StreamConfig.SPACE
+        run = _longest_run(problem) if run == 8 else run
+        rows = 8 if problem.rows <= 8 and problem.decodes_right and not problem.form.key else 16
         shapes = [(1, 1, 1), (2, 1, 1), *itertools.product([4], space["groups"], space["column_warps"])]
         for unroll, (blocks, groups, column_warps), depth_warps, split in itertools.product(
             space["unroll"], shapes, space["depth_warps"], space["split"]
         ):
-            config = StreamConfig(run, unroll, blocks, groups, column_warps, depth_warps, split)
+            config = StreamConfig(
+                run, unroll, blocks, groups, column_warps, depth_warps, split, rows=rows if blocks > 1 else 16
+            )
             is_useful = config.depth < 2 * max(depth, 4 * run) and config.columns < 2 * max(columns, 8)
             if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
                 yield replace(config, crowd=self._usual_crowd(problem, config))
@@ -123,7 +133,7 @@ class Stream(MatrixSchedule[StreamConfig]):
         size, processors = problem.form.dtype.size, usable_processors(problem.target, config.split)
         depth, side = problem.expected_depth(_UNCERTAIN_DEPTH), self._side(problem, config)
         blocks = (
-            problem.row_tiles(ROWS)
+            problem.row_tiles(config.rows)
             * problem.batches
             * ceil(problem.expected_columns(UNCERTAIN_COLUMNS_AT_ONCE) / config.columns)
             * config.split
@@ -131,25 +141,28 @@ class Stream(MatrixSchedule[StreamConfig]):
         waves = blocks / (processors * min(config.crowd, self._resident(problem, config)))
         waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
         rounds, turns = ceil(depth / config.depth), ceil(blocks / processors)
-        rows = min(ROWS, problem.rows / problem.row_tiles(ROWS))
+        rows = min(config.rows, problem.rows / problem.row_tiles(config.rows))
+        loads = config.unroll * (config.rows // 8 * ceil(config.run / 8) + config.blocks * config.groups)
+        right = turns * config.columns * depth / config.split / 1024
         return (
             waves,
             waves * rounds,
             waves * self._merges(problem, config),
             waves * (config.split > 1),
-            turns * config.columns * depth / config.split * size / 1024,
+            right * problem.right_element_bytes,
             turns * rows * config.column_warps * depth / config.split * size / 1024,
             turns * rows * config.columns / config.split / config.blocks / 1024,
             turns * config.threads / 32,
-            turns * config.threads / 32 * rounds * config.unroll * (2 + config.blocks * config.groups),
-            waves * side.rounds(ROWS) if side else 0,
+            turns * config.threads / 32 * rounds * loads,
+            waves * side.rounds(config.rows) if side else 0,
             min(turns, config.crowd),
             turns * config.split * (config.split > 1),
-            turns * rows / ROWS,
+            turns * rows / config.rows,
             problem.beside_next
             * max(0, min(turns, config.crowd) * config.threads * self._registers(problem, config) / 65536 - 0.3),
-            waves * rounds * config.unroll * (2 + config.blocks * config.groups),
+            waves * rounds * loads,
             (waves - 1) * (config.split - 1),
+            right * problem.decodes_right,
         )
 
     def summing_order(self, config: StreamConfig) -> Hashable:
@@ -159,15 +172,21 @@ class Stream(MatrixSchedule[StreamConfig]):
     def widths(self, problem: Problem, config: StreamConfig) -> Widths:
         along_depth = problem.right_along_depth
         store = _merged_width(problem, config) if self._merges(problem, config) else 2 * config.blocks
-        return Widths(config.run, config.run if along_depth else config.blocks, store, along_depth)
+        return Widths(
+            config.run,
+            config.run if along_depth else config.blocks,
+            store,
+            along_depth,
+            depth_step=config.depth // config.split,
+        )
 
     def render(self, problem: Problem, config: StreamConfig, place: Placement) -> KernelSource:
         most_blocks, resident = const(problem.target.processors * config.crowd), self._resident(problem, config)
         launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), config.split, resident)
         return self._source(
-            "Stream", problem, config, place, launch, ROWS, config.columns, self._side(problem, config),
+            "Stream", problem, config, place, launch, config.rows, config.columns, self._side(problem, config),
             UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups, DEPTH_WARPS=config.depth_warps,
-            MERGES=self._merges(problem, config),
+            HALVES=config.rows // 8, MERGES=self._merges(problem, config),
             SKIPS_STEPS=config.depth_warps == 1 and not is_certain(problem.form.depth.extent),
         )  # fmt: skip
 
@@ -178,18 +197,30 @@ class Stream(MatrixSchedule[StreamConfig]):
     @staticmethod
     def _merges(problem: Problem, config: StreamConfig) -> bool:
         """Shared memory also turns stores that cannot be wide into ones whose lanes are neighbours."""
-        return config.depth_warps * config.split > 1 or problem.store_bytes < 8 or bool(problem.form.side)
+        return (
+            config.depth_warps * config.split > 1
+            or problem.store_bytes < 8
+            or bool(problem.form.side)
+            or config.rows == 8
+        )
 
     def _shared_bytes(self, problem: Problem, config: StreamConfig) -> int:
         if not self._merges(problem, config):
             return 16
-        return sum(merge_bytes(ROWS, config.columns, config.depth_warps, config.split, self._side(problem, config)))
+        return sum(
+            merge_bytes(config.rows, config.columns, config.depth_warps, config.split, self._side(problem, config))
+        )
 
     def _registers(self, problem: Problem, config: StreamConfig) -> int:
         form, steps, side = problem.form, config.unroll * config.run, self._side(problem, config)
-        words = raw_words(form.left, form.depth.var, 2 * steps) + 4 * config.blocks * config.groups
-        words += raw_words(form.right, problem.right_lane, steps * config.blocks * config.groups)
-        outputs = ROWS * config.columns / config.split / config.threads
+        words = raw_words(form.left, form.depth.var, config.rows // 8 * (steps if config.run <= 8 else config.run))
+        words += (
+            config.rows // 4 * config.blocks * config.groups * (2 if form.exact_depth else 1)
+            + 12 * problem.decodes_right
+        )
+        width = config.run if problem.right_along_depth else config.blocks
+        words += raw_words(form.right, problem.right_lane, steps * config.blocks * config.groups, width)
+        outputs = config.rows * config.columns / config.split / config.threads
         return int(40 + max(words, side.registers if side else 0) + outputs * (2 if problem.store_bytes < 8 else 1))
 
     def _resident(self, problem: Problem, config: StreamConfig) -> int:
@@ -199,5 +230,19 @@ class Stream(MatrixSchedule[StreamConfig]):
 
 
 def _merged_width(problem: Problem, config: StreamConfig) -> int:
-    widest = problem.store_bytes // problem.form.store.tensor.element.size
-    return max(1, min(widest, ROWS * config.columns // config.split // config.threads))
+    widest = min(8, problem.store_bytes // problem.form.store.tensor.element.size)
+    return max(1, min(widest, config.rows * config.columns // config.split // config.threads))
+
+
+@lru_cache(64)
+def _longest_run(problem: Problem) -> int:
+    """Codes come 16 bytes at a time, which is more than 8 of them."""
+    form = problem.form
+    if not (problem.decodes_right and problem.right_along_depth and problem.right_loads):
+        return 8
+    if min(access_bytes(operand, form.depth.var) for operand in (form.left, form.right)) < 8:
+        return 8
+    longest = min(
+        16 / max(problem.right_loads.values()), 32 if problem.target.dialect == "cuda" else 16, problem.depth / 4
+    )
+    return next((run for run in (32, 16) if run <= longest and groups_fit(form.right, form.depth.var, run)), 8)

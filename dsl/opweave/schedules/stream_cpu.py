@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log2
 from types import MappingProxyType
 
 from ..codegen.contraction_hooks import Widths
 from ..codegen.module import KernelSource, Launch
 from ..codegen.target import Target
+from ..ir.dtypes import F32
 from ..ir.nodes import const
 from .choices import Config
 from .matrix import MatrixSchedule, Placement
@@ -67,11 +68,19 @@ class StreamCpu(MatrixSchedule[StreamCpuConfig]):
         return config.dots
 
     def widths(self, problem: Problem, config: StreamCpuConfig) -> Widths:
-        return Widths(_LANES, _LANES, 4 if config.dots else _LANES, problem.right_along_depth)
+        return Widths(_LANES, _LANES, 4 if config.dots else _LANES, problem.right_along_depth, depth_step=_run(problem))
 
     def render(self, problem: Problem, config: StreamCpuConfig, place: Placement) -> KernelSource:
         launch = Launch(const(_MOST_WORK_ITEMS), threads=1, uses_warps=False)
         side = SideShape.of(problem, config.columns, 1, _LANES)
+        if problem.form.is_decoded:  # the sums are of floats, so a rounding to 16 bits would only cost time
+            problem = replace(problem, form=replace(problem.form, dtype=F32))
         return self._source(
-            "StreamCpu", problem, config, place, launch, config.rows, config.columns, side, DOTS=config.dots
-        )
+            "StreamCpu", problem, config, place, launch, config.rows, config.columns, side, DOTS=config.dots,
+            RUN=_run(problem),
+        )  # fmt: skip
+
+
+def _run(problem: Problem) -> int:
+    """The depths of one turn of a dot product's loop, which fetch their scale once."""
+    return 32 if problem.decodes_right and problem.depth % 32 == 0 else _LANES

@@ -35,6 +35,7 @@ _MICROSECONDS = (
     2.9,  # a round of a side sum's loads
     0.027,  # a block of a cluster, on one processor
     0.055,  # a tile, likewise
+    0.5,  # a slab that passes through registers to be decoded, so that no ring hides its latency. Not fitted
 )
 
 
@@ -83,6 +84,7 @@ class Tiled(MatrixSchedule[TiledConfig]):
             128 <= config.threads <= 256
             and min(config.rows // config.row_warps, config.columns // config.column_warps) >= 16
             and (config.split == 1 or problem.target.is_hopper_or_later)
+            and config.depth <= (problem.form.exact_depth or config.depth)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
             and (self._registers(problem, config) <= 240 or config.columns * config.depth <= 512)
         )
@@ -131,6 +133,7 @@ class Tiled(MatrixSchedule[TiledConfig]):
             waves * side.rounds(config.rows) if side else 0,
             turns * config.split * (config.split > 1),
             turns,
+            waves * slabs * problem.decodes_right,
         )
 
     def summing_order(self, config: TiledConfig) -> Hashable:
@@ -140,8 +143,8 @@ class Tiled(MatrixSchedule[TiledConfig]):
         return problem.form.key is None and problem.rows <= 512
 
     def widths(self, problem: Problem, config: TiledConfig) -> Widths:
-        store = problem.store_bytes // problem.form.store.tensor.element.size
-        return Widths(8, 8, store, problem.right_along_depth, copies=True)
+        store = min(8, problem.store_bytes // problem.form.store.tensor.element.size)
+        return Widths(8, 8, store, problem.right_along_depth, copies=True, depth_step=config.depth)
 
     def render(self, problem: Problem, config: TiledConfig, place: Placement) -> KernelSource:
         resident = self._resident(problem, config)
@@ -184,7 +187,7 @@ class Tiled(MatrixSchedule[TiledConfig]):
             is_copied = _is_copyable(operand, lane, form)
             staged += ceil(lines * config.depth / 8 / config.threads) * (2 if is_copied else 12)
         side = self._side(problem, config)
-        sums = max(sums, side.registers if side else 0)
+        sums = max(sums * (2 if form.exact_depth else 1), side.registers if side else 0)
         return int(48 + staged + (sums + epilogue if self._fetches_out_first(problem) else max(sums, epilogue)))
 
     def _resident(self, problem: Problem, config: TiledConfig) -> int:

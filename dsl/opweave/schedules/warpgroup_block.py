@@ -7,8 +7,10 @@ from functools import cached_property, lru_cache
 from math import ceil
 from types import MappingProxyType
 
-from ..analysis.boxes import Box, box_of, output_box
+from ..analysis.boxes import Box, StagedBox, box_of, output_box, staged_box
+from ..analysis.exactness import as_integer
 from ..codegen.contraction_hooks import most_row_bytes
+from ..ir.dtypes import FP8
 from .choices import Config
 from .matrix import resident_blocks
 from .problem import Problem
@@ -16,6 +18,7 @@ from .side import SideShape
 
 PANEL = 64  # elements in a swizzled line, and columns in one product
 NEIGHBOUR_BYTES, _NEIGHBOUR_REGISTERS = 12 * 1024, 16 * 1024  # of a small kernel that runs beside this one
+_MOVED_REGISTERS = 192
 _FEWEST_STAGED_ROWS = 64  # with fewer, the copy engine's latency costs more than it saves
 
 
@@ -47,20 +50,49 @@ class WarpgroupConfig(Config):
     def cluster(self) -> int:
         return self.split * self.share * self.stack
 
-    @property
-    def stage_bytes(self) -> int:
-        return 2 * self.depth * (self.rows + self.columns)
-
 
 @lru_cache(64)
 def operand_boxes(problem: Problem) -> dict[str, Box]:
     form = problem.form
     right_lines = form.column.var if problem.right_along_depth else form.depth.var
     found = {
-        "left": box_of(form.left, form.depth.var, form.row.var, [form.depth]),
-        "right": box_of(form.right, problem.right_lane, right_lines, [form.depth]),
+        "left": box_of(form.left, form.dtype, form.depth.var, form.row.var, [form.depth]),
+        "right": box_of(form.right, form.dtype, problem.right_lane, right_lines, [form.depth]),
     }
+    if form.dtype.size == 1 and not problem.right_along_depth:  # tensor cores do not transpose bytes
+        del found["right"]
     return {side: box for side, box in found.items() if box}
+
+
+@lru_cache(64)
+def as_multiplied(problem: Problem) -> Problem:
+    """With operands of one byte, where both fit one and the copy engine can bring them."""
+    form = problem.form
+    if not form.byte_dtype or form.side:
+        return problem
+    left, right = (as_integer(operand) or operand for operand in (form.left, form.right))
+    in_bytes = replace(problem, form=replace(form, dtype=form.byte_dtype, left=left, right=right))
+    return in_bytes if is_copied(in_bytes) else problem
+
+
+@lru_cache(64)
+def decodes_in_registers(problem: Problem) -> bool:
+    """Whether the right operand's codes can wait in the ring as they are stored."""
+    if not (problem.decodes_right and problem.right_loads) or operand_boxes(problem).keys() != {"left"}:
+        return False
+    return bool(staged_box(next(iter(problem.right_loads)), problem.form, PANEL, 2 * PANEL))
+
+
+def is_copied(problem: Problem) -> bool:
+    """Whether the copy engine alone fills the ring."""
+    return len(operand_boxes(problem)) == 2 or decodes_in_registers(problem)
+
+
+@lru_cache(256)
+def _staged(problem: Problem, columns: int, depth: int) -> tuple[StagedBox, ...]:
+    """The most strictly aligned first. Loads that make no box go to global memory."""
+    boxes = [staged_box(load, problem.form, columns, depth) for load in problem.right_loads]
+    return tuple(sorted(filter(None, boxes), key=lambda box: -box.swizzle)) if boxes[0] else ()
 
 
 @lru_cache(64)
@@ -85,6 +117,26 @@ class Block:
         return operand_boxes(self.problem) | ({"out": self.output_box} if self.output_box else {})
 
     @cached_property
+    def staged(self) -> tuple[StagedBox, ...]:
+        is_staged = decodes_in_registers(self.problem)
+        return _staged(self.problem, self.config.columns, self.config.depth) if is_staged else ()
+
+    @property
+    def stage_bytes(self) -> int:
+        config, line = self.config, self.problem.form.dtype.size * self.config.depth
+        right = sum(ceil(box.bytes / 128) * 128 for box in self.staged) or line * config.columns
+        return line * config.rows + ceil(right / 1024) * 1024
+
+    @property
+    def batch(self) -> int:
+        """The steps that `NarrowProducts` starts at once, or 0 for the ring's own main loop."""
+        config, dtype = self.config, self.problem.form.dtype
+        if dtype in FP8 or not (self.staged or dtype.size == 1):
+            return 4 * (dtype in FP8)
+        has_room = config.panels * config.rows <= 128 or not self.staged
+        return max(1, min(4 if has_room else 2 // config.panels, config.depth * dtype.size // 64))
+
+    @cached_property
     def side(self) -> SideShape | None:
         config = self.config
         most_words = 64 if config.panels * config.rows >= 128 and self.most_registers >= 128 else 32
@@ -107,17 +159,23 @@ class Block:
     @property
     def moves_registers(self) -> bool:
         """From the third warpgroup to two whose sums leave them few."""
-        config = self.config
-        is_full = (config.warpgroups, config.panels * config.rows, self.threads) == (2, 256, 384)
-        return is_full and bool(self.side and self.output_box)
+        return self._is_full and self.threads == 384 and bool(self.side or self.staged)
+
+    @property
+    def _is_full(self) -> bool:
+        return (self.config.warpgroups, self.config.panels * self.config.rows) == (2, 256) and bool(self.output_box)
+
+    @property
+    def has_registers(self) -> bool:
+        return self.registers <= (_MOVED_REGISTERS if self.moves_registers else self.most_registers)
 
     @property
     def loading_warps(self) -> int:
-        return 1 if len(operand_boxes(self.problem)) == 2 else 4
+        return 1 if is_copied(self.problem) else 4
 
     @cached_property
     def threads(self) -> int:
-        helpers = max(self.config.side_warps, bool(self.output_box))
+        helpers = max(self.config.side_warps, 3 if self._is_full and self.staged else bool(self.output_box))
         return 128 * self.config.warpgroups + 32 * (self.loading_warps + helpers)
 
     @property
@@ -128,7 +186,9 @@ class Block:
     @cached_property
     def registers(self) -> int:
         others = max(self.side.registers + 16 if self.side else 0, 96 if self.loading_warps > 1 else 0)
-        return max(self.config.panels * self.config.rows // 2 + 40, others)
+        config, promotes = self.config, self.problem.form.dtype in FP8
+        decoded = config.panels * self.batch * (4 if promotes else 8) if self.staged else 0
+        return max(config.panels * config.rows // 2 * (1 + promotes) + decoded + 40, others)
 
     @property
     def strip(self) -> int:
@@ -150,7 +210,7 @@ class Block:
     def shared_bytes(self) -> int:
         config = self.config
         partials = ceil(4 * config.rows * (config.columns + 4) / 1024) * 1024 * (config.split > 1)
-        return max(config.stages * config.stage_bytes, partials) + self.bytes_beside_ring
+        return max(config.stages * self.stage_bytes, partials) + self.bytes_beside_ring
 
     @property
     def resident(self) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from math import ceil
 
+from ..analysis.boxes import Box, StagedBox
 from ..analysis.contraction import NoMatch
 from ..codegen.contraction_hooks import Widths
 from ..codegen.module import KernelSource, Launch, TensorMap
@@ -15,7 +16,16 @@ from ..ir.nodes import const
 from .matrix import MatrixSchedule, Placement, sumprod, usable_processors
 from .problem import BYTES_PER_MICROSECOND, OPERATIONS_PER_MICROSECOND, Problem, slowest
 from .tiled import needs_16_bit_operands
-from .warpgroup_block import NEIGHBOUR_BYTES, PANEL, Block, WarpgroupConfig, operand_boxes
+from .warpgroup_block import (
+    NEIGHBOUR_BYTES,
+    PANEL,
+    Block,
+    WarpgroupConfig,
+    as_multiplied,
+    decodes_in_registers,
+    is_copied,
+    operand_boxes,
+)
 
 _MOST_SORTED_ROWS = 4096  # each tile looks through all the groups
 # Estimates, fitted to a sweep on an H100.
@@ -33,6 +43,7 @@ _MICROSECONDS = (
 )
 _L2_BYTES_PER_MICROSECOND, _INTAKE_BYTES_PER_MICROSECOND = 6.5e6, 105e3
 _LATENCY_MICROSECONDS = 1.1
+_DECODED_PER_MICROSECOND = 55e3  # elements on one processor; counted from the code, not fitted
 
 
 class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
@@ -48,35 +59,40 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
 
     def match(self, problem: Problem, *, forced: bool) -> None:
         needs_16_bit_operands(problem)
+        if (problem := as_multiplied(problem)).form.exact_depth and problem.form.dtype.size != 1:
+            raise NoMatch("it sums integers only from two i8 operands in aligned rows")
         if problem.form.key:
             raise NoMatch("a tensor copy takes consecutive rows, and these are grouped")
         if not forced and min(problem.depth, problem.columns) < PANEL:
             raise NoMatch(f"the depth or the columns would not fill a panel of {PANEL}")
-        if not forced and problem.rows <= 32 and "right" not in operand_boxes(problem):
+        if not forced and problem.rows <= 32 and "right" not in operand_boxes(problem) and not is_copied(problem):
             raise NoMatch("with so few rows, an operand that needs decoding goes faster through registers alone")
 
     def fits(self, problem: Problem, config: WarpgroupConfig) -> bool:
+        problem = as_multiplied(problem)
         block, boxes = Block(problem, config), operand_boxes(problem)
         return (
             config.cluster <= 8
+            and config.depth * problem.form.dtype.size >= 128
+            and bool(block.staged) == decodes_in_registers(problem)
             and config.columns // config.split >= 16
             and (config.share == 1 or ("left" in boxes and config.rows // config.share >= 8))
             and (config.stack == 1 or "right" in boxes)
             and (config.side_warps > 0 if problem.side else config.side_warps == config.side_ahead == 0)
-            and block.registers <= block.most_registers
+            and block.has_registers
             and block.shared_bytes <= problem.target.shared_bytes
         )
 
     def plausible(self, problem: Problem) -> Iterator[WarpgroupConfig]:
-        space = WarpgroupConfig.SPACE
+        problem, space = as_multiplied(problem), WarpgroupConfig.SPACE
         tallest = next((rows for rows in space["rows"] if rows >= problem.rows), space["rows"][-1])
         heights = [rows for rows in space["rows"] if min(tallest, 64, max(32, tallest // 2)) <= rows <= tallest]
-        side_warps = [0] if not problem.side else [3, 7] if len(operand_boxes(problem)) == 2 else [4]
+        side_warps = [0] if not problem.side else [3, 7] if is_copied(problem) else [4]
         splits = [n for n in space["split"][:3] if n == 1 or (problem.depth >= 512 * n and problem.rows <= 512)]
         for rows, (warpgroups, panels), depth, split, (share, stack), helpers in itertools.product(
             heights, [(1, 1), (2, 1), (2, 2)], space["depth"], splits, [(1, 1), (2, 1), (4, 1), (1, 2)], side_warps
         ):
-            if depth > max(PANEL, problem.depth // split // 4) or split * share * stack > 4:
+            if depth > max(128 // problem.form.dtype.size, problem.depth // split // 4) or split * share * stack > 4:
                 continue
             if (
                 (share > 1 and rows < 16 * share)
@@ -93,23 +109,31 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
 
     def features(self, problem: Problem, config: WarpgroupConfig) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
-        side = (block := Block(problem, config)).side
+        side = (block := Block(problem := as_multiplied(problem), config)).side
         tiles = problem.row_tiles(config.rows * config.stack) * ceil(problem.columns / config.columns / config.share)
         blocks, processors = tiles * problem.batches * config.cluster, usable_processors(problem.target, config.cluster)
         turns, resident = ceil(blocks / processors), block.resident
         waves, slabs = ceil(turns / resident), ceil(problem.depth / config.depth / config.split)
-        sums, rows_read, line_bytes = config.rows * config.columns, min(config.rows, problem.rows), 2 * config.depth
-        is_copied = len(operand_boxes(problem)) == 2
+        sums, rows_read = config.rows * config.columns, min(config.rows, problem.rows)
+        line_bytes = problem.form.dtype.size * config.depth
+        right_lines = config.columns * problem.right_element_bytes / problem.form.dtype.size  # as many bytes as these
         # A short product waits for shared memory, and a lone warpgroup pauses between slabs.
         efficiency = min(1, 0.6 + config.rows / 640) * (0.85 if config.warpgroups * min(turns, resident) == 1 else 1)
-        from_l2 = config.columns / config.stack + rows_read / config.share
+        decoded_per_microsecond = _DECODED_PER_MICROSECOND * (
+            0.6 if config.warpgroups * min(turns, resident) == 1 else 1
+        )
+        from_l2 = right_lines / config.stack + rows_read / config.share
         side_microseconds = side.problem.right_bytes / BYTES_PER_MICROSECOND if side else 0
         limits = (
             turns * slabs * line_bytes * sums * problem.target.processors / OPERATIONS_PER_MICROSECOND / efficiency,
             problem.right_bytes / BYTES_PER_MICROSECOND + side_microseconds,
             blocks * slabs * line_bytes * from_l2 / _L2_BYTES_PER_MICROSECOND,
-            turns * slabs * line_bytes * (config.columns + rows_read) / _INTAKE_BYTES_PER_MICROSECOND,
-            waves * slabs * _LATENCY_MICROSECONDS * (1 / (config.stages - 1) if is_copied else config.depth / PANEL),
+            turns * slabs * line_bytes * (right_lines + rows_read) / _INTAKE_BYTES_PER_MICROSECOND,
+            waves
+            * slabs
+            * _LATENCY_MICROSECONDS
+            * (1 / (config.stages - 1) if is_copied(problem) else config.depth / PANEL),
+            bool(block.staged) * turns * slabs * config.depth * config.columns / decoded_per_microsecond,
         )
         is_crowded = blocks > 0.75 * problem.target.processors and not block.leaves_room(min(turns, resident))
         return (
@@ -132,18 +156,24 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         return config.rows > 16 and problem.rows <= _MOST_SORTED_ROWS
 
     def widths(self, problem: Problem, config: WarpgroupConfig) -> Widths:
-        return Widths(8, 8, 1 if Block(problem, config).output_box else 8, problem.right_along_depth)
+        block = Block(problem := as_multiplied(problem), config)
+        right, store = 4 // problem.form.dtype.size if block.staged else 8, 1 if block.output_box else 8
+        return Widths(8, right, store, problem.right_along_depth or bool(block.staged), depth_step=config.depth)
 
     def describe_accesses(self, problem: Problem, config: WarpgroupConfig) -> list[str]:
-        copied = {box.load.payload.name for box in Block(problem, config).boxes.values()}
+        block = Block(as_multiplied(problem), config)
+        copied = {box.load.payload.name for boxes in (block.boxes.values(), block.staged) for box in boxes}
         others = [line for line in super().describe_accesses(problem, config) if line.split(":")[0] not in copied]
         return [*(f"{name}: tensor copies" for name in sorted(copied)), *others]
 
     def render(self, problem: Problem, config: WarpgroupConfig, place: Placement) -> KernelSource:
-        block = Block(problem, config)
+        block = Block(problem := as_multiplied(problem), config)
         right_lines = (config.columns if problem.right_along_depth else config.depth) // config.stack
         lines = {"left": config.rows // config.share, "right": right_lines, "out": config.rows}
-        maps = {side: TensorMap(box.load.payload, box.axes, (PANEL, lines[side])) for side, box in block.boxes.items()}
+        maps = {side: _tensor_map(box, 128, lines[side], 128) for side, box in block.boxes.items()}
+        maps |= {
+            f"codes[{at}]": _tensor_map(box, box.piece, box.lines, box.swizzle) for at, box in enumerate(block.staged)
+        }
         most_blocks = const(usable_processors(problem.target, config.cluster) * block.resident)
         launch = Launch(
             most_blocks,
@@ -156,19 +186,25 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         )
         return self._source(
             "TiledWarpgroups", problem, config, place, launch, config.rows, config.columns * config.share,
-            block.side, block.boxes, config.stack,
+            block.side, block.boxes, config.stack, block.staged,
             WARPGROUPS=config.warpgroups, DEPTH=config.depth, STAGES=config.stages, SHARE=config.share,
             ADDED_DEPTH=block.added_depth, STRIP=block.strip, STAGED="out" in maps,
-            LOADING_WARPS=block.loading_warps, LEFT_BOXED="left" in maps, RIGHT_BOXED="right" in maps,
+            LOADING_WARPS=block.loading_warps, LEFT_BOXED="left" in maps,
+            RIGHT_BOXED="right" in maps or bool(block.staged), DECODES=bool(block.staged), BATCH=block.batch,
             MOVES_REGISTERS=block.moves_registers, READS_RIGHT_ONCE=problem.rows <= config.rows * config.stack,
         )  # fmt: skip
 
 
+def _tensor_map(box: Box | StagedBox, line_bytes: int, lines: int, swizzle: int) -> TensorMap:
+    return TensorMap(box.load.payload, box.axes, (line_bytes // box.load.payload.element.size, lines), swizzle)
+
+
 def _deepest_rings(problem: Problem, config: WarpgroupConfig) -> list[WarpgroupConfig]:
     """Those that leave room for one block a processor, for a small kernel beside that, and for two blocks."""
-    fixed = Block(problem, config).bytes_beside_ring
+    block = Block(problem, config)
+    fixed, stage = block.bytes_beside_ring, block.stage_bytes
     whole = problem.target.shared_bytes + 1024
     rooms = [whole - 1024, whole - 1024 - NEIGHBOUR_BYTES * bool(problem.side), whole // 2 - 1024]
-    counts = WarpgroupConfig.SPACE["stages"][config.depth == PANEL :]
-    deepest = (max((n for n in counts if fixed + n * config.stage_bytes <= room), default=0) for room in rooms)
+    counts = WarpgroupConfig.SPACE["stages"][config.depth == PANEL or block.batch > 0 :]
+    deepest = (max((n for n in counts if fixed + n * stage <= room), default=0) for room in rooms)
     return [replace(config, stages=stages) for stages in dict.fromkeys(deepest) if stages]

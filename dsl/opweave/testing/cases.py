@@ -10,10 +10,11 @@ import torch
 from ..analysis.sizes import solve
 from ..errors import ArgumentError
 from ..ir import nodes
-from ..ir.dtypes import BY_NAME, DType, DTypeVariable, choices
+from ..ir.dtypes import BY_NAME, DType, DTypeVariable
 from ..ir.nodes import Symbol, evaluate
 from ..ir.parameters import (
     REQUIRED,
+    DTypeParameter,
     Parameter,
     ScalarParameter,
     SizeParameter,
@@ -26,7 +27,16 @@ from ..runtime.binding import bind
 from ..runtime.checks import evaluator_for
 from ..runtime.op import Op
 from ..runtime.routing import route
-from .tensors import LAYOUTS, PATTERNS, laid_out, patterned_indices, random_values, refined_values
+from .tensors import (
+    LAYOUTS,
+    PATTERNS,
+    fill_with_nan,
+    laid_out,
+    patterned_indices,
+    random_values,
+    random_words,
+    refined_values,
+)
 
 
 def forms_of(parameter: TensorParameter) -> list[str]:
@@ -95,7 +105,7 @@ class Case:
                 masks = [read] if axis is None else read.split([view.shape[axis] for view in views], axis)
                 for view, mask in zip(views, masks):
                     if is_input and view.tensor.is_floating_point() and 0 not in view.strides:
-                        view.logical().masked_fill_(~mask, torch.nan)
+                        fill_with_nan(view.logical(), ~mask)
         return made
 
     def _count(self, name: str, value: Any) -> int:
@@ -148,6 +158,8 @@ class Case:
             return tuple(self._widths(parameter.widths, evaluate(parameter.widths.total, self._sizes)))
         if isinstance(parameter, SizeParameter):
             return self.settings.get(parameter.name, self._sizes[parameter.symbol])
+        if isinstance(parameter, DTypeParameter):
+            return self._chosen(parameter.variable, parameter.name).torch
         assert isinstance(parameter, ScalarParameter | StaticParameter)
         return self.settings.get(parameter.name, 1 if parameter.default is REQUIRED else parameter.default)
 
@@ -155,14 +167,15 @@ class Case:
         declared, words = parameter.type.dtype, self._words[parameter.name]
         if parameter.type.refinement:
             return BY_NAME["i64" if "i64" in words else "i32"]
-        allowed = {dtype.name: dtype for dtype in choices(declared)}
-        name = (
-            self.settings.get(declared.name, next(iter(allowed)))
-            if isinstance(declared, DTypeVariable)
-            else declared.name
+        return self._chosen(declared) if isinstance(declared, DTypeVariable) else declared
+
+    def _chosen(self, variable: DTypeVariable, other_name: str = "") -> DType:
+        allowed, key = (
+            {dtype.name: dtype for dtype in variable.choices},
+            other_name if other_name in self.settings else variable.name,
         )
-        if name not in allowed:
-            raise ArgumentError(f"{declared.name} is {name!r}, expected {' or '.join(allowed)}")
+        if (name := self.settings.get(key, next(iter(allowed)))) not in allowed:
+            raise ArgumentError(f"{key} is {name!r}, expected {' or '.join(allowed)}")
         return allowed[name]
 
     def _tensor(self, parameter: TensorParameter, generator: torch.Generator | None, integers: bool) -> Any:
@@ -183,6 +196,8 @@ class Case:
             values = refined_values(kind.refinement.kind, shape, -kind.refinement.has_none, limit, generator).to(
                 dtype.torch
             )
+        elif kind.packed:
+            values = random_words(shape, dtype, generator)
         else:
             values = random_values(shape, dtype, integers, generator)
 

@@ -39,7 +39,8 @@ def variant_settings(draw: st.DrawFn, spec: Spec, most_work: int) -> dict[str, A
     refined = {p.type.dtype for p in spec.parameters if isinstance(p, TensorParameter) and p.type.refinement}
     for variable in (variable for variable in spec.dtype_variables if variable not in refined):
         names = [dtype.name for dtype in variable.choices]
-        settings[variable.name] = draw(st.sampled_from([common] * 12 * (common in names) + names))
+        is_varied = any(dtype.is_narrow for dtype in variable.choices)
+        settings[variable.name] = draw(st.sampled_from([common] * 12 * (common in names and not is_varied) + names))
 
     for parameter in spec.parameters:
         if isinstance(parameter, TensorParameter):

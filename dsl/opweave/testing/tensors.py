@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import torch
 
-from ..ir.dtypes import DType
+from ..ir.dtypes import E8M0, DType
 
 LAYOUTS = ("transposed", "padded", "odd", "offset", "strided")
 PATTERNS = ("even", "runs")  # of an index: every value as often, shuffled or in order
@@ -15,9 +15,29 @@ _BAD_INTEGER = 2**30 + 12345
 
 def random_values(shape: tuple[int, ...], dtype: DType, integers: bool, generator: torch.Generator) -> torch.Tensor:
     """Signed, so that a dropped term shows."""
-    if integers or dtype.kind == "int":
-        return torch.randint(-2, 3, shape, generator=generator, device=generator.device).to(dtype.torch)
-    return torch.randn(shape, generator=generator, device=generator.device).to(dtype.torch)
+
+    def between(low: int, high: int) -> torch.Tensor:
+        return torch.randint(low, high + 1, shape, generator=generator, device=generator.device)
+
+    if dtype == E8M0:
+        return between(127 if integers else 124, 128).to(torch.uint8).view(dtype.torch)
+    if dtype.kind == "int":
+        is_full = dtype.is_narrow and not integers
+        return between(*dtype.ends if is_full else (max(-2, dtype.ends[0]), 2)).to(dtype.torch)
+    values = between(-2, 2) if integers else torch.randn(shape, generator=generator, device=generator.device)
+    return values.to(dtype.torch)
+
+
+def random_words(shape: tuple[int, ...], dtype: DType, generator: torch.Generator) -> torch.Tensor:
+    low, high = dtype.ends
+    return torch.randint(low, high + 1, shape, generator=generator, device=generator.device, dtype=dtype.torch)
+
+
+def fill_with_nan(tensor: torch.Tensor, where: torch.Tensor) -> None:
+    if tensor.element_size() == 1:  # torch cannot fill these, and all of them have this NaN
+        tensor.view(torch.uint8).masked_fill_(where, 255)
+    else:
+        tensor.masked_fill_(where, torch.nan)
 
 
 def refined_values(kind: str, shape: tuple[int, ...], low: int, limit: int, generator: torch.Generator) -> torch.Tensor:
@@ -45,11 +65,12 @@ def laid_out(values: torch.Tensor, layouts: Collection[str]) -> torch.Tensor:
     if "transposed" in layouts:
         order[-2:] = order[-2:][::-1]
     strides, step = [0] * values.dim(), 2 if "strided" in layouts else 1
+    padding = 32 if values.element_size() == 1 else 16
     for axis in reversed(order):
         strides[axis] = step
         step *= max(values.shape[axis], 1)
         if axis == order[-1]:
-            step += (16 - step % 8) * ("padded" in layouts) + 3 * ("odd" in layouts)
-    filler = torch.nan if values.is_floating_point() else _BAD_INTEGER
+            step += (padding - step % (padding // 2)) * ("padded" in layouts) + 3 * ("odd" in layouts)
+    filler = torch.nan if values.is_floating_point() else min(_BAD_INTEGER, torch.iinfo(values.dtype).max)
     buffer = values.new_full((step + 2 * _GUARD_ELEMENTS + 1,), filler)
     return buffer.as_strided(values.shape, strides, _GUARD_ELEMENTS + ("offset" in layouts)).copy_(values)

@@ -59,7 +59,7 @@ class Verdict:
         outputs = returned if isinstance(returned, tuple) else (returned,)
         results = self._written | {tensor.name: output for tensor, output in zip(self._binding.body.outputs, outputs)}
         for name, sampled in self._sampled[body].items():
-            sampled.expected.assert_matches(results[name].take(sampled.places), f"a sample of {name}")
+            sampled.expected.assert_matches(_widened(results[name]).take(sampled.places), f"a sample of {name}")
             if name in self._first and not self._agrees(name, _with_guards(results[name])):
                 raise MismatchError(f"{name} differs from that of the first candidate")
         self._first = self._first or {name: _with_guards(result).clone() for name, result in results.items()}
@@ -68,7 +68,7 @@ class Verdict:
         bounds = [sampled[name].expected.bound for sampled in self._sampled if name in sampled]
         absolute = 2 * max((float(bound.max()) for bound in bounds if bound.numel()), default=0)
         relative = 2 * torch.finfo(result.dtype).eps if result.is_floating_point() else 0
-        return torch.allclose(result, self._first[name], relative, absolute, equal_nan=True)
+        return torch.allclose(_widened(result), _widened(self._first[name]), relative, absolute, equal_nan=True)
 
 
 def _sample(store: Store, loop: Loop, count: int) -> torch.Tensor | None:
@@ -80,6 +80,11 @@ def _sample(store: Store, loop: Loop, count: int) -> torch.Tensor | None:
     drawn = torch.randint(count, (wanted,), generator=torch.Generator().manual_seed(count))
     steps: torch.Tensor = torch.cat([drawn, torch.tensor([0, count - 1])]).unique()
     return steps
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """torch can do little with its narrow floats."""
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
 
 def _with_guards(tensor: torch.Tensor) -> torch.Tensor:

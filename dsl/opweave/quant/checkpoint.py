@@ -1,0 +1,217 @@
+"""One layer of a Hugging Face checkpoint folder."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ArgumentError
+from . import readers
+from .files import opened
+from .given import Given
+from .stored import Stored
+
+Config = Mapping[str, Any]
+_OLDER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_COMPRESSED_FORMATS = {
+    "int": ("pack-quantized", "int-quantized", "naive-quantized"),
+    "float": ("float-quantized", "naive-quantized", "mxfp4-pack-quantized"),
+}
+# These belong to the layer, and do not change its weight.
+_BESIDE_THE_WEIGHT = ("bias", "output_scale", "output_zero_point", "k_scale", "v_scale", "kv_scale")
+
+
+def read(folder: Path, layer: str, expert: int | None, device: torch.device | str) -> Stored:
+    source, config = _config(folder)
+    Given(str(source)).choice("quant_method", method := config.get("quant_method"), list(_METHODS))
+    given, tensors = Given(f"{layer} in {folder}"), _tensors(folder, layer, expert, device)
+    if tensors.keys() <= {"weight", *_BESIDE_THE_WEIGHT} and (weight := tensors.get("weight")) is not None:
+        raise given.error(f"it is not quantized: its weight is {weight.dtype}, with no scales")
+    stored = _METHODS[str(method)](given, config, tensors, layer)
+    for name in sorted(tensors.keys() - set(_BESIDE_THE_WEIGHT)):
+        raise given.error(f"it has a tensor {name}, which opweave does not read for {method}")
+    return stored
+
+
+def _json(path: Path) -> Config:
+    try:
+        values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ArgumentError(f"{path} is not JSON: {error}") from None
+    return _mapping(Given(str(path)), "the file", values)
+
+
+def _mapping(given: Given, name: str, value: Any) -> Config:
+    if not isinstance(value, Mapping):
+        raise given.error(f"{name} is {value!r:.40}, expected an object")
+    return value
+
+
+def _config(folder: Path) -> tuple[Path, Config]:
+    older = [name for name in _OLDER_CONFIGS if (folder / name).is_file()]
+    path = folder / "config.json"
+    if path.exists() or not older:
+        model = _json(path)
+        for holder in (model, model.get("text_config")):
+            for name in ("quantization_config", "compression_config"):
+                if isinstance(holder, Mapping) and holder.get(name):
+                    return path, _mapping(Given(str(path)), name, holder[name])
+    if not older:
+        raise ArgumentError(f"{path} has no quantization_config")
+    return folder / older[0], {"quant_method": _OLDER_CONFIGS[older[0]], **_json(folder / older[0])}
+
+
+def _tensors(folder: Path, layer: str, expert: int | None, device: torch.device | str) -> dict[str, Tensor]:
+    """The layer's tensors, by what follows its name."""
+    files, names = _files(folder), {}
+    for key in files:
+        if found := re.fullmatch(rf"{re.escape(layer)}(?:\.(\w+)|_(blocks|scales))", key):
+            names[key] = found[1] or found[2]
+    if not names:
+        layers = {re.sub(r"_(blocks|scales)$|\.\w+$", "", key) for key in files}
+        near = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(layer, layers, n=1))
+        raise ArgumentError(f"{folder} has no layer {layer}{near}")
+    tensors, given = {}, Given(f"{layer} in {folder}")
+    for key, name in names.items():
+        if len(files[key]) > 1:
+            raise given.error(
+                f"{key} is in both {files[key][0].name} and {files[key][1].name}, and no index says which counts"
+            )
+        with opened(files[key][0]) as file:
+            shape = file.get_slice(key).get_shape()
+            has_experts = (
+                name in ("blocks", "scales") and "blocks" in names.values() and len(shape) == 3 + (name == "blocks")
+            )
+            if name not in _BESIDE_THE_WEIGHT and (has_experts or expert is not None):
+                if not (has_experts and type(expert) is int and 0 <= expert < shape[0]):
+                    raise given.error(f"expert is {expert}, expected {f'0 to {shape[0] - 1}' if has_experts else None}")
+                tensors[name] = file.get_slice(key)[expert].to(device)
+            else:
+                tensors[name] = file.get_tensor(key).to(device)
+    return tensors
+
+
+def _files(folder: Path) -> dict[str, list[Path]]:
+    """Where each tensor is."""
+    if (index := folder / "model.safetensors.index.json").is_file():
+        places = _mapping(Given(str(index)), "weight_map", _json(index).get("weight_map"))
+        return {key: [folder / str(name)] for key, name in places.items()}
+    files: dict[str, list[Path]] = {}
+    for path in sorted(folder.glob("[!.]*.safetensors")):
+        with opened(path) as file:
+            for key in file.keys():  # noqa: SIM118
+                files.setdefault(key, []).append(path)
+    if not files:
+        raise ArgumentError(f"{folder} has no .safetensors file")
+    return files
+
+
+def _take(tensors: dict[str, Tensor], *names: str) -> list[Tensor | None]:
+    return [tensors.pop(name, None) for name in names]
+
+
+def _matches(given: Given, pattern: str, layer: str) -> bool:
+    try:
+        return bool(re.match(pattern, layer))
+    except re.error as error:
+        raise given.error(f"the config's pattern {pattern!r} is not a regular expression: {error}") from None
+
+
+def _gptq(given: Given, config: Config, tensors: dict[str, Tensor], layer: str) -> Stored:
+    for pattern, changes in _mapping(given, "dynamic", config.get("dynamic") or {}).items():
+        if not pattern.startswith("-:") and _matches(given, pattern.removeprefix("+:"), layer):
+            config = {**config, **_mapping(given, pattern, changes)}
+            break
+    kind = (
+        "marlin"
+        if config.get("is_marlin_format")
+        else config.get("checkpoint_format") or config.get("format") or "gptq"
+    )
+    given.choice("checkpoint_format", kind, ("gptq", "gptq_v2"))
+    qweight, qzeros, scales, g_idx = _take(tensors, "qweight", "qzeros", "scales", "g_idx")
+    if config.get("desc_act") and g_idx is None and not config.get("static_groups") and config.get("group_size") != -1:
+        raise given.error("g_idx is missing, and desc_act needs it")
+    version = 1 + (kind == "gptq_v2")
+    return readers.gptq(given, qweight, qzeros, scales, g_idx, config.get("bits"), version, config.get("group_size"))
+
+
+def _awq(given: Given, config: Config, tensors: dict[str, Tensor], _: str) -> Stored:
+    given.choice("bits", config.get("bits", config.get("w_bit")), [4])
+    given.choice("version", str(config.get("version") or config.get("format") or "gemm").lower(), ["gemm"])
+    qweight, qzeros, scales = _take(tensors, "qweight", "qzeros", "scales")
+    return readers.awq(given, qweight, qzeros, scales, config.get("group_size", config.get("q_group_size")))
+
+
+def _fp8(given: Given, config: Config, tensors: dict[str, Tensor], _: str) -> Stored:
+    name = "weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"  # both multiply
+    weight, scale, input_scale = _take(tensors, "weight", name, "input_scale")
+    block = config.get("weight_block_size")
+    stored = readers.fp8(given, weight, scale, block and given.block("weight_block_size", block), name)
+    return readers.with_input_scale(given, stored, input_scale)
+
+
+def _mxfp4(given: Given, _: Config, tensors: dict[str, Tensor], __: str) -> Stored:
+    blocks, scales = _take(tensors, "blocks", "scales")
+    return readers.mxfp4(given, blocks, scales)
+
+
+def _compressed_group(given: Given, config: Config, layer: str) -> Config:
+    """A layer's own name counts before a pattern, and that before its class."""
+    groups = [
+        _mapping(given, name, group)
+        for name, group in _mapping(given, "config_groups", config.get("config_groups")).items()
+    ]
+    tests: list[Callable[[str], bool]] = [
+        layer.__eq__,
+        lambda target: target.startswith("re:") and _matches(given, target[3:], layer),
+        "Linear".__eq__,
+    ]
+    for test in tests:
+        if found := [group for group in groups if any(test(str(target)) for target in group.get("targets") or ())]:
+            if any(group.get("weights") != found[0].get("weights") for group in found):
+                raise given.error("it is a target of several config_groups, which differ")
+            return found[0]
+    raise given.error("it is a target of none of the config_groups")
+
+
+def _compressed(given: Given, config: Config, tensors: dict[str, Tensor], layer: str) -> Stored:
+    group = _compressed_group(given, config, layer)
+    weights = _mapping(given, "weights", group.get("weights"))
+    given.choice("type", kind := weights.get("type", "int"), list(_COMPRESSED_FORMATS))
+    given.choice("format", group.get("format") or config.get("format"), _COMPRESSED_FORMATS[kind])
+    given.choice("strategy", weights.get("strategy") or "group", ("tensor", "channel", "group", "block"))
+    sparsity = _mapping(given, "sparsity_config", config.get("sparsity_config") or {})
+    given.choice("sparsity_config's format", sparsity.get("format", "dense"), ["dense"])
+    if config.get("transform_config"):
+        raise given.error("the config has a transform_config, and opweave applies no transforms")
+    input_scale, input_zero = _take(tensors, "input_scale", "input_zero_point")
+    if input_zero is not None and input_zero.float().any():
+        raise given.error("input_zero_point is not 0, and opweave reads only symmetric input scales")
+    if input_scale is not None:
+        given.choice(
+            "input_activations' type",
+            _mapping(given, "input_activations", group.get("input_activations")).get("type", "int"),
+            [kind],
+        )
+    name = "weight_packed" if "weight_packed" in tensors else "weight"
+    weight, scale, zeros, shape, g_idx = _take(
+        tensors, name, "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx"
+    )
+    if zeros is None and kind == "int" and not weights.get("symmetric", True):
+        raise given.error("weight_zero_point is missing, and the weights are not symmetric")
+    sizes = weights.get("num_bits"), weights.get("group_size"), weights.get("block_structure")
+    return readers.with_input_scale(
+        given, readers.compressed_tensors(given, weight, scale, zeros, shape, g_idx, *sizes), input_scale
+    )
+
+
+_METHODS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "fp8": _fp8, "mxfp4": _mxfp4}

@@ -1,0 +1,152 @@
+"""`QuantWeight`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..errors import ArgumentError
+from ..ops import quant_weights
+from . import checkpoint, files, readers, rounding
+from .given import Given
+from .stored import Stored
+
+
+class QuantWeight:
+    """A linear layer's weight [N, K], repacked once for the kernels. Make one with a class method.
+
+    Where a reader takes `group_size`, it may be left out if the shapes allow only one.
+    """
+
+    def __init__(self, stored: Stored, /) -> None:
+        if not isinstance(stored, Stored):
+            raise ArgumentError("make a QuantWeight with quantize(), load() or a from_*() method")
+        self._stored = stored
+
+    @classmethod
+    def from_gptq(
+        cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None = None, bits: int = 4,
+        version: int = 1, *, group_size: int | None = None,
+    ) -> QuantWeight:  # fmt: skip
+        """Version 1 stores each zero point less one, and version 2 as it is. `g_idx` may be in act-order."""
+        return cls(readers.gptq(Given("from_gptq"), qweight, qzeros, scales, g_idx, bits, version, group_size))
+
+    @classmethod
+    def from_awq(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None = None) -> QuantWeight:
+        """From the GEMM layout."""
+        return cls(readers.awq(Given("from_awq"), qweight, qzeros, scales, group_size))
+
+    @classmethod
+    def from_mxfp4(cls, blocks: Tensor, scales: Tensor) -> QuantWeight:
+        """From bytes [N, K / 32, 16] and E8M0 scales [N, K / 32]."""
+        return cls(readers.mxfp4(Given("from_mxfp4"), blocks, scales))
+
+    @classmethod
+    def from_fp8(
+        cls,
+        weight: Tensor,
+        scale: Tensor,
+        block_size: Sequence[int] | None = None,
+        *,
+        input_scale: Tensor | None = None,
+    ) -> QuantWeight:
+        """`scale` multiplies. There is one in all, one a row, or one a block of `block_size` rows and columns."""
+        given = Given("from_fp8")
+        return cls(readers.with_input_scale(given, readers.fp8(given, weight, scale, block_size), input_scale))
+
+    @classmethod
+    def from_compressed_tensors(
+        cls, weight: Tensor, weight_scale: Tensor, weight_zero_point: Tensor | None = None, *,
+        weight_shape: Tensor | Sequence[int] | None = None, weight_g_idx: Tensor | None = None,
+        input_scale: Tensor | None = None, bits: int | None = None, group_size: int | None = None,
+        block_size: Sequence[int] | None = None,
+    ) -> QuantWeight:  # fmt: skip
+        """`weight` is `weight_packed` (int32, by default of 4 bits, or MXFP4 bytes), or an int8 or FP8 `weight`."""
+        given = Given("from_compressed_tensors")
+        stored = readers.compressed_tensors(
+            given, weight, weight_scale, weight_zero_point, weight_shape, weight_g_idx, bits, group_size, block_size
+        )
+        return cls(readers.with_input_scale(given, stored, input_scale))
+
+    @classmethod
+    def from_matmul_nbits(
+        cls, b: Tensor, scales: Tensor, zero_points: Tensor | None = None, g_idx: Tensor | None = None, *,
+        K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0, weight_prepacked: int = 0,
+    ) -> QuantWeight:  # fmt: skip
+        """From the inputs and attributes of onnxruntime's MatMulNBits. `accuracy_level` changes nothing."""
+        given = Given("from_matmul_nbits")
+        given.choice("weight_prepacked", weight_prepacked, [0])
+        return cls(readers.matmul_nbits(given, b, scales, zero_points, g_idx, K, N, bits, block_size))
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        folder: str | os.PathLike[str],
+        layer: str,
+        *,
+        expert: int | None = None,
+        device: torch.device | str = "cpu",
+    ) -> QuantWeight:
+        """From a folder with config.json and safetensors files, as in `layer="model.layers.0.mlp.down_proj"`.
+
+        `expert` picks one of the experts that an MXFP4 checkpoint stacks. A bias is no part of the weight.
+        """
+        return cls(checkpoint.read(Path(folder), layer, expert, device))
+
+    @classmethod
+    def quantize(
+        cls, dense: Tensor, scheme: Literal["int2", "int4", "int8", "fp8", "mxfp4"] = "int4", *,
+        group_size: int | None = None, block_size: Sequence[int] | None = None, symmetric: bool = True,
+    ) -> QuantWeight:  # fmt: skip
+        """Round a weight [N, K]. By default int2 and int4 have groups of 128, and 8 bits a scale for each row."""
+        return cls(rounding.quantized(Given("quantize"), dense, scheme, group_size, block_size, symmetric))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> QuantWeight:
+        return cls(files.load(Path(path))).to(device)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, whole or not at all."""
+        files.save(self._stored, Path(path))
+
+    def to(self, device: torch.device | str | int) -> QuantWeight:
+        if isinstance(device, torch.dtype):
+            raise ArgumentError("QuantWeight.to takes a device; the weight serves x of any float dtype as it is")
+        tensors = {name: tensor.to(device) for name, tensor in self._stored.tensors.items()}
+        return type(self)(replace(self._stored, tensors=tensors))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values [N, K] that a product with x of that dtype uses."""
+        stored = self._stored
+        values: Tensor = quant_weights.DENSE[stored.scheme](*stored.arguments, stored.depth, dtype)
+        order = stored.tensors.get("order")
+        return values if order is None else values[:, order.argsort()]
+
+    @property
+    def scheme(self) -> str:
+        return self._stored.scheme
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._stored.columns, self._stored.depth))
+
+    @property
+    def group_size(self) -> int:
+        return self._stored.group
+
+    @property
+    def device(self) -> torch.device:
+        return self._stored.tensors["codes"].device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._stored.tensors.values())
+
+    def __repr__(self) -> str:
+        return f"<QuantWeight {self.scheme} {list(self.shape)} in groups of {self.group_size} on {self.device}>"

@@ -1,0 +1,93 @@
+// A box of a tensor in shared memory, as the copy engine leaves it: panels of up to 128 bytes a line, swizzled if tall.
+template <class T, int LINES, int LENGTH> struct Boxed {
+  static constexpr int BYTES = LENGTH * sizeof(T) < 128 ? LENGTH * sizeof(T) : 128, PIECE = BYTES / sizeof(T);
+  static constexpr int SWIZZLE = LINES >= 8 ? BYTES / 16 - 1 : 0;
+  alignas(SWIZZLE ? 8 * BYTES : 128) T lines[LENGTH / PIECE][LINES][PIECE];
+
+  template <int AXES> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Signal& signal, i64 policy) {
+#pragma unroll
+    for (int panel = 0; panel < LENGTH / PIECE; ++panel, corner.at[0] += PIECE) copy_box<false>(lines[panel], map, corner, signal, policy);
+  }
+  OW_FN const T* at(u32 line, u32 place) const {
+    const u32 low = line % 16;  // lanes differ only in this, so the rest is a constant offset
+    return lines[place / PIECE][line / 16 * 16] + (low * PIECE + (place % PIECE ^ (low * BYTES / 128 & SWIZZLE) * (16 / sizeof(T))));
+  }
+  // Reads of the words of one vector become one read.
+  template <int V> OW_FN Pack<T, V> along(u32 line, u32 place) const {
+    if constexpr (sizeof(T) == 4 && V == 1) {
+      const auto four = load<4, 4>(at(line, place / 4 * 4));
+      return {place & 2 ? (place & 1 ? four[3] : four[2]) : place & 1 ? four[1] : four[0]};
+    } else return load<V, V>(at(line, place));
+  }
+  template <int V> OW_FN Pack<T, V> across(u32 line, u32 place) const {
+    Pack<T, V> pack{};
+#pragma unroll
+    for (int i = 0; i < V; ++i) pack.set(i, *at(line + i, place));
+    return pack;
+  }
+};
+
+// The main loop for narrow types. The right operand stays packed in the ring, and is decoded into the registers that the
+// tensor cores read, a batch of steps while the last batch is multiplied. Or both operands are bytes that they take as they are.
+template <class Op, class Config> struct NarrowProducts {
+  using T = typename Op::Operand;
+  using Slabs = Ring<Op, Config>;
+  static constexpr int ROWS = Config::ROWS, LINE = Slabs::LINE, STEP = LINE / 4, BATCH = Config::BATCH;
+  // Tensor cores keep about 14 bits of a sum of FP8 products, so each batch's is added in f32.
+  static constexpr bool PROMOTES = is_same<T, e4m3> || is_same<T, e5m2>, DECODES = Config::DECODES;
+
+  template <int PANELS> OW_FN static void multiply(const Args& args, Slabs& ring, const typename Op::Tile& tile, int base,
+                                                   int first_column, typename Op::Total (&sums)[PANELS][ROWS / 2]) {
+    static_assert(PROMOTES || Config::DEPTH / STEP / BATCH % 2 == 0, "a slab must end with the second set of registers");
+    u32 registers[2][PANELS][BATCH][4];
+    typename Op::Total recent[PANELS][ROWS / 2];
+    auto& into = PROMOTES ? recent : sums;
+    int last = -1;
+    pin(sums);
+    ring.for_each_slab(tile, [&](typename Slabs::Stage& stage, int slab_depth) {
+      ring.signals.full[ring.current].wait(ring.parity);
+      const u32 left = shared_address(stage.left.lines), right = shared_address(&stage.right) + first_column * 128;
+#pragma unroll
+      for (int first = 0; first < Config::DEPTH; first += BATCH * STEP) {
+        auto& own = registers[first / (BATCH * STEP) % 2];
+        if constexpr (DECODES) decode(args, tile, stage.right, base, slab_depth, first_column, first, own);
+        begin_products();
+#pragma unroll
+        for (int i = 0; i < BATCH * PANELS; ++i) {
+          const int step = i / PANELS, panel = i % PANELS, k = first + step * STEP, adds = !PROMOTES || step > 0;
+          const i64 wide = swizzled_lines(left, k / LINE * ROWS * 64 + k % LINE / STEP * 16);
+          if constexpr (DECODES) narrow_step(into[panel], own[panel][step], wide, adds, T());
+          else narrow_step(into[panel], swizzled_lines(right, (k / LINE * Slabs::COLUMNS + 64 * panel) * 64 + k % LINE / STEP * 16), wide, adds, T());
+        }
+        commit_products();
+        wait_for_products<!PROMOTES>();
+        if constexpr (PROMOTES) {
+          if (first + BATCH * STEP == Config::DEPTH) ring.release(ring.current);
+          pin(recent);
+#pragma unroll
+          for (int i = 0; i < PANELS * ROWS / 2; ++i) sums[i / (ROWS / 2)][i % (ROWS / 2)] += recent[i / (ROWS / 2)][i % (ROWS / 2)];
+        } else if (first == 0 && last >= 0) ring.release(last);
+      }
+      last = ring.current;
+    });
+    wait_for_products<0>();
+    if (!PROMOTES && last >= 0) ring.release(last);
+    pin(sums);
+  }
+
+  // A lane has a register's worth of depths, twice in each step, of columns lane / 4 and 8 further on.
+  template <class Staged, int PANELS>
+  OW_FN static void decode(const Args& args, const typename Op::Tile& tile, const Staged& staged, int base, int slab_depth,
+                           int first_column, int first_depth, u32 (&registers)[PANELS][BATCH][4]) {
+#pragma unroll
+    for (int i = 0; i < PANELS * BATCH * 4; ++i) {
+      const int panel = i / (BATCH * 4), step = i / 4 % BATCH;
+      const int line = first_column + 64 * panel + thread_index() % 128 / 32 * 16 + lane_index() / 4 + i % 2 * 8;
+      // Joined by | and not +, so that the compiler sees which lanes share a scale.
+      const int place = (first_depth + step * STEP + i % 4 / 2 * (STEP / 2)) | (lane_index() & 3) * (STEP / 8);
+      const auto raw = Op::read_right(args, tile, base + line, slab_depth | place, staged, line, place);
+      registers[panel][step][i % 4] = Op::decode_right(args, tile, base + line, slab_depth | place, raw).words[0];
+    }
+    pin(registers);
+  }
+};
