@@ -29,6 +29,11 @@ OW_OPERATOR(+, multiply_add<T>(b, ONES<T>, a))
 OW_OPERATOR(-, multiply_add<T>(b, ONES<T> | 0x80008000, a))
 OW_OPERATOR(*, multiply_add<T>(a, b, 0x80008000))
 #undef OW_OPERATOR
+template <int V> OW_FN Pack<float, V> multiply_add(Pack<float, V> pack, float factor, float term) {
+#pragma unroll
+  for (int i = 0; i < V; ++i) pack.words[i] = fmaf(pack.words[i], factor, term);
+  return pack;
+}
 
 // Each code is at the foot of a half, below anything.
 template <class Code, int V> struct Codes { u32 pairs[(V + 1) / 2]; };

@@ -8,6 +8,7 @@ OW_OPERATOR(+)
 OW_OPERATOR(-)
 OW_OPERATOR(*)
 #undef OW_OPERATOR
+template <int V> OW_FN Pack<float, V> multiply_add(const Pack<float, V>& pack, float factor, float term) { return {pack.lanes * factor + term}; }
 
 // Each code is at the foot of its lane, below anything.
 template <class Code, int V> struct Codes { Vector<u32, V> lanes; };

@@ -39,6 +39,9 @@ template <class T, int V> struct Pack {
 
 // The address is a multiple of ALIGN elements.
 template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
+{% if target.is_cpu %}
+  if constexpr (V == 2 && is_same<T, int>) return {{ "{{" }}from[0], from[1]}};  // so that each word is broadcast from memory
+{% endif %}
   typedef decltype(Pack<T, V>::lanes) Stored __attribute__((aligned(ALIGN * sizeof(T)), may_alias));
   return {*reinterpret_cast<const Stored*>(from)};
 }

@@ -28,7 +28,8 @@ template <class Op, class Config> struct StreamCpu {
     });
   }
 
-  OW_FN static Floats left(const Args& args, const Tile& tile, const Row& row, int k) {
+  OW_FN static Floats left(const Args& args, const Tile& tile, Row row, int k) {
+    row.live = true;  // only live rows get here, and the loads need no test
     return widen(Op::decode_left(args, tile, row, k, Op::fetch_left(args, tile, row, k))).lanes;
   }
   OW_FN static Floats right(const Args& args, const Tile& tile, int column, int k) {
@@ -41,30 +42,35 @@ template <class Op, class Config> struct StreamCpu {
     else for (int first = 0; first < tile.depth; first += Op::EXACT_DEPTH) body(first, minimum(first + Op::EXACT_DEPTH, tile.depth));
   }
 
-  // For a long depth along which both operands lie: ROWS x WIDTH dot products, with lanes along the depth.
+  // For a long depth along which both operands lie: ROWS x WIDTH dot products, with lanes along the depth. They go four
+  // columns at a time, TURNS apart, so that short ones still make long runs for the processor to fetch ahead.
   template <int ROWS> OW_FN static void dots(const Args& args, const Tile& tile, const Row* row, int column) {
-    Pack<Total, WIDTH> totals[ROWS] = {};
-    for_each_run(tile, [&](int first, int last) {
-      Vector<float, 8> sums[ROWS][WIDTH] = {};
-      for (int start = first; start < last; start += Config::RUN) {
+    constexpr int TURNS = WIDTH / 4;
+    alignas(64) Total totals[ROWS][WIDTH] = {};
+#pragma nounroll
+    for (int turn = 0; turn < TURNS; ++turn)
+      for_each_run(tile, [&](int first, int last) {
+        Vector<float, 8> sums[ROWS][4] = {};
+        for (int start = first; start < last; start += Config::RUN) {
+#pragma nounroll
+          for (int step = 0; step < Config::RUN; step += 16) {
+            const int k = start | (step & (Config::RUN - 1));  // so that the compiler sees which depths share a scale
+            Floats x[ROWS];
 #pragma unroll
-        for (int k = start; k < start + Config::RUN; k += 16) {
-          Floats x[ROWS];
+            for (int i = 0; i < ROWS; ++i) x[i] = left(args, tile, row[i], k);
 #pragma unroll
-          for (int i = 0; i < ROWS; ++i) x[i] = left(args, tile, row[i], k);
+            for (int j = 0; j < 4; ++j) {
+              const Floats w = right(args, tile, column + j * TURNS + turn, k);
 #pragma unroll
-          for (int j = 0; j < WIDTH; ++j) {
-            const Floats w = right(args, tile, column + j, k);
-#pragma unroll
-            for (int i = 0; i < ROWS; ++i) sums[i][j] = x[i].hi * w.hi + (x[i].lo * w.lo + sums[i][j]);
+              for (int i = 0; i < ROWS; ++i) sums[i][j] = x[i].hi * w.hi + (x[i].lo * w.lo + sums[i][j]);
+            }
           }
         }
-      }
 #pragma unroll
-      for (int i = 0; i < ROWS * WIDTH; ++i) totals[i / WIDTH].set(i % WIDTH, totals[i / WIDTH][i % WIDTH] + Total(across(sums[i / WIDTH][i % WIDTH])));
-    });
+        for (int i = 0; i < ROWS * 4; ++i) totals[i / 4][i % 4 * TURNS + turn] += Total(across(sums[i / 4][i % 4]));
+      });
 #pragma unroll
-    for (int i = 0; i < ROWS; ++i) finish(args, tile, row[i], column, totals[i]);
+    for (int i = 0; i < ROWS; ++i) finish(args, tile, row[i], column, load<WIDTH, 4>(totals[i]));
   }
 
   // Otherwise: 16 x 16 of the right operand, decoded once for all rows, with lanes along the columns.

@@ -11,12 +11,11 @@ from torch import Tensor
 from .. import lora
 from . import lora_workload as ways
 from .lora import Bench, Cell, Entry, weight_bytes
-from .lora_workload import MODELS, MOST_DECODE_TOKENS, Batch, Contender, Projection
+from .lora_workload import MODELS, MOST_DECODE_TOKENS, Batch, Projection
 from .report import Report, summary
-from .timing import median_us, require_close
+from .timing import PEAK_OPERATIONS_PER_US, median_us, require_close
 
 Linear = Callable[[Projection, Tensor, Tensor], Tensor]  # of the adapters, x and the base weight
-_PEAK_OPERATIONS_PER_US = 790e6  # an H100's, in bf16
 
 
 def lora_linear(bench: Bench, model: str) -> Report:
@@ -37,9 +36,9 @@ def lora_linear(bench: Bench, model: str) -> Report:
         count = len(weights) * (4 if tokens <= MOST_DECODE_TOKENS and device.type == "cuda" else 1)
         layers = [[Projection.random(shape, adapters, rank, device) for shape in shapes] for _ in range(count)]
         adders = bench.peer_contenders(batch, adapters, rank)
-        peers = {name: _after_base(add) for name, add in adders.items()}
+        peers = {name: _on_dense(ways.after_base(add)) for name, add in adders.items()}
         if bench.peers.sglang:
-            peers["triton_v2"] = ways.sglang_linear(bench.peers.sglang, batch, adapters, rank)
+            peers["triton_v2"] = _on_dense(ways.sglang_linear(bench.peers.sglang, batch, adapters, rank))
         ours = _ours(batch, adapters)
         contenders = {**peers, "opweave": ours, "Invariant": ways.invariant(ours)}
         times = _measure(layers, weights, batch, base, contenders)
@@ -51,7 +50,7 @@ def lora_linear(bench: Bench, model: str) -> Report:
         slowdowns.append(times["Invariant"] / times["opweave"])
         base_bytes = sum(weight.nbytes for weight in weights[0])
         floor = (base_bytes + weight_bytes(shapes, rank, adapters)) / bench.bandwidth
-        floor = max(floor, tokens * base_bytes / _PEAK_OPERATIONS_PER_US)
+        floor = max(floor, tokens * base_bytes / PEAK_OPERATIONS_PER_US)
         head = {"Rank": rank, "Tokens": tokens, "Adapters": adapters, "Floor": floor}
         report.rows.append({**head, **times, "Best peer's tax": tax, "Our tax": taxes[cell][1]})
         report.series = ["Floor", *(name for name in times if name != "Invariant")]
@@ -64,12 +63,8 @@ def _ours(batch: Batch, slots: int) -> Linear:
     return lambda pool, x, weight: lora.lora_linear(x, weight, pool.a, pool.b, plan, slices=pool.slices)
 
 
-def _after_base(add: Contender) -> Linear:
-    def run(projection: Projection, x: Tensor, weight: Tensor) -> Tensor:
-        add(projection, x, y := x @ weight.T)
-        return y
-
-    return run
+def _on_dense(run: ways.WithBase) -> Linear:
+    return lambda pool, x, weight: run(pool, x, lambda rows: rows @ weight.T)
 
 
 def _measure(

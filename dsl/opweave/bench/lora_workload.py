@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -94,6 +94,19 @@ class Projection:
 
 
 Contender = Callable[[Projection, Tensor, Tensor], object]  # adds the LoRA term of x to y
+
+
+class WithBase(Protocol):
+    def __call__(self, pool: Projection, x: Tensor, base: Callable[[Tensor], Tensor]) -> Tensor:
+        """The base product of x, with its LoRA term."""
+
+
+def after_base(add: Contender) -> WithBase:
+    def run(pool: Projection, x: Tensor, base: Callable[[Tensor], Tensor]) -> Tensor:
+        add(pool, x, y := base(x))
+        return y
+
+    return run
 
 
 def add_lora(
@@ -197,11 +210,11 @@ def sglang(peer: Sglang, batch: Batch, slots: int, rank: int) -> Contender:
     return run
 
 
-def sglang_linear(peer: Sglang, batch: Batch, slots: int, rank: int) -> Callable[[Projection, Tensor, Tensor], Tensor]:
-    """With the base product, which its plan may overlap on a second stream."""
+def sglang_linear(peer: Sglang, batch: Batch, slots: int, rank: int) -> WithBase:
+    """Its plan may overlap the base product on a second stream."""
     runner, plan_for = _sglang_planner(peer, batch, slots, rank)
-    return lambda pool, x, weight: runner.apply(
-        x, lambda: x @ weight.T, plan_for(pool, x), a=pool.a, b=pool.b, offsets=pool.offsets
+    return lambda pool, x, base: runner.apply(
+        x, lambda: base(x), plan_for(pool, x), a=pool.a, b=pool.b, offsets=pool.offsets
     )
 
 

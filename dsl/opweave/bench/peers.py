@@ -79,6 +79,13 @@ def load_sglang(unpacked: Path | None) -> Sglang | None:
     return None
 
 
+def load_humming() -> Any:
+    """Its layer class, if the package is installed."""
+    with _needed_only_if(None, "Humming"):
+        return importlib.import_module("humming.layer").HummingLayer
+    return None
+
+
 def _stand_in(unpacked: Path, modules: Mapping[str, Mapping[str, Any] | None]) -> None:
     """A module with no contents given answers to any name."""
     for name, contents in modules.items():

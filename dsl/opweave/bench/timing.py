@@ -12,11 +12,11 @@ from ..testing import MismatchError
 
 Work = Callable[[], object]
 COLD_BYTES = 150e6  # distinct weights that a timed run must touch, to overflow a GPU's L2 or a CPU's L3
-_MOST_RELATIVE_ERROR = 1e-2
+PEAK_OPERATIONS_PER_US = 790e6  # an H100's, in bf16
 
 
-def require_close(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
-    if not (error := float((got - expected).norm() / expected.norm())) < _MOST_RELATIVE_ERROR:
+def require_close(name: str, got: torch.Tensor, expected: torch.Tensor, most_error: float = 1e-2) -> None:
+    if not (error := float((got - expected).norm() / expected.norm())) < most_error:
         raise MismatchError(f"{name} is off by {error:.3g} of the result's norm, so it was not timed")
 
 

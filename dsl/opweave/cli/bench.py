@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ..bench import any_op, linear, matmul, overhead, peers, plot
+from ..bench import any_op, linear, matmul, overhead, peers, plot, quant
 from ..bench.lora import Bench, Cell
 from ..bench.report import Report
 from ..errors import ArgumentError
@@ -24,6 +24,9 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "lora-pairs": Bench.pairs,
     "lora-pools": Bench.pools,
     "lora-idle": Bench.idle,
+    "quant": quant.grid,
+    "quant-ops": quant.unpacked_ops,
+    "quant-lora": quant.with_lora,
     "matmul": lambda bench: matmul.against_torch(bench.device),
     "host": lambda bench: overhead.host_time(bench.device),
     "first-call": lambda bench: overhead.first_calls(bench.device),

@@ -38,7 +38,9 @@ class Widths:
     right_along_depth: bool
     copies: bool = False  # the skeleton copies plain operands asynchronously
     prefetches: bool = False  # it asks the L2 for the right operand ahead of time
-    depth_step: int = 0  # it never goes past a depth that is a multiple of this
+    # It asks for no operand past a depth, or outside columns, that these divide.
+    depth_step: int = 0
+    column_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -235,23 +237,26 @@ class _Hooks:
         step = self.widths.depth_step
         return bool(step) and self.form.is_decoded and _is_multiple(self.form.depth.extent, step)
 
-    def _lanes(self, variable: Node, width: int) -> Lanes:
+    def _lanes(self, variable: Node, width: int, is_operand: bool) -> Lanes:
         form = self.form
         if variable is form.depth.var:
             whole = _is_multiple(form.depth.extent, width)
             return Lanes(variable, width, self.depth, "tile.depth", whole=whole, always_live=self._stays_in_depth)
-        source = form.segments.source if form.segments else ()
-        whole = (
-            isinstance(source, tuple) and _is_multiple(form.column.extent, width) and not any(w % width for w in source)
-        )
-        return Lanes(variable, width, self.column, "tile.last", "tile.first" if form.segments else "0", whole)
+        step, first = self.widths.column_step, "tile.first" if form.segments else "0"
+        stays = is_operand and bool(step) and form.is_decoded and self._divides_columns(step)
+        return Lanes(variable, width, self.column, "tile.last", first, self._divides_columns(width), stays)
+
+    def _divides_columns(self, step: int) -> bool:
+        source = self.form.segments.source if self.form.segments else ()
+        is_whole = isinstance(source, tuple) and not any(width % step for width in source)
+        return is_whole and _is_multiple(self.form.column.extent, step)
 
     def _vector_code(self, lane: Node, width: int, *, has_row: bool) -> VectorCode:
         function = self._function(has_row=has_row)
         for variable in () if has_row else {self.form.column.var, self.form.depth.var} - {lane}:
-            scalar = self._lanes(variable, 1)
+            scalar = self._lanes(variable, 1, is_operand=True)
             function.know(variable, scalar.base, scalar.any_live)
-        return VectorCode(function, self._lanes(lane, width))
+        return VectorCode(function, self._lanes(lane, width, is_operand=not has_row))
 
     def _fetch(
         self,

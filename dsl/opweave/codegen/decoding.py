@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 from ..analysis.access import group_length
 from ..analysis.exactness import as_integer, holds
-from ..ir.dtypes import BF16, F32, DType
-from ..ir.nodes import ZERO, Node, const, make
+from ..ir.dtypes import BF16, F16, F32, DType
+from ..ir.nodes import ZERO, Node, const, make, mul
 from .function import bare
 from .names import c_type, packing_type
 from .vectors import VectorCode
@@ -51,6 +51,8 @@ class _Decoder:
         if text := self._leaf(whole or node, dtype) or (whole and self._shifted(whole, dtype)):
             return text
         node = whole or node
+        if dtype == F32 and (text := self._scaled(node)):
+            return text
         if node.op in _SIGNS and all(self._holds(dtype, arg) for arg in node.args):
             return f"({self.rounded(node.args[0], dtype)} {_SIGNS[node.op]} {self.rounded(node.args[1], dtype)})"
         return None
@@ -77,6 +79,18 @@ class _Decoder:
             return None
         codes = f"codes_of({self._packs[leaf]})" if is_byte else self._fields(leaf)
         return codes and f"decoded<{c_type(dtype)}>({codes}, {bare(self._function.value(shift))})"
+
+    def _scaled(self, node: Node) -> str | None:
+        """(code - zero) * scale in one instruction, where zero * scale is exact."""
+        difference, scale = node.args if node.op == "mul" else (node, node)
+        whole = as_integer(difference)
+        if not whole or whole.op != "sub" or self._lane in scale.free | whole.args[1].free:
+            return None
+        is_exact = self._holds(F16, whole.args[1]) and any(self._holds(dtype, scale) for dtype in (F16, BF16))
+        codes, term = self._leaf(whole.args[0], F32), mul(make("float", make("neg", whole.args[1])), scale)
+        if not (is_exact and codes and scale.kind == "float"):
+            return None
+        return f"multiply_add({codes}, {bare(self._function.value(scale))}, {bare(self._function.value(term))})"
 
     def _is_run(self, node: Node) -> bool:
         return node in self._packs and self._lane in node.free and self._code.count(node) == self._width

@@ -45,7 +45,7 @@ def opened(path: Path) -> Iterator[Any]:
 
 def save(stored: Stored, path: Path) -> None:
     description = {"version": VERSION, "scheme": stored.scheme, **{name: getattr(stored, name) for name in _SIZES}}
-    tensors = {name: tensor.cpu() for name, tensor in stored.tensors.items()}
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in stored.tensors.items()}
     if stored.scheme == "mxfp4":  # not every safetensors has E8M0
         tensors["weight_scales"] = tensors["weight_scales"].view(torch.uint8)
     try:

@@ -152,7 +152,7 @@ def _unsigned(given: Given, name: str, signed: Tensor, bits: int) -> Tensor:
         raise given.error(
             f"{name} holds values from {int(signed.min())} to {int(signed.max())}, which do not fit {bits} bits"
         )
-    return signed.view(torch.uint8) + middle
+    return torch.add(signed.view(torch.uint8), middle)
 
 
 def matmul_nbits(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,13 @@ class Stored:
         if self.scheme == "fp8":
             return *first, self.group, self.block
         return *first, tensors.get("zeros"), tensors.get("offsets"), self.group
+
+    def on(self, device: torch.device | str | int) -> Stored:
+        """A GPU's lanes take a group's scales of many columns. A CPU goes along one column, so there they are transposed."""
+        tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
+        for name in tensors.keys() & {"weight_scales", "zeros", "offsets"}:
+            tensors[name] = tensors[name].T.contiguous().T if tensors[name].is_cpu else tensors[name].contiguous()
+        return replace(self, tensors=tensors)
 
 
 def unpacked(words: Tensor, bits: int, length: int, order: Sequence[int] | None = None) -> Tensor:

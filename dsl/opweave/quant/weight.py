@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -27,7 +26,7 @@ class QuantWeight:
     def __init__(self, stored: Stored, /) -> None:
         if not isinstance(stored, Stored):
             raise ArgumentError("make a QuantWeight with quantize(), load() or a from_*() method")
-        self._stored = stored
+        self._stored = stored.on(stored.tensors["codes"].device)
 
     @classmethod
     def from_gptq(
@@ -118,8 +117,7 @@ class QuantWeight:
     def to(self, device: torch.device | str | int) -> QuantWeight:
         if isinstance(device, torch.dtype):
             raise ArgumentError("QuantWeight.to takes a device; the weight serves x of any float dtype as it is")
-        tensors = {name: tensor.to(device) for name, tensor in self._stored.tensors.items()}
-        return type(self)(replace(self._stored, tensors=tensors))
+        return type(self)(self._stored.on(device))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values [N, K] that a product with x of that dtype uses."""

@@ -178,6 +178,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             store,
             along_depth,
             depth_step=config.depth // config.split,
+            column_step=config.columns,
         )
 
     def render(self, problem: Problem, config: StreamConfig, place: Placement) -> KernelSource:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from math import log2
+from math import gcd, log2
 from types import MappingProxyType
 
+from ..analysis.access import repeat_along
 from ..codegen.contraction_hooks import Widths
 from ..codegen.module import KernelSource, Launch
 from ..codegen.target import Target
@@ -18,7 +19,7 @@ from .matrix import MatrixSchedule, Placement
 from .problem import Problem
 from .side import SideShape
 
-_LANES = 16
+_LANES, _LONGEST_RUN = 16, 128
 _MOST_WORK_ITEMS = 256
 _OPERATIONS_PER_MICROSECOND = 30e3  # on one core
 
@@ -45,7 +46,7 @@ class StreamCpu(MatrixSchedule[StreamCpuConfig]):
         """It fits every contraction."""
 
     def fits(self, problem: Problem, config: StreamCpuConfig) -> bool:
-        return self._can_dot(problem) if config.dots else config.columns >= _LANES
+        return config.columns >= self.widths(problem, config).store and (self._can_dot(problem) or not config.dots)
 
     @staticmethod
     def _can_dot(problem: Problem) -> bool:
@@ -57,7 +58,8 @@ class StreamCpu(MatrixSchedule[StreamCpuConfig]):
     def microseconds(self, problem: Problem, config: StreamCpuConfig) -> float:
         """The arithmetic, and more for each step away from the config that usually wins."""
         # A dot product ends in a sum across its lanes, which only a long depth pays for.
-        dots = self._can_dot(problem) and problem.depth > 256
+        # It decodes again for every two rows, where a panel does so once.
+        dots = self._can_dot(problem) and problem.depth > 256 and not (problem.decodes_right and problem.rows > 8)
         rows = 16 if config.dots else 64
         columns = 512 if problem.columns >= 2048 and problem.depth <= 256 else 64 if problem.columns >= 256 else _LANES
         columns = 8 if config.dots and columns == _LANES else columns
@@ -68,7 +70,8 @@ class StreamCpu(MatrixSchedule[StreamCpuConfig]):
         return config.dots
 
     def widths(self, problem: Problem, config: StreamCpuConfig) -> Widths:
-        return Widths(_LANES, _LANES, 4 if config.dots else _LANES, problem.right_along_depth, depth_step=_run(problem))
+        store = 4 if config.dots and not problem.decodes_right else _LANES
+        return Widths(_LANES, _LANES, store, problem.right_along_depth, depth_step=_run(problem), column_step=store)
 
     def render(self, problem: Problem, config: StreamCpuConfig, place: Placement) -> KernelSource:
         launch = Launch(const(_MOST_WORK_ITEMS), threads=1, uses_warps=False)
@@ -83,4 +86,5 @@ class StreamCpu(MatrixSchedule[StreamCpuConfig]):
 
 def _run(problem: Problem) -> int:
     """The depths of one turn of a dot product's loop, which fetch their scale once."""
-    return 32 if problem.decodes_right and problem.depth % 32 == 0 else _LANES
+    groups = (repeat.count for load in problem.right_loads if (repeat := repeat_along(load, problem.form.depth.var)))
+    return max([_LANES, *(gcd(group, problem.depth, _LONGEST_RUN) for group in groups)])

@@ -144,7 +144,9 @@ class Tiled(MatrixSchedule[TiledConfig]):
 
     def widths(self, problem: Problem, config: TiledConfig) -> Widths:
         store = min(8, problem.store_bytes // problem.form.store.tensor.element.size)
-        return Widths(8, 8, store, problem.right_along_depth, copies=True, depth_step=config.depth)
+        return Widths(
+            8, 8, store, problem.right_along_depth, copies=True, depth_step=config.depth, column_step=config.columns
+        )
 
     def render(self, problem: Problem, config: TiledConfig, place: Placement) -> KernelSource:
         resident = self._resident(problem, config)

@@ -158,7 +158,14 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
     def widths(self, problem: Problem, config: WarpgroupConfig) -> Widths:
         block = Block(problem := as_multiplied(problem), config)
         right, store = 4 // problem.form.dtype.size if block.staged else 8, 1 if block.output_box else 8
-        return Widths(8, right, store, problem.right_along_depth or bool(block.staged), depth_step=config.depth)
+        return Widths(
+            8,
+            right,
+            store,
+            problem.right_along_depth or bool(block.staged),
+            depth_step=config.depth,
+            column_step=config.columns * config.share,
+        )
 
     def describe_accesses(self, problem: Problem, config: WarpgroupConfig) -> list[str]:
         block = Block(as_multiplied(problem), config)
