@@ -12,6 +12,15 @@ using u32 = unsigned int;
 using u16 = unsigned short;
 enum class bf16 : u16 {};  // bits only: all arithmetic is in float
 enum class f16 : u16 {};
+using i8 = signed char;
+using u8 = unsigned char;
+enum class e4m3 : u8 {};
+enum class e5m2 : u8 {};
+enum class e8m0 : u8 {};
+enum class e2m1 : u8 {};  // this and the rest lie several to a word
+enum class i4 : u8 {};
+enum class u4 : u8 {};
+enum class u2 : u8 {};
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
@@ -61,6 +70,7 @@ OW_FN void wait_for_previous_kernel() {
 
 // Single values.
 OW_FN float float_of_bits(u32 bits) { return __uint_as_float(bits); }
+OW_FN u32 bits_of_float(float x) { return __float_as_uint(x); }
 OW_FN float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }
 OW_FN float widen(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(u16(x))); return y; }
 OW_FN float widen(float x) { return x; }
@@ -87,17 +97,19 @@ OW_FN float floor(float x) { return floorf(x); }
 OW_FN float rint(float x) { return rintf(x); }
 }  // namespace math
 
-// V values in registers. 16-bit values stay two to a word, as loads and tensor cores have them.
+// V values in registers. Short ones stay several to a word, as loads and tensor cores have them.
 template <class T, int V> struct Pack {
-  static constexpr int PER_WORD = sizeof(T) == 2 ? 2 : 1, WORDS = (V + PER_WORD - 1) / PER_WORD;
-  using Word = typename Choose<PER_WORD == 2, u32, T>::type;
+  static constexpr int PER_WORD = sizeof(T) < 4 ? 4 / sizeof(T) : 1, WORDS = (V + PER_WORD - 1) / PER_WORD;
+  using Word = typename Choose<(PER_WORD > 1), u32, T>::type;
   Word words[WORDS];
   OW_FN T operator[](int i) const {
-    if constexpr (PER_WORD == 2) return T(u16(words[i / 2] >> i % 2 * 16));
+    if constexpr (PER_WORD == 4) return T(u8(words[i / 4] >> i % 4 * 8));
+    else if constexpr (PER_WORD == 2) return T(u16(words[i / 2] >> i % 2 * 16));
     else return words[i];
   }
   OW_FN void set(int i, T value) {
-    if constexpr (PER_WORD == 2 && V == 1) words[0] = u32(value);  // an instruction here would wait for the load
+    if constexpr (PER_WORD > 1 && V == 1) words[0] = u32(value);  // an instruction here would wait for the load
+    else if constexpr (PER_WORD == 4) words[i / 4] = __byte_perm(words[i / 4], u32(value), 0x3210 + (4 - i % 4 << i % 4 * 4));
     else if constexpr (PER_WORD == 2) words[i / 2] = __byte_perm(words[i / 2], u32(value), i % 2 ? 0x5410 : 0x3254);
     else words[i] = value;
   }
@@ -109,7 +121,8 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   using P = Pack<T, V>;
   constexpr int WORDS = ALIGN / P::PER_WORD;
   P pack{};
-  if constexpr (WORDS == 0) {
+  if constexpr (sizeof(T) == 1 && V == 2 && ALIGN == 2) pack.words[0] = *reinterpret_cast<const u16*>(from);
+  else if constexpr (WORDS == 0) {
 #pragma unroll
     for (int i = 0; i < V; ++i) pack.set(i, from[i]);
   } else {
@@ -125,10 +138,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
 template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
-  u32* const word = pack.words;
+  auto* const word = pack.words;
   if (!live) return pack;
 
-  if constexpr (V == 4) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
   else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
   return pack;
 }
@@ -168,7 +181,8 @@ template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
 #pragma unroll
   for (int i = 0; i < V; i += Pack<T, V>::PER_WORD) {
     auto& word = pack.words[i / Pack<T, V>::PER_WORD];
-    if constexpr (sizeof(T) == 2) word &= i + 1 < count ? ~0u : i < count ? 0xffffu : 0u;
+    if constexpr (sizeof(T) == 1) word &= i + 3 < count ? ~0u : i < count ? (1u << 8 * (count - i)) - 1 : 0u;
+    else if constexpr (sizeof(T) == 2) word &= i + 1 < count ? ~0u : i < count ? 0xffffu : 0u;
     else word = i < count ? word : T();
   }
   return pack;
@@ -201,8 +215,8 @@ template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
 template <class T> OW_FN T floor_div(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
 template <class T> OW_FN T saturate(float x) {
-  constexpr T MOST = T(~0ull >> (65 - 8 * sizeof(T)));
-  return x != x ? 0 : x >= float(MOST) ? MOST : x <= -float(MOST) ? -MOST - 1 : T(x);
+  constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
+  return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
 }
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
 struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
@@ -217,7 +231,7 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
 }
 // For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
 template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (sizeof(T) == 2 && ALIGN == V && V >= 4) return load_with_its_line<V>(live, from);
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
   else
   return load_if<V, ALIGN>(live, from);
 }
@@ -297,7 +311,7 @@ struct Groups {
   OW_FN int key(int row) const { return row < capacity ? keys()[row] : NO_KEY; }
 };
 
-// From sm_90: the blocks of a cluster send each other floats, straight into shared memory. A round is `open`, `send`,
+// From sm_90: the blocks of a cluster send each other sums, straight into shared memory. A round is `open`, `send`,
 // `receive` and `close`. Bytes are counted on the receiver's mbarrier, which spares a fence over the whole GPU.
 struct Exchange {
   u32 mbarrier, phase;
@@ -310,10 +324,11 @@ struct Exchange {
   }
   // Waits until every block has closed the last round.
   OW_FN void open() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-  OW_FN void send(float* shared, int block, const Pack<float, 4>& values) const {
+  template <class T> OW_FN void send(T* shared, int block, const Pack<T, 4>& values) const {
+    const u32* const bits = reinterpret_cast<const u32*>(values.words);
     asm volatile("{.reg .u32 to, count; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 count, %1, %2;\n\t"
-                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [count];}"
-                 :: "r"(address(shared)), "r"(mbarrier), "r"(block), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [count];}"
+                 :: "r"(address(shared)), "r"(mbarrier), "r"(block), "r"(bits[0]), "r"(bits[1]), "r"(bits[2]), "r"(bits[3])
                  : "memory");
   }
   OW_FN void receive(int bytes) {
@@ -348,6 +363,22 @@ OW_FN void plain_matrix_step(float (&sums)[4], const Pack<T, 4>& top, const Pack
       sums[0] += a[i] * even[i], sums[1] += a[i] * odd[i], sums[2] += b[i] * even[i], sums[3] += b[i] * odd[i];
   }
 }
+
+// Four sums of a matrix step. Whole numbers are exact in f32 only for Op::EXACT_DEPTH terms, so `settle` moves them on.
+template <class Total> struct StepSums {
+  float recent[4];
+  OW_FN void settle() {}
+  OW_FN float operator[](int i) const { return recent[i]; }
+};
+template <> struct StepSums<int> {
+  float recent[4];
+  int settled[4];
+  OW_FN void settle() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) settled[i] += int(recent[i]), recent[i] = 0;
+  }
+  OW_FN int operator[](int i) const { return settled[i]; }
+};
 
 // The matrix step on tensor cores; `plain_matrix_step` says what it computes.
 template <class T>
@@ -497,7 +528,7 @@ template <class Op> struct NoSide {
   template <class... Any> OW_FN static void prefetch(const Any&...) {}
   template <class... Any> OW_FN static void run(const Any&...) {}
   OW_FN static void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int column,
-                           const Pack<float, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared&, int, int) {
+                           const Pack<typename Op::Total, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared&, int, int) {
     Op::finish(args, tile, row, column, sum, raw);
   }
 };
@@ -516,8 +547,9 @@ template <class Op, class Config> struct Merge {
   static constexpr int WIDTH = Op::STORE_WIDTH, ALONG = COLUMNS / WIDTH < 32 ? COLUMNS / WIDTH : 32, DOWN = THREADS / ALONG;
   static constexpr int COLUMN_TURNS = COLUMNS / WIDTH / ALONG, ROW_TURNS = (ROWS / SPLIT + DOWN - 1) / DOWN;
   using Side = SideOf<Op, Config, COLUMNS, THREADS / 32, SPLIT>;
-  struct Partials { alignas(16) float sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; typename Side::Shared side; };
-  struct Inbox { alignas(16) float sums[SPLIT][SPLIT > 1 ? ROWS / SPLIT : 1][COLUMNS]; i64 arrivals; };
+  using Total = typename Op::Total;
+  struct Partials { alignas(16) Total sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; typename Side::Shared side; };
+  struct Inbox { alignas(16) Total sums[SPLIT][SPLIT > 1 ? ROWS / SPLIT : 1][COLUMNS]; i64 arrivals; };
   // A kernel makes one at its start, and opens it once more at its end so that no block leaves while others send.
   using Cluster = typename Choose<(SPLIT > 1), Exchange, NoExchange>::type;
 
@@ -566,9 +598,9 @@ template <class Op, class Config> struct Merge {
     barrier();  // the next tile reuses the partial sums' memory
   }
 
-  template <int V, int PARTS> OW_FN static Pack<float, V> add(const float* first, int stride) {
+  template <int V, int PARTS> OW_FN static Pack<Total, V> add(const Total* first, int stride) {
     constexpr int ALIGN = V < 4 ? V : 4;
-    Pack<float, V> sum = load<V, ALIGN>(first);
+    Pack<Total, V> sum = load<V, ALIGN>(first);
 #pragma unroll
     for (int part = 1; part < PARTS; ++part) {
       const auto piece = load<V, ALIGN>(first + part * stride);
@@ -589,14 +621,19 @@ template <class Op, class Shape> struct Fragments {
   static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Shape::UNROLL, ROUND = UNROLL * STEP;
   static constexpr int BLOCKS = Shape::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Shape::GROUPS, COLUMNS = GROUPS * GROUP;
   static constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS, PIECES = ACROSS ? BLOCKS : RUN;
-  float sums[GROUPS][BLOCKS][4] = {};
+  // With only 8 rows the operands swap sides, and a step takes two blocks of columns.
+  static constexpr int HALVES = Shape::HALVES;
+  static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
+  StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
 
-  // This lane's sums in row lane / 4 + 8 half, from `column_of(group)` on.
-  OW_FN static int column_of(int group) { return group * GROUP + lane_index() % 4 * 2 * BLOCKS; }
-  OW_FN Pack<float, 2 * BLOCKS> result(int group, int half) const {
-    Pack<float, 2 * BLOCKS> sum{};
+  // This lane has two rows, and in each group a vector of their sums from `column_of(group)` on.
+  OW_FN static int row_of(int half) { return HALVES > 1 ? lane_index() / 4 + 8 * half : lane_index() % 4 * 2 + half; }
+  OW_FN static int column_of(int group) { return group * GROUP + (HALVES > 1 ? lane_index() % 4 * 2 : lane_index() / 4) * BLOCKS; }
+  OW_FN auto result(int group, int half) const {
+    Pack<typename Op::Total, HALVES * BLOCKS> sum{};
 #pragma unroll
-    for (int j = 0; j < 2 * BLOCKS; ++j) sum.set(j, sums[group][j % BLOCKS][2 * half + j / BLOCKS]);
+    for (int j = 0; j < HALVES * BLOCKS; ++j)
+      sum.set(j, HALVES > 1 ? sums[group][j % BLOCKS][2 * half + j / BLOCKS] : sums[group][j / 2][j % 2 * 2 + half]);
     return sum;
   }
 
@@ -632,15 +669,21 @@ template <class Op, class Shape> struct Fragments {
       }
     }
     if constexpr (WAITS_FOR_LEFT) wait_for_previous_kernel();
+    auto fetch_left = [&](int step) {
 #pragma unroll
-    for (int i = 0; i < 2 * UNROLL; ++i) left[i / 2][i % 2] = Op::fetch_left(args, tile, row[i % 2], depth + i / 2 * STEP);
+      for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
+    };
+#pragma unroll
+    for (int step = 0; step < UNROLL * FETCHES_LEFT_AHEAD; ++step) fetch_left(step);
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(step)) break;
+      if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
-      const Pack<T, RUN> bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);
+      Pack<T, RUN> bottom{};
+      if constexpr (HALVES > 1) bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);
 #pragma unroll
       for (int group = 0; group < GROUPS; ++group) {
         Pack<T, RUN> columns[BLOCKS] = {};
@@ -655,13 +698,20 @@ template <class Op, class Shape> struct Fragments {
           }
         }
 #pragma unroll
-        for (int block = 0; block < BLOCKS; ++block) {
-          matrix_step(sums[group][block], pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(columns[block]));
-          if constexpr (RUN == 8)
-            matrix_step(sums[group][block], pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(columns[block]));
+        for (int i = 0; i < BLOCKS * HALVES / 2; ++i) {
+          if constexpr (HALVES > 1) add_run(sums[group][i].recent, top, bottom, columns[i]);
+          else add_run(sums[group][i].recent, columns[2 * i], columns[2 * i + 1], top);
         }
       }
     }
+#pragma unroll
+    for (int i = 0; i < GROUPS * BLOCKS * HALVES / 2; ++i) sums[i % GROUPS][i / GROUPS].settle();
+  }
+
+  template <int I = 0>
+  OW_FN static void add_run(float (&sums)[4], const Pack<T, RUN>& top, const Pack<T, RUN>& bottom, const Pack<T, RUN>& column) {
+    matrix_step(sums, pairs<I, I + 1>(top), pairs<I, I + 1>(bottom), pairs<I, I + 1>(column));
+    if constexpr (2 * I + 4 < RUN) add_run<I + 2>(sums, top, bottom, column);
   }
 };
 
@@ -714,7 +764,7 @@ template <class Op, class Config> struct Stream {
     for (int i = 0; i < 2 * GROUPS; ++i) {
       const int group = i / 2, half = i % 2, column = offset + Product::column_of(group);
       const auto sum = product.result(group, half);
-      if constexpr (MERGES) store<Config::BLOCKS == 1 ? 2 : 4>(&shared.partials.sums[depth_warp][g + 8 * half][column], sum);
+      if constexpr (MERGES) store<Config::BLOCKS * Config::HALVES == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(half)][column], sum);
       else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
     }
     if constexpr (MERGES) {
@@ -740,12 +790,14 @@ struct Config {
   static constexpr int BLOCKS = 2;
   static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 16;
+  static constexpr int HALVES = 2;
   static constexpr bool MERGES = true;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
   using Operand = bf16;
-  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1;
+  using Total = float;
+  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = true;
@@ -787,7 +839,7 @@ struct Op {
   using Out = bf16;
   struct OutRaw { };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int r_) { return {}; }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int r_, const Pack<float, 1>& sum, const OutRaw& raw) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int r_, const Pack<Total, 1>& sum, const OutRaw& raw) {
     if (!row.live) return;
     Pack<float, 1> value_{};
     #pragma unroll

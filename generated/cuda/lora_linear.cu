@@ -7,14 +7,23 @@
 // To launch: fill in Args, then run these in order on one stream.
 //   lora_linear_stream_0: max(min(min(T, L + T // 16) * 6, 132), 1) blocks, 256 threads, 8256 bytes of shared memory
 //   lora_linear_tiled_1: max(min((T + 31) // 32 * 48, 66), 1) * 2 blocks in clusters of 2, 384 threads, 205824 bytes of shared memory
-//     maps.left: x with its axes in the order (1, 0), in boxes of (64, 16)
-//     maps.right: weight with its axes in the order (1, 0), in boxes of (64, 64)
+//     maps.left: x with its axes in the order (1, 0), in boxes of (64, 16), swizzle 128
+//     maps.right: weight with its axes in the order (1, 0), in boxes of (64, 64), swizzle 128
 
 using i64 = long long;
 using u32 = unsigned int;
 using u16 = unsigned short;
 enum class bf16 : u16 {};  // bits only: all arithmetic is in float
 enum class f16 : u16 {};
+using i8 = signed char;
+using u8 = unsigned char;
+enum class e4m3 : u8 {};
+enum class e5m2 : u8 {};
+enum class e8m0 : u8 {};
+enum class e2m1 : u8 {};  // this and the rest lie several to a word
+enum class i4 : u8 {};
+enum class u4 : u8 {};
+enum class u2 : u8 {};
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
@@ -64,6 +73,7 @@ OW_FN void wait_for_previous_kernel() {
 
 // Single values.
 OW_FN float float_of_bits(u32 bits) { return __uint_as_float(bits); }
+OW_FN u32 bits_of_float(float x) { return __float_as_uint(x); }
 OW_FN float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }
 OW_FN float widen(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(u16(x))); return y; }
 OW_FN float widen(float x) { return x; }
@@ -90,17 +100,19 @@ OW_FN float floor(float x) { return floorf(x); }
 OW_FN float rint(float x) { return rintf(x); }
 }  // namespace math
 
-// V values in registers. 16-bit values stay two to a word, as loads and tensor cores have them.
+// V values in registers. Short ones stay several to a word, as loads and tensor cores have them.
 template <class T, int V> struct Pack {
-  static constexpr int PER_WORD = sizeof(T) == 2 ? 2 : 1, WORDS = (V + PER_WORD - 1) / PER_WORD;
-  using Word = typename Choose<PER_WORD == 2, u32, T>::type;
+  static constexpr int PER_WORD = sizeof(T) < 4 ? 4 / sizeof(T) : 1, WORDS = (V + PER_WORD - 1) / PER_WORD;
+  using Word = typename Choose<(PER_WORD > 1), u32, T>::type;
   Word words[WORDS];
   OW_FN T operator[](int i) const {
-    if constexpr (PER_WORD == 2) return T(u16(words[i / 2] >> i % 2 * 16));
+    if constexpr (PER_WORD == 4) return T(u8(words[i / 4] >> i % 4 * 8));
+    else if constexpr (PER_WORD == 2) return T(u16(words[i / 2] >> i % 2 * 16));
     else return words[i];
   }
   OW_FN void set(int i, T value) {
-    if constexpr (PER_WORD == 2 && V == 1) words[0] = u32(value);  // an instruction here would wait for the load
+    if constexpr (PER_WORD > 1 && V == 1) words[0] = u32(value);  // an instruction here would wait for the load
+    else if constexpr (PER_WORD == 4) words[i / 4] = __byte_perm(words[i / 4], u32(value), 0x3210 + (4 - i % 4 << i % 4 * 4));
     else if constexpr (PER_WORD == 2) words[i / 2] = __byte_perm(words[i / 2], u32(value), i % 2 ? 0x5410 : 0x3254);
     else words[i] = value;
   }
@@ -112,7 +124,8 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   using P = Pack<T, V>;
   constexpr int WORDS = ALIGN / P::PER_WORD;
   P pack{};
-  if constexpr (WORDS == 0) {
+  if constexpr (sizeof(T) == 1 && V == 2 && ALIGN == 2) pack.words[0] = *reinterpret_cast<const u16*>(from);
+  else if constexpr (WORDS == 0) {
 #pragma unroll
     for (int i = 0; i < V; ++i) pack.set(i, from[i]);
   } else {
@@ -128,10 +141,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
 template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
-  u32* const word = pack.words;
+  auto* const word = pack.words;
   if (!live) return pack;
 
-  if constexpr (V == 4) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
   else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
   return pack;
 }
@@ -171,7 +184,8 @@ template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
 #pragma unroll
   for (int i = 0; i < V; i += Pack<T, V>::PER_WORD) {
     auto& word = pack.words[i / Pack<T, V>::PER_WORD];
-    if constexpr (sizeof(T) == 2) word &= i + 1 < count ? ~0u : i < count ? 0xffffu : 0u;
+    if constexpr (sizeof(T) == 1) word &= i + 3 < count ? ~0u : i < count ? (1u << 8 * (count - i)) - 1 : 0u;
+    else if constexpr (sizeof(T) == 2) word &= i + 1 < count ? ~0u : i < count ? 0xffffu : 0u;
     else word = i < count ? word : T();
   }
   return pack;
@@ -204,8 +218,8 @@ template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
 template <class T> OW_FN T floor_div(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
 template <class T> OW_FN T saturate(float x) {
-  constexpr T MOST = T(~0ull >> (65 - 8 * sizeof(T)));
-  return x != x ? 0 : x >= float(MOST) ? MOST : x <= -float(MOST) ? -MOST - 1 : T(x);
+  constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
+  return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
 }
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
 struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
@@ -220,7 +234,7 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
 }
 // For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
 template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (sizeof(T) == 2 && ALIGN == V && V >= 4) return load_with_its_line<V>(live, from);
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
   else
   return load_if<V, ALIGN>(live, from);
 }
@@ -283,7 +297,7 @@ struct Args {
   int L_;
   int plan_capacity_;
 };
-// Each is cuTensorMapEncodeTiled's result for the box that the launch recipe gives, with the 128-byte swizzle.
+// Each is cuTensorMapEncodeTiled's result for the box that the launch recipe gives, with its swizzle.
 struct alignas(64) TensorMap { char bytes[128]; };
 struct TensorMaps { TensorMap left, right, out; };
 
@@ -329,6 +343,22 @@ OW_FN void plain_matrix_step(float (&sums)[4], const Pack<T, 4>& top, const Pack
       sums[0] += a[i] * even[i], sums[1] += a[i] * odd[i], sums[2] += b[i] * even[i], sums[3] += b[i] * odd[i];
   }
 }
+
+// Four sums of a matrix step. Whole numbers are exact in f32 only for Op::EXACT_DEPTH terms, so `settle` moves them on.
+template <class Total> struct StepSums {
+  float recent[4];
+  OW_FN void settle() {}
+  OW_FN float operator[](int i) const { return recent[i]; }
+};
+template <> struct StepSums<int> {
+  float recent[4];
+  int settled[4];
+  OW_FN void settle() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) settled[i] += int(recent[i]), recent[i] = 0;
+  }
+  OW_FN int operator[](int i) const { return settled[i]; }
+};
 
 // The matrix step on tensor cores; `plain_matrix_step` says what it computes.
 template <class T>
@@ -478,7 +508,7 @@ template <class Op> struct NoSide {
   template <class... Any> OW_FN static void prefetch(const Any&...) {}
   template <class... Any> OW_FN static void run(const Any&...) {}
   OW_FN static void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int column,
-                           const Pack<float, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared&, int, int) {
+                           const Pack<typename Op::Total, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared&, int, int) {
     Op::finish(args, tile, row, column, sum, raw);
   }
 };
@@ -498,8 +528,9 @@ template <class Op, class Config> struct Merge {
   static constexpr int WIDTH = Op::STORE_WIDTH, ALONG = COLUMNS / WIDTH < 32 ? COLUMNS / WIDTH : 32, DOWN = THREADS / ALONG;
   static constexpr int COLUMN_TURNS = COLUMNS / WIDTH / ALONG, ROW_TURNS = (ROWS / SPLIT + DOWN - 1) / DOWN;
   using Side = SideOf<Op, Config, COLUMNS, THREADS / 32, SPLIT>;
-  struct Partials { alignas(16) float sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; typename Side::Shared side; };
-  struct Inbox { alignas(16) float sums[SPLIT][SPLIT > 1 ? ROWS / SPLIT : 1][COLUMNS]; i64 arrivals; };
+  using Total = typename Op::Total;
+  struct Partials { alignas(16) Total sums[Config::DEPTH_WARPS][ROWS][COLUMNS + 8]; typename Side::Shared side; };
+  struct Inbox { alignas(16) Total sums[SPLIT][SPLIT > 1 ? ROWS / SPLIT : 1][COLUMNS]; i64 arrivals; };
   // A kernel makes one at its start, and opens it once more at its end so that no block leaves while others send.
   using Cluster = typename Choose<(SPLIT > 1), Exchange, NoExchange>::type;
 
@@ -548,9 +579,9 @@ template <class Op, class Config> struct Merge {
     barrier();  // the next tile reuses the partial sums' memory
   }
 
-  template <int V, int PARTS> OW_FN static Pack<float, V> add(const float* first, int stride) {
+  template <int V, int PARTS> OW_FN static Pack<Total, V> add(const Total* first, int stride) {
     constexpr int ALIGN = V < 4 ? V : 4;
-    Pack<float, V> sum = load<V, ALIGN>(first);
+    Pack<Total, V> sum = load<V, ALIGN>(first);
 #pragma unroll
     for (int part = 1; part < PARTS; ++part) {
       const auto piece = load<V, ALIGN>(first + part * stride);
@@ -571,14 +602,19 @@ template <class Op, class Shape> struct Fragments {
   static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Shape::UNROLL, ROUND = UNROLL * STEP;
   static constexpr int BLOCKS = Shape::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Shape::GROUPS, COLUMNS = GROUPS * GROUP;
   static constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS, PIECES = ACROSS ? BLOCKS : RUN;
-  float sums[GROUPS][BLOCKS][4] = {};
+  // With only 8 rows the operands swap sides, and a step takes two blocks of columns.
+  static constexpr int HALVES = Shape::HALVES;
+  static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
+  StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
 
-  // This lane's sums in row lane / 4 + 8 half, from `column_of(group)` on.
-  OW_FN static int column_of(int group) { return group * GROUP + lane_index() % 4 * 2 * BLOCKS; }
-  OW_FN Pack<float, 2 * BLOCKS> result(int group, int half) const {
-    Pack<float, 2 * BLOCKS> sum{};
+  // This lane has two rows, and in each group a vector of their sums from `column_of(group)` on.
+  OW_FN static int row_of(int half) { return HALVES > 1 ? lane_index() / 4 + 8 * half : lane_index() % 4 * 2 + half; }
+  OW_FN static int column_of(int group) { return group * GROUP + (HALVES > 1 ? lane_index() % 4 * 2 : lane_index() / 4) * BLOCKS; }
+  OW_FN auto result(int group, int half) const {
+    Pack<typename Op::Total, HALVES * BLOCKS> sum{};
 #pragma unroll
-    for (int j = 0; j < 2 * BLOCKS; ++j) sum.set(j, sums[group][j % BLOCKS][2 * half + j / BLOCKS]);
+    for (int j = 0; j < HALVES * BLOCKS; ++j)
+      sum.set(j, HALVES > 1 ? sums[group][j % BLOCKS][2 * half + j / BLOCKS] : sums[group][j / 2][j % 2 * 2 + half]);
     return sum;
   }
 
@@ -614,15 +650,21 @@ template <class Op, class Shape> struct Fragments {
       }
     }
     if constexpr (WAITS_FOR_LEFT) wait_for_previous_kernel();
+    auto fetch_left = [&](int step) {
 #pragma unroll
-    for (int i = 0; i < 2 * UNROLL; ++i) left[i / 2][i % 2] = Op::fetch_left(args, tile, row[i % 2], depth + i / 2 * STEP);
+      for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
+    };
+#pragma unroll
+    for (int step = 0; step < UNROLL * FETCHES_LEFT_AHEAD; ++step) fetch_left(step);
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(step)) break;
+      if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
-      const Pack<T, RUN> bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);
+      Pack<T, RUN> bottom{};
+      if constexpr (HALVES > 1) bottom = Op::decode_left(args, tile, row[1], k, left[step][1]);
 #pragma unroll
       for (int group = 0; group < GROUPS; ++group) {
         Pack<T, RUN> columns[BLOCKS] = {};
@@ -637,13 +679,20 @@ template <class Op, class Shape> struct Fragments {
           }
         }
 #pragma unroll
-        for (int block = 0; block < BLOCKS; ++block) {
-          matrix_step(sums[group][block], pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(columns[block]));
-          if constexpr (RUN == 8)
-            matrix_step(sums[group][block], pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(columns[block]));
+        for (int i = 0; i < BLOCKS * HALVES / 2; ++i) {
+          if constexpr (HALVES > 1) add_run(sums[group][i].recent, top, bottom, columns[i]);
+          else add_run(sums[group][i].recent, columns[2 * i], columns[2 * i + 1], top);
         }
       }
     }
+#pragma unroll
+    for (int i = 0; i < GROUPS * BLOCKS * HALVES / 2; ++i) sums[i % GROUPS][i / GROUPS].settle();
+  }
+
+  template <int I = 0>
+  OW_FN static void add_run(float (&sums)[4], const Pack<T, RUN>& top, const Pack<T, RUN>& bottom, const Pack<T, RUN>& column) {
+    matrix_step(sums, pairs<I, I + 1>(top), pairs<I, I + 1>(bottom), pairs<I, I + 1>(column));
+    if constexpr (2 * I + 4 < RUN) add_run<I + 2>(sums, top, bottom, column);
   }
 };
 
@@ -696,7 +745,7 @@ template <class Op, class Config> struct Stream {
     for (int i = 0; i < 2 * GROUPS; ++i) {
       const int group = i / 2, half = i % 2, column = offset + Product::column_of(group);
       const auto sum = product.result(group, half);
-      if constexpr (MERGES) store<Config::BLOCKS == 1 ? 2 : 4>(&shared.partials.sums[depth_warp][g + 8 * half][column], sum);
+      if constexpr (MERGES) store<Config::BLOCKS * Config::HALVES == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(half)][column], sum);
       else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
     }
     if constexpr (MERGES) {
@@ -723,11 +772,11 @@ OW_FN void cluster_barrier() {
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n\tbarrier.cluster.arrive.relaxed.aligned;\n\t"
                "barrier.cluster.wait.aligned;" ::: "memory");
 }
-OW_FN Pack<float, 4> load_from_block(const float* shared, int block) {
-  Pack<float, 4> pack;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(pack.words[0]), "=f"(pack.words[1]), "=f"(pack.words[2]), "=f"(pack.words[3])
-               : "r"(address_in_block(shared, block)) : "memory");
+template <class T> OW_FN Pack<T, 4> load_from_block(const T* shared, int block) {
+  Pack<T, 4> pack;
+  u32* const bits = reinterpret_cast<u32*>(pack.words);
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3]) : "r"(address_in_block(shared, block)) : "memory");
   return pack;
 }
 // After ordinary accesses to shared memory that the asynchronous units touch next.
@@ -813,6 +862,8 @@ OW_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" :
 template <int PENDING> OW_FN void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 // The compiler does not know when products end, so it must not move a use of their sums across this.
 OW_FN void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+OW_FN void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
+OW_FN void pin(u32& operand) { asm volatile("" : "+r"(operand)); }
 template <class T, int N> OW_FN void pin(T (&sums)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) pin(sums[i]);
@@ -834,7 +885,8 @@ template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[16],
 }
 
 // The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
-// tensor comes by the copy engine, and any other through the hooks. In a cluster, SHARE blocks have the same rows and
+// tensor comes by the copy engine, as do the stored tensors of one that `NarrowProducts` decodes. Any other comes through
+// the hooks. In a cluster, SHARE blocks have the same rows and
 // STACK blocks the same columns. Each copies its piece of their common operand to all of them.
 template <class Op, class Config> struct Ring {
   using T = typename Op::Operand;
@@ -845,11 +897,12 @@ template <class Op, class Config> struct Ring {
   static constexpr int PARTS = Config::SPLIT / SHARE / STACK, PEERS = SHARE + STACK - 1;
   static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
   static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
+  static constexpr int LINE = 128 / sizeof(T);
 
-  // Panels of swizzled lines, each 64 elements long.
+  // Panels of swizzled lines, each 128 bytes long.
   template <int LINES, int LENGTH> struct Slab {
-    static constexpr int PANELS = LENGTH / 64, TURNS = (LINES * LENGTH / 8 + LOADERS - 1) / LOADERS;
-    alignas(1024) T lines[PANELS][LINES][64];
+    static constexpr int PANELS = LENGTH / LINE, TURNS = (LINES * LENGTH / 8 + LOADERS - 1) / LOADERS;
+    alignas(1024) T lines[PANELS][LINES][LINE];
 
     // fetch(line, place) gives the raw bits of 8 elements, and decode(line, place, raw) their values.
     template <class Fetch, class Decode> OW_FN void fill(int loader, Fetch fetch, Decode decode) {
@@ -870,7 +923,7 @@ template <class Op, class Config> struct Ring {
     }
   };
   using Left = Slab<ROWS, DEPTH>;
-  using Right = Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>;
+  using Right = typename Choose<Config::DECODES, typename Op::Staged, Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>>::type;
   struct Stage { Right right; Left left; };
   struct Signals { Signal full[STAGES], empty[STAGES]; };
 
@@ -897,7 +950,9 @@ template <class Op, class Config> struct Ring {
       signals.empty[loader].start(readers * PEERS);
     }
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
-    if (loader == 0 && RIGHT_BOXED) prefetch_map(maps.right);
+    if constexpr (Config::DECODES) {
+      if (loader == 0) Op::prefetch_maps(maps);
+    } else if (loader == 0 && RIGHT_BOXED) prefetch_map(maps.right);
   }
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
@@ -922,17 +977,19 @@ template <class Op, class Config> struct Ring {
 
   OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
     Signal& full = signals.full[current];
-    if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
+    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
+    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
     u16 same_rows = 0, same_columns = 0;
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
 #pragma unroll
     for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
-    if constexpr (RIGHT_BOXED) {
+    if constexpr (Config::DECODES) Op::copy_right(args, tile, base, k, maps, stage.right, full, cache_policy<Config::READS_RIGHT_ONCE>());
+    else if constexpr (RIGHT_BOXED) {
       const int line = down() * ((ALONG_DEPTH ? COLUMNS : DEPTH) / STACK);
 #pragma unroll
       for (int panel = 0; panel < Right::PANELS; ++panel) {
-        const auto corner = Op::right_corner(args, tile, base + (ALONG_DEPTH ? line : 64 * panel), k + (ALONG_DEPTH ? 64 * panel : line));
+        const auto corner = Op::right_corner(args, tile, base + (ALONG_DEPTH ? line : 64 * panel), k + (ALONG_DEPTH ? LINE * panel : line));
         copy_box<(STACK > 1)>(stage.right.lines[panel][line], maps.right, corner, full, cache_policy<Config::READS_RIGHT_ONCE>(), same_columns);
       }
     }
@@ -940,7 +997,7 @@ template <class Op, class Config> struct Ring {
       const int line = across() * (ROWS / SHARE);
 #pragma unroll
       for (int panel = 0; panel < Left::PANELS; ++panel) {
-        const auto corner = Op::left_corner(args, tile, first_row + line, k + 64 * panel);
+        const auto corner = Op::left_corner(args, tile, first_row + line, k + LINE * panel);
         copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, full, cache_policy<false>(), same_rows);
       }
     }
@@ -996,11 +1053,12 @@ template <class Op, class Config> struct Epilogues {
   static constexpr int HELPERS = Config::THREADS - 128 * WARPGROUPS - Slabs::LOADERS;
   static constexpr bool STAGED = Config::STAGED, KEEPS_ROWS = Op::HAS_SIDE || STAGED;
   using Side = SideOf<Op, Config, OWN, HELPERS / 32, 1>;
-  using Sums = float[PANELS][ROWS / 2];
+  using Total = typename Op::Total;
+  using Sums = Total[PANELS][ROWS / 2];
   using Out = typename Op::Out;
   using Staging = Out[STAGED ? COLUMNS / 64 : 1][STAGED ? ROWS : 1][64];
-  using Strips = float[STRIP ? WARPGROUPS : 1][STRIP ? STRIP : 1][64 + 4];
-  using Partials = float[PARTS > 1 ? ROWS : 1][COLUMNS + 4];
+  using Strips = Total[STRIP ? WARPGROUPS : 1][STRIP ? STRIP : 1][64 + 4];
+  using Partials = Total[PARTS > 1 ? ROWS : 1][COLUMNS + 4];
 
   template <class Shared>
   OW_FN static typename Op::Row row(const Args& args, const Shared& shared, const Rows& rows, const Tile& tile, int i) {
@@ -1055,7 +1113,7 @@ template <class Op, class Config> struct Epilogues {
   }
 
   // Rows [first, first + COUNT) of a panel's sums go to `to`, a row at a time.
-  template <int COUNT, int PITCH> OW_FN static void transpose(const float (&sums)[ROWS / 2], int first, float* to) {
+  template <int COUNT, int PITCH> OW_FN static void transpose(const Total (&sums)[ROWS / 2], int first, Total* to) {
     to += lane_index() % 4 * 2 * PITCH + thread_index() % 128 / 32 * 16 + lane_index() / 4;
 #pragma unroll
     for (int i = 0; i < COUNT / 2; ++i) to[(i / 4 * 8 + i % 2) * PITCH + i % 4 / 2 * 8] = sums[first / 2 + i];
@@ -1110,7 +1168,7 @@ template <class Op, class Config> struct Epilogues {
       const int i = u32(vector) / (OWN / 8), offset = u32(vector) % (OWN / 8) * 8;
       const typename Op::Row own = row(args, shared, rows, tile, i);
       const typename Op::OutRaw raw = Op::fetch_out(args, tile, own, own_base + offset);
-      Pack<float, 8> sum{};
+      Pack<Total, 8> sum{};
 #pragma unroll
       for (int piece = 0; piece < 2 * PARTS; ++piece) {
         const auto four = load_from_block(&shared.partials[i][Slabs::part() * OWN + offset + piece % 2 * 4], first_block + piece / 2);
@@ -1127,6 +1185,7 @@ template <class Op, class Config> struct Epilogues {
 // `tiled` on sm_90a. A block stays for many tiles, and its warps have one role each: warpgroups multiply and run the
 // epilogue, loaders fill the ring, and helpers work out the side sum meanwhile. Only they wait for its operand.
 template <class Op, class Config> struct AddedSide;
+template <class Op, class Config> struct NarrowProducts;
 struct NoAddedSide { struct Operands {}; struct Keys {}; };
 template <class Op, class Config> struct TiledWarpgroups {
   using Walk = Tiles<Op, Config>;
@@ -1200,7 +1259,9 @@ template <class Op, class Config> struct TiledWarpgroups {
 
   OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
     typename Finish::Sums sums = {};
-    ring.multiply(turn.tile, warp / 4 * 64 * Finish::PANELS, sums);
+    const int first_column = warp / 4 * 64 * Finish::PANELS;
+    if constexpr (Config::BATCH > 0) NarrowProducts<Op, Config>::multiply(args, ring, turn.tile, turn.base, first_column, sums);
+    else ring.multiply(turn.tile, first_column, sums);
     if constexpr (PARTS > 1) Finish::leave_partials(shared.partials, sums);
     else {
       if constexpr (HELPERS) shared.helped.wait(turn.parity);
@@ -1380,12 +1441,14 @@ struct Config {
   static constexpr int BLOCKS = 1;
   static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 8;
+  static constexpr int HALVES = 2;
   static constexpr bool MERGES = true;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
   using Operand = bf16;
-  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1;
+  using Total = float;
+  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = true;
@@ -1426,7 +1489,7 @@ struct Op {
   using Out = bf16;
   struct OutRaw { };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int r_) { return {}; }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int r_, const Pack<float, 1>& sum, const OutRaw& raw) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int r_, const Pack<Total, 1>& sum, const OutRaw& raw) {
     if (!row.live) return;
     Pack<float, 1> value_{};
     #pragma unroll
@@ -1467,6 +1530,8 @@ struct Config {
   static constexpr int LOADING_WARPS = 1;
   static constexpr bool LEFT_BOXED = true;
   static constexpr bool RIGHT_BOXED = true;
+  static constexpr bool DECODES = false;
+  static constexpr int BATCH = 0;
   static constexpr bool MOVES_REGISTERS = false;
   static constexpr bool READS_RIGHT_ONCE = true;
   struct Side {
@@ -1474,6 +1539,7 @@ struct Config {
     static constexpr int UNROLL = 1;
     static constexpr int BLOCKS = 4;
     static constexpr int GROUPS = 2;
+    static constexpr int HALVES = 2;
     static constexpr bool SKIPS_STEPS = false;
     static constexpr bool ONE_ROUND = true;
     static constexpr int AHEAD = 4;
@@ -1482,7 +1548,8 @@ struct Config {
 };
 struct Op {
   using Operand = bf16;
-  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 8;
+  using Total = float;
+  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 8, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
   static constexpr bool SEGMENTED = true;
   static constexpr bool KEYED = false;
@@ -1515,11 +1582,13 @@ struct Op {
   OW_FN static Corner<2> right_corner(const Args& args, const Tile& tile, int n_, int k_) {
     return {int(k_), int(n_)};
   }
+  struct Staged;
 
   struct Side {
     using Sum = bf16;
     using Operand = bf16;
-    static constexpr int LEFT_WIDTH = 4, STORE_WIDTH = 8;
+    using Total = float;
+    static constexpr int LEFT_WIDTH = 4, STORE_WIDTH = 8, EXACT_DEPTH = 0;
     static constexpr bool RIGHT_ALONG_DEPTH = true;
     static constexpr bool SEGMENTED = true;
     static constexpr bool KEYED = true;
@@ -1560,7 +1629,7 @@ struct Op {
   using Out = bf16;
   struct OutRaw { };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int n_) { return {}; }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<float, 8>& sum, const Pack<float, 8>& side, const OutRaw& raw) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 8>& sum, const Pack<float, 8>& side, const OutRaw& raw) {
     if (!row.live) return;
     Pack<float, 8> value_{};
     #pragma unroll

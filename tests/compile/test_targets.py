@@ -7,6 +7,7 @@ import pytest
 
 from add_rms_norm import add_rms_norm
 from moe_gelu import moe_gelu
+from opweave import lora
 from opweave.codegen.target import TARGETS
 from opweave.ops import BUILT_IN
 from opweave.runtime import nvrtc, spirv
@@ -16,7 +17,7 @@ from opweave.testing import Case
 from products import CONFIGS, batched, gated, matmul, named
 
 CASES = [
-    *(Case(op, T=tokens) for op in BUILT_IN.values() for tokens in (8, 2048)),
+    *(Case(op, T=tokens) for name, op in BUILT_IN.items() if name in lora.__all__ for tokens in (8, 2048)),
     Case(
         BUILT_IN["add_lora"],
         T=128,

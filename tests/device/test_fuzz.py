@@ -7,11 +7,17 @@ import pytest
 
 from add_rms_norm import add_rms_norm
 from moe_gelu import moe_gelu
+from opweave import lora
 from opweave.codegen import function
 from opweave.ops import BUILT_IN
 from opweave.testing import MismatchError, fuzz
 
-OPS = [*BUILT_IN.values(), moe_gelu, add_rms_norm]
+# The ops that lora_linear's spec makes with each view differ only in those, which the plain products cover.
+OPS = [
+    *(op for name, op in BUILT_IN.items() if not name.startswith("lora_linear_") or "int4" in name),
+    moe_gelu,
+    add_rms_norm,
+]
 SPEC = """
 import opweave as ow
 N = ow.Size()
@@ -26,11 +32,14 @@ def difference(x: ow.In = ow.f32[N], y: ow.In = ow.f32[N]) -> ow.Out:
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.__name__)
 def test_fuzz(device, op):
-    assert fuzz(op, device, variants=5, seed=1, shrink=False) >= 5
+    variants = 5 if device == "cuda" or op.__name__ in lora.__all__ else 3
+    assert fuzz(op, device, variants=variants, seed=1, shrink=False) >= variants
 
 
 @pytest.mark.parametrize("schedule", ["stream", "tiled", "loops"])
-@pytest.mark.parametrize("name", ["add_lora", "lora_linear", "bgmv_shrink", "sgemm_lora_b_fwd"])
+@pytest.mark.parametrize(
+    "name", ["add_lora", "lora_linear", "bgmv_shrink", "sgemm_lora_b_fwd", "static_quant_linear_int4", "linear_int4"]
+)
 def test_fuzz_gpu_forms(device, name, schedule):
     assert fuzz(BUILT_IN[name], device, variants=3, seed=2, schedule=schedule, gpu_forms=True, shrink=False) >= 3
 

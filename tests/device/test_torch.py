@@ -53,6 +53,7 @@ def test_ops_pass_torchs_own_checks(device):
     for op, arguments in (
         (BUILT_IN["add_lora"], (y, x, [a], [b], slots, [], [256], None, None)),
         (moe_gelu, (x, a, slots.abs())),
+        (BUILT_IN["static_quant_linear"], (x, y.T.to(torch.int8), x[0, :8], None, None, None, None, torch.half)),
     ):
         assert set(torch.library.opcheck(op.torch_op, arguments).values()) == {"SUCCESS"}
 

@@ -7,10 +7,22 @@ import torch
 
 from helpers import assert_exact, every_option, indices, integers, linear_inputs, lora_linear_oracle
 from opweave import lora
+from opweave.ops import BUILT_IN
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
-from opweave.testing import fuzz
-from products import ADDING_CONFIGS, CONFIGS, PLAIN_CONFIGS, batched, gated, matmul, named
+from opweave.testing import Case, check, fuzz
+from products import (
+    ADDING_CONFIGS,
+    CONFIGS,
+    NARROW_CALLS,
+    NARROW_CONFIGS,
+    PLAIN_CONFIGS,
+    batched,
+    gated,
+    matmul,
+    named,
+    with_last_config,
+)
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=named)
@@ -96,3 +108,14 @@ def test_runs_of_rows_whose_side_sum_the_warpgroups_add(few_processors, config, 
     b, plan = b.mT.contiguous().mT if layout == "rank-major" else b, lora.route(slots.to(x.device), 12)
     with overriding(choice=Choice(0, ((1, config),))):
         assert_exact(lora.lora_linear(x, weight, a, b, plan, slices=slices, **options), expected)
+
+
+@pytest.mark.parametrize("config", NARROW_CONFIGS, ids=named)
+@pytest.mark.parametrize("call", NARROW_CALLS)
+def test_narrow_operands(few_processors, call, config):
+    name, settings = NARROW_CALLS[call]
+    depth, columns = (768, 512) if config.rows in (8, 64) else (1216, 448)  # the second overhangs most tiles
+    case = Case(BUILT_IN[name], T=config.rows + 19, K=depth, N=columns, **settings)
+    with overriding(choice=with_last_config(case, config)):
+        for are_integers in (True, False):
+            check(case.op, *case.arguments(few_processors, integers=are_integers))

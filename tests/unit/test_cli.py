@@ -46,7 +46,7 @@ def test_gen_writes_source_with_its_launch_recipe(command, tmp_path):
 
 
 def test_the_samples_are_current(command, tmp_path):
-    assert "20 samples" in command("gen", "--check", "-o", ROOT / "generated")
+    assert f"{2 * len(BUILT_IN)} samples" in command("gen", "--check", "-o", ROOT / "generated")
     assert "not current" in command("gen", "--check", "-o", tmp_path)
 
 

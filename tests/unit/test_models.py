@@ -37,6 +37,19 @@ def test_head_dim_a_nested_text_config_and_an_ungated_mlp():
     ]
 
 
+def test_a_quantized_model_needs_its_ops_named():
+    config = json.loads((ROOT / "examples/llama-3-8b.json").read_text()) | {"quantization_config": {"bits": 8}}
+    with pytest.raises(ow.ArgumentError, match="quantization_config is set, so name the ops"):
+        model_cases(config)
+    cases = model_cases(config, ranks=[8, 16], tokens=[4], ops=["linear_int8"], settings={"G": -1})
+    assert [(case.sizes["N"], case.sizes["G"]) for case in cases] == [
+        (6144, 4096),
+        (4096, 4096),
+        (28672, 4096),
+        (4096, 14336),
+    ]
+
+
 def test_ranks_tokens_and_settings_reach_every_case():
     cases = model_cases(LLAMA, ranks=[8, 64], tokens=[128, 2048], settings={"b": "transposed", "F": "f16"})
     assert {(case.op.__name__, *(case.settings[name] for name in "RTLbF")) for case in cases} == {

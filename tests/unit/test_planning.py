@@ -8,6 +8,7 @@ import opweave as ow
 from add_rms_norm import add_rms_norm
 from helpers import ROOT
 from moe_gelu import moe_gelu
+from opweave import lora
 from opweave.codegen.target import TARGETS
 from opweave.ops import BUILT_IN
 from opweave.runtime.op import program_for
@@ -60,8 +61,8 @@ def test_reordering_loops_and_factors_keeps_the_schedule(op, tokens, arch, sched
     assert (ours.schedule, ours.config) == (schedule, original.config)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_every_built_in_takes_the_fast_schedules(name):
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name in lora.__all__])
+def test_every_lora_op_takes_the_fast_schedules(name):
     fill = ["loops"] * (name == "sgemm_lora_a_fwd")
     products = 2 if name in ("add_lora", "lora_linear") else 1
     few, many = (schedules(BUILT_IN[name], T=tokens) for tokens in (8, 8192))
@@ -125,5 +126,10 @@ def test_the_compiler_and_the_templates_name_no_op():
     ]
     assert len(files) > 40
     assert [
-        path.name for path in files if re.search(r"(?i)(?<![a-z])lora|[bs]gmv|sgemm|rms_norm|moe", path.read_text())
+        path.name
+        for path in files
+        if re.search(
+            r"(?i)(?<![a-z])lora|[bs]gmv|sgemm|rms_norm|moe|gptq|awq|nf4|mxfp4|quant_linear|fp8_linear",
+            path.read_text(),
+        )
     ] == []

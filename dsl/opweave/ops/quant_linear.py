@@ -29,9 +29,11 @@ from .. import (
     packed,
     span,
     sum,
+    temp,
     u4,
     u8,
     unit_axis,
+    where,
 )  # fmt: skip
 from .lora import F, K, N, T
 from .quantizers import MX_GROUP, by_row
@@ -81,6 +83,21 @@ def static_quant_linear(
 ) -> Out:
     """((x - x_offset) x_scale) ((w - w_offset) w_scale) + bias, with 8-bit w."""
     return product(lambda t, n: integer_dot(x, lambda k, n: w[k, n], x_offset, w_offset, t, n), x_scale, w_scale, bias)
+
+
+@static_quant_linear.body
+def row_of_ones(x: In, w: In, w_scale: In, w_offset: In, x_scale: In, x_offset: In, bias: In, out_dtype: Static) -> Out:
+    """x's offset needs the sums of w's columns. For few rows, one more row finds them without a second pass over w."""
+    if x_offset is None or x.is_float:
+        return product(
+            lambda t, n: integer_dot(x, lambda k, n: w[k, n], x_offset, w_offset, t, n), x_scale, w_scale, bias
+        )
+    rows, sums = temp(X[T + 1, K]), temp((f32 if w_offset is not None and w_offset.is_float else i64)[T + 1, N])
+    for t, k in grid(T + 1, K):
+        rows[t, k] = where(t < T, x[t, k], 1)
+    for t, n in grid(T + 1, N):
+        sums[t, n] = integer_dot(rows, lambda k, n: w[k, n], None, w_offset, t, n)
+    return product(lambda t, n: sums[t, n] - x_offset[t] * sums[T, n], x_scale, w_scale, bias)
 
 
 @op

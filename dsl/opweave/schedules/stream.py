@@ -220,6 +220,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             + 12 * problem.decodes_right
         )
         width = config.run if problem.right_along_depth else config.blocks
+        words += steps * (problem.decodes_right and not problem.right_along_depth)  # each depth's address
         words += raw_words(form.right, problem.right_lane, steps * config.blocks * config.groups, width)
         outputs = config.rows * config.columns / config.split / config.threads
         return int(40 + max(words, side.registers if side else 0) + outputs * (2 if problem.store_bytes < 8 else 1))

@@ -189,7 +189,7 @@ class Tiled(MatrixSchedule[TiledConfig]):
             is_copied = _is_copyable(operand, lane, form)
             staged += ceil(lines * config.depth / 8 / config.threads) * (2 if is_copied else 12)
         side = self._side(problem, config)
-        sums = max(sums * (2 if form.exact_depth else 1), side.registers if side else 0)
+        sums = max(2 * sums + 24 if form.exact_depth else sums, side.registers if side else 0)
         return int(48 + staged + (sums + epilogue if self._fetches_out_first(problem) else max(sums, epilogue)))
 
     def _resident(self, problem: Problem, config: TiledConfig) -> int:

@@ -187,7 +187,9 @@ class Block:
     def registers(self) -> int:
         others = max(self.side.registers + 16 if self.side else 0, 96 if self.loading_warps > 1 else 0)
         config, promotes = self.config, self.problem.form.dtype in FP8
-        decoded = config.panels * self.batch * (4 if promotes else 8) if self.staged else 0
+        decoded = 0
+        if self.staged and not promotes:  # FP8 only passes through, in registers that adding its sums needs later
+            decoded = 8 * config.panels * self.batch + 16 * (len(self.staged) < len(self.problem.right_loads))
         return max(config.panels * config.rows // 2 * (1 + promotes) + decoded + 40, others)
 
     @property

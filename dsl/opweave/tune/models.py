@@ -1,4 +1,4 @@
-"""The LoRA calls of a transformer's layers, from its Hugging Face config.json."""
+"""The LoRA and quantized calls of a transformer's layers, from its Hugging Face config.json."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError
-from ..ops import BUILT_IN
+from ..ops import BUILT_IN, quant_weights
 from ..schedules.choices import TYPICAL_ROWS
 from ..testing import Case
 
 _OPS = ("lora_linear", "add_lora")
+_WITHOUT_ADAPTERS = [op.__name__ for op in quant_weights.LINEAR.values()]
+_QUANTIZED = [*_WITHOUT_ADAPTERS, *(op.__name__ for op in quant_weights.LORA_LINEAR.values())]
 _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 _UNGATED = ("falcon", "gpt_neox", "nemotron", "persimmon", "phi", "starcoder2")  # their MLP has no gate projection
 _MOST_DECODE_TOKENS = 256
@@ -26,33 +29,38 @@ def model_cases(
     ranks: Sequence[int] = (16,),
     tokens: Sequence[int] = TYPICAL_ROWS,
     tensor_parallel: int = 1,
-    ops: Sequence[str] = _OPS,
+    ops: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> list[Case]:
     """Cases for one shard's qkv, o, gate_up and down projections. `config` is the file, its folder or its contents.
 
     By default there is one token count from each bucket. `settings` go to every case, as in `{"b": "transposed"}`.
+    `ops` are lora_linear and add_lora, unless the model is quantized. For the quantized ops, G=-1 is one group a row.
     """
     for name, values in (("ranks", ranks), ("tokens", tokens), ("tensor_parallel", [tensor_parallel])):
         if not (isinstance(values, Sequence) and values and all(type(value) is int and value > 0 for value in values)):
             given = values[0] if name == "tensor_parallel" else values
             raise ArgumentError(f"{name} is {given!r}, expected whole numbers above 0")
-    for name in set(ops) - set(_OPS):
-        raise ArgumentError(f"ops holds {name!r}; a model's config gives the sizes of {' and '.join(_OPS)}")
+    for name in set(ops or ()) - {*_OPS, *_QUANTIZED}:
+        known = ", ".join([*_OPS, *_QUANTIZED])
+        raise ArgumentError(f"ops holds {name!r}; a model's config gives the sizes of {known}")
     settings = dict(settings or {})
     for name in settings.keys() & {"T", "K", "N", "R", "S", "slices"}:
         raise ArgumentError(f"{name} comes from the model's config, ranks and tokens, so it cannot be given too")
     fields = _read(config)
     settings = {"F": settings.get("F") or fields.dtype()} | settings
-    shapes = dict.fromkeys(_projections(fields, tensor_parallel))
-    return [
-        Case(BUILT_IN[name], **{"T": count, "K": width, "slices": slices, "R": rank, **batch, **settings})
-        for name in ops
-        for rank in ranks
-        for count in tokens
-        for width, slices in shapes
-        for batch in _batches(count)
-    ]
+    if ops is None and fields.values.get("quantization_config"):
+        raise fields.error("quantization_config", "is set, so name the ops, as in linear_int4 G=128 W_SCALE=f16")
+    shapes, cases = dict.fromkeys(_projections(fields, tensor_parallel)), []
+    for name in _OPS if ops is None else ops:
+        for rank, count, (width, slices) in product(ranks[: 1 if name in _WITHOUT_ADAPTERS else None], tokens, shapes):
+            own = settings | ({"G": width} if settings.get("G") == -1 else {})
+            if name in _WITHOUT_ADAPTERS:
+                cases.append(Case(BUILT_IN[name], T=count, K=width, N=sum(slices), **own))
+            else:
+                sizes = {"T": count, "K": width, "slices": slices, "R": rank}
+                cases += [Case(BUILT_IN[name], **sizes | batch | own) for batch in _batches(count)]
+    return cases
 
 
 def _batches(tokens: int) -> list[dict[str, Any]]:
