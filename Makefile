@@ -56,7 +56,8 @@ build/sycl/%.o: generated/sycl/%.cpp
 # left out: cuda-bindings probes for driver functions that may not exist, and opweave checks its own calls.
 SANITIZED := tests/device/test_lora_oracles.py tests/device/test_bad_input.py tests/device/test_route.py \
 	tests/device/test_examples.py tests/device/test_language.py tests/device/test_configs.py \
-	tests/device/test_lora_linear.py tests/device/test_warpgroups.py tests/device/test_bodies.py
+	tests/device/test_lora_linear.py tests/device/test_warpgroups.py tests/device/test_bodies.py \
+	tests/device/test_number_formats.py tests/device/test_quant_ops.py tests/device/test_quant_linear.py
 sanitize: $(INSTALLED)
 	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|loops)_[0-9]' \

@@ -41,7 +41,8 @@ def test_the_compiler_finds_the_tensor_core_type(op, settings, instruction):
     source = compiled(Case(op, T=2048, **settings)).source()
     assert instruction in source and "RIGHT_BOXED = true" in source and "LEFT_BOXED = true" in source
     for arch, tokens in (("sm_90a", 1), ("sm_80", 8), ("sm_80", 2048)):
-        assert compiled(Case(op, T=tokens, **settings), arch).kernels[-1].schedule != "loops"
+        kernels = compiled(Case(op, T=tokens, **settings), arch).kernels
+        assert max(kernels, key=lambda kernel: kernel.microseconds).schedule in ("stream", "tiled")
 
 
 @pytest.mark.parametrize("number", range(len(NARROW_CALLS)), ids=list(NARROW_CALLS))

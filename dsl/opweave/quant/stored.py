@@ -33,7 +33,7 @@ class Stored:
         return *first, tensors.get("zeros"), tensors.get("offsets"), self.group
 
     def on(self, device: torch.device | str | int) -> Stored:
-        """A GPU's lanes take a group's scales of many columns. A CPU goes along one column, so there they are transposed."""
+        """A GPU takes one group's scales of many columns. A CPU goes along a column, so there they are transposed."""
         tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
         for name in tensors.keys() & {"weight_scales", "zeros", "offsets"}:
             tensors[name] = tensors[name].T.contiguous().T if tensors[name].is_cpu else tensors[name].contiguous()
