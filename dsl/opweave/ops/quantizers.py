@@ -19,6 +19,7 @@ from .. import (
     grid,
     i8,
     i32,
+    i64,
     maximum,
     one_of,
     op,
@@ -29,10 +30,10 @@ from .. import (
     unit_axis,
     where,
 )  # fmt: skip
-from .lora import F, K, T
+from .lora import SCALE, F, K, T
 
 MX_GROUP = 32
-OFFSET = DType(i32, f32)
+OFFSET = DType(i32, i64, i8, f32)
 _LEAST_RANGE, _LEAST_GROUP_RANGE = 1e-30, 1e-4  # the second is DeepSeek's
 
 
@@ -74,13 +75,13 @@ def by_row(element: In) -> In:
 
 
 @op
-def quantize_int8(x: In = F[T, K], scale: In = by_row(f32), offset: In = by_row(OFFSET)) -> Out:
+def quantize_int8(x: In = F[T, K], scale: In = by_row(SCALE), offset: In = by_row(OFFSET)) -> Out:
     """clamp(round(x / scale) + offset) and the scales. By default a row's scale is its largest magnitude / 127."""
     return quantized_rows(x, True, None if scale is None else scale.__getitem__, offset)
 
 
 @op
-def quantize_fp8(x: In = F[T, K], scale: In = by_row(f32)) -> Out:
+def quantize_fp8(x: In = F[T, K], scale: In = by_row(SCALE)) -> Out:
     """x / scale in E4M3, and the scales. By default a row's scale is its largest magnitude / 448."""
     return quantized_rows(x, False, None if scale is None else scale.__getitem__)
 

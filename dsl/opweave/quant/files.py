@@ -56,6 +56,8 @@ def save(stored: Stored, path: Path) -> None:
 
 def load(path: Path) -> Stored:
     given = Given(str(path))
+    if path.is_dir():
+        raise given.error("this is a folder; read a model's with from_checkpoint")
     with opened(path) as file:
         try:
             description = dict(json.loads((file.metadata() or {})[FORMAT]))
