@@ -468,6 +468,16 @@ template <class Op, class Config> struct Tiles {
     return {first + within % height, within / height};
   }
 
+  // Calls body(tile, first column) for the block's first tile, before `begin`. What it loads may be stale, so it can only hint.
+  template <class Body> OW_FN static void peek(const Args& args, Body body) {
+    const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
+    if (per_tile == 0) return;
+    const u32 part = item_at(args, u32(block_index()) / SPLIT, per_tile).part;
+    const int base = part % parts * COLUMNS;
+    const typename Op::Tile tile = Op::tile(args, 0, part / parts, base);
+    if (tile.live && base < tile.last) body(tile, base);
+  }
+
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
   template <class Body> OW_FN static void for_each(const Args& args, Body body) {
     const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
@@ -611,12 +621,18 @@ template <class Op, class Shape> struct Fragments {
     const auto* const first = Op::right_address(args, tile, first_column, 0);
     const auto* const last = Op::right_address(args, tile, first_column + ACROSS * (COLUMNS - 1), 0);
     if (ACROSS && first && last && last - first == (COLUMNS - 1) * i64(tile.depth) && prefetch_piece(first, COLUMNS * tile.depth)) return;
-    const int column = first_column + lane_index() / 4 * BLOCKS;
 #pragma unroll 1
-    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP)
+    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP) prefetch_step(args, tile, first_column, depth);
+  }
+  OW_FN static void prefetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
 #pragma unroll
-      for (int i = 0; i < GROUPS * PIECES; ++i)
-        prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
+    for (int step = 0; step < UNROLL; ++step) prefetch_step(args, tile, first_column, first_depth + lane_index() % 4 * RUN + step * STEP);
+  }
+  OW_FN static void prefetch_step(const Args& args, const Tile& tile, int first_column, int depth) {
+    const int column = first_column + lane_index() / 4 * BLOCKS;
+#pragma unroll
+    for (int i = 0; i < GROUPS * PIECES; ++i)
+      prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
   }
 
   // All loads of a round are in flight before the first is used.
@@ -698,6 +714,11 @@ template <class Op, class Config> struct Stream {
 
   OW_FN static void run(const Args& args, Shared& shared) {
     typename Sums::Cluster cluster(shared.inbox.arrivals);
+    if constexpr (Config::EARLY)
+      Walk::peek(args, [&](const typename Op::Tile& tile, int base) {
+        const int depth = (Walk::rank() * DEPTH_WARPS + warp_index() % DEPTH_WARPS) * Product::ROUND;
+        if (depth < tile.depth) Product::prefetch_round(args, tile, base + warp_index() / DEPTH_WARPS * Product::COLUMNS, depth);
+      });
     Walk::begin();
     Walk::for_each(args, [&](const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
       run_tile(args, shared, cluster, rows, tile, base);
@@ -760,6 +781,7 @@ struct Config {
   static constexpr int GROUPS = 2;
   static constexpr int DEPTH_WARPS = 1;
   static constexpr int HALVES = 2;
+  static constexpr bool EARLY = false;
   static constexpr bool MERGES = false;
   static constexpr bool SKIPS_STEPS = false;
 };

@@ -590,6 +590,16 @@ template <class Op, class Config> struct Tiles {
     return {first + within % height, within / height};
   }
 
+  // Calls body(tile, first column) for the block's first tile, before `begin`. What it loads may be stale, so it can only hint.
+  template <class Body> OW_FN static void peek(const Args& args, Body body) {
+    const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
+    if (per_tile == 0) return;
+    const u32 part = item_at(args, u32(block_index()) / SPLIT, per_tile).part;
+    const int base = part % parts * COLUMNS;
+    const typename Op::Tile tile = Op::tile(args, 0, part / parts, base);
+    if (tile.live && base < tile.last) body(tile, base);
+  }
+
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
   template <class Body> OW_FN static void for_each(const Args& args, Body body) {
     const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
@@ -697,6 +707,20 @@ OW_FN void copy_box(void* shared, const TensorMap& map, Corner<AXES> corner, Sig
   OW_COPY_IF(5, "%5, %6, %7, %8, %9");
 #undef OW_COPY_IF
 #undef OW_COPY
+}
+// In place of a signal, this brings a box only as far as the L2.
+struct OnlyPrefetch {};
+template <bool, int AXES> OW_FN void copy_box(void*, const TensorMap& map, Corner<AXES> corner, OnlyPrefetch, i64, u16 = 0) {
+  auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
+#define OW_PREFETCH_IF(COUNT, AT) \
+  if constexpr (AXES == COUNT) \
+    asm volatile("cp.async.bulk.prefetch.tensor." #COUNT "d.L2.global [%0, {" AT "}];" \
+                 :: "l"(&map), "r"(at(0)), "r"(at(1)), "r"(at(2)), "r"(at(3)), "r"(at(4)))
+  OW_PREFETCH_IF(2, "%1, %2");
+  OW_PREFETCH_IF(3, "%1, %2, %3");
+  OW_PREFETCH_IF(4, "%1, %2, %3, %4");
+  OW_PREFETCH_IF(5, "%1, %2, %3, %4, %5");
+#undef OW_PREFETCH_IF
 }
 template <int AXES> OW_FN void store_box(const void* shared, const TensorMap& map, Corner<AXES> corner) {
   auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
@@ -846,13 +870,16 @@ template <class Op, class Config> struct Ring {
     });
   }
 
-  OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
-    Signal& full = signals.full[current];
-    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
-    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
-    u16 same_rows = 0, same_columns = 0;
-#pragma unroll
-    for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
+  // Asks the L2 for the right operand's first slabs, while the kernel ahead still runs.
+  OW_FN void prefetch(const Args& args, const TensorMaps& maps, const Tile& tile, int base) {
+    const int each = ceil_div(ceil_div(tile.depth, DEPTH), PARTS);
+    OnlyPrefetch only;
+#pragma unroll 1
+    for (int slab = 0; slab < minimum(each, STAGES); ++slab) copy_right(args, maps, stages[0], tile, base, (part() * each + slab) * DEPTH, only);
+  }
+
+  template <class Done> OW_FN void copy_right(const Args& args, const TensorMaps& maps, Stage& stage, const Tile& tile, int base, int k, Done& full) {
+    u16 same_columns = 0;
 #pragma unroll
     for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
     if constexpr (Config::DECODES) Op::copy_right(args, tile, base, k, maps, stage.right, full, cache_policy<Config::READS_RIGHT_ONCE>());
@@ -864,6 +891,16 @@ template <class Op, class Config> struct Ring {
         copy_box<(STACK > 1)>(stage.right.lines[panel][line], maps.right, corner, full, cache_policy<Config::READS_RIGHT_ONCE>(), same_columns);
       }
     }
+  }
+
+  OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
+    Signal& full = signals.full[current];
+    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
+    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
+    copy_right(args, maps, stage, tile, base, k, full);
+    u16 same_rows = 0;
+#pragma unroll
+    for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
     if constexpr (LEFT_BOXED) {
       const int line = across() * (ROWS / SHARE);
 #pragma unroll
@@ -1092,6 +1129,8 @@ template <class Op, class Config> struct TiledWarpgroups {
     const bool multiplies = warp < MULTIPLIERS / 32, loads = !multiplies && warp < FIRST_HELPER / 32;
     Slabs ring{shared.stages, shared.signals}, reader = ring;  // apart, so that the reader's place is uniform
     if (loads) ring.start(thread - MULTIPLIERS, maps, MULTIPLIERS / 32);
+    if constexpr (Config::EARLY)
+      if (thread == MULTIPLIERS) Walk::peek(args, [&](const Tile& tile, int base) { ring.prefetch(args, maps, tile, base + Slabs::across() * Slabs::COLUMNS); });
     if (HELPERS && thread == 0) shared.helped.start(HELPERS), shared.finished.start(MULTIPLIERS);
     if constexpr (Slabs::PEERS > 1) cluster_barrier();
     else barrier();
@@ -1197,7 +1236,7 @@ template <class T, int LINES, int LENGTH> struct Boxed {
   static constexpr int SWIZZLE = LINES >= 8 ? BYTES / 16 - 1 : 0;
   alignas(SWIZZLE ? 8 * BYTES : 128) T lines[LENGTH / PIECE][LINES][PIECE];
 
-  template <int AXES> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Signal& signal, i64 policy) {
+  template <int AXES, class Done> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Done& signal, i64 policy) {
 #pragma unroll
     for (int panel = 0; panel < LENGTH / PIECE; ++panel, corner.at[0] += PIECE) copy_box<false>(lines[panel], map, corner, signal, policy);
   }
@@ -1300,6 +1339,7 @@ struct Config {
   static constexpr int DEPTH = 256;
   static constexpr int STAGES = 6;
   static constexpr int SHARE = 2;
+  static constexpr bool EARLY = true;
   static constexpr int ADDED_DEPTH = 0;
   static constexpr int STRIP = 0;
   static constexpr bool STAGED = false;
@@ -1339,7 +1379,8 @@ struct Op {
   struct Staged { Boxed<u8, 128, 128> w_; };
   static constexpr int STAGED_BYTES = 16384;
   OW_FN static void prefetch_maps(const TensorMaps& maps) { prefetch_map(maps.codes[0]); }
-  OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Signal& signal, i64 policy) {
+  template <class Done>
+  OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Done& signal, i64 policy) {
     staged.w_.copy(maps.codes[0], Corner<2>{int(n_), int(k_ >> 1)}, signal, policy);
   }
   struct RightRaw { Pack<u8, 1> w_; Pack<e8m0, 1> w_scale_; };

@@ -29,12 +29,18 @@ template <class Op, class Shape> struct Fragments {
     const auto* const first = Op::right_address(args, tile, first_column, 0);
     const auto* const last = Op::right_address(args, tile, first_column + ACROSS * (COLUMNS - 1), 0);
     if (ACROSS && first && last && last - first == (COLUMNS - 1) * i64(tile.depth) && prefetch_piece(first, COLUMNS * tile.depth)) return;
-    const int column = first_column + lane_index() / 4 * BLOCKS;
 #pragma unroll 1
-    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP)
+    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP) prefetch_step(args, tile, first_column, depth);
+  }
+  OW_FN static void prefetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
 #pragma unroll
-      for (int i = 0; i < GROUPS * PIECES; ++i)
-        prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
+    for (int step = 0; step < UNROLL; ++step) prefetch_step(args, tile, first_column, first_depth + lane_index() % 4 * RUN + step * STEP);
+  }
+  OW_FN static void prefetch_step(const Args& args, const Tile& tile, int first_column, int depth) {
+    const int column = first_column + lane_index() / 4 * BLOCKS;
+#pragma unroll
+    for (int i = 0; i < GROUPS * PIECES; ++i)
+      prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
   }
 
   // All loads of a round are in flight before the first is used.

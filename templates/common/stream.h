@@ -12,6 +12,11 @@ template <class Op, class Config> struct Stream {
 
   OW_FN static void run(const Args& args, Shared& shared) {
     typename Sums::Cluster cluster(shared.inbox.arrivals);
+    if constexpr (Config::EARLY)
+      Walk::peek(args, [&](const typename Op::Tile& tile, int base) {
+        const int depth = (Walk::rank() * DEPTH_WARPS + warp_index() % DEPTH_WARPS) * Product::ROUND;
+        if (depth < tile.depth) Product::prefetch_round(args, tile, base + warp_index() / DEPTH_WARPS * Product::COLUMNS, depth);
+      });
     Walk::begin();
     Walk::for_each(args, [&](const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
       run_tile(args, shared, cluster, rows, tile, base);

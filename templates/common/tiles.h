@@ -82,6 +82,16 @@ template <class Op, class Config> struct Tiles {
     return {first + within % height, within / height};
   }
 
+  // Calls body(tile, first column) for the block's first tile, before `begin`. What it loads may be stale, so it can only hint.
+  template <class Body> OW_FN static void peek(const Args& args, Body body) {
+    const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
+    if (per_tile == 0) return;
+    const u32 part = item_at(args, u32(block_index()) / SPLIT, per_tile).part;
+    const int base = part % parts * COLUMNS;
+    const typename Op::Tile tile = Op::tile(args, 0, part / parts, base);
+    if (tile.live && base < tile.last) body(tile, base);
+  }
+
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
   template <class Body> OW_FN static void for_each(const Args& args, Body body) {
     const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;

@@ -89,13 +89,16 @@ template <class Op, class Config> struct Ring {
     });
   }
 
-  OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
-    Signal& full = signals.full[current];
-    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
-    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
-    u16 same_rows = 0, same_columns = 0;
-#pragma unroll
-    for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
+  // Asks the L2 for the right operand's first slabs, while the kernel ahead still runs.
+  OW_FN void prefetch(const Args& args, const TensorMaps& maps, const Tile& tile, int base) {
+    const int each = ceil_div(ceil_div(tile.depth, DEPTH), PARTS);
+    OnlyPrefetch only;
+#pragma unroll 1
+    for (int slab = 0; slab < minimum(each, STAGES); ++slab) copy_right(args, maps, stages[0], tile, base, (part() * each + slab) * DEPTH, only);
+  }
+
+  template <class Done> OW_FN void copy_right(const Args& args, const TensorMaps& maps, Stage& stage, const Tile& tile, int base, int k, Done& full) {
+    u16 same_columns = 0;
 #pragma unroll
     for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
     if constexpr (Config::DECODES) Op::copy_right(args, tile, base, k, maps, stage.right, full, cache_policy<Config::READS_RIGHT_ONCE>());
@@ -107,6 +110,16 @@ template <class Op, class Config> struct Ring {
         copy_box<(STACK > 1)>(stage.right.lines[panel][line], maps.right, corner, full, cache_policy<Config::READS_RIGHT_ONCE>(), same_columns);
       }
     }
+  }
+
+  OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
+    Signal& full = signals.full[current];
+    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
+    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
+    copy_right(args, maps, stage, tile, base, k, full);
+    u16 same_rows = 0;
+#pragma unroll
+    for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
     if constexpr (LEFT_BOXED) {
       const int line = across() * (ROWS / SHARE);
 #pragma unroll

@@ -53,12 +53,13 @@ class StreamConfig(Config):
     split: int  # blocks of a cluster that share the depth
     crowd: int = 32  # the most blocks to start for each processor
     rows: int = 16
+    early: bool = False  # it asks the L2 for its first round before the kernel ahead has ended
 
     FORM = "stream"
     SPACE = MappingProxyType({
         "run": (4, 8, 16, 32), "unroll": (1, 2, 4, 8), "blocks": (1, 2, 4), "groups": (1, 2),
         "column_warps": (1, 2, 4, 8), "depth_warps": (1, 2, 4, 8, 16), "split": (1, 2, 4, 8),
-        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16),
+        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16), "early": (False, True),
     })  # fmt: skip
 
     @property
@@ -92,6 +93,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             config.threads <= 512
             and (config.split == 1 or problem.target.is_hopper_or_later)
             and (config.run == 4 or problem.form.dtype.size == 2)
+            and config.early <= problem.may_prefetch_early
             and config.run <= _longest_run(problem)
             and (config.rows == 16 or (problem.decodes_right and not problem.form.key and config.blocks > 1))
             and 4 * config.run * config.unroll <= (problem.form.exact_depth or config.depth)
@@ -118,7 +120,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             )
             is_useful = config.depth < 2 * max(depth, 4 * run) and config.columns < 2 * max(columns, 8)
             if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
-                yield replace(config, crowd=self._usual_crowd(problem, config))
+                yield replace(config, crowd=self._usual_crowd(problem, config), early=problem.may_prefetch_early)
 
     def _usual_crowd(self, problem: Problem, config: StreamConfig) -> int:
         """The next kernel starts only once all of this one's blocks have."""
@@ -177,6 +179,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             config.run if along_depth else config.blocks,
             store,
             along_depth,
+            prefetches=config.early,
             depth_step=config.depth // config.split,
             column_step=config.columns,
         )
@@ -187,7 +190,7 @@ class Stream(MatrixSchedule[StreamConfig]):
         return self._source(
             "Stream", problem, config, place, launch, config.rows, config.columns, self._side(problem, config),
             UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups, DEPTH_WARPS=config.depth_warps,
-            HALVES=config.rows // 8, MERGES=self._merges(problem, config),
+            HALVES=config.rows // 8, EARLY=config.early, MERGES=self._merges(problem, config),
             SKIPS_STEPS=config.depth_warps == 1 and not is_certain(problem.form.depth.extent),
         )  # fmt: skip
 
