@@ -5,6 +5,7 @@ T is tokens, K and N are widths, L is slots, R the pool's rank and S slices. Ind
 """
 
 from collections.abc import Sequence as _Sequence
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 import torch as _torch
 from torch import Tensor as _Tensor
@@ -12,9 +13,10 @@ from torch import Tensor as _Tensor
 from .errors import ArgumentError as _ArgumentError
 from .errors import BadValueError as _BadValueError
 from .ops import lora as _specs
-from .quant import QuantWeight as _QuantWeight
-from .quant import calls as _quantized
 from .runtime.routing import Plan, route
+
+if _TYPE_CHECKING:  # importing it traces the quantized specs
+    from .quant import QuantWeight
 
 __all__ = [
     "Plan", "add_lora", "bgmv_expand", "bgmv_expand_slice", "bgmv_shrink", "lora_linear", "route",
@@ -44,7 +46,7 @@ def add_lora(
 
 def lora_linear(
     x: _Tensor,
-    weight: _Tensor | _QuantWeight,
+    weight: "_Tensor | QuantWeight",
     a: _Tensor | _Sequence[_Tensor],
     b: _Tensor | _Sequence[_Tensor],
     plan: Plan | _Tensor,
@@ -62,8 +64,9 @@ def lora_linear(
     as in `add_lora`. A row with no adapter, and a slice of rank 0, get x W^T + bias.
     """
     slices = _widths_of(b) if slices is None else slices
-    run = _quantized.lora_linear if isinstance(weight, _QuantWeight) else _specs.lora_linear
-    y: _Tensor = run(x, weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias)
+    rest = a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias
+    quantized = getattr(weight, "_lora_linear", None)
+    y: _Tensor = _specs.lora_linear(x, weight, *rest) if quantized is None else quantized(x, *rest)
     return y
 
 

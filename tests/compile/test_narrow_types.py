@@ -7,7 +7,7 @@ import pytest
 
 from nf4_linear import nf4_linear
 from opweave.codegen.target import TARGETS
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 from opweave.runtime import nvrtc, spirv
 from opweave.runtime.op import program_for
 from opweave.schedules.choices import NO_OVERRIDES, Overrides

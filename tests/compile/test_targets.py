@@ -9,7 +9,7 @@ from add_rms_norm import add_rms_norm
 from moe_gelu import moe_gelu
 from opweave import lora
 from opweave.codegen.target import TARGETS
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 from opweave.runtime import nvrtc, spirv
 from opweave.runtime.op import program_for
 from opweave.schedules.choices import Choice, Overrides

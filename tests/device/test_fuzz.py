@@ -9,7 +9,7 @@ from add_rms_norm import add_rms_norm
 from moe_gelu import moe_gelu
 from opweave import lora
 from opweave.codegen import function
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 from opweave.testing import MismatchError, fuzz
 
 # The ops that lora_linear's spec makes with each view differ only in those, which the plain products cover.

@@ -6,7 +6,7 @@ import torch
 from helpers import add_lora_oracle, assert_exact, indices, integers, lora_inputs, sgemm_a_oracle, sgemm_b_oracle
 from moe_gelu import moe_gelu
 from opweave import ArgumentError, lora
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 
 SLOTS = [0, 1, 2, 3, -1, 0, 1, 2]
 

@@ -13,7 +13,7 @@ import torch
 import opweave as ow
 from helpers import add_lora_oracle, assert_exact, lora_inputs
 from opweave import lora, tune
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 from opweave.runtime.backend import backend_for
 from opweave.runtime.op import program_for
 from opweave.testing import Case

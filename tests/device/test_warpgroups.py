@@ -7,7 +7,7 @@ import torch
 
 from helpers import assert_exact, every_option, indices, integers, linear_inputs, lora_linear_oracle
 from opweave import lora
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
 from opweave.testing import Case, check, fuzz

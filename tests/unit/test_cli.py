@@ -6,7 +6,7 @@ import pytest
 
 from helpers import ROOT
 from opweave.cli import main
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import torch
 
 import opweave as ow
 from helpers import add_lora_oracle, indices, lora_inputs
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 from opweave.testing import Case, MismatchError, evaluate
 
 

@@ -10,7 +10,7 @@ from helpers import ROOT
 from moe_gelu import moe_gelu
 from opweave import lora
 from opweave.codegen.target import TARGETS
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 from opweave.runtime.op import program_for
 from opweave.schedules.choices import Overrides
 from opweave.testing import Case

@@ -9,7 +9,7 @@ import opweave as ow
 from helpers import ROOT
 from opweave.codegen.target import TARGETS
 from opweave.ir.fingerprint import fingerprint
-from opweave.ops import BUILT_IN
+from opweave.ops.built_in import BUILT_IN
 from opweave.runtime import files, table_format, tables
 from opweave.runtime.binding import bind
 from opweave.runtime.op import program_for

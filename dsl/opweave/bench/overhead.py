@@ -13,7 +13,7 @@ from functools import partial
 import torch
 
 from .. import lora
-from ..ops import BUILT_IN
+from ..ops.built_in import BUILT_IN
 from ..runtime.backend import backend_for
 from ..testing import Case
 from .report import Report

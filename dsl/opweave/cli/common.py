@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from ..codegen.target import TARGETS, Target
 from ..errors import ArgumentError, BackendError
-from ..ops import BUILT_IN
+from ..ops.built_in import BUILT_IN
 from ..runtime.op import Op
 from ..testing import Case
 

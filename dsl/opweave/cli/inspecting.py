@@ -11,7 +11,7 @@ from ..codegen.target import TARGETS, Target
 from ..errors import ArgumentError, OpweaveError
 from ..ir.parameters import Parameter, TensorParameter
 from ..ir.text import shape_text, text
-from ..ops import BUILT_IN
+from ..ops.built_in import BUILT_IN
 from ..runtime.backend import backend_for
 from ..runtime.op import program_for
 from ..schedules.program import Program

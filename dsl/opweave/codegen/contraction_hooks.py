@@ -22,7 +22,7 @@ from .decoding import decoded
 from .function import Function, bare
 from .names import Names, c_type
 from .row_hooks import RowGroups, row_hooks, simple_hook, unflatten
-from .staged_hooks import staged_names, staged_reads, staged_struct, write_copies
+from .staged_hooks import corner_of, staged_names, staged_reads, staged_struct, write_copies
 from .vectors import Lanes, VectorCode
 
 _COMMON = "const Args& args, const Tile& tile"
@@ -172,8 +172,7 @@ class _Hooks:
         names = {variable: name for variable, name in names.items() if variable in box.load.free}
         for variable, name in names.items():
             function.know(variable, name)
-        indices = ", ".join(f"int({bare(function.value(box.load.args[axis]))})" for axis in box.axes)
-        function.line(f"return {{{indices}}};")
+        function.line(f"return {corner_of(function, box)};")
         parameters = "".join(f", int {name}" for name in names.values())
         return function.render(f"Corner<{len(box.axes)}> {side}_corner({_COMMON}{parameters})")
 

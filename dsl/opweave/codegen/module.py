@@ -154,7 +154,6 @@ def render(
             narrow_steps=list(
                 dict.fromkeys((one.constants["ROWS"], one.operand, one.constants["DECODES"]) for one in narrow)
             ),
-            takes_maps=any(kernel.takes_maps for kernel in kernels),
             code_maps=max((len(kernel.launch.code_maps) for kernel in kernels), default=0),
             uses_math="math::" in hooks,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ..analysis.boxes import StagedBox
+from ..analysis.boxes import Box, StagedBox
 from ..ir.nodes import Node
 from .function import Function, bare
 from .names import Names, c_type
@@ -23,10 +23,14 @@ def staged_struct(names: Mapping[StagedBox, str]) -> list[str]:
     return [f"struct Staged {{ {members}}};", f"static constexpr int STAGED_BYTES = {sum(box.bytes for box in names)};"]
 
 
+def corner_of(function: Function, box: Box | StagedBox) -> str:
+    return "{" + ", ".join(f"int({bare(function.value(box.load.args[axis]))})" for axis in box.axes) + "}"
+
+
 def write_copies(function: Function, names: Mapping[StagedBox, str]) -> None:
     for number, (box, name) in enumerate(names.items()):
-        corner = ", ".join(f"int({bare(function.value(box.load.args[axis]))})" for axis in box.axes)
-        function.line(f"staged.{name}.copy(maps.codes[{number}], Corner<{len(box.axes)}>{{{corner}}}, signal, policy);")
+        corner = f"Corner<{len(box.axes)}>{corner_of(function, box)}"
+        function.line(f"staged.{name}.copy(maps.codes[{number}], {corner}, signal, policy);")
 
 
 def staged_reads(code: VectorCode, names: Mapping[StagedBox, str]) -> dict[Node, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
@@ -23,7 +23,7 @@ def linear(
         raise ArgumentError(f"linear: w is a {type(w).__name__}, expected a QuantWeight")
     if activations not in (None, "int8", "fp8"):
         raise ArgumentError(f"linear: activations is {activations!r}, expected None, 'int8' or 'fp8'")
-    _check_depth("linear", x, w)
+    w._check_depth("linear", x)
     stored, input_scale = w._stored, None
     kind: str = activations or "none"
     if activations and (activations == "fp8") == (stored.scheme == "fp8"):
@@ -34,23 +34,6 @@ def linear(
     op = quant_weights.LINEAR[stored.scheme]
     y: Tensor = op(rows, *stored.arguments, stored.tensors.get("order"), bias, input_scale, kind)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], stored.columns)
-
-
-def lora_linear(x: Tensor, w: Any, *rest: Any) -> Tensor:
-    _check_depth("lora_linear", x, w)
-    stored = w._stored
-    y: Tensor = quant_weights.LORA_LINEAR[stored.scheme](x, *stored.arguments, stored.tensors.get("order"), *rest)
-    return y
-
-
-def _check_depth(caller: str, x: Tensor, w: QuantWeight) -> None:
-    """The op cannot, since several depths have the same number of words."""
-    if not isinstance(x, Tensor):
-        raise ArgumentError(f"{caller}: x is a {type(x).__name__}, expected a tensor")
-    if x.dim() == 0 or x.shape[-1] != w._stored.depth:
-        raise ArgumentError(
-            f"{caller}: x has shape {list(x.shape)}, expected a last axis of {w._stored.depth} (from the weight)"
-        )
 
 
 def quantize_int8(x: Tensor, scale: Tensor | None = None, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:

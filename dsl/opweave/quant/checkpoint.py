@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
+from ..runtime.files import read_json
 from . import readers
 from .files import opened
 from .given import Given
@@ -41,13 +41,7 @@ def read(folder: Path, layer: str, expert: int | None, device: torch.device | st
 
 
 def _json(path: Path) -> Config:
-    try:
-        values = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise ArgumentError(f"{path} is not JSON: {error}") from None
-    return _mapping(Given(str(path)), "the file", values)
+    return _mapping(Given(str(path)), "the file", read_json(path))
 
 
 def _mapping(given: Given, name: str, value: Any) -> Config:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import ArgumentError
 from ..ops import quant_linear as specs
 from ..runtime.op import Op
+from .given import cdiv
 
 
 def static_quant_linear(
@@ -112,6 +113,6 @@ def _mx_scales(scales: Tensor | None) -> Tensor | None:
 
 def _pairs(tensor: Tensor, axis: int) -> Any:
     if isinstance(tensor, Tensor) and tensor.is_meta and str(tensor.dtype) == "torch.int4":  # it only carries a shape
-        shape = [-(-size // 2) if at == axis else size for at, size in enumerate(tensor.shape)]
+        shape = [cdiv(size, 2) if at == axis else size for at, size in enumerate(tensor.shape)]
         return torch.empty(shape, dtype=torch.uint8, device="meta")
     return _viewed(tensor, torch.float4_e2m1fn_x2, torch.uint8)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -125,6 +125,21 @@ class QuantWeight:
         values: Tensor = quant_weights.DENSE[stored.scheme](*stored.arguments, stored.depth, dtype)
         order = stored.tensors.get("order")
         return values if order is None else values[:, order.argsort()]
+
+    def _lora_linear(self, x: Tensor, *rest: Any) -> Tensor:
+        self._check_depth("lora_linear", x)
+        stored = self._stored
+        y: Tensor = quant_weights.LORA_LINEAR[stored.scheme](x, *stored.arguments, stored.tensors.get("order"), *rest)
+        return y
+
+    def _check_depth(self, caller: str, x: Tensor) -> None:
+        """The op cannot, since several depths have the same number of words."""
+        if not isinstance(x, Tensor):
+            raise ArgumentError(f"{caller}: x is a {type(x).__name__}, expected a tensor")
+        if x.dim() == 0 or x.shape[-1] != self._stored.depth:
+            raise ArgumentError(
+                f"{caller}: x has shape {list(x.shape)}, expected a last axis of {self._stored.depth} (from the weight)"
+            )
 
     @property
     def scheme(self) -> str:

@@ -1,10 +1,23 @@
-"""Files that appear whole or not at all."""
+"""Reads a user's JSON, and writes files that appear whole or not at all."""
 
+import json
 import os
 import uuid
 from pathlib import Path
+from typing import Any
+
+from ..errors import ArgumentError
 
 PARTIAL = ".partial"
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ArgumentError(f"{path} is not JSON: {error}") from None
 
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = False) -> None:

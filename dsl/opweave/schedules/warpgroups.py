@@ -120,10 +120,9 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         line_bytes = problem.form.dtype.size * config.depth
         right_lines = config.columns * problem.right_element_bytes / problem.form.dtype.size  # as many bytes as these
         # A short product waits for shared memory, and a lone warpgroup pauses between slabs.
-        efficiency = min(1, 0.6 + config.rows / 640) * (0.85 if config.warpgroups * min(turns, resident) == 1 else 1)
-        decoded_per_microsecond = _DECODED_PER_MICROSECOND * (
-            0.6 if config.warpgroups * min(turns, resident) == 1 else 1
-        )
+        is_lone = config.warpgroups * min(turns, resident) == 1
+        efficiency = min(1, 0.6 + config.rows / 640) * (0.85 if is_lone else 1)
+        decoded_per_microsecond = _DECODED_PER_MICROSECOND * (0.6 if is_lone else 1)
         from_l2 = right_lines / config.stack + rows_read / config.share
         side_microseconds = side.problem.right_bytes / BYTES_PER_MICROSECOND if side else 0
         limits = (

@@ -87,7 +87,7 @@ def fuzz(
 def _script(case: Case, device: str, options: dict[str, Any], schedule: str | None, gpu_forms: bool) -> str:
     spec = case.op._spec
     if spec.module.startswith("opweave."):
-        load = f"from opweave.ops import BUILT_IN\n{spec.name} = BUILT_IN[{spec.name!r}]"
+        load = f"from opweave.ops.built_in import BUILT_IN\n{spec.name} = BUILT_IN[{spec.name!r}]"
     else:
         load = f"import runpy\n{spec.name} = runpy.run_path({spec.line.file!r})[{spec.name!r}]"
     keywords = ", ".join(f"{name}={value}" for name, value in options.items())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ArgumentError
-from ..ops import BUILT_IN, quant_weights
+from ..ops import quant_weights
+from ..ops.built_in import BUILT_IN
+from ..runtime.files import read_json
 from ..schedules.choices import TYPICAL_ROWS
 from ..testing import Case
 
@@ -104,12 +105,7 @@ def _read(config: str | os.PathLike[str] | Mapping[str, Any]) -> _Fields:
     source, values = "config", config
     if not isinstance(config, Mapping):
         path = Path(config) / "config.json" if Path(config).is_dir() else Path(config)
-        try:
-            source, values = str(path), json.loads(path.read_bytes())
-        except OSError as error:
-            raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-        except ValueError as error:
-            raise ArgumentError(f"{path} is not JSON: {error}") from None
+        source, values = str(path), read_json(path)
     if not isinstance(values, Mapping):
         raise ArgumentError(f"{source} holds a {type(values).__name__}, expected an object with hidden_size")
     if "peft_type" in values:
