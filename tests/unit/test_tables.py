@@ -167,5 +167,5 @@ def test_every_shipped_entry_is_found_and_fits():
         arguments = case.arguments("meta")
         assert program_for(case.op, arguments, H100).origin.startswith("the tuning table"), case
         variant = case.op._variants.get(bind(case.op._spec, arguments), H100, NO_OVERRIDES)
-        used.add((case.op, variant.key, case.sizes["T"]))
+        used.add((case.op, next(entry for _, entry in variant._entries if entry.covers(case.sizes["T"]))))
     assert len(used) == sum(len(table_format.decode(path.read_bytes()).entries) for path in SHIPPED)

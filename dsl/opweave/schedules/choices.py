@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 # Kernels never see a run-time size when they compile. The planner sees only which of these buckets the rows are in.
-BUCKET_LIMITS = (2, 8, 32, 64, 128, 256, 1024, 4096)
-TYPICAL_ROWS = (1, 8, 32, 64, 128, 256, 512, 2048, 8192)
+BUCKET_LIMITS = (2, 8, 16, 32, 64, 128, 256, 1024, 4096)
+TYPICAL_ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
 
 
 def typical_rows(rows: int) -> int:
