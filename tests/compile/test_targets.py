@@ -72,3 +72,9 @@ def test_sycl_compiles_for_xpu(case):
     program = planned(case, "xpu")
     modules = b"".join(spirv.build(program.source()))
     assert all(f"__sycl_kernel_{kernel.name}".encode() in modules for kernel in program.sources)
+
+
+def test_the_cuda_back_end_imports_without_a_gpu():
+    from opweave.runtime import cuda, tensor_maps
+
+    assert cuda.encoder is tensor_maps.encoder

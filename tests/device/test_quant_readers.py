@@ -52,7 +52,7 @@ def test_awq(cpu):
 
 @pytest.mark.parametrize(
     ("bits", "depth", "block", "zeros"),
-    [(4, 40, 16, "packed"), (4, 1024, 512, None), (2, 96, 32, "packed"), (8, 40, 16, "packed"), (4, 40, 16, "float")],
+    [(4, 40, 16, "packed"), (4, 1024, 256, None), (2, 96, 32, "packed"), (8, 40, 16, "packed"), (4, 40, 16, "float")],
 )
 def test_matmul_nbits_beside_onnxruntime(device, bits, depth, block, zeros):
     import onnxruntime

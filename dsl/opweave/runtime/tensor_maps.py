@@ -13,9 +13,10 @@ from ..errors import BackendError
 
 NO_MAP = bytes(128)
 _MOST_ADDRESSES = 1024  # a model's layers share a prepared call, and each has its own weight
-_TYPES = {size: driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"] for size in (1, 2, 4)}
+# Later releases of cuda-bindings have enums that cannot be indexed by name.
+_TYPES = {size: getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}") for size in (1, 2, 4)}
 _SWIZZLES = {
-    size: driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{f'{size}B' if size else 'NONE'}"]
+    size: getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{size}B' if size else 'NONE'}")
     for size in (0, 32, 64, 128)
 }
 
