@@ -1340,7 +1340,7 @@ struct Config {
   static constexpr int DEPTH = 256;
   static constexpr int STAGES = 6;
   static constexpr int SHARE = 2;
-  static constexpr bool EARLY = true;
+  static constexpr bool EARLY = false;
   static constexpr int ADDED_DEPTH = 0;
   static constexpr int STRIP = 0;
   static constexpr bool STAGED = false;

@@ -6,10 +6,7 @@
 //
 // To launch: fill in Args, then run these in order on one stream.
 //   lora_linear_int2_stream_0: max(min(min(T, L + T // 16) * 6, 132), 1) blocks, 256 threads, 8256 bytes of shared memory
-//   lora_linear_int2_tiled_1: max(min((T + 31) // 32 * 24, 30), 1) * 4 blocks in clusters of 4, 512 threads, 210944 bytes of shared memory
-//     maps.left: x with its axes in the order (1, 0), in boxes of (64, 16), swizzle 128
-//     maps.codes[0]: codes with its axes in the order (1, 0), in boxes of (16, 128), swizzle 64
-//     maps.codes[1]: weight_scales with its axes in the order (1, 0), in boxes of (64, 2), swizzle 0
+//   lora_linear_int2_stream_1: max(min((T + 15) // 16 * 192, 528), 1) blocks, 128 threads, 11408 bytes of shared memory
 
 using i64 = long long;
 using u32 = unsigned int;
@@ -300,9 +297,6 @@ struct Args {
   int L_;
   int plan_capacity_;
 };
-// Each is cuTensorMapEncodeTiled's result for the box that the launch recipe gives, with its swizzle.
-struct alignas(64) TensorMap { char bytes[128]; };
-struct TensorMaps { TensorMap left, right, out, codes[2]; };
 
 // The narrow types, one value at a time. Bits above a code's own may be anything.
 template <class Code> constexpr int BITS = is_same<Code, u2> ? 2 : is_same<Code, u4> || is_same<Code, i4> || is_same<Code, e2m1> ? 4 : 8;
@@ -971,589 +965,6 @@ template <class Op, class Config> struct Stream {
   }
 };
 
-// sm_90a's asynchronous units: barriers in shared memory, the tensor copy engine, and warpgroup products.
-OW_FN u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-OW_FN u32 address_in_block(const void* pointer, int block) {
-  u32 address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(block));
-  return address;
-}
-template <int THREADS> OW_FN void barrier_among(int name) { asm volatile("bar.sync %0, %1;" :: "r"(name), "n"(THREADS) : "memory"); }
-// A whole warpgroup changes its threads' registers to COUNT, within those that the block started with.
-template <int COUNT> OW_FN void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
-template <int COUNT> OW_FN void yield_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
-// Orders shared memory alone, which spares a fence over the whole GPU.
-OW_FN void cluster_barrier() {
-  __syncwarp();
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n\tbarrier.cluster.arrive.relaxed.aligned;\n\t"
-               "barrier.cluster.wait.aligned;" ::: "memory");
-}
-template <class T> OW_FN Pack<T, 4> load_from_block(const T* shared, int block) {
-  Pack<T, 4> pack;
-  u32* const bits = reinterpret_cast<u32*>(pack.words);
-  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3]) : "r"(address_in_block(shared, block)) : "memory");
-  return pack;
-}
-// After ordinary accesses to shared memory that the asynchronous units touch next.
-OW_FN void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// A phase ends when all arrivals, and all expected bytes, have come.
-struct Signal {
-  i64 word;
-  OW_FN void start(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\n\tfence.mbarrier_init.release.cluster;"
-                 :: "r"(shared_address(this)), "r"(arrivals) : "memory");
-  }
-  OW_FN void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory"); }
-  OW_FN void arrive_in(int block) { asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in_block(this, block)) : "memory"); }
-  OW_FN void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(shared_address(this)), "r"(bytes) : "memory");
-  }
-  OW_FN void wait(u32 parity) {
-    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
-                 :: "r"(shared_address(this)), "r"(parity) : "memory");
-  }
-};
-
-template <int AXES> struct Corner { int at[AXES]; };
-OW_FN void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map)); }
-template <bool READ_ONCE> OW_FN i64 cache_policy() {
-  i64 policy;
-  if constexpr (READ_ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
-}
-// Starts a copy of a box, to this block or to the same place in each of `blocks`, and counts its bytes on `signal`.
-template <bool MULTICAST, int AXES>
-OW_FN void copy_box(void* shared, const TensorMap& map, Corner<AXES> corner, Signal& signal, i64 policy, u16 blocks = 0) {
-  auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
-#define OW_COPY(AXES, AT, HOW, TO) \
-  asm volatile("cp.async.bulk.tensor." #AXES "d.shared::cluster.global.mbarrier::complete_tx::bytes" HOW ".L2::cache_hint" \
-               " [%0], [%1, {" AT "}], [%2], " TO "%3;" \
-               :: "r"(shared_address(shared)), "l"(&map), "r"(shared_address(&signal)), "l"(policy), "h"(blocks), \
-                  "r"(at(0)), "r"(at(1)), "r"(at(2)), "r"(at(3)), "r"(at(4)) : "memory")
-#define OW_COPY_IF(COUNT, AT) \
-  if constexpr (AXES == COUNT && MULTICAST) OW_COPY(COUNT, AT, ".multicast::cluster", "%4, "); \
-  else if constexpr (AXES == COUNT) OW_COPY(COUNT, AT, "", "")
-  OW_COPY_IF(2, "%5, %6");
-  OW_COPY_IF(3, "%5, %6, %7");
-  OW_COPY_IF(4, "%5, %6, %7, %8");
-  OW_COPY_IF(5, "%5, %6, %7, %8, %9");
-#undef OW_COPY_IF
-#undef OW_COPY
-}
-// In place of a signal, this brings a box only as far as the L2.
-struct OnlyPrefetch {};
-template <bool, int AXES> OW_FN void copy_box(void*, const TensorMap& map, Corner<AXES> corner, OnlyPrefetch, i64, u16 = 0) {
-  auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
-#define OW_PREFETCH_IF(COUNT, AT) \
-  if constexpr (AXES == COUNT) \
-    asm volatile("cp.async.bulk.prefetch.tensor." #COUNT "d.L2.global [%0, {" AT "}];" \
-                 :: "l"(&map), "r"(at(0)), "r"(at(1)), "r"(at(2)), "r"(at(3)), "r"(at(4)))
-  OW_PREFETCH_IF(2, "%1, %2");
-  OW_PREFETCH_IF(3, "%1, %2, %3");
-  OW_PREFETCH_IF(4, "%1, %2, %3, %4");
-  OW_PREFETCH_IF(5, "%1, %2, %3, %4, %5");
-#undef OW_PREFETCH_IF
-}
-template <int AXES> OW_FN void store_box(const void* shared, const TensorMap& map, Corner<AXES> corner) {
-  auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
-#define OW_STORE_IF(COUNT, AT) \
-  if constexpr (AXES == COUNT) \
-    asm volatile("cp.async.bulk.tensor." #COUNT "d.global.shared::cta.bulk_group [%0, {" AT "}], [%1];" \
-                 :: "l"(&map), "r"(shared_address(shared)), "r"(at(0)), "r"(at(1)), "r"(at(2)), "r"(at(3)), "r"(at(4)) : "memory")
-  OW_STORE_IF(2, "%2, %3");
-  OW_STORE_IF(3, "%2, %3, %4");
-  OW_STORE_IF(4, "%2, %3, %4, %5");
-  OW_STORE_IF(5, "%2, %3, %4, %5, %6");
-#undef OW_STORE_IF
-}
-OW_FN void wait_until_boxes_are_read() { asm volatile("cp.async.bulk.commit_group;\n\tcp.async.bulk.wait_group.read 0;" ::: "memory"); }
-// Four 8 x 8 matrices in shared memory. Lane 8j + i gives the address of row i of matrix j; pair j of the pack is that
-// matrix's column lane / 4, rows 2 (lane % 4) and the next.
-template <class T> OW_FN Pack<T, 8> load_transposed(u32 address) {
-  Pack<T, 8> pack;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3]) : "r"(address) : "memory");
-  return pack;
-}
-template <class T> OW_FN void store_transposed(u32 address, const Pack<T, 8>& pack) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               :: "r"(address), "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]) : "memory");
-}
-
-// Describes lines of 128 bytes in which 16-byte vector v of line i lies at v ^ (i % 8), from a multiple of 1024 bytes.
-OW_FN i64 swizzled_lines(u32 address, int elements_on) {
-  return i64(64 | 1u << 30) << 32 | ((address >> 4 & 0x3fff | 1 << 16) + elements_on / 8);
-}
-OW_FN void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-OW_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> OW_FN void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
-// The compiler does not know when products end, so it must not move a use of their sums across this.
-OW_FN void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
-OW_FN void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
-OW_FN void pin(u32& operand) { asm volatile("" : "+r"(operand)); }
-template <class T, int N> OW_FN void pin(T (&sums)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) pin(sums[i]);
-}
-
-// Four warps add a 64 x 16 by 16 x N product to their sums. Lane l of warp w holds, as sums[4j + 2h + e], line
-// 16w + l / 4 + 8h of `tall` by line 8j + 2 (l % 4) + e of `wide`. If TRANSPOSED, the lines of `tall` are its depths.
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[16], i64 tall, i64 wide) {
-#define OW_WGMMA(TYPE) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." TYPE "." TYPE " {" \
-               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
-               "}, %16, %17, 1, 1, 1, %18, 0;" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
-                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
-  if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
-  else OW_WGMMA("f16");
-#undef OW_WGMMA
-}
-
-// The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
-// tensor comes by the copy engine, as do the stored tensors of one that `NarrowProducts` decodes. Any other comes through
-// the hooks. In a cluster, SHARE blocks have the same rows and
-// STACK blocks the same columns. Each copies its piece of their common operand to all of them.
-template <class Op, class Config> struct Ring {
-  using T = typename Op::Operand;
-  using Walk = Tiles<Op, Config>;
-  using Tile = typename Op::Tile;
-  static constexpr int ROWS = Config::ROWS, SHARE = Config::SHARE, COLUMNS = Config::COLUMNS / SHARE;
-  static constexpr int DEPTH = Config::DEPTH, STAGES = Config::STAGES, STACK = Config::STACK;
-  static constexpr int PARTS = Config::SPLIT / SHARE / STACK, PEERS = SHARE + STACK - 1;
-  static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
-  static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
-  static constexpr int LINE = 128 / sizeof(T);
-
-  // Panels of swizzled lines, each 128 bytes long.
-  template <int LINES, int LENGTH> struct Slab {
-    static constexpr int PANELS = LENGTH / LINE, TURNS = (LINES * LENGTH / 8 + LOADERS - 1) / LOADERS;
-    alignas(1024) T lines[PANELS][LINES][LINE];
-
-    // fetch(line, place) gives the raw bits of 8 elements, and decode(line, place, raw) their values.
-    template <class Fetch, class Decode> OW_FN void fill(int loader, Fetch fetch, Decode decode) {
-      constexpr int BATCH = TURNS < 8 ? TURNS : 8;
-      const int place = loader % (LENGTH / 8) * 8;
-      auto line = [&](int turn) { return (turn * LOADERS + loader) / (LENGTH / 8); };
-#pragma unroll 1
-      for (int first = 0; first < TURNS && line(first) < LINES; first += BATCH) {
-        decltype(fetch(0, 0)) raw[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) raw[i] = fetch(line(first + i), place);
-#pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-          const int at = line(first + i);
-          store<8>(&lines[place / 64][at][place % 64 ^ at % 8 * 8], decode(at, place, raw[i]));
-        }
-      }
-    }
-  };
-  using Left = Slab<ROWS, DEPTH>;
-  using Right = typename Choose<Config::DECODES, typename Op::Staged, Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>>::type;
-  struct Stage { Right right; Left left; };
-  struct Signals { Signal full[STAGES], empty[STAGES]; };
-
-  Stage* stages;
-  Signals& signals;
-  u32 current = 0, parity = 0;
-
-  OW_FN static int part() { return Walk::rank() % PARTS; }  // of the depth
-  OW_FN static int across() { return Walk::rank() / PARTS % SHARE; }
-  OW_FN static int down() { return Walk::rank() / PARTS / SHARE; }
-  OW_FN static int block_at(int down, int across) { return (down * SHARE + across) * PARTS + part(); }
-  OW_FN void advance() {
-    if (++current == STAGES) current = 0, parity ^= 1;
-  }
-  template <class Body> OW_FN void for_each_slab(const Tile& tile, Body body) {
-    const int all = ceil_div(tile.depth, DEPTH), each = ceil_div(all, PARTS), end = minimum(all, (part() + 1) * each);
-#pragma unroll 1
-    for (int slab = part() * each; slab < end; ++slab, advance()) body(stages[current], slab * DEPTH);
-  }
-
-  OW_FN void start(int loader, const TensorMaps& maps, int readers) {
-    if (loader < STAGES) {
-      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (LEFT_BOXED && RIGHT_BOXED ? 0 : LOADERS));
-      signals.empty[loader].start(readers * PEERS);
-    }
-    if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
-    if constexpr (Config::DECODES) {
-      if (loader == 0) Op::prefetch_maps(maps);
-    } else if (loader == 0 && RIGHT_BOXED) prefetch_map(maps.right);
-  }
-
-  OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
-    if (LEFT_BOXED && RIGHT_BOXED && loader > 0) return;
-    for_each_slab(tile, [&](Stage& stage, int k) {
-      signals.empty[current].wait(parity ^ 1);
-      if (loader == 0) copy_boxes(args, maps, stage, rows.first, tile, base, k);
-      if constexpr (!RIGHT_BOXED) {
-        auto column = [&](int line, int place) { return base + (ALONG_DEPTH ? line : place); };
-        auto depth = [&](int line, int place) { return k + (ALONG_DEPTH ? place : line); };
-        stage.right.fill(loader, [&](int line, int place) { return Op::fetch_right(args, tile, column(line, place), depth(line, place)); },
-                         [&](int line, int place, const auto& raw) { return Op::decode_right(args, tile, column(line, place), depth(line, place), raw); });
-      }
-      if constexpr (!LEFT_BOXED) {
-        auto row = [&](int line) { return Walk::row(args, tile, rows, line); };
-        stage.left.fill(loader, [&](int line, int place) { return Op::fetch_left(args, tile, row(line), k + place); },
-                        [&](int line, int place, const auto& raw) { return Op::decode_left(args, tile, row(line), k + place, raw); });
-      }
-      if constexpr (!(LEFT_BOXED && RIGHT_BOXED)) publish_to_async_units(), signals.full[current].arrive();
-    });
-  }
-
-  // Asks the L2 for the right operand's first slabs, while the kernel ahead still runs.
-  OW_FN void prefetch(const Args& args, const TensorMaps& maps, const Tile& tile, int base) {
-    const int each = ceil_div(ceil_div(tile.depth, DEPTH), PARTS);
-    OnlyPrefetch only;
-#pragma unroll 1
-    for (int slab = 0; slab < minimum(each, STAGES); ++slab) copy_right(args, maps, stages[0], tile, base, (part() * each + slab) * DEPTH, only);
-  }
-
-  template <class Done> OW_FN void copy_right(const Args& args, const TensorMaps& maps, Stage& stage, const Tile& tile, int base, int k, Done& full) {
-    u16 same_columns = 0;
-#pragma unroll
-    for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
-    if constexpr (Config::DECODES) Op::copy_right(args, tile, base, k, maps, stage.right, full, cache_policy<Config::READS_RIGHT_ONCE>());
-    else if constexpr (RIGHT_BOXED) {
-      const int line = down() * ((ALONG_DEPTH ? COLUMNS : DEPTH) / STACK);
-#pragma unroll
-      for (int panel = 0; panel < Right::PANELS; ++panel) {
-        const auto corner = Op::right_corner(args, tile, base + (ALONG_DEPTH ? line : 64 * panel), k + (ALONG_DEPTH ? LINE * panel : line));
-        copy_box<(STACK > 1)>(stage.right.lines[panel][line], maps.right, corner, full, cache_policy<Config::READS_RIGHT_ONCE>(), same_columns);
-      }
-    }
-  }
-
-  OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
-    Signal& full = signals.full[current];
-    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
-    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
-    copy_right(args, maps, stage, tile, base, k, full);
-    u16 same_rows = 0;
-#pragma unroll
-    for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
-    if constexpr (LEFT_BOXED) {
-      const int line = across() * (ROWS / SHARE);
-#pragma unroll
-      for (int panel = 0; panel < Left::PANELS; ++panel) {
-        const auto corner = Op::left_corner(args, tile, first_row + line, k + LINE * panel);
-        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, full, cache_policy<false>(), same_rows);
-      }
-    }
-  }
-
-  // Tells each block that writes to a stage that this warp has read it.
-  OW_FN void release(int stage) {
-    const int lane = lane_index();
-    if constexpr (PEERS == 1) {
-      if (lane == 0) signals.empty[stage].arrive();
-    } else if (lane < PEERS)
-      signals.empty[stage].arrive_in(lane < SHARE ? block_at(down(), lane) : block_at((down() + lane - SHARE + 1) % STACK, across()));
-  }
-
-  // The right operand takes the product's side of 64, so that any multiple of 8 rows fills the other.
-  template <int PANELS> OW_FN void multiply(const Tile& tile, int first_column, float (&sums)[PANELS][ROWS / 2]) {
-    // Two warpgroups fill each other's pauses. A lone one starts a slab before the last has ended.
-    constexpr bool LAGS = Config::WARPGROUPS == 1 && STAGES > 3;
-    int last = -1;
-    pin(sums);
-    for_each_slab(tile, [&](Stage& stage, int) {
-      signals.full[current].wait(parity);
-      const u32 left = shared_address(stage.left.lines);
-      const u32 right = shared_address(ALONG_DEPTH ? stage.right.lines[0][first_column] : stage.right.lines[first_column / 64][0]);
-      begin_products();
-#pragma unroll
-      for (int k = 0; k < DEPTH; k += 16)
-#pragma unroll
-        for (int panel = 0; panel < PANELS; ++panel) {
-          const int right_at = ALONG_DEPTH ? (k / 64 * COLUMNS + 64 * panel) * 64 + k % 64 : (panel * DEPTH + k) * 64;
-          warpgroup_step<T, !ALONG_DEPTH>(sums[panel], swizzled_lines(right, right_at), swizzled_lines(left, k / 64 * ROWS * 64 + k % 64));
-        }
-      commit_products();
-      wait_for_products<LAGS>();
-      if (!LAGS || last >= 0) release(LAGS ? last : current);
-      last = current;
-    });
-    wait_for_products<0>();
-    if (LAGS && last >= 0) release(last);
-    pin(sums);
-  }
-};
-
-// Three ways from a warpgroup product's sums to the output. A thread holds 2 columns of many rows, so each transposes.
-// `shared` has what they need beside their own memory: the side sum and, with one, each row's `Op::Row`.
-template <class Op, class Config> struct Epilogues {
-  using Walk = Tiles<Op, Config>;
-  using Slabs = Ring<Op, Config>;
-  using Rows = typename Walk::Rows;
-  using Tile = typename Op::Tile;
-  static constexpr int ROWS = Config::ROWS, COLUMNS = Slabs::COLUMNS, PARTS = Slabs::PARTS, OWN = COLUMNS / PARTS;
-  static constexpr int WARPGROUPS = Config::WARPGROUPS, PANELS = COLUMNS / 64 / WARPGROUPS, STRIP = Config::STRIP;
-  static constexpr int HELPERS = Config::THREADS - 128 * WARPGROUPS - Slabs::LOADERS;
-  static constexpr bool STAGED = Config::STAGED, KEEPS_ROWS = Op::HAS_SIDE || STAGED;
-  using Side = SideOf<Op, Config, OWN, HELPERS / 32, 1>;
-  using Total = typename Op::Total;
-  using Sums = Total[PANELS][ROWS / 2];
-  using Out = typename Op::Out;
-  using Staging = Out[STAGED ? COLUMNS / 64 : 1][STAGED ? ROWS : 1][64];
-  using Strips = Total[STRIP ? WARPGROUPS : 1][STRIP ? STRIP : 1][64 + 4];
-  using Partials = Total[PARTS > 1 ? ROWS : 1][COLUMNS + 4];
-
-  template <class Shared>
-  OW_FN static typename Op::Row row(const Args& args, const Shared& shared, const Rows& rows, const Tile& tile, int i) {
-    if constexpr (KEEPS_ROWS) return shared.rows[i];
-    else return Walk::row(args, tile, rows, i);
-  }
-
-  // 1. Where the epilogue loads nothing per element, it runs on the sums as they lie. Its results take the side sum's
-  // place, and the copy engine stores them while the next tile is multiplied.
-  template <class Shared>
-  OW_FN static void stage(const Args& args, Shared& shared, const Tile& tile, int base, const Sums& sums, bool reads_side) {
-    const int lane = lane_index(), warp = thread_index() % 128 / 32;
-    const int own_line = (lane / 16 * 8 + lane % 8) * 64 + (2 * warp + lane / 8 % 2 ^ lane % 8) * 8;
-#pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
-      const int number = thread_index() / 128 * PANELS + panel, column = base + number * 64 + warp * 16 + lane / 4;
-      const typename Op::OutRaw raw[2] = {Op::fetch_out(args, tile, {}, column), Op::fetch_out(args, tile, {}, column + 8)};
-      const u32 lines = shared_address(&shared.staging[number][0][own_line]);
-      struct Step { Pack<Out, 8> side; typename Op::Row row[4]; };  // of 16 rows
-      auto fetch = [&](int first) {
-        Step step{};
-        if (reads_side) step.side = load_transposed<Out>(lines + 128 * first);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) step.row[i] = shared.rows[first + i / 2 * 8 + lane % 4 * 2 + i % 2];
-        return step;
-      };
-      Step next = fetch(0);
-#pragma unroll
-      for (int first = 0; first < ROWS; first += 16) {
-        const Step step = next;
-        if (first + 16 < ROWS) next = fetch(first + 16);
-        Pack<float, 8> values;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const int half = i % 4 / 2;
-          values.set(i, Op::value(args, tile, step.row[i / 4 * 2 + i % 2], column + 8 * half, {sums[panel][first / 2 + i]},
-                                  {widen(step.side[i])}, raw[half])[0]);
-        }
-        store_transposed(lines + 128 * first, narrow<Out>(values));
-      }
-    }
-    publish_to_async_units();
-  }
-
-  OW_FN static void store_staged(const Args& args, const TensorMap& map, const Staging& staging, const Rows& rows,
-                                 const Tile& tile, int base) {
-#pragma unroll
-    for (int panel = 0; panel < COLUMNS / 64; ++panel)
-      if (const int column = base + 64 * panel; tile.first <= column && column < tile.last)
-        store_box(staging[panel], map, Op::out_corner(args, tile, rows.first, column));
-    wait_until_boxes_are_read();
-  }
-
-  // Rows [first, first + COUNT) of a panel's sums go to `to`, a row at a time.
-  template <int COUNT, int PITCH> OW_FN static void transpose(const Total (&sums)[ROWS / 2], int first, Total* to) {
-    to += lane_index() % 4 * 2 * PITCH + thread_index() % 128 / 32 * 16 + lane_index() / 4;
-#pragma unroll
-    for (int i = 0; i < COUNT / 2; ++i) to[(i / 4 * 8 + i % 2) * PITCH + i % 4 / 2 * 8] = sums[first / 2 + i];
-  }
-
-  // 2. Any epilogue: a warpgroup turns STRIP rows at a time into vectors.
-  template <class Shared>
-  OW_FN static void finish_in_strips(const Args& args, Shared& shared, const Rows& rows, const Tile& tile, int base, const Sums& sums) {
-    constexpr int TURNS = (STRIP + 15) / 16, STRIPS = ROWS / STRIP;
-    const int warpgroup = thread_index() / 128, line = thread_index() % 128 / 8, place = thread_index() % 8 * 8;
-    auto& strip = shared.strips[warpgroup];
-    auto offset = [&](int step) { return (warpgroup * PANELS + step / STRIPS) * 64 + place; };
-    auto index = [&](int step, int turn) { return step % STRIPS * STRIP + (16 * turn + line) % STRIP; };
-    typename Op::Row own[2][TURNS];
-    typename Op::OutRaw raw[2][TURNS];
-    auto fetch = [&](int step) {
-#pragma unroll
-      for (int turn = 0; turn < TURNS; ++turn) {
-        own[step % 2][turn] = row(args, shared, rows, tile, index(step, turn));
-        raw[step % 2][turn] = Op::fetch_out(args, tile, own[step % 2][turn], base + offset(step));
-      }
-    };
-    fetch(0);
-#pragma unroll
-    for (int step = 0; step < PANELS * STRIPS; ++step) {
-      if (step + 1 < PANELS * STRIPS) fetch(step + 1);
-      barrier_among<128>(WARPGROUPS > 1 ? 2 + warpgroup : 2);
-      transpose<STRIP, 64 + 4>(sums[step / STRIPS], step % STRIPS * STRIP, strip[0]);
-      barrier_among<128>(WARPGROUPS > 1 ? 2 + warpgroup : 2);
-#pragma unroll
-      for (int turn = 0; turn < TURNS; ++turn)
-        if (line < STRIP)
-          Side::finish(args, tile, own[step % 2][turn], base + offset(step), load<8, 4>(&strip[16 * turn + line][place]),
-                       raw[step % 2][turn], shared.side, index(step, turn), offset(step));
-    }
-  }
-
-  // 3. Where PARTS blocks of a cluster share the depth, each finishes its OWN columns, adding the parts in order.
-  OW_FN static void leave_partials(Partials& partials, const Sums& sums) {
-    barrier_among<128 * WARPGROUPS>(2);  // they take the ring's memory
-#pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel)
-      transpose<ROWS, COLUMNS + 4>(sums[panel], 0, &partials[0][(thread_index() / 128 * PANELS + panel) * 64]);
-  }
-
-  template <class Shared>
-  OW_FN static void finish_parts(const Args& args, Shared& shared, const Rows& rows, const Tile& tile, int own_base) {
-    cluster_barrier();
-    const int vectors = minimum(ROWS, Op::rows(args) - rows.first) * (OWN / 8), first_block = Walk::rank() - Slabs::part();
-#pragma unroll 2
-    for (int vector = thread_index(); vector < vectors; vector += Config::THREADS) {
-      const int i = u32(vector) / (OWN / 8), offset = u32(vector) % (OWN / 8) * 8;
-      const typename Op::Row own = row(args, shared, rows, tile, i);
-      const typename Op::OutRaw raw = Op::fetch_out(args, tile, own, own_base + offset);
-      Pack<Total, 8> sum{};
-#pragma unroll
-      for (int piece = 0; piece < 2 * PARTS; ++piece) {
-        const auto four = load_from_block(&shared.partials[i][Slabs::part() * OWN + offset + piece % 2 * 4], first_block + piece / 2);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sum.set(piece % 2 * 4 + j, sum[piece % 2 * 4 + j] + four[j]);
-      }
-      Side::finish(args, tile, own, own_base + offset, sum, raw, shared.side, i, offset);
-    }
-    publish_to_async_units();
-    cluster_barrier();
-  }
-};
-
-// `tiled` on sm_90a. A block stays for many tiles, and its warps have one role each: warpgroups multiply and run the
-// epilogue, loaders fill the ring, and helpers work out the side sum meanwhile. Only they wait for its operand.
-template <class Op, class Config> struct AddedSide;
-template <class Op, class Config> struct NarrowProducts;
-struct NoAddedSide { struct Operands {}; struct Keys {}; };
-template <class Op, class Config> struct TiledWarpgroups {
-  using Walk = Tiles<Op, Config>;
-  using Slabs = Ring<Op, Config>;
-  using Finish = Epilogues<Op, Config>;
-  using Side = typename Finish::Side;
-  static constexpr bool ADDS = Config::ADDED_DEPTH > 0;
-  using Added = typename Choose<ADDS, AddedSide<Op, Config>, NoAddedSide>::type;
-  using Rows = typename Walk::Rows;
-  using Tile = typename Op::Tile;
-  static constexpr int PARTS = Slabs::PARTS, HELPERS = Finish::HELPERS;
-  static constexpr int MULTIPLIERS = 128 * Config::WARPGROUPS, FIRST_HELPER = MULTIPLIERS + Slabs::LOADERS;
-
-  struct Turn {
-    const Rows& rows;
-    const Tile& tile;
-    int base;  // the block's first column
-    u32 parity;
-    OW_FN int own_base() const { return base + Slabs::part() * Finish::OWN; }
-  };
-  struct Shared {
-    union { typename Slabs::Stage stages[Config::STAGES]; typename Finish::Partials partials; };
-    union { typename Side::Shared side; typename Added::Operands operands; typename Finish::Staging staging; };
-    alignas(16) typename Finish::Strips strips;
-    typename Op::Row rows[Finish::KEEPS_ROWS ? Config::ROWS : 1];
-    typename Added::Keys keys;
-    typename Slabs::Signals signals;
-    Signal helped, finished;
-  };
-
-  OW_FN static void run(const Args& args, const TensorMaps& maps, Shared& shared) {
-    const int warp = shuffle(warp_index(), 0), thread = thread_index();  // the shuffle shows that roles are uniform
-    const bool multiplies = warp < MULTIPLIERS / 32, loads = !multiplies && warp < FIRST_HELPER / 32;
-    Slabs ring{shared.stages, shared.signals}, reader = ring;  // apart, so that the reader's place is uniform
-    if (loads) ring.start(thread - MULTIPLIERS, maps, MULTIPLIERS / 32);
-    if constexpr (Config::EARLY)
-      if (thread == MULTIPLIERS) Walk::peek(args, [&](const Tile& tile, int base) { ring.prefetch(args, maps, tile, base + Slabs::across() * Slabs::COLUMNS); });
-    if (HELPERS && thread == 0) shared.helped.start(HELPERS), shared.finished.start(MULTIPLIERS);
-    if constexpr (Slabs::PEERS > 1) cluster_barrier();
-    else barrier();
-    Walk::begin();
-
-    auto multiply_tile = [&](const Turn& turn) { multiply(args, shared, reader, turn, warp); };
-    auto serve_tile = [&](const Turn& turn) {
-      if (loads) {
-        ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
-        warp_barrier();  // idle lanes must not run ahead into a wait, which would hold up the one that copies
-      } else if constexpr (HELPERS) help(args, maps, shared, turn, warp - FIRST_HELPER / 32);
-    };
-    if constexpr (PARTS > 1)
-      for_each_turn(args, [&](const Turn& turn) {
-        multiplies ? multiply_tile(turn) : serve_tile(turn);
-        Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base());
-      });
-    else if (multiplies) {
-      if constexpr (Config::MOVES_REGISTERS) take_registers<192>();
-      for_each_turn(args, multiply_tile);
-    } else {
-      if constexpr (Config::MOVES_REGISTERS) yield_registers<120>();
-      for_each_turn(args, serve_tile);
-    }
-    Walk::end();
-    if constexpr (Slabs::PEERS > 1 && PARTS == 1) cluster_barrier();  // others may still signal this block
-  }
-
-  template <class Body> OW_FN static void for_each_turn(const Args& args, Body body) {
-    u32 parity = 0;
-    Walk::for_each(args, [&](const Rows& rows, const Tile& tile, int cluster_base) {
-      body(Turn{rows, tile, cluster_base + Slabs::across() * Slabs::COLUMNS, parity});
-      parity ^= 1;
-    });
-  }
-
-  OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
-    typename Finish::Sums sums = {};
-    const int first_column = warp / 4 * 64 * Finish::PANELS;
-    if constexpr (Config::BATCH > 0) NarrowProducts<Op, Config>::multiply(args, ring, turn.tile, turn.base, first_column, sums);
-    else ring.multiply(turn.tile, first_column, sums);
-    if constexpr (PARTS > 1) Finish::leave_partials(shared.partials, sums);
-    else {
-      if constexpr (HELPERS) shared.helped.wait(turn.parity);
-      if constexpr (Config::STAGED) Finish::stage(args, shared, turn.tile, turn.base, sums, Op::HAS_SIDE && !add_side(shared, warp, sums));
-      else Finish::finish_in_strips(args, shared, turn.rows, turn.tile, turn.base, sums);
-      if constexpr (HELPERS) shared.finished.arrive();
-    }
-  }
-
-  // Returns whether the sums now hold the side sum too.
-  OW_FN static bool add_side(Shared& shared, int warp, typename Finish::Sums& sums) {
-    if constexpr (ADDS) {
-      if (shared.keys.count < 0) return false;
-#pragma unroll
-      for (int panel = 0; panel < Finish::PANELS; ++panel)
-        Added::add(shared.operands, shared.keys, (warp / 4 * Finish::PANELS + panel) * 64, sums[panel]);
-      barrier_among<MULTIPLIERS>(2);  // the results take the operands' memory
-    }
-    return ADDS;
-  }
-
-  OW_FN static void help(const Args& args, const TensorMaps& maps, Shared& shared, const Turn& turn, int warp) {
-    const Rows& rows = turn.rows;
-    const Tile& tile = turn.tile;
-    const int helper = thread_index() - FIRST_HELPER, base = turn.own_base();
-    if (Config::STAGED && helper == 0) prefetch_map(maps.out);
-    Side::prefetch(args, rows, tile, base, warp);
-    for (int i = helper; i < Config::ROWS; i += HELPERS) shared.rows[i] = Walk::row(args, tile, rows, i);
-    if constexpr (ADDS) {
-      if (warp == 0) Added::find_keys(args, shared.keys, rows, tile);
-      if constexpr (Config::WAIT == Wait::AT_SIDE) wait_for_previous_kernel();
-      barrier_among<HELPERS>(1);
-      if (shared.keys.count < 0) Side::run(args, shared.side, rows, tile, base, warp);
-      else Added::template lay_out<HELPERS>(args, shared.operands, shared.keys, rows, tile, base, helper);
-    } else Side::run(args, shared.side, rows, tile, base, warp);
-    if constexpr (PARTS == 1) {
-      shared.helped.arrive();
-      if (!Config::STAGED || helper == 0) shared.finished.wait(turn.parity);
-      if constexpr (Config::STAGED) {
-        if (helper == 0) Finish::store_staged(args, maps.out, shared.staging, rows, tile, base);
-        warp_barrier();
-        barrier_among<HELPERS>(1);
-      }
-    }
-  }
-};
-
 // A tile's side sum, which WARPS warps leave in shared memory for the epilogue. Its key is its own, so the tile's rows
 // go in groups of up to 16 with one key: no row meets another key's operand, or its NaN.
 // Where OWNERS blocks of a cluster finish a tile's rows in turn, each takes only its own.
@@ -1670,111 +1081,6 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
   OW_FN static constexpr int alignment(int width) { return width * sizeof(typename Side::Sum) > 16 ? 4 : width; }
 };
 
-// As `warpgroup_step`, over 32 bytes of depth. `tall` may be in registers, and without `adds` the sums start again.
-OW_FN void narrow_step(float (&sums)[16], const u32 (&tall)[4], i64 wide, int adds, bf16) {
-  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %21, 0;\n\t"
-               "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {"
-               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-               "}, {%16, %17, %18, %19}, %20, adds, 1, 1, 0;}"
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]),
-                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15])
-               : "r"(tall[0]), "r"(tall[1]), "r"(tall[2]), "r"(tall[3]), "l"(wide), "r"(adds));
-}
-
-// A box of a tensor in shared memory, as the copy engine leaves it: panels of up to 128 bytes a line, swizzled if tall.
-template <class T, int LINES, int LENGTH> struct Boxed {
-  static constexpr int BYTES = LENGTH * sizeof(T) < 128 ? LENGTH * sizeof(T) : 128, PIECE = BYTES / sizeof(T);
-  static constexpr int SWIZZLE = LINES >= 8 ? BYTES / 16 - 1 : 0;
-  alignas(SWIZZLE ? 8 * BYTES : 128) T lines[LENGTH / PIECE][LINES][PIECE];
-
-  template <int AXES, class Done> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Done& signal, i64 policy) {
-#pragma unroll
-    for (int panel = 0; panel < LENGTH / PIECE; ++panel, corner.at[0] += PIECE) copy_box<false>(lines[panel], map, corner, signal, policy);
-  }
-  OW_FN const T* at(u32 line, u32 place) const {
-    const u32 low = line % 16;  // lanes differ only in this, so the rest is a constant offset
-    return lines[place / PIECE][line / 16 * 16] + (low * PIECE + (place % PIECE ^ (low * BYTES / 128 & SWIZZLE) * (16 / sizeof(T))));
-  }
-  // Reads of the words of one vector become one read.
-  template <int V> OW_FN Pack<T, V> along(u32 line, u32 place) const {
-    if constexpr (sizeof(T) == 4 && V == 1) {
-      const auto four = load<4, 4>(at(line, place / 4 * 4));
-      return {place & 2 ? (place & 1 ? four[3] : four[2]) : place & 1 ? four[1] : four[0]};
-    } else return load<V, V>(at(line, place));
-  }
-  template <int V> OW_FN Pack<T, V> across(u32 line, u32 place) const {
-    Pack<T, V> pack{};
-#pragma unroll
-    for (int i = 0; i < V; ++i) pack.set(i, *at(line + i, place));
-    return pack;
-  }
-};
-
-// The main loop for narrow types. The right operand stays packed in the ring, and is decoded into the registers that the
-// tensor cores read, a batch of steps while the last batch is multiplied. Or both operands are bytes that they take as they are.
-template <class Op, class Config> struct NarrowProducts {
-  using T = typename Op::Operand;
-  using Slabs = Ring<Op, Config>;
-  static constexpr int ROWS = Config::ROWS, LINE = Slabs::LINE, STEP = LINE / 4, BATCH = Config::BATCH;
-  // Tensor cores keep about 14 bits of a sum of FP8 products, so each batch's is added in f32.
-  static constexpr bool PROMOTES = is_same<T, e4m3> || is_same<T, e5m2>, DECODES = Config::DECODES;
-
-  template <int PANELS> OW_FN static void multiply(const Args& args, Slabs& ring, const typename Op::Tile& tile, int base,
-                                                   int first_column, typename Op::Total (&sums)[PANELS][ROWS / 2]) {
-    static_assert(PROMOTES || Config::DEPTH / STEP / BATCH % 2 == 0, "a slab must end with the second set of registers");
-    u32 registers[2][PANELS][BATCH][4];
-    typename Op::Total recent[PANELS][ROWS / 2];
-    auto& into = PROMOTES ? recent : sums;
-    int last = -1;
-    pin(sums);
-    ring.for_each_slab(tile, [&](typename Slabs::Stage& stage, int slab_depth) {
-      ring.signals.full[ring.current].wait(ring.parity);
-      const u32 left = shared_address(stage.left.lines), right = shared_address(&stage.right) + first_column * 128;
-#pragma unroll
-      for (int first = 0; first < Config::DEPTH; first += BATCH * STEP) {
-        auto& own = registers[first / (BATCH * STEP) % 2];
-        if constexpr (DECODES) decode(args, tile, stage.right, base, slab_depth, first_column, first, own);
-        begin_products();
-#pragma unroll
-        for (int i = 0; i < BATCH * PANELS; ++i) {
-          const int step = i / PANELS, panel = i % PANELS, k = first + step * STEP, adds = !PROMOTES || step > 0;
-          const i64 wide = swizzled_lines(left, k / LINE * ROWS * 64 + k % LINE / STEP * 16);
-          if constexpr (DECODES) narrow_step(into[panel], own[panel][step], wide, adds, T());
-          else narrow_step(into[panel], swizzled_lines(right, (k / LINE * Slabs::COLUMNS + 64 * panel) * 64 + k % LINE / STEP * 16), wide, adds, T());
-        }
-        commit_products();
-        wait_for_products<!PROMOTES>();
-        if constexpr (PROMOTES) {
-          if (first + BATCH * STEP == Config::DEPTH) ring.release(ring.current);
-          pin(recent);
-#pragma unroll
-          for (int i = 0; i < PANELS * ROWS / 2; ++i) sums[i / (ROWS / 2)][i % (ROWS / 2)] += recent[i / (ROWS / 2)][i % (ROWS / 2)];
-        } else if (first == 0 && last >= 0) ring.release(last);
-      }
-      last = ring.current;
-    });
-    wait_for_products<0>();
-    if (!PROMOTES && last >= 0) ring.release(last);
-    pin(sums);
-  }
-
-  // A lane has a register's worth of depths, twice in each step, of columns lane / 4 and 8 further on.
-  template <class Staged, int PANELS>
-  OW_FN static void decode(const Args& args, const typename Op::Tile& tile, const Staged& staged, int base, int slab_depth,
-                           int first_column, int first_depth, u32 (&registers)[PANELS][BATCH][4]) {
-#pragma unroll
-    for (int i = 0; i < PANELS * BATCH * 4; ++i) {
-      const int panel = i / (BATCH * 4), step = i / 4 % BATCH;
-      const int line = first_column + 64 * panel + thread_index() % 128 / 32 * 16 + lane_index() / 4 + i % 2 * 8;
-      // Joined by | and not +, so that the compiler sees which lanes share a scale.
-      const int place = (first_depth + step * STEP + i % 4 / 2 * (STEP / 2)) | (lane_index() & 3) * (STEP / 8);
-      const auto raw = Op::read_right(args, tile, base + line, slab_depth | place, staged, line, place);
-      registers[panel][step][i % 4] = Op::decode_right(args, tile, base + line, slab_depth | place, raw).words[0];
-    }
-    pin(registers);
-  }
-};
-
 // h[t, s, r] = scales[l, s] * sum(x[t, k] * a[l, s * R + r, k] for k in span(K))
 namespace kernel0 {
 struct Config {
@@ -1865,43 +1171,36 @@ namespace kernel1 {
 struct Config {
   static constexpr auto ORDER = RowOrder::NATURAL;
   static constexpr auto WAIT = Wait::AT_SIDE;
-  static constexpr int THREADS = 512;
-  static constexpr int ROWS = 32;
-  static constexpr int COLUMNS = 256;
-  static constexpr int SPLIT = 4;
+  static constexpr int THREADS = 128;
+  static constexpr int ROWS = 16;
+  static constexpr int COLUMNS = 32;
+  static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
-  static constexpr int BAND = 1;
-  static constexpr int WARPGROUPS = 2;
-  static constexpr int DEPTH = 256;
-  static constexpr int STAGES = 8;
-  static constexpr int SHARE = 2;
+  static constexpr int BAND = 128;
+  static constexpr int UNROLL = 4;
+  static constexpr int BLOCKS = 4;
+  static constexpr int GROUPS = 1;
+  static constexpr int DEPTH_WARPS = 4;
+  static constexpr int HALVES = 2;
   static constexpr bool EARLY = false;
-  static constexpr int ADDED_DEPTH = 0;
-  static constexpr int STRIP = 0;
-  static constexpr bool STAGED = false;
-  static constexpr int LOADING_WARPS = 1;
-  static constexpr bool LEFT_BOXED = true;
-  static constexpr bool RIGHT_BOXED = true;
-  static constexpr bool DECODES = true;
-  static constexpr int BATCH = 4;
-  static constexpr bool MOVES_REGISTERS = false;
-  static constexpr bool READS_RIGHT_ONCE = true;
+  static constexpr bool MERGES = true;
+  static constexpr bool SKIPS_STEPS = false;
   struct Side {
-    static constexpr auto ORDER = RowOrder::PLANNED;
+    static constexpr auto ORDER = RowOrder::WINDOW;
     static constexpr int UNROLL = 1;
     static constexpr int BLOCKS = 4;
-    static constexpr int GROUPS = 2;
+    static constexpr int GROUPS = 1;
     static constexpr int HALVES = 2;
     static constexpr bool SKIPS_STEPS = false;
     static constexpr bool ONE_ROUND = true;
-    static constexpr int AHEAD = 4;
+    static constexpr int AHEAD = 16;
     static constexpr bool SWIZZLED = false;
   };
 };
 struct Op {
   using Operand = bf16;
   using Total = float;
-  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 8, EXACT_DEPTH = 0;
+  static constexpr int LEFT_WIDTH = 32, STORE_WIDTH = 4, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
   static constexpr bool SEGMENTED = true;
   static constexpr bool KEYED = false;
@@ -1910,7 +1209,7 @@ struct Op {
   static constexpr bool HAS_SIDE = true;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 24; }
+  OW_FN static int parts(const Args& args) { return 192; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; int segment_; };
@@ -1927,24 +1226,20 @@ struct Op {
     return {live && plan_ok_, int(index), int(plan_)};
   }
 
-  OW_FN static Corner<2> left_corner(const Args& args, const Tile& tile, int first_row, int k_) {
-    return {int(k_), int(first_row)};
+  struct LeftRaw { Pack<bf16, 32> x_; };
+  OW_FN static LeftRaw fetch_left(const Args& args, const Tile& tile, const Row& row, int k_) {
+    return {stream_if<32, 8>(row.live, args.x_ + (row.t_ * args.x_stride[0] + k_))};
+  }
+  OW_FN static Pack<Operand, 32> decode_left(const Args& args, const Tile& tile, const Row& row, int k_, const LeftRaw& raw) {
+    return raw.x_;
   }
 
-  struct Staged { Boxed<int, 128, 16> codes_; Boxed<bf16, 2, 128> weight_scales_; };
-  static constexpr int STAGED_BYTES = 8704;
-  OW_FN static void prefetch_maps(const TensorMaps& maps) { prefetch_map(maps.codes[0]); prefetch_map(maps.codes[1]); }
-  template <class Done>
-  OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Done& signal, i64 policy) {
-    staged.codes_.copy(maps.codes[0], Corner<2>{int(k_ >> 4), int(n_)}, signal, policy);
-    staged.weight_scales_.copy(maps.codes[1], Corner<2>{int(n_), int(k_ >> 7)}, signal, policy);
+  struct RightRaw { Pack<int, 2> codes_; Pack<bf16, 1> weight_scales_; };
+  OW_FN static RightRaw fetch_right(const Args& args, const Tile& tile, int n_, int k_) {
+    return {stream_if<2, 2>(true, args.codes_ + (n_ * args.codes_stride[0] + (k_ >> 4))), load_if<1, 1>(true, args.weight_scales_ + ((k_ >> 7) * args.weight_scales_stride[0] + n_))};
   }
-  struct RightRaw { Pack<int, 1> codes_; Pack<bf16, 1> weight_scales_; };
-  OW_FN static RightRaw read_right(const Args& args, const Tile& tile, int n_, int k_, const Staged& staged, int line, int place) {
-    return {staged.codes_.along<1>(line, u32(place) / 16), staged.weight_scales_.across<1>(u32(place) / 128, line)};
-  }
-  OW_FN static Pack<Operand, 2> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {
-    return decoded<bf16>(fields<Packing<u2, 0xf7e6d5c4b3a29180>, 2>(raw.codes_, k_ & 15), -2) * splat<bf16, 2>(widen(raw.weight_scales_[0]));
+  OW_FN static Pack<Operand, 32> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {
+    return decoded<bf16>(fields<Packing<u2, 0xf7e6d5c4b3a29180>, 32>(raw.codes_, 0), -2) * splat<bf16, 32>(widen(raw.weight_scales_[0]));
   }
 
   struct Side {
@@ -1957,7 +1252,13 @@ struct Op {
     static constexpr bool KEYED = true;
     static constexpr bool STORES_UNKEYED = false;
     OW_FN static int rows(const Args& args) { return args.T_; }
-    OW_FN static Groups groups(const Args& args) { return Groups{args.plan_, int(args.plan_capacity_), int(args.L_)}; }
+    // All lanes of a warp call this together.
+    OW_FN static int key(const Args& args, int t_, bool live) {
+      const int plan_raw_ = live ? Groups{args.plan_, int(args.plan_capacity_), int(args.L_)}.key(t_) : -1;
+      const bool plan_ok_ = -1 <= plan_raw_ && plan_raw_ < args.L_;
+      const int plan_ = plan_ok_ ? plan_raw_ : -1;
+      return plan_ok_ ? plan_ : (-2);
+    }
 
     // Columns [first, last) are those of the segment at or after `column`.
     struct Tile { int first, last, depth; bool live; int key_; int segment_; };
@@ -1992,22 +1293,22 @@ struct Op {
   using Out = bf16;
   struct OutRaw { };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int n_) { return {}; }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 8>& sum, const Pack<float, 8>& side, const OutRaw& raw) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 4>& sum, const Pack<float, 4>& side, const OutRaw& raw) {
     if (!row.live) return;
-    Pack<float, 8> value_{};
+    Pack<float, 4> value_{};
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 4; ++i) {
       value_.set(i, (0 <= row.plan_) ? (sum[i] + side[i]) : sum[i]);
     }
-    if (n_ + 8 > tile.first && n_ < tile.last) store<8>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
+    if (n_ + 4 > tile.first && n_ < tile.last) store<4>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
   }
 };
-using Kernel = TiledWarpgroups<Op, Config>;
+using Kernel = Stream<Op, Config>;
 }  // namespace kernel1
 
-extern "C" __global__ void __cluster_dims__(4, 1, 1) __maxnreg__(96)
-lora_linear_int2_tiled_1(const __grid_constant__ Args args, const __grid_constant__ TensorMaps maps) {
-  extern __shared__ __align__(1024) char aligned_memory[];
-  static_assert(sizeof(kernel1::Kernel::Shared) <= 210944, "the launch gives too little shared memory");
-  kernel1::Kernel::run(args, maps, *reinterpret_cast<kernel1::Kernel::Shared*>(aligned_memory));
+extern "C" __global__ void __launch_bounds__(128, 3)
+lora_linear_int2_stream_1(const __grid_constant__ Args args) {
+  extern __shared__ __align__(16) char memory[];
+  static_assert(sizeof(kernel1::Kernel::Shared) <= 11408, "the launch gives too little shared memory");
+  kernel1::Kernel::run(args, *reinterpret_cast<kernel1::Kernel::Shared*>(memory));
 }

@@ -6,9 +6,9 @@
 //
 // To launch: fill in Args, then run these in order on one stream.
 //   lora_linear_int8_stream_0: max(min(min(T, L + T // 16) * 6, 132), 1) blocks, 256 threads, 8256 bytes of shared memory
-//   lora_linear_int8_tiled_1: max(min((T + 31) // 32 * 48, 66), 1) * 2 blocks in clusters of 2, 384 threads, 211968 bytes of shared memory
+//   lora_linear_int8_tiled_1: max(min((T + 31) // 32 * 24, 30), 1) * 4 blocks in clusters of 4, 512 threads, 206848 bytes of shared memory
 //     maps.left: x with its axes in the order (1, 0), in boxes of (64, 16), swizzle 128
-//     maps.codes[0]: codes with its axes in the order (1, 0), in boxes of (128, 64), swizzle 128
+//     maps.codes[0]: codes with its axes in the order (1, 0), in boxes of (128, 128), swizzle 128
 //     maps.codes[1]: weight_scales with its axes in the order (1, 0), in boxes of (64, 2), swizzle 0
 
 using i64 = long long;
@@ -1865,19 +1865,19 @@ namespace kernel1 {
 struct Config {
   static constexpr auto ORDER = RowOrder::NATURAL;
   static constexpr auto WAIT = Wait::AT_SIDE;
-  static constexpr int THREADS = 384;
+  static constexpr int THREADS = 512;
   static constexpr int ROWS = 32;
-  static constexpr int COLUMNS = 128;
-  static constexpr int SPLIT = 2;
+  static constexpr int COLUMNS = 256;
+  static constexpr int SPLIT = 4;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
-  static constexpr int WARPGROUPS = 1;
+  static constexpr int WARPGROUPS = 2;
   static constexpr int DEPTH = 256;
-  static constexpr int STAGES = 6;
+  static constexpr int STAGES = 4;
   static constexpr int SHARE = 2;
   static constexpr bool EARLY = false;
   static constexpr int ADDED_DEPTH = 0;
-  static constexpr int STRIP = 16;
+  static constexpr int STRIP = 0;
   static constexpr bool STAGED = false;
   static constexpr int LOADING_WARPS = 1;
   static constexpr bool LEFT_BOXED = true;
@@ -1910,7 +1910,7 @@ struct Op {
   static constexpr bool HAS_SIDE = true;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 48; }
+  OW_FN static int parts(const Args& args) { return 24; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; int segment_; };
@@ -1931,8 +1931,8 @@ struct Op {
     return {int(k_), int(first_row)};
   }
 
-  struct Staged { Boxed<i8, 64, 256> codes_; Boxed<bf16, 2, 64> weight_scales_; };
-  static constexpr int STAGED_BYTES = 16640;
+  struct Staged { Boxed<i8, 128, 256> codes_; Boxed<bf16, 2, 128> weight_scales_; };
+  static constexpr int STAGED_BYTES = 33280;
   OW_FN static void prefetch_maps(const TensorMaps& maps) { prefetch_map(maps.codes[0]); prefetch_map(maps.codes[1]); }
   template <class Done>
   OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Done& signal, i64 policy) {
@@ -2005,9 +2005,9 @@ struct Op {
 using Kernel = TiledWarpgroups<Op, Config>;
 }  // namespace kernel1
 
-extern "C" __global__ void __cluster_dims__(2, 1, 1) __maxnreg__(128)
+extern "C" __global__ void __cluster_dims__(4, 1, 1) __maxnreg__(96)
 lora_linear_int8_tiled_1(const __grid_constant__ Args args, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char aligned_memory[];
-  static_assert(sizeof(kernel1::Kernel::Shared) <= 211968, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel1::Kernel::Shared) <= 206848, "the launch gives too little shared memory");
   kernel1::Kernel::run(args, maps, *reinterpret_cast<kernel1::Kernel::Shared*>(aligned_memory));
 }

@@ -5,9 +5,9 @@
 // Planned for T=32 K=4096 N=6144. It is right for any T.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   static_quant_linear_tiled_0: max(min((T + 31) // 32 * 96, 132), 1) blocks, 160 threads, 206848 bytes of shared memory
-//     maps.left: x with its axes in the order (1, 0), in boxes of (128, 32), swizzle 128
-//     maps.codes[0]: w with its axes in the order (1, 0), in boxes of (64, 256), swizzle 64
+//   static_quant_linear_tiled_0: max(min((T + 31) // 32 * 24, 30), 1) * 4 blocks in clusters of 4, 288 threads, 205824 bytes of shared memory
+//     maps.left: x with its axes in the order (1, 0), in boxes of (128, 16), swizzle 128
+//     maps.codes[0]: w with its axes in the order (1, 0), in boxes of (128, 256), swizzle 128
 
 using i64 = long long;
 using u32 = unsigned int;
@@ -1137,19 +1137,19 @@ namespace kernel0 {
 struct Config {
   static constexpr auto ORDER = RowOrder::NATURAL;
   static constexpr auto WAIT = Wait::AT_START;
-  static constexpr int THREADS = 160;
+  static constexpr int THREADS = 288;
   static constexpr int ROWS = 32;
-  static constexpr int COLUMNS = 64;
-  static constexpr int SPLIT = 1;
+  static constexpr int COLUMNS = 256;
+  static constexpr int SPLIT = 4;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
-  static constexpr int WARPGROUPS = 1;
+  static constexpr int WARPGROUPS = 2;
   static constexpr int DEPTH = 256;
-  static constexpr int STAGES = 8;
-  static constexpr int SHARE = 1;
-  static constexpr bool EARLY = true;
+  static constexpr int STAGES = 5;
+  static constexpr int SHARE = 2;
+  static constexpr bool EARLY = false;
   static constexpr int ADDED_DEPTH = 0;
-  static constexpr int STRIP = 32;
+  static constexpr int STRIP = 0;
   static constexpr bool STAGED = false;
   static constexpr int LOADING_WARPS = 1;
   static constexpr bool LEFT_BOXED = true;
@@ -1171,7 +1171,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 96; }
+  OW_FN static int parts(const Args& args) { return 24; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; };
@@ -1184,8 +1184,8 @@ struct Op {
     return {int(k_), int(first_row)};
   }
 
-  struct Staged { Boxed<i8, 256, 64> w_; };
-  static constexpr int STAGED_BYTES = 16384;
+  struct Staged { Boxed<i8, 256, 128> w_; };
+  static constexpr int STAGED_BYTES = 32768;
   OW_FN static void prefetch_maps(const TensorMaps& maps) { prefetch_map(maps.codes[0]); }
   template <class Done>
   OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Done& signal, i64 policy) {
@@ -1218,9 +1218,9 @@ struct Op {
 using Kernel = TiledWarpgroups<Op, Config>;
 }  // namespace kernel0
 
-extern "C" __global__ void __launch_bounds__(160, 1)
+extern "C" __global__ void __cluster_dims__(4, 1, 1) __launch_bounds__(288, 1)
 static_quant_linear_tiled_0(const __grid_constant__ Args args, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char aligned_memory[];
-  static_assert(sizeof(kernel0::Kernel::Shared) <= 206848, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel0::Kernel::Shared) <= 205824, "the launch gives too little shared memory");
   kernel0::Kernel::run(args, maps, *reinterpret_cast<kernel0::Kernel::Shared*>(aligned_memory));
 }

@@ -120,7 +120,8 @@ class Stream(MatrixSchedule[StreamConfig]):
             )
             is_useful = config.depth < 2 * max(depth, 4 * run) and config.columns < 2 * max(columns, 8)
             if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
-                yield replace(config, crowd=self._usual_crowd(problem, config), early=problem.may_prefetch_early)
+                crowd = self._usual_crowd(problem, config)
+                yield replace(config, crowd=crowd, early=problem.gains_by_prefetching_early)
 
     def _usual_crowd(self, problem: Problem, config: StreamConfig) -> int:
         """The next kernel starts only once all of this one's blocks have."""

@@ -40,10 +40,13 @@ _MICROSECONDS = (
     0.85,  # a microsecond's worth of a side sum's operand that several row tiles read
     0.77,  # a microsecond of the kernel ahead, where this one leaves it no room
     0.18,  # a cluster
+    2.0,  # on narrow types: a kernel
+    0.22,  # on narrow types: a microsecond of the slowest
 )
 _L2_BYTES_PER_MICROSECOND, _INTAKE_BYTES_PER_MICROSECOND = 6.5e6, 105e3
 _LATENCY_MICROSECONDS = 1.1
-_DECODED_PER_MICROSECOND = 55e3  # elements on one processor; counted from the code, not fitted
+_DECODED_PER_MICROSECOND, _DECODED_BY_ONE_WARPGROUP = 50e3, 28e3  # elements on one processor
+_CODE_LINES_PER_MICROSECOND = 400  # that one processor's copy engine brings, however short they are
 
 
 class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
@@ -90,7 +93,7 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         heights = [rows for rows in space["rows"] if min(tallest, 64, max(32, tallest // 2)) <= rows <= tallest]
         side_warps = [0] if not problem.side else [3, 7] if is_copied(problem) else [4]
         splits = [n for n in space["split"][:3] if n == 1 or (problem.depth >= 512 * n and problem.rows <= 512)]
-        early = problem.may_prefetch_early and is_copied(problem) and problem.rows <= 256
+        early = problem.gains_by_prefetching_early and is_copied(problem) and problem.rows <= 256
         for rows, (warpgroups, panels), depth, split, (share, stack), helpers in itertools.product(
             heights, [(1, 1), (2, 1), (2, 2)], space["depth"], splits, [(1, 1), (2, 1), (4, 1), (1, 2)], side_warps
         ):
@@ -122,7 +125,7 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         # A short product waits for shared memory, and a lone warpgroup pauses between slabs.
         is_lone = config.warpgroups * min(turns, resident) == 1
         efficiency = min(1, 0.6 + config.rows / 640) * (0.85 if is_lone else 1)
-        decoded_per_microsecond = _DECODED_PER_MICROSECOND * (0.6 if is_lone else 1)
+        decoded_per_microsecond = _DECODED_BY_ONE_WARPGROUP if is_lone else _DECODED_PER_MICROSECOND
         from_l2 = right_lines / config.stack + rows_read / config.share
         side_microseconds = side.problem.right_bytes / BYTES_PER_MICROSECOND if side else 0
         limits = (
@@ -135,6 +138,7 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
             * _LATENCY_MICROSECONDS
             * (1 / (config.stages - 1) if is_copied(problem) else config.depth / PANEL),
             bool(block.staged) * turns * slabs * config.depth * config.columns / decoded_per_microsecond,
+            bool(block.staged) * turns * slabs * (config.columns + 32) / _CODE_LINES_PER_MICROSECOND,
         )
         is_crowded = blocks > 0.75 * problem.target.processors and not block.leaves_room(min(turns, resident))
         return (
@@ -148,6 +152,8 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
             side_microseconds * (problem.rows > config.rows and not block.added_depth),
             bool(side) * is_crowded * (2 + problem.depth / 2048),
             config.cluster > 1,
+            block.batch > 0,
+            (block.batch > 0) * slowest(*limits),
         )
 
     def summing_order(self, config: WarpgroupConfig) -> Hashable:
