@@ -34,8 +34,13 @@ peers: $(INSTALLED)
 		sglang/srt/lora/workspace.py sglang/srt/lora/utils.py -d build/peers
 
 # On an H100, after a change to a spec or a schedule.
+TUNE := $(BIN)/opweave tune --config examples/llama-3-8b.json --output generated/tuning
 tables: $(INSTALLED)
-	$(BIN)/opweave tune --config examples/llama-3-8b.json --ranks 16,64 --output generated/tuning
+	$(TUNE) --ranks 16,64
+	$(TUNE) linear_int4 G=128 W_SCALE=bf16
+	$(TUNE) linear_mxfp4
+	$(TUNE) linear_int8 G=-1 W_SCALE=f32 activations=int8
+	$(TUNE) linear_fp8 G=-1 W_SCALE=f32 activations=fp8
 
 samples: $(INSTALLED)
 	$(BIN)/opweave gen --samples
@@ -54,11 +59,12 @@ build/sycl/%.o: generated/sycl/%.cpp
 
 # Without torch's allocator each tensor is an allocation of its own, so memcheck sees its ends. API errors are
 # left out: cuda-bindings probes for driver functions that may not exist, and opweave checks its own calls.
+# Each file has a process of its own: one hardware fault fails every later test in its process.
 SANITIZED := tests/device/test_lora_oracles.py tests/device/test_bad_input.py tests/device/test_route.py \
 	tests/device/test_examples.py tests/device/test_language.py tests/device/test_configs.py \
 	tests/device/test_lora_linear.py tests/device/test_warpgroups.py tests/device/test_bodies.py \
 	tests/device/test_number_formats.py tests/device/test_quant_ops.py tests/device/test_quant_linear.py
 sanitize: $(INSTALLED)
-	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	for tool in memcheck racecheck; do for file in $(SANITIZED); do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|loops)_[0-9]' \
-		--report-api-errors no --error-exitcode 1 $(BIN)/pytest -m gpu $(SANITIZED) || exit; done
+		--report-api-errors no --error-exitcode 1 $(BIN)/pytest -m gpu $$file || exit; done; done

@@ -153,19 +153,31 @@ def test_a_failed_write_leaves_the_old_table(folder, monkeypatch):
     assert (list(folder.iterdir()), path.read_text()) == ([path], FIXTURE)
 
 
+TUNED = {
+    "add_lora": {},
+    "linear_fp8": {"G": -1, "W_SCALE": "f32", "activations": "fp8"},
+    "linear_int4": {"G": 128, "W_SCALE": "bf16"},
+    "linear_int8": {"G": -1, "W_SCALE": "f32", "activations": "int8"},
+    "linear_mxfp4": {},
+    "lora_linear": {},
+}
+
+
 def test_the_shipped_tables_are_for_todays_specs():
     found = [table_format.decode(path.read_bytes()) for path in SHIPPED]
-    specs = [
-        (name, fingerprint(BUILT_IN[name]._spec.sample_bodies), H100.device) for name in ("add_lora", "lora_linear")
-    ]
+    specs = [(name, fingerprint(BUILT_IN[name]._spec.sample_bodies), H100.device) for name in TUNED]
     assert [(table.op, table.spec, table.device) for table in found] == specs, "run `make tables` on an H100"
 
 
-def test_every_shipped_entry_is_found_and_fits():
-    used = set()
-    for case in model_cases(ROOT / "examples/llama-3-8b.json", ranks=[16, 64], tokens=TYPICAL_ROWS):
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name.split(".")[0])
+def test_every_shipped_entry_is_found_and_fits(path):
+    table, used = table_format.decode(path.read_bytes()), set()
+    model = ROOT / "examples/llama-3-8b.json"
+    for case in model_cases(model, ops=[table.op], ranks=[16, 64], tokens=TYPICAL_ROWS, settings=TUNED[table.op]):
         arguments = case.arguments("meta")
-        assert program_for(case.op, arguments, H100).origin.startswith("the tuning table"), case
         variant = case.op._variants.get(bind(case.op._spec, arguments), H100, NO_OVERRIDES)
-        used.add((case.op, next(entry for _, entry in variant._entries if entry.covers(case.sizes["T"]))))
-    assert len(used) == sum(len(table_format.decode(path.read_bytes()).entries) for path in SHIPPED)
+        entry = next((entry for _, entry in variant._entries if entry.covers(case.sizes["T"])), None)
+        if entry or "lora" in table.op:
+            assert program_for(case.op, arguments, H100).origin.startswith("the tuning table"), case
+            used.add(entry)
+    assert len(used) == len(table.entries)
