@@ -1,11 +1,11 @@
 """A kernel compiler: short Python specs become CUDA and SYCL kernels for torch tensors.
 
-The names here, in `opweave.lora`, `opweave.quant`, `opweave.testing` and `opweave.tune` are public. Every other
-module is private.
+The names here, in `opweave.lora`, `opweave.quant`, `opweave.attention`, `opweave.integrations.onnx`, `opweave.testing`
+and `opweave.tune` are public. Every other module is private.
 """
 
 from .errors import ArgumentError, BackendError, BadValueError, CompileError, OpweaveError, ScheduleError, SpecError
-from .lang.control import amax, amin, grid, library, ragged, require, span, sum, when, where
+from .lang.control import amax, amin, grid, library, ragged, require, softmax, span, sum, when, where
 from .lang.functions import (
     bits,
     cast,
@@ -75,6 +75,6 @@ __all__ = [
     "amax", "amin", "batch_invariant", "bf16", "bits", "broadcast", "cast", "cdiv", "cos", "e2m1", "e4m3", "e5m2",
     "e8m0", "empty", "erf", "exp", "extent", "f16", "f32", "fill", "floor", "grid", "grouped", "i4", "i8", "i32", "i64",
     "index", "lengths", "library", "log", "maximum", "minimum", "offsets", "one_of", "op", "optional", "packed",
-    "ragged", "require", "rint", "route", "rsqrt", "sigmoid", "sin", "span", "split", "sqrt", "sum", "tanh", "temp",
-    "u2", "u4", "u8", "unit_axis", "view", "when", "where", "widths", "zeros",
+    "ragged", "require", "rint", "route", "rsqrt", "sigmoid", "sin", "softmax", "span", "split", "sqrt", "sum", "tanh",
+    "temp", "u2", "u4", "u8", "unit_axis", "view", "when", "where", "widths", "zeros",
 ]  # fmt: skip

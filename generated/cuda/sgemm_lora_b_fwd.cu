@@ -870,7 +870,7 @@ struct Op {
     const int lora_ranks_raw_ = args.lora_ranks_[key * args.lora_ranks_stride[0]];
     const bool lora_ranks_ok_ = 0 <= lora_ranks_raw_ && lora_ranks_raw_ <= 16;
     const int lora_ranks_ = lora_ranks_ok_ ? lora_ranks_raw_ : 0;
-    return {found.first, minimum<int>(found.last, 6144), int(lora_ranks_), 0 < lora_ranks_ && lora_ranks_ok_ && ((lora_ranks_ <= 0) || lora_ranks_ok_), int(key), int(found.index), int(lora_ranks_)};
+    return {found.first, minimum<int>(found.last, 6144), int(lora_ranks_), 0 < lora_ranks_ && lora_ranks_ok_, int(key), int(found.index), int(lora_ranks_)};
   }
 
   struct Row { bool live; int t_; };

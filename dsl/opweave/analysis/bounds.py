@@ -129,6 +129,8 @@ class Facts:
             end = self._bound(Polynomial.of(args[0]), upper)
             if end is not None and end.constant is not None and args[1].op == "const":
                 yield Polynomial.of(make("floordiv", end.node(), args[1]))
+            elif upper and end is not None and (quotient := _quotient(end, args[1])):
+                yield quotient
             elif self.proves(make("le", ZERO, args[0])):
                 yield Polynomial.of(args[0] if upper else 0)
 
@@ -166,6 +168,14 @@ def declared_range(node: Node) -> tuple[Node, Node] | None:
     if node.op in ("load", "field", "cast") and isinstance(dtype, DType) and dtype.is_narrow and dtype.kind == "int":
         return const(dtype.ends[0]), const(dtype.ends[1])
     return None
+
+
+def _quotient(value: Polynomial, count: Node) -> Polynomial | None:
+    """value // count, if all of its terms but the constant one are multiples of the count."""
+    step = count.payload if count.op == "const" else 0
+    if step < 1 or any(factor % step for monomial, factor in value.terms.items() if monomial):
+        return None
+    return Polynomial({monomial: factor // step for monomial, factor in value.terms.items() if factor // step})
 
 
 def _is_of_sizes(node: Node) -> bool:

@@ -10,6 +10,7 @@ from ..ir.dtypes import F32, I8, I32, I64, DType
 from ..ir.nodes import ONE, ZERO, Node, add, const, find, make, mul, rewriter, substitute
 from ..ir.program import Body, Loop, Stage, Store, Tensor, tensors_read
 from .bounds import Facts
+from .chain import has_nested_reductions
 from .contraction import NoMatch, normal_form
 from .exactness import as_integer, holds, magnitude, reads_codes
 from .factors import factors, hoist_factors
@@ -23,7 +24,7 @@ _MOST_WHOLE_OFFSET = 2.0**15  # of a float offset; more could overflow the corre
 def rewritten(body: Body) -> Body:
     draft = _Draft(list(body.tensors))
     for stage in body.stages:
-        if isinstance(stage, Store) and reads_codes(stage.value):
+        if isinstance(stage, Store) and reads_codes(stage.value) and not has_nested_reductions(stage):
             stage = draft.decode_left_first(draft.expand_offsets(stage.map(rewriter(hoist_factors))))
         draft.stages.append(stage)
     return replace(body, tensors=tuple(draft.tensors), stages=tuple(draft.stages))

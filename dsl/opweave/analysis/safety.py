@@ -49,7 +49,11 @@ def validity(root: Node, facts: Facts) -> list[Node]:
 def store_validity(store: Store, facts: Facts) -> list[Node]:
     known = facts.within(*store.loops).given(store.guards)
     found = [condition for node in (*store.inputs, store.target) for condition in validity(node, known)]
-    return list(dict.fromkeys(found))
+
+    def is_implied(condition: Node) -> bool:
+        return condition.op == "or" and (condition.args[1] in found or is_implied(condition.args[1]))
+
+    return [condition for condition in dict.fromkeys(found) if not is_implied(condition)]
 
 
 def checked_key(key: Node, rows: Loop) -> Node:
@@ -60,12 +64,16 @@ def checked_key(key: Node, rows: Loop) -> Node:
 def has_unproved_access(body: Body) -> bool:
     """Whether values that fit their tensors' types could still lead outside a tensor."""
     stores = (stage for stage in body.stages if isinstance(stage, Store))
-    return not all(_is_type_check(condition) for store in stores for condition in store_validity(store, Facts()))
+    facts = Facts().given(requirement.condition for requirement in body.requirements)
+    return not all(_is_type_check(condition) for store in stores for condition in store_validity(store, facts))
 
 
 def _is_type_check(condition: Node) -> bool:
     if condition.op == "or":
         return _is_type_check(condition.args[1])
+    if condition.op == "le" and (count := condition.args[0]).op == "reduce" and count.args[2].op == "int":
+        failure = count.args[2].args[0]  # as `_for_all` counts them
+        return failure.op == "not" and _is_type_check(failure.args[0])
     return condition.op == "valid"
 
 

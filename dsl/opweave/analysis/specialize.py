@@ -78,6 +78,7 @@ def specialize(body: Body, how: Specialization) -> Body:
         body.scalars,
         tuple(_simplify_quotients(_simplify_parts(stage)) if isinstance(stage, Store) else stage for stage in stages),
         tuple(tensors[output] for output in body.outputs),
+        tuple(replace(one, condition=rewrite(one.condition)) for one in body.requirements),
     )
 
 

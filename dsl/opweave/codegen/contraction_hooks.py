@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -23,6 +23,7 @@ from .function import Function, bare
 from .names import Names, c_type
 from .row_hooks import RowGroups, row_hooks, simple_hook, unflatten
 from .staged_hooks import corner_of, staged_names, staged_reads, staged_struct, write_copies
+from .structs import declared, name_of, outermost_loads, struct
 from .vectors import Lanes, VectorCode
 
 _COMMON = "const Args& args, const Tile& tile"
@@ -105,14 +106,14 @@ class _Hooks:
         self.lane_guards = [guard for guard in guards if not guard.free <= row_vars]
         # What a tile or a row has loaded once, later hooks read from its struct.
         later = [form.left, form.right, form.store.value, *form.store.indices, *self.lane_guards]
-        row_loads = [node for node in _outermost_loads(later, row_vars) if form.row.var in node.free]
+        row_loads = [node for node in outermost_loads(later, row_vars) if form.row.var in node.free]
         names = Names()
         tile_values = [
             *sorted(tile_vars, key=lambda node: node.serial),
-            *_outermost_loads([*later, *self.row_guards], tile_vars),
+            *outermost_loads([*later, *self.row_guards], tile_vars),
         ]
-        self.tile_fields = {node: names.fresh(_name_of(node)) for node in tile_values}
-        self.row_fields = {node: names.fresh(_name_of(node)) for node in (form.row.var, *row_loads)}
+        self.tile_fields = {node: names.fresh(name_of(node)) for node in tile_values}
+        self.row_fields = {node: names.fresh(name_of(node)) for node in (form.row.var, *row_loads)}
         self.column, self.depth = (names.fresh(loop.var.payload.name or "i") for loop in (form.column, form.depth))
 
     def head(self, groups: RowGroups | None) -> Iterable[str]:
@@ -188,7 +189,7 @@ class _Hooks:
         function.line(f"return {{{', '.join(values)}}};")
         return [
             "// Columns [first, last) are those of the segment at or after `column`.",
-            _struct("Tile", ["int first, last, depth", "bool live", *_declared(self.tile_fields, function.type_of)]),
+            struct("Tile", ["int first, last, depth", "bool live", *declared(self.tile_fields, function.type_of)]),
             function.render("Tile tile(const Args& args, int key, int batch, int column)"),
         ]
 
@@ -228,7 +229,7 @@ class _Hooks:
         values += [f"{function.type_of(node)}({bare(function.value(node))})" for node in self.row_fields]
         function.line(f"return {{{', '.join(values)}}};")
         return [
-            _struct("Row", ["bool live", *_declared(self.row_fields, function.type_of)]),
+            struct("Row", ["bool live", *declared(self.row_fields, function.type_of)]),
             function.render(f"Row row({_COMMON}, int index, bool live)"),
         ]
 
@@ -274,10 +275,10 @@ class _Hooks:
             for load in fields
         ]
         code.function.line(f"return {{{', '.join(fetched)}}};")
-        struct = _struct(f"{name.title()}Raw", _declared(fields, code.raw_type))
+        members = struct(f"{name.title()}Raw", declared(fields, code.raw_type))
         packs = {load: code.unpacked(load, f"raw.{field}") for load, field in fields.items()}
         verb, extra = ("read", ", const Staged& staged, int line, int place") if reads else ("fetch", "")
-        return packs, [struct, code.function.render(f"{name.title()}Raw {verb}_{name}({parameters}{extra})")]
+        return packs, [members, code.function.render(f"{name.title()}Raw {verb}_{name}({parameters}{extra})")]
 
     def _operand(self, side: str, operand: Node, lane: Node, width: int, staged: Sequence[StagedBox]) -> list[str]:
         def start() -> VectorCode:
@@ -335,36 +336,5 @@ class _Hooks:
         return [*hooks, code.function.render(f"void finish({parameters})")]
 
 
-def _declared(fields: dict[Node, str], type_of: Callable[[Node], str]) -> list[str]:
-    return [f"{type_of(node)} {field}" for node, field in fields.items()]
-
-
-def _struct(name: str, members: list[str]) -> str:
-    return f"struct {name} {{ {''.join(f'{member}; ' for member in members)}}};"
-
-
 def _is_multiple(extent: Node, width: int) -> bool:
     return Polynomial.of(extent).divisor({}) % width == 0
-
-
-def _name_of(node: Node) -> str:
-    if node.op == "valid":
-        return f"{node.args[0].payload.name}_ok"
-    return getattr(node.payload, "name", node.op) or "i"
-
-
-def _outermost_loads(roots: Iterable[Node], variables: frozenset[Node]) -> list[Node]:
-    found: dict[Node, None] = {}
-    seen: set[Node] = set()
-
-    def visit(node: Node) -> None:
-        if node.op in ("load", "valid", "segment") and node.free <= variables:
-            found[node] = None
-        elif node not in seen:
-            seen.add(node)
-            for arg in node.args:
-                visit(arg)
-
-    for root in roots:
-        visit(root)
-    return list(found)

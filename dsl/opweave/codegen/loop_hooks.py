@@ -38,7 +38,7 @@ def loop_hooks(arguments: Arguments, outer: Sequence[Loop] | None, nests: Sequen
     function = Function(arguments, Facts().within(*outer or ()))
     if outer is None:
         points = nests[0].points
-        _write_point(function, nests[0], "point")
+        write_point(function, nests[0], "point")
     else:
         points = mul(*(loop.extent for loop in outer))
         unflatten(function, outer, "point")
@@ -50,7 +50,7 @@ def loop_hooks(arguments: Arguments, outer: Sequence[Loop] | None, nests: Sequen
                     _write_reduction(function, reduction, team, width)
                 header = f"for (i64 at = team.member; at < {function.value(nest.points)}; at += {team})"
                 with function.block(header):
-                    _write_point(function, nest, "at")
+                    write_point(function, nest, "at")
     run = function.render("void run(const Args& args, i64 point, const Team& team)")
     return "\n".join([simple_hook(arguments, "i64 points", points), "template <class Team>", run])
 
@@ -82,7 +82,7 @@ def _write_reduction(function: Function, reduction: Node, team: int, width: int)
     function.know(reduction, total)
 
 
-def _write_point(function: Function, nest: Nest, flat: str) -> None:
+def write_point(function: Function, nest: Nest, flat: str) -> None:
     store = nest.store
     function.facts = function.facts.within(*nest.parallel)
     if nest.width == 1:

@@ -21,6 +21,8 @@ from .target import Target
 
 _MATRIX = ("common/plain_matrix.h", "{}/matrix.h")
 _TILES = ("common/groups.h", "common/tiles.h")
+_SHARE = ("{}/softmax.h", "common/chain_share.h")
+_CHAIN = (*_SHARE, "common/chain_tiles.h")
 _HEADERS = {
     "Loops": ("common/loops.h",),
     "GroupRows": ("common/groups.h", "common/group_rows.h"),
@@ -35,6 +37,17 @@ _HEADERS = {
         "cuda/tiled_warpgroups.h",
     ),
     "StreamCpu": (*_TILES, "sycl/stream_cpu.h"),
+    "ChainWarps": (*_MATRIX, *_CHAIN, "common/chain_rows.h", "common/chain_warps.h"),
+    "ChainWarpgroups": (
+        *_MATRIX,
+        *_CHAIN,
+        "common/chain_rows.h",
+        "cuda/warpgroup.h",
+        "cuda/narrow_steps.h",
+        "cuda/chain_warpgroups.h",
+    ),
+    "ChainCpu": (*_CHAIN, "sycl/chain_cpu.h"),
+    "ChainMerge": (*_SHARE, "common/chain_merge.h"),
 }
 _CODES = ("common/codes.h", "{}/decode.h")
 _SIDE = (*_MATRIX, "common/fragments.h", "common/side.h")
@@ -59,14 +72,14 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Launch:
-    blocks: Node  # of run-time sizes; a kernel is right with any positive multiple of `cluster`
+    blocks: Node  # of run-time sizes; a kernel is right with any positive multiple of `cluster`, and 0 skips it
     threads: int
     shared_bytes: int = 16
     cluster: int = 1
     resident: int = 1  # blocks that must fit a processor at once, which bounds their registers
     uses_warps: bool = True
     tiles: Node = ZERO  # the most that the kernel has to count, in 32 bits
-    maps: Mapping[str, TensorMap] = field(default_factory=dict)  # by their names in `TensorMaps`
+    maps: Mapping[str, TensorMap] = field(default_factory=dict)  # by their names in the kernel's struct of maps
     most_registers: int = 0  # a thread's, where `resident` would allow too many
     overlaps: bool = False  # it should share processors with the kernel ahead
 
@@ -97,7 +110,25 @@ class KernelSource:
 
     @property
     def takes_maps(self) -> bool:
-        return self.skeleton == "TiledWarpgroups"
+        return bool(self.maps_type)
+
+    @property
+    def maps_type(self) -> str:
+        return {"TiledWarpgroups": "TensorMaps", "ChainWarpgroups": "ChainMaps"}.get(self.skeleton, "")
+
+    @property
+    def map_names(self) -> list[str]:
+        """The members of that struct."""
+        return ["right", "value"] if self.maps_type == "ChainMaps" else ["left", "right", "out", *self.launch.code_maps]
+
+    @property
+    def steps(self) -> list[tuple[object, str, bool, bool]]:
+        """What it needs of narrow_steps.h: the width, the operands' type, whether the tall one is in registers, and
+        whether the wide one is transposed."""
+        constants, operand = self.constants, self.operand
+        if self.skeleton == "ChainWarpgroups":
+            return [(constants["KEYS"], operand, False, False), (constants["COLUMNS"], operand, True, True)]
+        return [(constants["ROWS"], operand, bool(constants["DECODES"]), False)] if constants.get("BATCH") else []
 
 
 def _declared(constants: Constants) -> str:
@@ -134,8 +165,7 @@ def render(
         needed += ("cuda/added_side.h",) * bool(kernel.constants.get("ADDED_DEPTH"))
         needed += ("cuda/narrow_steps.h", "cuda/narrow_products.h") * bool(kernel.constants.get("BATCH"))
         headers += [header.format(target.dialect) for header in needed]
-    narrow = [kernel for kernel in kernels if kernel.constants.get("BATCH")]
-    heights = [kernel.constants["ROWS"] for kernel in kernels if kernel.takes_maps]
+    heights = [kernel.constants["ROWS"] for kernel in kernels if kernel.maps_type == "TensorMaps"]
     heights += [32] * ("cuda/added_side.h" in headers)
     return (
         _environment()
@@ -151,9 +181,8 @@ def render(
             groups=groups,
             uses_clusters=uses_clusters,
             warpgroup_rows=list(dict.fromkeys(heights)),
-            narrow_steps=list(
-                dict.fromkeys((one.constants["ROWS"], one.operand, one.constants["DECODES"]) for one in narrow)
-            ),
+            narrow_steps=list(dict.fromkeys(step for kernel in kernels for step in kernel.steps)),
+            maps_types={kernel.maps_type for kernel in kernels if kernel.takes_maps},
             code_maps=max((len(kernel.launch.code_maps) for kernel in kernels), default=0),
             uses_math="math::" in hooks,
         )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from ..ir import nodes
 from ..ir.nodes import make, neutral
 from ..ir.program import Grouping, Loop, Requirement
+from ..ir.softmax import Softmax
 from .tensors import TensorValue
 from .trace import Trace, current, here, mistake
 from .values import Number, Value, apply, common_kind, condition, convert, derive, integer, lift
@@ -57,6 +58,22 @@ def ragged(segments: TensorValue | tuple[int, ...]) -> Iterator[tuple[Value, Val
         segment = Value(make("segment", position._node, payload=tensor))
         with when(segment >= 0):
             yield segment, position
+
+
+def softmax(
+    score: Callable[[Value], Number], start: Value | int, stop: Value | int | None = None, sink: Number | None = None
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over (j, p), where j is as in `span(start, stop)` and the p are the softmax of `score(j)`.
+
+    `sink` is one more score, which takes its share of the weight. If all scores are -inf, every p is zero.
+    """
+    if not callable(score):
+        raise mistake("softmax() takes a function from a position to its score first, as in `lambda j: ...`")
+    sinks = [] if sink is None else [lift(sink)]
+    for position in span(start, stop):
+        loop, value = current().loops[-1], lift(score(position))
+        form = Softmax(loop, convert(value._node, "float"), convert(sinks[0]._node, "float") if sinks else None)
+        yield position, derive(form.weight(), value, *sinks)
 
 
 @contextmanager

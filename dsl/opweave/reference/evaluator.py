@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -39,7 +40,7 @@ class _Place:
     def reached(self, among: torch.Tensor) -> torch.Tensor:
         """The points of `among` that some iteration reaches."""
         masks = list(self.masks)
-        for axis in set(self.axes.values()):
+        for axis in sorted(set(self.axes.values()), reverse=True):  # sums first, or their masks would multiply
             along = [mask for mask in masks if mask.dim() and mask.shape[axis] > 1]
             if along and not (among.dim() and among.shape[axis] > 1):
                 masks = [mask for mask in masks if not any(mask is other for other in along)]
@@ -145,13 +146,7 @@ class Evaluator:
             loop: some for loop in sampled if sample and (some := sample(store, loop, counts[loop.var])) is not None
         }
         counts |= {loop.var: len(some) for loop, some in steps.items()}
-        chunks: list[dict[Loop, torch.Tensor]] = [{}]
-        if store.loops:
-            first = store.loops[0]
-            rows = steps.get(first, torch.arange(max(counts.pop(first.var), 1)))
-            spans = {node.free for node in nodes.walk(*store.inputs)} | {frozenset(loop.var for loop in store.loops)}
-            per_row = max(math.prod(counts.get(variable, 1) for variable in span) for span in spans)
-            chunks = [{first: some} for some in rows.split(max(1, _CHUNK_ELEMENTS // max(1, per_row)))]
+        chunks = _chunks(store, counts, steps)
         stored = torch.cat([self._store(store, self._enter(store, axes, steps | chunk)) for chunk in chunks])
         if steps:
             errors = self._written[store.tensor].slack.view(-1)
@@ -307,3 +302,25 @@ class Evaluator:
         edges = values if is_offsets else torch.cat([values.new_zeros(1), values.cumsum(0)])
         segment = torch.searchsorted(edges.contiguous(), position.contiguous(), right=True) - 1
         return torch.where(segment < len(edges) - 1, segment, -1)
+
+
+def _chunks(
+    store: Store, counts: Mapping[Node, int], steps: Mapping[Loop, torch.Tensor]
+) -> Iterator[dict[Loop, torch.Tensor]]:
+    """Runs of the outer loops, so short that no expression has many more than _CHUNK_ELEMENTS values."""
+    spans = {node.free for node in nodes.walk(*store.inputs)} | {frozenset(loop.var for loop in store.loops)}
+    left, runs = dict(counts), {}
+
+    def largest() -> int:
+        return max(math.prod(left.get(variable, 1) for variable in span) for span in spans)
+
+    for loop in store.loops:
+        if (before := largest()) <= _CHUNK_ELEMENTS:
+            break
+        left[loop.var] = 1
+        if largest() < before:
+            length = left[loop.var] = max(1, _CHUNK_ELEMENTS // max(1, largest()))
+            runs[loop] = steps.get(loop, torch.arange(counts[loop.var])).split(length)
+        else:
+            left[loop.var] = counts[loop.var]
+    return (dict(zip(runs, chosen)) for chosen in itertools.product(*runs.values()))

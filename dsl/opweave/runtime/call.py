@@ -68,7 +68,12 @@ class Call:
         geometry = Geometry(binding.sizes, strides)
         # Each run of kernels is one launcher, and a library's product comes between two runs.
         self._steps: list[tuple[Launcher | None, LibraryCall | None]] = []
-        for is_compiled, steps in groupby(program.steps, lambda step: isinstance(step, KernelSource)):
+        needed = [
+            step
+            for step in program.steps
+            if not isinstance(step, KernelSource) or evaluate(step.launch.blocks, binding.sizes)
+        ]
+        for is_compiled, steps in groupby(needed, lambda step: isinstance(step, KernelSource)):
             if is_compiled:
                 kernels = [step for step in steps if isinstance(step, KernelSource)]
                 self._steps.append((backend.launcher(program, kernels, geometry), None))

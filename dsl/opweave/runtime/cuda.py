@@ -117,7 +117,7 @@ class CudaBackend(Backend):
 
 
 def _map_maker(program: Program, kernel: KernelSource, geometry: Geometry) -> Callable[[Sequence[int]], bytes]:
-    """A function from a call's addresses to the kernel's `TensorMaps`."""
+    """A function from a call's addresses to the kernel's struct of maps."""
 
     def maker(side: str) -> tuple[Callable[[int], bytes], int]:
         if not (wanted := kernel.launch.maps.get(side)):
@@ -125,7 +125,7 @@ def _map_maker(program: Program, kernel: KernelSource, geometry: Geometry) -> Ca
         shape = [evaluate(size, geometry.sizes) for size in wanted.tensor.shape]
         return encoder(wanted, shape, geometry.strides[wanted.tensor.name][0]), program.arguments.place(wanted.tensor)
 
-    makers = [maker(side) for side in ("left", "right", "out", *kernel.launch.code_maps)]
+    makers = [maker(side) for side in kernel.map_names]
     return lambda addresses: b"".join([encode(addresses[at]) for encode, at in makers])
 
 

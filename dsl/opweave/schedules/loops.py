@@ -90,10 +90,10 @@ def _usual_plan(stores: Sequence[Store], target: Target) -> LoopsPlan:
     width = 16 if target.is_cpu else 16 // max(_element_size(store) for store in stores)
     if variables is None:
         # On a CPU the device's own compiler vectorises across work-items.
-        nest = _nest(stores[0], frozenset(), 1 if target.is_cpu else width, has_team=False)
+        nest = nest_of(stores[0], frozenset(), 1 if target.is_cpu else width, has_team=False)
         config = LoopsConfig(256, 1, nest.width)
         return LoopsPlan(target, None, (nest,), config, config)
-    nests = tuple(_nest(store, variables, width, has_team=True) for store in stores)
+    nests = tuple(nest_of(store, variables, width, has_team=True) for store in stores)
     outer, _ = boxed([loop for loop in in_storage_order(stores[0]) if loop.var in variables], stores[0])
     longest = max(_extent(reduction, nest.store) for nest in nests for reduction in nest.shared)
     team = 1 if target.is_cpu else min(512, max(32, 1 << (longest // (2 * width) - 1).bit_length()))
@@ -191,7 +191,7 @@ def _outer_variables(stores: Sequence[Store]) -> frozenset[Node] | None:
     return None if variables & colliding else variables
 
 
-def _nest(store: Store, outer: frozenset[Node], width: int, *, has_team: bool) -> Nest:
+def nest_of(store: Store, outer: frozenset[Node], width: int, *, has_team: bool) -> Nest:
     colliding = colliding_loops(store)
     box, box_guards = boxed(in_storage_order(store), store)
     guards = [*box_guards, *store.guards, *store_validity(store, Facts())]

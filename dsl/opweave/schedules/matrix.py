@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 from ..analysis.access import describe_access
 from ..analysis.boxes import Box, StagedBox
@@ -18,11 +18,10 @@ from ..codegen.row_hooks import RowGroups
 from ..codegen.target import Target
 from ..ir import groups as layout
 from ..ir.nodes import ONE, add, ceil_div, const, make, mul
-from .choices import Config
+from .forms import C, Form
 from .problem import Problem, loads_along
 from .side import SideShape
 
-C = TypeVar("C", bound=Config)
 RowOrder = Literal["NATURAL", "WINDOW", "PLANNED"]
 Wait = Literal["AT_START", "AT_LEFT", "AT_SIDE"]  # where a kernel first needs what the one ahead of it writes
 _BAND_ROWS = 2048  # of the left operand, which stay in the L2 while the right one goes by
@@ -40,39 +39,10 @@ class Placement:
     wait: Wait
 
 
-class MatrixSchedule(ABC, Generic[C]):
-    """One form of a schedule."""
-
-    name: str
-    config_type: type[C]
+class MatrixSchedule(Form[Problem, C]):
+    problem_type = Problem
     groups_few_rows_itself = False
     waits: tuple[Wait, ...] = ("AT_START", "AT_SIDE")
-
-    @property
-    def title(self) -> str:
-        return self.name
-
-    @abstractmethod
-    def is_for(self, target: Target) -> bool: ...
-
-    @abstractmethod
-    def match(self, problem: Problem, *, forced: bool) -> None:
-        """Raise NoMatch with the reason if the schedule does not fit, or, unless forced, does not pay."""
-
-    @abstractmethod
-    def fits(self, problem: Problem, config: C) -> bool:
-        """Whether a config from the form's space makes a kernel that is right and that the target can start."""
-
-    @abstractmethod
-    def plausible(self, problem: Problem) -> Iterable[C]:
-        """The configs that are worth an estimate. They may not fit."""
-
-    @abstractmethod
-    def microseconds(self, problem: Problem, config: C) -> float: ...
-
-    @abstractmethod
-    def summing_order(self, config: C) -> Hashable:
-        """Configs that agree in this give the same bits."""
 
     @abstractmethod
     def widths(self, problem: Problem, config: C) -> Widths: ...
@@ -83,11 +53,6 @@ class MatrixSchedule(ABC, Generic[C]):
     def reads_side_groups(self, problem: Problem, config: C) -> bool:
         """Whether its tiles are so tall that a side sum's groups should come sorted."""
         return False
-
-    def ranked(self, problem: Problem) -> list[tuple[float, C]]:
-        """Configs that fit, with their estimates, the best first."""
-        fitting = (config for config in self.plausible(problem) if self.fits(problem, config))
-        return sorted(((self.microseconds(problem, config), config) for config in fitting), key=lambda pair: pair[0])
 
     def describe_accesses(self, problem: Problem, config: C) -> list[str]:
         form, widths = problem.form, self.widths(problem, config)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from ..analysis.chain import Chain, chain_form
 from ..analysis.contraction import Contraction, NoMatch, describe, normal_form
 from ..analysis.dense import dense_product
 from ..codegen.arguments import Arguments
@@ -19,22 +20,42 @@ from ..ir.groups import buffer_words
 from ..ir.nodes import ZERO, Node, Symbol, substitute
 from ..ir.program import Body, Grouping, Layout, Stage, Store, Tensor, sizes_in, tensors_read
 from . import grouping, library, loops
+from .chain import ChainProblem
+from .chain_kernels import chain_kernels, prologue_length
 from .choices import Config, Overrides, typical_rows
-from .matrix import Placement, RowOrder, Wait
+from .matrix import MatrixSchedule, Placement, RowOrder, Wait
 from .overlap import first_wait
 from .problem import Problem
 from .program import Kernel, Program
-from .selection import SCHEDULES, Misfit, Selection, select
+from .selection import Misfit, Selection, select
 
 _FEW_ROWS = 32  # up to here, grouping inside a kernel costs less than a kernel that sorts
 _ANY_ROW = nodes.var()
+_FOR_CONTRACTIONS = ("tiled", "stream")
+_Form = Contraction | Chain | dict[str, str]  # or why each schedule but `loops` refuses the stage
 
 
 class Planner:
     def __init__(self, name: str, number: int, body: Body, target: Target, overrides: Overrides) -> None:
         self._name, self._number, self._body, self._target, self._overrides = name, number, body, target, overrides
-        self._forms = [_form_or_reason(stage) for stage in body.stages]
-        self.row_counts = [_row_count(stage, form) for stage, form in zip(body.stages, self._forms)]
+        self._forms = [self._form_or_reasons(number) for number in range(len(body.stages))]
+        self.row_counts = [_row_count(stage, self._forms[at:]) for at, stage in enumerate(body.stages)]
+
+    def _owns_output(self, number: int) -> bool:
+        tensor = self._body.stages[number].tensor
+        return tensor.role in ("out", "temp") and all(one.tensor is not tensor for one in self._body.stages[:number])
+
+    def _form_or_reasons(self, number: int) -> _Form:
+        if not isinstance(store := self._body.stages[number], Store):
+            return {}
+        try:
+            return normal_form(store)
+        except NoMatch as reason:
+            refusals = dict.fromkeys(_FOR_CONTRACTIONS, str(reason))
+        try:
+            return chain_form(store, self._owns_output(number))
+        except NoMatch as reason:
+            return {"chain": str(reason), **refusals}
 
     def rows(self, sizes: Mapping[Symbol, int]) -> tuple[int, ...]:
         """All that planning takes from the run-time sizes: the bucket of each stage's rows."""
@@ -46,11 +67,12 @@ class Planner:
         for number, (stage, form) in enumerate(zip(self._body.stages, self._forms)):
             if isinstance(stage, Grouping):
                 draft.add_grouping(stage)
-            elif isinstance(form, str):
-                draft.add_loops(number, stage, rows[number], dict.fromkeys(SCHEDULES[:-1], form))
+            elif isinstance(form, dict):
+                draft.add_loops(number, stage, rows[number], form)
+            elif isinstance(form, Chain):
+                draft.add_chain(number, stage, ChainProblem(form, self._target, rows[number]))
             else:
-                is_first = all(earlier.tensor is not stage.tensor for earlier in self._body.stages[:number])
-                owns_output = is_first and stage.tensor.role in ("out", "temp")
+                owns_output = self._owns_output(number)
                 problem = Problem(form, self._target, rows[number], self._is_beside_next(number), owns_output)
                 draft.add_contraction(number, stage, problem)
         kernels = draft.finished()
@@ -61,6 +83,7 @@ class Planner:
             reasons = "; ".join(dict.fromkeys(kernel.refusals.get(forced, "") for kernel in kernels))
             raise ScheduleError(f"{self._name}: no stage can take the schedule {forced}: {reasons}")
         scratch = [stage.tensor for kernel in kernels for stage in kernel.stages]
+        scratch += [tensor for kernel in kernels for tensor in kernel.scratch]
         tensors = list(dict.fromkeys([*self._body.tensors, *scratch]))
         arguments = Arguments(tensors, self._body.scalars, self._runtime_sizes())
         return Program(self._name, self._target, kernels, arguments, self._body.outputs, self._number)
@@ -117,8 +140,23 @@ class _Draft:
             )
             del self.waiting[:count]
 
+    def add_chain(self, number: int, store: Store, problem: ChainProblem) -> None:
+        refusals = dict.fromkeys(_FOR_CONTRACTIONS, "it is a chain of two contractions")
+        selection, refused = select(problem, self.overrides, self.configs.get(number))
+        if not selection:
+            self.add_loops(number, store, problem.rows, refused | refusals)
+            return
+        ahead = [earlier for _, earlier, _, _ in self.waiting]
+        kept = len(ahead) - prologue_length(ahead, selection)
+        # A sweep that tries another form keeps the configs of the kernels ahead.
+        if any(earlier in self.configs for earlier, *_ in self.waiting[kept:]):
+            kept = len(ahead)
+        del self.waiting[kept:]
+        self._flush()
+        self.kernels += chain_kernels(number, [*ahead[kept:], store], selection, refused | refusals)
+
     def add_contraction(self, number: int, store: Store, problem: Problem) -> None:
-        refusals = {}
+        refusals = {"chain": "it is a single contraction"} if self.overrides.schedule == "chain" else {}
         if store.by_library and (product := dense_product(store)):
             try:
                 library.match(product, problem, self.overrides)
@@ -135,8 +173,11 @@ class _Draft:
         else:
             self.add_loops(number, store, problem.rows, refusals | refused)
 
-    def _add_matrix_kernel(self, number: int, store: Store, selection: Selection, refusals: dict[str, str]) -> None:
+    def _add_matrix_kernel(
+        self, number: int, store: Store, selection: Selection[Problem], refusals: dict[str, str]
+    ) -> None:
         problem, schedule, config = selection.problem, selection.schedule, selection.config
+        assert isinstance(schedule, MatrixSchedule)
         form, side, has_few_rows = problem.form, problem.form.side, problem.rows <= _FEW_ROWS
         groups = self._groups(form, may_sort=not (schedule.groups_few_rows_itself and has_few_rows))
         order: RowOrder = "PLANNED" if groups else "WINDOW" if form.key else "NATURAL"
@@ -175,16 +216,12 @@ class _Draft:
         return self.sorted_by[identity]
 
 
-def _form_or_reason(stage: Stage) -> Contraction | str:
-    try:
-        return normal_form(stage) if isinstance(stage, Store) else ""
-    except NoMatch as reason:
-        return str(reason)
-
-
-def _row_count(stage: Stage, form: Contraction | str) -> Node:
-    """For a stage that is no contraction, its first loop that run-time sizes decide."""
-    if isinstance(form, Contraction):
-        return form.row.extent
+def _row_count(stage: Stage, forms: Sequence[_Form]) -> Node:
+    """`forms` starts with the stage's own. Plain stores count the rows of a chain that they lead to, or else their
+    first loop that run-time sizes decide."""
+    if isinstance(forms[0], Contraction):
+        return forms[0].row.extent
+    if isinstance(following := next((form for form in forms if not isinstance(form, dict)), None), Chain):
+        return following.row_count
     extents = [loop.extent for loop in stage.loops] if isinstance(stage, Store) else []
     return next((size for size in extents if sizes_in(size) and not size.free and nodes.is_data_free(size)), ZERO)

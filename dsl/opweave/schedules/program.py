@@ -39,6 +39,7 @@ class Kernel:
     options: Options | None = None
     details: Sequence[str] = ()
     refusals: Mapping[str, str] = field(default_factory=dict)
+    scratch: tuple[Tensor, ...] = ()  # besides what its stages store
 
     @property
     def config(self) -> Config | None:

@@ -1,4 +1,4 @@
-"""Chooses a contraction's schedule and config, and lists the others for a sweep."""
+"""Chooses a contraction's or a chain's schedule and config, and lists the others for a sweep."""
 
 from __future__ import annotations
 
@@ -7,19 +7,26 @@ from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ..analysis.contraction import NoMatch
+from .chain import ChainProblem
+from .chain_cpu import ChainCpu
+from .chain_warpgroups import ChainWarpgroups
+from .chain_warps import ChainWarps
 from .choices import Config, Overrides
-from .matrix import MatrixSchedule
+from .forms import Form
 from .problem import Problem
 from .stream import Stream
 from .stream_cpu import StreamCpu
 from .tiled import Tiled
 from .warpgroups import TiledWarpgroups
 
-SCHEDULES = ("tiled", "stream", "loops")
-FORMS: tuple[MatrixSchedule[Any], ...] = (TiledWarpgroups(), Tiled(), Stream(), StreamCpu())
+P = TypeVar("P", Problem, ChainProblem)
+SCHEDULES = ("chain", "tiled", "stream", "loops")
+FORMS: tuple[Form[Any, Any], ...] = (
+    ChainWarpgroups(), ChainWarps(), ChainCpu(), TiledWarpgroups(), Tiled(), Stream(), StreamCpu(),
+)  # fmt: skip
 _INVARIANT_ROWS = (128, 8, 2048)  # the first chooses the form, and all of them the order of its sums
 
 
@@ -28,9 +35,9 @@ class Misfit(Exception):
 
 
 @dataclass(frozen=True)
-class Selection:
-    problem: Problem
-    schedule: MatrixSchedule[Any]
+class Selection(Generic[P]):
+    problem: P
+    schedule: Form[P, Any]
     config: Config
 
     @property
@@ -45,8 +52,8 @@ class Selection:
         return _form_for(self.problem, config) is not None
 
 
-def select(problem: Problem, overrides: Overrides, given: Config | None) -> tuple[Selection | None, dict[str, str]]:
-    """The selection, if a matrix schedule fits, and why each other schedule was not taken."""
+def select(problem: P, overrides: Overrides, given: Config | None) -> tuple[Selection[P] | None, dict[str, str]]:
+    """The selection, if a schedule fits, and why each other schedule was not taken."""
     problem = replace(problem, is_invariant=overrides.batch_invariant)
     if given:
         if not (schedule := _form_for(problem, given)):
@@ -54,8 +61,8 @@ def select(problem: Problem, overrides: Overrides, given: Config | None) -> tupl
         return Selection(problem, schedule, given), {}
     typical = replace(problem, rows=_INVARIANT_ROWS[0]) if overrides.batch_invariant else problem
     forced, refusals = overrides.schedule, {}
-    rankings: dict[MatrixSchedule[Any], list[tuple[float, Config]]] = {}
-    for schedule in (form for form in FORMS if form.is_for(problem.target)):
+    rankings: dict[Form[P, Any], list[tuple[float, Config]]] = {}
+    for schedule in _forms(problem):
         try:
             if forced not in (None, schedule.name):
                 raise NoMatch(f"{forced} was asked for")
@@ -77,21 +84,25 @@ def select(problem: Problem, overrides: Overrides, given: Config | None) -> tupl
     return Selection(problem, schedule, config), refusals | {"loops": f"{schedule.name} fits, and comes first"}
 
 
-def _fitting(problem: Problem) -> list[MatrixSchedule[Any]]:
+def _forms(problem: P) -> list[Form[P, Any]]:
+    return [form for form in FORMS if isinstance(problem, form.problem_type) and form.is_for(problem.target)]
+
+
+def _fitting(problem: P) -> list[Form[P, Any]]:
     found = []
-    for form in (form for form in FORMS if form.is_for(problem.target)):
+    for form in _forms(problem):
         with suppress(NoMatch):
             form.match(problem, forced=True)
             found.append(form)
     return found
 
 
-def _form_for(problem: Problem, config: Config) -> MatrixSchedule[Any] | None:
+def _form_for(problem: P, config: Config) -> Form[P, Any] | None:
     forms = (form for form in _fitting(problem) if isinstance(config, form.config_type) and config.is_in_space)
     return next((form for form in forms if form.fits(problem, config)), None)
 
 
-def _best_invariant(schedule: MatrixSchedule[Any], problem: Problem) -> Config:
+def _best_invariant(schedule: Form[P, Any], problem: P) -> Config:
     """The best config among those that sum in the one order that serves few rows and many best."""
     costs: dict[Hashable, list[float]] = defaultdict(list)
     examples: dict[Hashable, Config] = {}

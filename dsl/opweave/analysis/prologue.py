@@ -1,0 +1,43 @@
+"""Stores ahead of a chain that its blocks can run themselves, which saves a kernel for each.
+
+Every block runs them for its own batch point, so several may write the same bits to one element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..ir.nodes import ZERO, Node, const, find, make, substitute
+from ..ir.program import Store, tensors_read
+from .chain import FARTHEST_KEY, Chain
+from .polynomial import Polynomial
+
+
+def can_run_first(stores: Sequence[Store], form: Chain) -> bool:
+    """Tracing has made sure that stores meet only within one iteration of the loops that they share."""
+    written = [store.tensor for store in stores]
+    if len({*written, form.store.tensor}) <= len(stores):
+        return False
+    for store in stores:
+        shares_batch = form.tile_vars <= {loop.var for loop in store.loops}
+        if not shares_batch or {*written, form.store.tensor}.intersection(tensors_read(*store.inputs)):
+            return False
+    # What a tile or a row loads for itself, it loads before these stores have run.
+    inner = {form.key, form.depth.var, form.column.var}
+    roots = form.first, form.last, form.left, form.right, form.value, form.score, form.sink or ZERO
+    reads = [node for node in find("load", *roots, *form.store.inputs) if node.payload in written]
+    return all(load.free & inner and not load.payload.refinement for load in reads)
+
+
+def first_written_key(stores: Sequence[Store], form: Chain) -> Node:
+    """The operands of all earlier keys may be fetched before the stores have run."""
+    least = const(FARTHEST_KEY)
+    for store in stores:
+        for load in (load for load in find("load", form.right, form.value) if load.payload is store.tensor):
+            index = next((index for index, read in zip(store.indices, load.args) if read is form.key), None)
+            inner = (index.free if index else frozenset()) - form.tile_vars
+            slopes = [Polynomial.of(index or ZERO).slope(variable) for variable in inner]
+            if index is None or any(slope is None or slope < 0 for slope in slopes):
+                return const(-FARTHEST_KEY)
+            least = make("min", least, substitute(index, dict.fromkeys(inner, ZERO)))
+    return least

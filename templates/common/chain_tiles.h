@@ -1,0 +1,65 @@
+// Hands a chain's work to blocks. A turn is a tile of ROWS rows at one batch point, and one part of the keys that they use.
+template <class Op, class Config> struct ChainTiles {
+  using Share = ChainShare<Op>;
+  static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, FAR = 0x7fffffff;
+  struct Span { int first, last; };
+  struct Turn {
+    typename Op::Tile tile;
+    int batch, first_row, part;
+    Span any, all;  // the keys of some row, and those of every row
+    int start, slabs;
+    OW_FN int key(int slab) const { return start + slab * KEYS; }
+    OW_FN bool uses(int key) const { return any.first <= key && key < any.last; }
+    OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && key(slab + 1) <= all.last; }
+    // The first part of each tile runs the prologue even without keys, so that someone does.
+    OW_FN bool runs_prologue() const { return part == 0 || slabs > 0; }
+  };
+
+  OW_FN static typename Op::Row row(const Args& args, const Turn& turn, int i) {
+    return Op::row(args, turn.tile, turn.first_row + i, turn.tile.live && turn.first_row + i < Op::rows(args));
+  }
+
+  // Stores row i's result, or leaves it for `ChainMerge`.
+  OW_FN static void deliver(const Args& args, const Turn& turn, int i, const typename Op::Row& row, int place, Share share) {
+    if (Op::parts(args) > 1) share.write(Share::record(args, turn.batch, turn.first_row + i, turn.part), place);
+    else share.finish(args, turn.tile, row, place);
+  }
+
+  // Later rows tend to have more keys, so they go first, and every other wave runs backwards. The tiles of a band of
+  // batch points go together, so that their keys stay in the L2. Whole warps call this.
+  template <class Body> OW_FN static void for_each(const Args& args, Body body) {
+    const u32 batches = Op::batches(args), parts = Op::parts(args), band = Op::band(args), blocks = block_count();
+    const u32 tiles = maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE), items = uniform(batches * tiles * parts);
+#pragma unroll 1
+    for (u32 before = 0, own = block_index(); before + own < items; before += blocks, own = blocks - 1 - own) {
+      const u32 whole = (before + own) / parts, first_batch = whole / (band * tiles) * band;
+      const u32 width = minimum(band, batches - first_batch), within = whole - first_batch * tiles;
+      const int batch = first_batch + within % width;
+      Turn turn{Op::tile(args, batch), batch, int(tiles - 1 - within / width) * ROWS, int((before + own) % parts)};
+      find_keys(args, turn);
+      turn.slabs = uniform(turn.slabs);
+      body(turn);
+    }
+  }
+
+  OW_FN static void find_keys(const Args& args, Turn& turn) {
+    constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
+    Span any{FAR, -FAR}, all{-FAR, FAR};
+    for (int i = thread_index() % LANES; i < ROWS; i += LANES) {
+      const auto own = row(args, turn, i);
+      if (own.first < own.last) any = {minimum(any.first, own.first), maximum(any.last, own.last)};
+      if (own.live) all = {maximum(all.first, own.first), minimum(all.last, own.last)};
+    }
+    if constexpr (LANES > 1) {
+      any = {warp_minimum(any.first), -warp_minimum(-any.last)};
+      all = {-warp_minimum(-all.first), warp_minimum(all.last)};
+    }
+    if (any.first >= any.last) return;
+    // From a multiple of KEYS, a row's slabs do not depend on the other rows.
+    const int start = Config::ALIGNED ? any.first & -KEYS : any.first;
+    const u32 length = u32(any.last) - start, slabs = ceil_div(length, KEYS);
+    const u32 wanted = maximum<u32>(Op::filling_parts(args), ceil_div(length, Config::LONG_PART));
+    const int each = ceil_div(slabs, minimum<u32>(wanted, Op::parts(args))), skipped = minimum<u32>(turn.part * each, slabs);
+    turn.any = any, turn.all = all, turn.start = start + skipped * KEYS, turn.slabs = minimum<int>(each, slabs - skipped);
+  }
+};

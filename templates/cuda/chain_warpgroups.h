@@ -1,0 +1,202 @@
+// `chain` on sm_90a. A block stays for many turns. One warp has the copy engine bring slabs of keys, three bring the left
+// operand, and two warpgroups take 64 rows each. A warpgroup weighs a slab while the tensor cores add the one before it.
+template <class Op, class Config> struct ChainWarpgroups {
+  using T = typename Op::Operand;
+  using Walk = ChainTiles<Op, Config>;
+  using Share = ChainShare<Op>;
+  using Rows = ChainRows<Op, Config>;
+  using Turn = typename Walk::Turn;
+  static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, STAGES = Config::STAGES, LEFT_STAGES = Config::LEFT_STAGES;
+  static constexpr int DEPTH_PANELS = (Op::DEPTH + 63) / 64, COLUMN_PANELS = (Op::COLUMNS + 63) / 64, COLUMNS = 64 * COLUMN_PANELS;
+  static constexpr int MULTIPLIERS = 256, LEFT_LOADERS = 96;
+
+  template <int LINES, int PANELS, int COUNT> struct Buffers { alignas(1024) T lines[COUNT][PANELS][LINES][64]; };
+  template <int COUNT> struct Signals {
+    Signal full[COUNT], empty[COUNT];
+    OW_FN void start(int writers) {
+      for (int i = 0; i < COUNT; ++i) full[i].start(writers), empty[i].start(MULTIPLIERS / 32);
+    }
+    // Each takes the number of a use, counted from the block's start.
+    OW_FN Signal& claim(u32 use) {
+      empty[use % COUNT].wait(use / COUNT % 2 ^ 1);
+      return full[use % COUNT];
+    }
+    OW_FN void wait(u32 use) { full[use % COUNT].wait(use / COUNT % 2); }
+    OW_FN void release(u32 use) {
+      if (lane_index() == 0) empty[use % COUNT].arrive();
+    }
+  };
+  struct Shared {
+    Buffers<ROWS, DEPTH_PANELS, LEFT_STAGES> lefts;
+    Buffers<KEYS, DEPTH_PANELS, STAGES> rights;
+    Buffers<KEYS, COLUMN_PANELS, STAGES> values;
+    Signals<LEFT_STAGES> left;
+    Signals<STAGES> right, value;
+    Signal landed;
+  };
+
+  OW_FN static void run(const Args& args, const ChainMaps& maps, Shared& shared) {
+    const int warp = shuffle(warp_index(), 0);  // the shuffle shows that roles are uniform
+    if (thread_index() == MULTIPLIERS) {
+      prefetch_map(maps.right), prefetch_map(maps.value);
+      shared.left.start(LEFT_LOADERS), shared.right.start(1), shared.value.start(1), shared.landed.start(1);
+    }
+    barrier();
+    wait_for_previous_kernel();
+    u32 turns = 0, slabs = 0;
+    auto for_each_turn = [&](auto body) {
+      Walk::for_each(args, [&](const Turn& turn) {
+        body(turn);
+        turns += turn.slabs > 0, slabs += turn.slabs;
+      });
+    };
+    if (warp < MULTIPLIERS / 32) {
+      take_registers<232>();
+      if (warp / 4 == 1) pass_tensor_cores(1);
+      for_each_turn([&](const Turn& turn) { multiply(args, shared, turn, warp, turns, slabs); });
+      if (warp / 4 == 0) take_tensor_cores(0);  // nothing may be left at a barrier
+    } else {
+      yield_registers<40>();
+      u32 landings = 0;
+      if (warp == MULTIPLIERS / 32) for_each_turn([&](const Turn& turn) { copy_slabs(args, maps, shared, turn, slabs, landings); });
+      else for_each_turn([&](const Turn& turn) { load_left(args, shared, turn, turns); });
+    }
+  }
+
+  // The warpgroups start their products in turns, so that one weighs while the other's run.
+  OW_FN static void take_tensor_cores(int group) {
+    if constexpr (Config::ALTERNATES) barrier_among<MULTIPLIERS>(1 + group);
+  }
+  OW_FN static void pass_tensor_cores(int group) {
+{% raw %}
+    if constexpr (Config::ALTERNATES) asm volatile("bar.arrive %0, %1;" :: "r"(2 - group), "n"(MULTIPLIERS) : "memory");
+{% endraw %}
+  }
+
+  OW_FN static void load_left(const Args& args, Shared& shared, const Turn& turn, u32 use) {
+    if (!turn.slabs) return;
+    constexpr u32 VECTORS = (Op::DEPTH + 15) / 16 * 2;
+    Signal& full = shared.left.claim(use);
+#pragma unroll 1
+    for (u32 at = thread_index() - MULTIPLIERS - 32; at < ROWS * VECTORS; at += LEFT_LOADERS) {
+      const u32 i = at / VECTORS, place = at % VECTORS * 8;
+      T* const to = &shared.lefts.lines[use % LEFT_STAGES][place / 64][i][place % 64 ^ i % 8 * 8];
+      if constexpr (Op::LEFT_COPIES) copy_async(to, Op::left_source(args, turn.tile, Walk::row(args, turn, i), place));
+      else store<8>(to, Op::left(args, turn.tile, Walk::row(args, turn, i), place));
+    }
+    commit_copies(), wait_for_copies<0>();
+    publish_to_async_units(), full.arrive();
+  }
+
+  // Keys run one slab ahead of values, as they are used.
+  OW_FN static void copy_slabs(const Args& args, const ChainMaps& maps, Shared& shared, const Turn& turn, u32 before, u32& landings) {
+    auto copy = [](auto& panels, const TensorMap& map, auto corner, Signal& signal) {
+      warp_barrier();  // all lanes have seen the stage empty before it can fill and empty again
+      if (lane_index() > 0) return;
+      signal.arrive_expecting(sizeof(panels));
+#pragma unroll
+      for (auto& panel : panels) copy_box<false>(panel, map, corner, signal, cache_policy<false>()), corner.at[0] += 64;
+    };
+#pragma unroll 1
+    for (int slab = 0; slab <= turn.slabs; ++slab) {
+      const u32 use = before + slab;
+      if (slab < turn.slabs) copy(shared.rights.lines[use % STAGES], maps.right, Op::right_corner(args, turn.tile, turn.key(slab), 0), shared.right.claim(use));
+      warp_barrier();
+      if (slab == 0) continue;
+      auto& panels = shared.values.lines[(use - 1) % STAGES];
+      Signal& full = shared.value.claim(use - 1);
+      const int used = turn.any.last - turn.key(slab - 1);
+      copy(panels, maps.value, Op::value_corner(args, turn.tile, turn.key(slab - 1), 0), used < KEYS ? shared.landed : full);
+      warp_barrier();
+      if (used >= KEYS) continue;
+      // Past the last key a tensor may hold NaN, which a weight of 0 would not hide.
+      shared.landed.wait(landings++ % 2);
+#pragma unroll 1
+      for (int line = used + lane_index() / 8; line < KEYS; line += 4)
+#pragma unroll
+        for (auto& panel : panels) store<8>(&panel[line][lane_index() % 8 * 8], Pack<T, 8>{});
+      publish_to_async_units(), warp_barrier();
+      if (lane_index() == 0) full.arrive();
+    }
+  }
+
+  OW_FN static void multiply(const Args& args, Shared& shared, const Turn& turn, int warp, u32 left_use, u32 before) {
+    const int group = warp / 4, own_row = warp * 16 + lane_index() / 4;
+    Rows rows(args, turn, own_row);
+    float sums[COLUMNS / 2] = {}, dots[KEYS / 2];
+    u32 weights[KEYS / 16][4];
+    const u32 left = shared_address(shared.lefts.lines[left_use % LEFT_STAGES][0][64 * group]);
+
+    auto start_dots = [&](u32 use) {
+      const u32 right = shared_address(shared.rights.lines[use % STAGES]);
+      begin_products();
+#pragma unroll
+      for (int k = 0; k < Op::DEPTH; k += 16)
+        narrow_step(dots, swizzled_lines(left, k / 64 * ROWS * 64 + k % 64), swizzled_lines(right, k / 64 * KEYS * 64 + k % 64), k > 0, T());
+      commit_products();
+    };
+    auto start_values = [&](u32 use) {
+      const u32 values = shared_address(shared.values.lines[use % STAGES]);
+      constexpr i64 NEXT_PANEL = i64(KEYS * 128 / 16 - 1) << 16;  // in the descriptor's leading offset, which holds 1
+      shared.value.wait(use);
+      pin(sums), pin(weights), begin_products();
+#pragma unroll
+      for (int step = 0; step < KEYS / 16; ++step) transposed_step(sums, weights[step], swizzled_lines(values, step * 16 * 64) + NEXT_PANEL, 1, T());
+      commit_products();
+    };
+    auto weigh = [&](int slab) {
+      pin(dots), shared.right.release(before + slab);
+      rows.weigh(args, turn, slab, 0, dots);
+      // ptxas moves a wait for products up as far as a branch, and this wait is one.
+      pin(dots);
+      if (slab + 1 < turn.slabs) shared.right.wait(before + slab + 1);
+    };
+    auto round_weights = [&] {
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; ++i) weights[i / 4][i % 4] = narrow_pair<T>(dots[2 * i], dots[2 * i + 1]);
+    };
+
+    if (turn.slabs) {
+      shared.left.wait(left_use), shared.right.wait(before);
+      start_dots(before), wait_for_products<0>();
+      weigh(0), round_weights();
+#pragma unroll 1
+      for (int slab = 1; slab < turn.slabs; ++slab) {
+        take_tensor_cores(group);
+        start_dots(before + slab), start_values(before + slab - 1);
+        pass_tensor_cores(group);
+        wait_for_products<1>();
+        weigh(slab);
+        wait_for_products<0>(), pin(sums);
+        shared.value.release(before + slab - 1);
+        round_weights(), rows.rescale(sums);
+      }
+      shared.left.release(left_use);
+      start_values(before + turn.slabs - 1), wait_for_products<0>(), pin(sums);
+      shared.value.release(before + turn.slabs - 1);
+    }
+    rows.share_totals();
+    deliver(args, turn, rows, own_row, sums);
+  }
+
+  // A row's four lanes swap pairs of columns, until each has a vector of 8.
+  OW_FN static void deliver(const Args& args, const Turn& turn, const Rows& rows, int own_row, float (&sums)[COLUMNS / 2]) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int at = 0; at < (Op::COLUMNS + 31) / 32 * 2; ++at) {
+      const int run = at / 2, h = at % 2, place = 32 * run + lane % 4 * 8;
+      Share share{rows.top[h], rows.total[h]};
+      float* const own = share.sums.words;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) own[i] = sums[16 * run + i / 2 * 4 + 2 * h + i % 2];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int step = 1 + i / 4, low = (step == 1 ? i % 4 / 2 * 4 : i % 4 / 2 * 2) + i % 2, high = low + 2 * step;
+        const float swapped = shuffle(lane & step ? own[low] : own[high], lane ^ step);
+        if (lane & step) own[low] = swapped;
+        else own[high] = swapped;
+      }
+      if (rows.row[h].live && place < Op::COLUMNS) Walk::deliver(args, turn, own_row + 8 * h, rows.row[h], place, share);
+    }
+  }
+};
