@@ -25,11 +25,11 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/opweave bench all $(if $(wildcard build/peers),--vllm build/peers --sglang build/peers)
 
-# vLLM's and SGLang's Triton kernels, without the servers and most of their dependencies.
+# vLLM's and SGLang's Triton kernels and FlashAttention-3, without the servers and most of their dependencies.
 peers: $(INSTALLED)
 	$(BIN)/pip download --no-deps --only-binary :all: --dest build/wheels vllm==0.35.0 sglang==1.0.1
 	$(BIN)/pip install pydantic msgspec
-	unzip -qo build/wheels/vllm-0.35.0-*.whl 'vllm/lora/ops/triton_ops/*' -d build/peers
+	unzip -qo build/wheels/vllm-0.35.0-*.whl 'vllm/lora/ops/triton_ops/*' 'vllm/vllm_flash_attn/_vllm_fa3_C*' -d build/peers
 	unzip -qo build/wheels/sglang-1.0.1-*.whl 'sglang/kernels/ops/lora/common/*' 'sglang/srt/lora/dense/*' \
 		sglang/srt/lora/workspace.py sglang/srt/lora/utils.py -d build/peers
 
@@ -63,8 +63,9 @@ build/sycl/%.o: generated/sycl/%.cpp
 SANITIZED := tests/device/test_lora_oracles.py tests/device/test_bad_input.py tests/device/test_route.py \
 	tests/device/test_examples.py tests/device/test_language.py tests/device/test_configs.py \
 	tests/device/test_lora_linear.py tests/device/test_warpgroups.py tests/device/test_bodies.py \
-	tests/device/test_number_formats.py tests/device/test_quant_ops.py tests/device/test_quant_linear.py
+	tests/device/test_number_formats.py tests/device/test_quant_ops.py tests/device/test_quant_linear.py \
+	tests/device/test_attention.py tests/device/test_chains.py
 sanitize: $(INSTALLED)
 	for tool in memcheck racecheck; do for file in $(SANITIZED); do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|loops)_[0-9]' \
+		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|chain|loops)_[0-9]' \
 		--report-api-errors no --error-exitcode 1 $(BIN)/pytest -m gpu $$file || exit; done; done

@@ -1,9 +1,10 @@
-"""Loads the peers' Triton kernels, from installed servers or from a folder that their wheels were unpacked into.
+"""Loads the peers' kernels, from installed servers or from a folder that their wheels were unpacked into.
 
 Unpacked kernels run unchanged, with their default settings; only what they import from the server is replaced.
 """
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -42,6 +43,7 @@ class Sglang:
 class Peers:
     vllm: Vllm | None = None
     sglang: Sglang | None = None
+    flash_attention: Any = None  # version 3
 
     @property
     def notes(self) -> list[str]:
@@ -77,6 +79,17 @@ def load_sglang(unpacked: Path | None) -> Sglang | None:
         runner = importlib.import_module("sglang.srt.lora.dense.runner")
         return Sglang(runner.DenseLoraRunner, runner.LoraWorkspace, runner.Phase, runner.DenseLoraKind.LINEAR)
     return None
+
+
+def load_flash_attention(unpacked: Path | None) -> Any:
+    """The forward of the FlashAttention-3 that vLLM's wheel holds, if it is there and the device is a Hopper."""
+    installed = None if unpacked else importlib.util.find_spec("vllm")
+    folder = unpacked / "vllm" if unpacked else installed and installed.origin and Path(installed.origin).parent
+    library = folder / "vllm_flash_attn/_vllm_fa3_C.abi3.so" if folder else None
+    if not (library and library.is_file() and torch.cuda.get_device_capability() == (9, 0)):
+        return None
+    torch.ops.load_library(str(library))
+    return torch.ops._vllm_fa3_C.fwd
 
 
 def load_humming() -> Any:

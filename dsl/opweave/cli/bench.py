@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ..bench import any_op, linear, matmul, overhead, peers, plot, quant
+from ..bench import any_op, attention, linear, matmul, overhead, peers, plot, quant
 from ..bench.lora import Bench, Cell
 from ..bench.report import Report
 from ..errors import ArgumentError
@@ -27,6 +27,8 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "quant": quant.grid,
     "quant-ops": quant.unpacked_ops,
     "quant-lora": quant.with_lora,
+    "attention": attention.grid,
+    "attention-window": attention.window,
     "matmul": lambda bench: matmul.against_torch(bench.device),
     "host": lambda bench: overhead.host_time(bench.device),
     "first-call": lambda bench: overhead.first_calls(bench.device),
@@ -64,9 +66,10 @@ def bench(
         if case:
             print(any_op.against_copy(case, chosen).markdown())
             return
-        found = (
-            peers.Peers(peers.load_vllm(vllm), peers.load_sglang(sglang)) if chosen.type == "cuda" else peers.Peers()
-        )
+        found = peers.Peers()
+        if chosen.type == "cuda":
+            flash = peers.load_flash_attention(vllm) if "attention" in names else None
+            found = peers.Peers(peers.load_vllm(vllm), peers.load_sglang(sglang), flash)
         reports = []
         for name in names:
             reports.append(_SUITES[name](Bench(chosen, found, partial(_tracked, name))))

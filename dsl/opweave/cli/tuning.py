@@ -11,9 +11,12 @@ import typer
 
 from .. import tune as tuner
 from ..bench.report import Report, summary
+from ..codegen.target import Target
 from ..errors import ArgumentError, OpweaveError
+from ..ir.program import sizes_in
 from ..runtime.backend import backend_for
-from ..schedules.choices import TYPICAL_ROWS
+from ..runtime.binding import bind
+from ..schedules.choices import NO_OVERRIDES, TYPICAL_ROWS
 from ..testing import Case
 from .common import DeviceName, find_device, find_op, progress, read_settings
 
@@ -51,7 +54,7 @@ def tune(
             f"--{next(iter(model)).replace('_', '-')} needs --config; for an op, give sizes such as T=1,8"
         )
     elif len(names) == 1:
-        cases = _cases(names[0], settings)
+        cases = _cases(names[0], settings, backend_for(find_device(device)).target)
     else:
         raise ArgumentError("give one OP with its sizes, or a model's --config")
 
@@ -75,15 +78,18 @@ def _numbers(option: str, text: str | None) -> list[int] | None:
         raise ArgumentError(f"{option} is {text!r}, expected whole numbers joined by commas") from None
 
 
-def _cases(name: str, settings: dict[str, Any]) -> list[Case]:
-    """Where no run-time size is given, the first takes a value from each bucket."""
+def _cases(name: str, settings: dict[str, Any], target: Target) -> list[Case]:
+    """Unless it is given, the first run-time size that counts rows takes a value from each bucket."""
     op = find_op(name)
     sizes = {symbol.name: symbol for symbol in op._spec.sizes}
     options: dict[str, Sequence[Any]] = {
         name: value if name in sizes and isinstance(value, tuple) else [value] for name, value in settings.items()
     }
-    for first in [name for name, symbol in sizes.items() if symbol.runtime][:1]:
-        options.setdefault(first, TYPICAL_ROWS)
+    example = Case(op, **{name: values[0] for name, values in options.items()})
+    variant = op._variants.get(bind(op._spec, example.arguments("meta")), target, NO_OVERRIDES)
+    of_rows = sizes_in(*variant.planners[0].row_counts)
+    for first in sorted((one for one in sizes.values() if one.runtime), key=lambda one: one not in of_rows)[:1]:
+        options.setdefault(first.name, TYPICAL_ROWS)
     return [Case(op, **dict(zip(options, values))) for values in itertools.product(*options.values())]
 
 

@@ -2,12 +2,14 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
+from ..analysis.chain import has_nested_reductions
 from ..codegen.target import Target
 from ..ir.parameters import StaticParameter, TensorParameter
+from ..ir.program import Store
 from ..runtime import cache
 from ..runtime.backend import backend_for, compile_unit
 from ..runtime.op import Op, program_for
@@ -44,13 +46,20 @@ def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overri
                 options[parameter.name] = _ways_to_give(parameter, str(settings.get(parameter.name, "")), index_dtype)
             elif isinstance(parameter, StaticParameter) and parameter.choices:
                 options.setdefault(parameter.name, list(parameter.choices))
-        for values, rows in itertools.product(itertools.product(*options.values()), TYPICAL_ROWS):
+        for values, rows in itertools.product(itertools.product(*options.values()), _run_time_sizes(op)):
             sizes = {symbol.name: rows for symbol in spec.sizes if symbol.runtime}
             case = Case(op, **dict(zip(options, values)) | sizes)
             yield from program_for(op, case.arguments("meta"), target, overrides).units
         if any(isinstance(parameter, TensorParameter) and parameter.type.grouped for parameter in spec.parameters):
             routing = Case(route_rows, T=1, L=1, CAPACITY=1, WORDS=64, indices=index_dtype)
             yield from program_for(route_rows, routing.arguments("meta"), target).units
+
+
+def _run_time_sizes(op: Op) -> Sequence[int]:
+    """A chain's rows are a multiple of a size, and only doubling it surely meets every bucket."""
+    stores = [stage for body in op._spec.sample_bodies for stage in body.stages if isinstance(stage, Store)]
+    doubling = [2**power for power in range(TYPICAL_ROWS[-1].bit_length())]
+    return doubling if any(map(has_nested_reductions, stores)) else TYPICAL_ROWS
 
 
 def _ways_to_give(parameter: TensorParameter, given: str, index_dtype: str) -> list[str]:

@@ -145,10 +145,9 @@ class Case:
 
     def _read_words(self, parameter: TensorParameter) -> set[str]:
         refinement = parameter.type.refinement
-        words, allowed = (
-            set(filter(None, str(self.settings.get(parameter.name, "")).split("+"))),
-            [*forms_of(parameter), *LAYOUTS, *PATTERNS * bool(refinement and refinement.kind == "index")],
-        )
+        kind, words = refinement and refinement.kind, set(str(self.settings.get(parameter.name, "")).split("+")) - {""}
+        patterns = [*PATTERNS * (kind == "index"), *["full"] * (kind in ("index", "extent"))]
+        allowed = [*forms_of(parameter), *LAYOUTS, *patterns]
         for word in words - set(allowed):
             raise ArgumentError(f"{parameter.name} cannot be {word!r}; it can be {', '.join(allowed)}, joined by +")
         return words
@@ -190,6 +189,9 @@ class Case:
         limit = evaluate(kind.refinement.limit, self._sizes) if kind.refinement else 0
         if generator is None:
             values = torch.empty(shape, dtype=dtype.torch, device="meta")
+        elif kind.refinement and "full" in words:
+            highest = limit - (kind.refinement.kind == "index")
+            values = torch.full(shape, highest, dtype=dtype.torch, device=generator.device)
         elif words.intersection(PATTERNS):
             values = patterned_indices(shape, limit, "runs" in words, generator).to(dtype.torch)
         elif kind.refinement:

@@ -92,8 +92,8 @@ def _work(body: Body, sizes: dict[Symbol, int]) -> int:
     boxes = [tensor.shape for tensor in body.tensors]
     for store in (stage for stage in body.stages if isinstance(stage, Store)):
         for total in nodes.find("reduce", *store.inputs):
-            loops = [loop for loop in store.loops if loop.var in total.free] + [Loop(*total.args[:2])]
-            boxes.append(tuple(Facts().within(*store.loops).ceiling(loop.extent) or nodes.ONE for loop in loops))
+            loops = [loop for loop in store.all_loops if loop.var in total.free] + [Loop(*total.args[:2])]
+            boxes.append(tuple(Facts().within(*store.all_loops).ceiling(loop.extent) or nodes.ONE for loop in loops))
     return max(prod(max(1, evaluate(size, sizes)) for size in box) for box in boxes)
 
 

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
+from ..analysis.chain import has_nested_reductions
+from ..ir.nodes import find
 from ..ir.program import Loop, Store
 from ..runtime.binding import bind
 from ..runtime.op import Op
 from ..testing import Expected, MismatchError
 from ..testing.compare import results_of
 
-_OUTER_SAMPLES, _INNER_SAMPLES = 12, 128
+_OUTER_SAMPLES, _INNER_SAMPLES, _SCORE_SAMPLES = 12, 128, 2
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class Verdict:
         return bool(self._first)
 
     def _evaluate(self, body: int) -> dict[str, _Sampled]:
-        results = results_of(self._binding, body, _sample)
+        stores = [stage for stage in self._binding.bodies[body].stages if isinstance(stage, Store)]
+        has_chain = any(map(has_nested_reductions, stores))
+        results = results_of(self._binding, body, _sample_of_chains if has_chain else _sample)
         if any(result.bound.isinf().all() for result in results.values()):  # the stages' samples did not meet
             results = results_of(self._binding, body)
         found = {}
@@ -77,6 +81,18 @@ def _sample(store: Store, loop: Loop, count: int) -> torch.Tensor | None:
     wanted = _OUTER_SAMPLES if is_outer else _INNER_SAMPLES
     if count <= wanted or (store.tensor.role == "temp" and not is_outer):
         return None
+    return _drawn(count, wanted)
+
+
+def _sample_of_chains(store: Store, loop: Loop, count: int) -> torch.Tensor | None:
+    """Each iteration of a loop that the scores vary with reads all keys. What leads to a chain is cheap beside it."""
+    inner = [one for total in find("reduce", store.value) for one in find("reduce", total.args[2])]
+    is_costly = any(loop.var in one.free for one in inner) and count > _SCORE_SAMPLES + 2
+    return _drawn(count, _SCORE_SAMPLES) if is_costly else None
+
+
+def _drawn(count: int, wanted: int) -> torch.Tensor:
+    """With the first and the last."""
     drawn = torch.randint(count, (wanted,), generator=torch.Generator().manual_seed(count))
     steps: torch.Tensor = torch.cat([drawn, torch.tensor([0, count - 1])]).unique()
     return steps

@@ -1,0 +1,76 @@
+"""Which form of `chain` a spec gets, what runs inside it, and why it is refused."""
+
+import pytest
+
+import opweave as ow
+from chains import GIVEN, F, J, K, M, N, banded
+from opweave.cli import warm
+from opweave.codegen.target import TARGETS
+from opweave.ir.nodes import evaluate
+from opweave.ops.built_in import BUILT_IN
+from opweave.runtime.binding import bind
+from opweave.runtime.op import program_for
+from opweave.schedules.choices import NO_OVERRIDES
+from opweave.testing import Case
+from paged_attention import paged_attention
+
+ATTENTION, H100 = BUILT_IN["cached_attention"], TARGETS["sm_90a"]
+
+
+def launched(case, arch="sm_90a"):
+    arguments = case.arguments("meta")
+    kernels, sizes = program_for(case.op, arguments, TARGETS[arch]).sources, bind(case.op._spec, arguments).sizes
+    return [kernel.skeleton for kernel in kernels if evaluate(kernel.launch.blocks, sizes)]
+
+
+@pytest.mark.parametrize(
+    ("arch", "sizes", "kernels"),
+    [
+        ("sm_90a", {"B": 1}, ["ChainWarps", "ChainMerge"]),
+        ("sm_90a", {"B": 128}, ["ChainWarps"]),
+        ("sm_90a", {"B": 128, "C": 32768, "POSITIONS": 32768}, ["ChainWarps", "ChainMerge"]),
+        ("sm_90a", {"S": 1024}, ["Loops"] * 3 + ["ChainWarpgroups"]),
+        ("sm_80", {"S": 1024}, ["Loops"] * 3 + ["ChainWarps"]),
+        ("cpu", {}, ["ChainCpu"]),
+    ],
+)
+def test_decode_rotates_and_appends_inside_and_splits_few_tiles(arch, sizes, kernels):
+    assert launched(Case(ATTENTION, **GIVEN, **sizes), arch) == kernels
+
+
+@pytest.mark.parametrize("case", [Case(ATTENTION, **GIVEN, interleaved=True), Case(paged_attention, Q=3)], ids=repr)
+def test_every_access_is_proved_so_a_cpu_call_needs_no_evaluator(case):
+    assert not case.op._variants.get(bind(case.op._spec, case.arguments("meta")), H100, NO_OVERRIDES).needs_access_check
+
+
+def test_query_heads_that_share_keys_are_rows_of_one_tile():
+    details = program_for(paged_attention, Case(paged_attention).arguments("meta"), H100).kernels[0].details
+    assert details[0].startswith("rows s and h_member,")
+
+
+@ow.op
+def squared_weights(q: ow.In = F[M, K], keys: ow.In = F[J, K], values: ow.In = F[J, N]):
+    out = ow.empty(F[M, N])
+    for m, n in ow.grid(M, N):
+        weights = ow.softmax(lambda j: ow.sum(q[m, k] * keys[j, k] for k in ow.span(K)), J)
+        out[m, n] = ow.sum(p * p * values[j, n] for j, p in weights)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [(Case(squared_weights), "change the scores instead"), (Case(banded, K=264), "1 to 256 long, and are (264, 24)")],
+)
+def test_a_refusal_says_why(case, reason):
+    (kernel,) = program_for(case.op, case.arguments("meta"), H100).kernels
+    assert kernel.schedule == "loops" and reason in kernel.refusals["chain"]
+
+
+def test_warming_meets_every_count_of_tokens():
+    absent = dict.fromkeys(("position_ids", "attention_bias", "head_sink"), "absent")
+    settings = {**GIVEN, **absent, "Q": 3, "causal": True, "interleaved": False, "smooth_softmax": False}
+    warmed = set(warm._sources(ATTENTION, settings, H100, NO_OVERRIDES))
+    for tokens in (1, 2, 3, 5, 6, 11, 22, 43, 86, 342, 1000):
+        assert warmed >= set(
+            program_for(ATTENTION, Case(ATTENTION, **settings, S=tokens).arguments("meta"), H100).units
+        )
