@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ..errors import OpweaveError
-from . import bench, cache, checking, doctor, inspecting, tuning, warm
+from . import bench, cache, checking, doctor, inspecting, onnx, tuning, warm
 
 app = typer.Typer(
     help="A kernel compiler. OP is a built-in op's name or file.py:name; sizes and dtypes are given as NAME=VALUE.",
@@ -26,6 +26,7 @@ for command in (
     cache.cache,
 ):
     app.command()(command)
+app.add_typer(onnx.app, name="onnx")
 
 
 def main() -> None:
