@@ -6,7 +6,9 @@ OW_FN auto this_item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1
 OW_FN int thread_index() { return this_item().get_local_id(0); }
 OW_FN int block_index() { return this_item().get_group(0); }
 OW_FN int block_count() { return this_item().get_group_range(0); }
+{% if not target.is_cpu %}
 OW_FN void barrier() { sycl::group_barrier(this_item().get_group()); }
+{% endif %}
 OW_FN int popcount(u32 bits) { return __builtin_popcount(bits); }
 OW_FN void prefetch_address(const void*) {}
 OW_FN bool prefetch_piece(const void*, int) { return false; }

@@ -1,4 +1,12 @@
-{% if target.emulates_warps %}
+{% if target.is_cpu %}
+// Work-items share nothing here, so each is a warp and a team of its own. That spares the slowest headers.
+OW_FN int lane_index() { return 0; }
+OW_FN int warp_index() { return 0; }
+OW_FN void barrier() {}
+OW_FN void warp_barrier() {}
+template <class T> OW_FN T shuffle(T value, int) { return value; }
+OW_FN u32 lanes_where(bool vote) { return vote; }
+{% elif target.emulates_warps %}
 // Warps emulated through local memory, to test the GPU forms on a CPU. Intel's CPU driver gives a kernel sub-groups of
 // one, whatever it asks for, if it fails to vectorise it. All warps of a block must make the same calls here.
 OW_FN int lane_index() { return thread_index() % 32; }
