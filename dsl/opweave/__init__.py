@@ -1,11 +1,11 @@
 """A kernel compiler: short Python specs become CUDA and SYCL kernels for torch tensors.
 
-The names here, in `opweave.lora`, `opweave.quant`, `opweave.attention`, `opweave.integrations.onnx`, `opweave.testing`
-and `opweave.tune` are public. Every other module is private.
+The names here, in `opweave.lora`, `opweave.quant`, `opweave.attention`, `opweave.lsh`,
+`opweave.integrations.onnx`, `opweave.testing` and `opweave.tune` are public. Every other module is private.
 """
 
 from .errors import ArgumentError, BackendError, BadValueError, CompileError, OpweaveError, ScheduleError, SpecError
-from .lang.control import amax, amin, grid, library, ragged, require, softmax, span, sum, when, where
+from .lang.control import amax, amin, bucket_sort, grid, library, ragged, require, softmax, span, sum, when, where
 from .lang.functions import (
     bits,
     cast,
@@ -72,7 +72,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError", "BackendError", "BadValueError", "CompileError", "DType", "Float", "In", "InOut", "Int", "Op",
     "OpweaveError", "Out", "Plan", "ScheduleError", "Size", "SpecError", "Static", "TuningWarning", "Value", "View",
-    "amax", "amin", "batch_invariant", "bf16", "bits", "broadcast", "cast", "cdiv", "cos", "e2m1", "e4m3", "e5m2",
+    "amax", "amin", "batch_invariant", "bf16", "bits", "broadcast", "bucket_sort",
+    "cast", "cdiv", "cos", "e2m1", "e4m3", "e5m2",
     "e8m0", "empty", "erf", "exp", "extent", "f16", "f32", "fill", "floor", "grid", "grouped", "i4", "i8", "i32", "i64",
     "index", "lengths", "library", "log", "maximum", "minimum", "offsets", "one_of", "op", "optional", "packed",
     "ragged", "require", "rint", "route", "rsqrt", "sigmoid", "sin", "softmax", "span", "split", "sqrt", "sum", "tanh",

@@ -40,7 +40,7 @@ def validity(root: Node, facts: Facts) -> list[Node]:
         if node.op == "load":
             trusted = facts.given(make("le", ZERO, load) for load in find("load", *node.args) if _never_none(load))
             found += [end for end in in_range(node.payload, node.args) if not trusted.proves(end)]
-            found += [make("valid", node)] * bool(node.payload.refinement)
+            found += [make("valid", node)] * bool(node.payload.refinement and node.payload.role != "temp")
         return found
 
     return [condition for condition in visit(root) if condition is not TRUE]
@@ -63,9 +63,8 @@ def checked_key(key: Node, rows: Loop) -> Node:
 
 def has_unproved_access(body: Body) -> bool:
     """Whether values that fit their tensors' types could still lead outside a tensor."""
-    stores = (stage for stage in body.stages if isinstance(stage, Store))
     facts = Facts().given(requirement.condition for requirement in body.requirements)
-    return not all(_is_type_check(condition) for store in stores for condition in store_validity(store, facts))
+    return not all(_is_type_check(condition) for store in body.stores for condition in store_validity(store, facts))
 
 
 def _is_type_check(condition: Node) -> bool:

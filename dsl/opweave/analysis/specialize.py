@@ -9,7 +9,7 @@ from math import gcd
 from ..ir import nodes
 from ..ir.dtypes import F32, I64, DType, DTypeVariable, resolve
 from ..ir.nodes import ZERO, Node, Symbol, const, make, rewriter
-from ..ir.program import Body, Layout, Store, Tensor
+from ..ir.program import Body, Layout, Sorting, Store, Tensor
 from .bounds import Facts
 from .exactness import stored_dtype
 from .polynomial import Polynomial
@@ -73,6 +73,7 @@ def specialize(body: Body, how: Specialization) -> Body:
         else:
             fixed.layout = contiguous_layout(fixed)
     stages = [replace(stage.map(rewrite), tensor=tensors[stage.tensor]) for stage in body.stages]
+    stages = [replace(one, starts=tensors[one.starts]) if isinstance(one, Sorting) else one for one in stages]
     return Body(
         tuple(tensors.values()),
         body.scalars,

@@ -30,7 +30,9 @@ Settings = Annotated[
 DeviceName = Annotated[
     str | None, typer.Option("--device", help="cuda, xpu or cpu. By default, a GPU if there is one.")
 ]
-ScheduleName = Annotated[str | None, typer.Option("--schedule", help="Force chain, tiled, stream or loops.")]
+ScheduleName = Annotated[
+    str | None, typer.Option("--schedule", help="Force chain, tiled, stream, scatter, gather or loops.")
+]
 GpuForms = Annotated[bool, typer.Option("--gpu-forms", help="On the CPU, emulate the schedules' GPU forms.")]
 BatchInvariant = Annotated[bool, typer.Option("--batch-invariant", help="As under opweave.batch_invariant().")]
 TargetName = Annotated[str | None, typer.Option("--target", help="cuda or sycl.")]

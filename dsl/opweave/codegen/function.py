@@ -51,6 +51,7 @@ def conjunction(conditions: Iterable[str]) -> str:
 class Function:
     def __init__(self, arguments: Arguments, facts: Facts) -> None:
         self.arguments, self.facts, self.names = arguments, facts, Names()
+        self.loop_pragma = ""
         self._blocks = [_Block()]
         self._live: dict[Node, str] = {}
 
@@ -98,7 +99,8 @@ class Function:
     def loop(self, loop: Loop) -> Iterator[None]:
         name, extent = self.names.fresh(loop.var.payload.name or "i"), self.value(loop.extent)
         self.facts = self.facts.within(loop)
-        with self.block(f"for ({self.type_of(loop.extent)} {name} = 0; {name} < {extent}; ++{name})"):
+        header = f"for ({self.type_of(loop.extent)} {name} = 0; {name} < {extent}; ++{name})"
+        with self.block(header, pragma=self.loop_pragma):
             self.know(loop.var, name)
             yield
 

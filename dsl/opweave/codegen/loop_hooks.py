@@ -47,7 +47,7 @@ def loop_hooks(arguments: Arguments, outer: Sequence[Loop] | None, nests: Sequen
                 function.line("team.sync();")
             with function.block("", fence=True):
                 for reduction in nest.shared:
-                    _write_reduction(function, reduction, team, width)
+                    write_reduction(function, reduction, team, width)
                 header = f"for (i64 at = team.member; at < {function.value(nest.points)}; at += {team})"
                 with function.block(header):
                     write_point(function, nest, "at")
@@ -60,7 +60,7 @@ def _vector_code(function: Function, loop: Loop, width: int, base: str) -> Vecto
     return VectorCode(function, Lanes(loop.var, width, base, function.value(loop.extent), whole=whole))
 
 
-def _write_reduction(function: Function, reduction: Node, team: int, width: int) -> None:
+def write_reduction(function: Function, reduction: Node, team: int, width: int) -> None:
     loop, term, how = Loop(*reduction.args[:2]), reduction.args[2], reduction.payload.title()
     kind = "float" if reduction.kind == "float" else "i64"
     function.facts = function.facts.within(loop)

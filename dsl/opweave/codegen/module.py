@@ -47,6 +47,10 @@ _HEADERS = {
         "cuda/chain_warpgroups.h",
     ),
     "ChainCpu": (*_CHAIN, "sycl/chain_cpu.h"),
+    "SortBuckets": ("common/sort_buckets.h",),
+    "SortBucketsCpu": ("sycl/sort_buckets_cpu.h",),
+    "Gather": ("common/alone.h", "common/gather.h"),
+    "GatherCpu": ("common/alone.h", "sycl/gather_cpu.h"),
     "ChainMerge": (*_SHARE, "common/chain_merge.h"),
 }
 _CODES = ("common/codes.h", "{}/decode.h")

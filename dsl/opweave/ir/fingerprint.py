@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from .dtypes import DType, DTypeVariable, Packing
 from .nodes import Node, Symbol
-from .program import Body, Store, Tensor
+from .program import Body, Sorting, Store, Tensor
 
 
 def fingerprint(bodies: Sequence[Body]) -> str:
@@ -43,5 +43,6 @@ def fingerprint(bodies: Sequence[Body]) -> str:
         records.append(["body", *map(number, body.tensors)])
         for stage in body.stages:
             shape = [stage.by_library, *(number(loop.var) for loop in stage.loops)] if isinstance(stage, Store) else []
+            shape += [number(loop.var) for loop in stage.loops] if isinstance(stage, Sorting) else []
             records.append(["stage", shape, number(stage.tensor), *map(number, stage.inputs)])
     return hashlib.sha256(json.dumps(records).encode()).hexdigest()[:16]

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..errors import SpecError
-from .dtypes import DType, DTypeVariable
-from .nodes import ONE, Node, Symbol, find, make, walk
+from .dtypes import I32, DType, DTypeVariable
+from .nodes import ONE, ZERO, Node, Symbol, find, make, walk
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,44 @@ class Grouping:
         return replace(self, loop=Loop(self.loop.var, extent), key=key, slots=slots, capacity=capacity)
 
 
-Stage = Store | Grouping
+@dataclass(frozen=True)
+class Sorting:
+    """A stage that sorts the last loop's items by `key`, stably, at each point of the other loops.
+
+    A key is in [0, capacity], where the last means no bucket. `starts` has the first place of each key in `tensor`.
+    """
+
+    loops: tuple[Loop, ...]
+    key: Node
+    capacity: Node
+    tensor: Tensor
+    starts: Tensor
+    line: Line
+
+    @staticmethod
+    def of(loops: tuple[Loop, ...], key: Node, capacity: Node, name: str, line: Line) -> Sorting:
+        """With new tensors, and with any key that is outside the capacity in no bucket."""
+        *batch, count = (loop.extent for loop in loops)
+        order = Tensor(f"order{name}", I32, (*batch, count), "temp", Refinement("index", count))
+        starts = Tensor(f"starts{name}", I32, (*batch, make("add", capacity, ONE)), "temp", Refinement("extent", count))
+        inside = make("and", make("le", ZERO, key), make("lt", key, capacity))
+        return Sorting(loops, make("where", inside, key, capacity), capacity, order, starts, line)
+
+    @property
+    def of_keys(self) -> Store:
+        """What it computes before it sorts."""
+        return Store(self.loops, (), self.tensor, tuple(loop.var for loop in self.loops), self.key, self.line)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return *(loop.extent for loop in self.loops), self.key, self.capacity
+
+    def map(self, rewrite: Callable[[Node], Node]) -> Sorting:
+        loops = tuple(Loop(loop.var, rewrite(loop.extent)) for loop in self.loops)
+        return replace(self, loops=loops, key=rewrite(self.key), capacity=rewrite(self.capacity))
+
+
+Stage = Store | Grouping | Sorting
 
 
 @dataclass(frozen=True)
@@ -157,6 +194,12 @@ class Body:
     stages: tuple[Stage, ...]
     outputs: tuple[Tensor, ...]
     requirements: tuple[Requirement, ...] = ()
+
+    @property
+    def stores(self) -> list[Store]:
+        """With those that stand for the sorts' keys."""
+        stages = (stage.of_keys if isinstance(stage, Sorting) else stage for stage in self.stages)
+        return [stage for stage in stages if isinstance(stage, Store)]
 
 
 def tensors_read(*roots: Node) -> Iterator[Tensor]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..ir import nodes
 from ..ir.nodes import make, neutral
-from ..ir.program import Grouping, Loop, Requirement
+from ..ir.program import Grouping, Loop, Requirement, Sorting
 from ..ir.softmax import Softmax
-from .tensors import TensorValue
+from .tensors import TensorValue, check_fresh
 from .trace import Trace, current, here, mistake
 from .values import Number, Value, apply, common_kind, condition, convert, derive, integer, lift
 
@@ -74,6 +74,33 @@ def softmax(
         loop, value = current().loops[-1], lift(score(position))
         form = Softmax(loop, convert(value._node, "float"), convert(sinks[0]._node, "float") if sinks else None)
         yield position, derive(form.weight(), value, *sinks)
+
+
+def bucket_sort(
+    key: Callable[..., Value], sizes: Sequence[Value | int], capacity: Value | int
+) -> tuple[TensorValue, TensorValue]:
+    """Sort the positions along the last of `sizes` by `key(*indices)`, stably, for each point of the others.
+
+    Returns `order` and `starts`: bucket c holds `order[..., i]` for i in `span(starts[..., c], starts[..., c + 1])`.
+    A key outside [0, capacity) is in no bucket.
+    """
+    trace = current()
+    if not (callable(key) and isinstance(sizes, Sequence) and sizes):
+        raise mistake("bucket_sort() takes a function from indices to a key, their sizes, and a capacity")
+    if trace.loops or trace.guards:
+        raise mistake("sort outside all loops and conditions, with a size for each loop")
+    *extents, limit = (integer(size, "a size")._node for size in (*sizes, capacity))
+    if not nodes.is_data_free(*extents, limit):
+        raise mistake("the sizes and the capacity of a sort must not come from data")
+    for indices in grid(*sizes):
+        loops, found = tuple(trace.loops), integer(key(*indices), "a key")
+        trace.check_scope(found._node)
+        check_fresh(trace, found)
+    trace.stages.append(stage := Sorting.of(loops, found._node, limit, "", here()))
+    for tensor in (stage.tensor, stage.starts):
+        trace.tensors.append(tensor)
+        trace.made_at[tensor], trace.writes[tensor] = stage.line, [stage.line]
+    return TensorValue(stage.tensor), TensorValue(stage.starts)
 
 
 @contextmanager

@@ -56,6 +56,8 @@ class TensorValue:
         indices, value = self._indices(trace, where), lift(stored)
         if tensor.role == "in":
             raise mistake(f"{tensor.name} is In, so it cannot be written. Declare it InOut")
+        if tensor.role == "temp" and tensor.refinement:
+            raise mistake(f"{tensor.name} is the result of a sort, so it cannot be written")
         if tensor.dtype.kind == "int" and value._node.kind == "float":
             raise mistake(f"{tensor.name} holds integers; say how to get one from a float with cast()")
         trace.check_scope(value._node)

@@ -16,7 +16,7 @@ from ..errors import BadValueError
 from ..ir import nodes
 from ..ir.dtypes import F32, FP8, DType, DTypeVariable, resolve
 from ..ir.nodes import Node, Symbol, find
-from ..ir.program import Body, Loop, Store, Tensor, tensors_read
+from ..ir.program import Body, Loop, Sorting, Store, Tensor, tensors_read
 from ..ir.text import text
 from . import arithmetic, codes
 from .arithmetic import Bounded
@@ -72,28 +72,27 @@ class Evaluator:
 
     def run(self, sample: Sample | None = None) -> dict[str, Bounded]:
         """The written tensors. An element that was never stored, or that `sample` left out, has an infinite bound."""
-        for store in self._stores:
-            self._run_store(store, sample)
+        for stage in self._body.stages:
+            if isinstance(stage, Store):
+                self._run_store(stage, sample)
+            elif isinstance(stage, Sorting):
+                self._run_sorting(stage)
         return {tensor.name: result for tensor, result in self._written.items() if tensor.role != "temp"}
 
     def check_accesses(self) -> None:
         """Raise if an access leaves its tensor, computing no more than the indices and conditions."""
-        written = {store.tensor for store in self._stores}
-        for store in self._stores:
+        written = {tensor for tensor in self._body.tensors if tensor.role != "in"}
+        for store in self._body.stores:
             steering = [*store.inputs[:-1]]
             for node in nodes.walk(store.value):
                 steering += {"load": node.args, "where": node.args[:1], "reduce": node.args[1:2]}.get(node.op, ())
             if written & set(tensors_read(*steering)):
                 self.run()
                 return
-        for store in self._stores:
+        for store in self._body.stores:
             place = self._enter(store, self._axes(store), {})
             for node in (store.target, store.value):
                 self._visit_accesses(node, place, set())
-
-    @property
-    def _stores(self) -> list[Store]:
-        return [stage for stage in self._body.stages if isinstance(stage, Store)]
 
     def _visit_accesses(self, node: Node, place: _Place, seen: set[Node]) -> None:
         if node in seen:
@@ -135,6 +134,13 @@ class Evaluator:
             while waiting and waiting[0].free <= place.variables.keys():
                 place = place.given(self._value(waiting.pop(0), place).value)
         return place
+
+    def _run_sorting(self, stage: Sorting) -> None:
+        self._run_store(stage.of_keys, None)
+        keys, order = self._written[stage.tensor].value.sort(stable=True)
+        buckets = torch.arange(nodes.evaluate(stage.capacity, self._sizes) + 1, device=self._device)
+        starts = torch.searchsorted(keys, buckets.expand(*keys.shape[:-1], -1).contiguous())
+        self._written |= {stage.tensor: Bounded(order), stage.starts: Bounded(starts)}
 
     def _run_store(self, store: Store, sample: Sample | None) -> None:
         loops = store.all_loops

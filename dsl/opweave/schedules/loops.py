@@ -12,10 +12,12 @@ from ..analysis.access import describe_access, run_along
 from ..analysis.bounds import Facts
 from ..analysis.conflicts import colliding_loops
 from ..analysis.nests import boxed, in_storage_order
+from ..analysis.private import PrivateRun
 from ..analysis.safety import store_validity
 from ..codegen.arguments import Arguments
 from ..codegen.loop_hooks import Nest, loop_hooks
 from ..codegen.module import KernelSource, Launch
+from ..codegen.private_hooks import private_hooks
 from ..codegen.target import Target
 from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul
 from ..ir.program import Loop, Store
@@ -115,6 +117,19 @@ def microseconds(stores: Sequence[Store], rows: int) -> float:
             around = [loop for loop in store.loops if loop.var in reduction.free]
             total += iterations([*around, Loop(*reduction.args[:2])], store)
     return 2 + 4 * total / BYTES_PER_MICROSECOND
+
+
+def render_private(run: PrivateRun, target: Target, name: str, arguments: Arguments) -> KernelSource:
+    threads, points = 1 if target.is_cpu else 64, mul(*(loop.extent for loop in run.outer))
+    blocks = make("min", ceil_div(points, threads), const(target.processors * (4 if target.is_cpu else 1024)))
+    return KernelSource(
+        name,
+        "Loops",
+        {"THREADS": threads, "TEAM": 1},
+        private_hooks(arguments, run, 1 if target.is_cpu else 4, may_unroll=target.arch not in ("cpu", "emulated")),
+        Launch(blocks, threads, uses_warps=False),
+        list(dict.fromkeys(store.line.text for store in run.stores)),
+    )
 
 
 def render(planned: LoopsPlan, name: str, arguments: Arguments) -> KernelSource:

@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from ..analysis.chain import Chain, chain_form
-from ..analysis.contraction import Contraction, NoMatch, describe, normal_form
+from ..analysis.chain import Chain
+from ..analysis.contraction import Contraction, NoMatch, describe
 from ..analysis.dense import dense_product
+from ..analysis.gather import Gather
+from ..analysis.private import PrivateRun, private_run
+from ..analysis.scatter import Scatter
 from ..codegen.arguments import Arguments
 from ..codegen.module import KernelSource
 from ..codegen.row_hooks import RowGroups
@@ -17,45 +20,30 @@ from ..errors import ScheduleError
 from ..ir import nodes
 from ..ir.dtypes import I32
 from ..ir.groups import buffer_words
-from ..ir.nodes import ZERO, Node, Symbol, substitute
-from ..ir.program import Body, Grouping, Layout, Stage, Store, Tensor, sizes_in, tensors_read
+from ..ir.nodes import Node, Symbol, substitute
+from ..ir.program import Body, Grouping, Layout, Sorting, Stage, Store, Tensor, sizes_in, tensors_read
 from . import grouping, library, loops
 from .chain import ChainProblem
 from .chain_kernels import chain_kernels, prologue_length
 from .choices import Config, Overrides, typical_rows
+from .gather import GatherConfig, Gathering, GatherProblem, ScatterProblem
+from .matching import FOR_CONTRACTIONS, match, owns_output, row_count
 from .matrix import MatrixSchedule, Placement, RowOrder, Wait
 from .overlap import first_wait
 from .problem import Problem
 from .program import Kernel, Program
 from .selection import Misfit, Selection, select
+from .sorting import sorting_kernel
 
 _FEW_ROWS = 32  # up to here, grouping inside a kernel costs less than a kernel that sorts
 _ANY_ROW = nodes.var()
-_FOR_CONTRACTIONS = ("tiled", "stream")
-_Form = Contraction | Chain | dict[str, str]  # or why each schedule but `loops` refuses the stage
 
 
 class Planner:
     def __init__(self, name: str, number: int, body: Body, target: Target, overrides: Overrides) -> None:
         self._name, self._number, self._body, self._target, self._overrides = name, number, body, target, overrides
-        self._forms = [self._form_or_reasons(number) for number in range(len(body.stages))]
-        self.row_counts = [_row_count(stage, self._forms[at:]) for at, stage in enumerate(body.stages)]
-
-    def _owns_output(self, number: int) -> bool:
-        tensor = self._body.stages[number].tensor
-        return tensor.role in ("out", "temp") and all(one.tensor is not tensor for one in self._body.stages[:number])
-
-    def _form_or_reasons(self, number: int) -> _Form:
-        if not isinstance(store := self._body.stages[number], Store):
-            return {}
-        try:
-            return normal_form(store)
-        except NoMatch as reason:
-            refusals = dict.fromkeys(_FOR_CONTRACTIONS, str(reason))
-        try:
-            return chain_form(store, self._owns_output(number))
-        except NoMatch as reason:
-            return {"chain": str(reason), **refusals}
+        self._forms = [match(body.stages, number) for number in range(len(body.stages))]
+        self.row_counts = [row_count(stage, self._forms[at:]) for at, stage in enumerate(body.stages)]
 
     def rows(self, sizes: Mapping[Symbol, int]) -> tuple[int, ...]:
         """All that planning takes from the run-time sizes: the bucket of each stage's rows."""
@@ -63,17 +51,23 @@ class Planner:
 
     def program(self, rows: Sequence[int], configs: Mapping[int, Config]) -> Program:
         """Raises Misfit for a config that its stage cannot take."""
-        draft = _Draft(self._target, self._overrides, configs)
+        draft = _Draft(self._body.stages, self._target, self._overrides, configs)
         for number, (stage, form) in enumerate(zip(self._body.stages, self._forms)):
             if isinstance(stage, Grouping):
                 draft.add_grouping(stage)
+            elif isinstance(stage, Sorting):
+                draft.add_sorting(stage, rows[number], "sort")
+            elif isinstance(form, Gather):
+                draft.add_gather(number, stage, form, rows[number])
+            elif isinstance(form, Scatter):
+                draft.add_scatter(number, stage, form, rows[number])
             elif isinstance(form, dict):
                 draft.add_loops(number, stage, rows[number], form)
             elif isinstance(form, Chain):
                 draft.add_chain(number, stage, ChainProblem(form, self._target, rows[number]))
             else:
-                owns_output = self._owns_output(number)
-                problem = Problem(form, self._target, rows[number], self._is_beside_next(number), owns_output)
+                is_owner = owns_output(self._body.stages, number)
+                problem = Problem(form, self._target, rows[number], self._is_beside_next(number), is_owner)
                 draft.add_contraction(number, stage, problem)
         kernels = draft.finished()
         if unused := configs.keys() - {kernel.number for kernel in kernels}:
@@ -84,7 +78,8 @@ class Planner:
             raise ScheduleError(f"{self._name}: no stage can take the schedule {forced}: {reasons}")
         scratch = [stage.tensor for kernel in kernels for stage in kernel.stages]
         scratch += [tensor for kernel in kernels for tensor in kernel.scratch]
-        tensors = list(dict.fromkeys([*self._body.tensors, *scratch]))
+        private = {tensor for kernel in kernels for tensor in kernel.private}
+        tensors = [tensor for tensor in dict.fromkeys([*self._body.tensors, *scratch]) if tensor not in private]
         arguments = Arguments(tensors, self._body.scalars, self._runtime_sizes())
         return Program(self._name, self._target, kernels, arguments, self._body.outputs, self._number)
 
@@ -108,6 +103,7 @@ class Planner:
 class _Draft:
     """A program's kernels so far."""
 
+    stages: Sequence[Stage]
     target: Target
     overrides: Overrides
     configs: Mapping[int, Config]
@@ -123,6 +119,41 @@ class _Draft:
         self._flush()
         self.kernels.append(Kernel("group", (stage,), partial(grouping.render, stage, self.target), microseconds=3))
 
+    def add_sorting(self, stage: Sorting, rows: int, schedule: str) -> None:
+        self._flush()
+        self.kernels.append(sorting_kernel(stage, self.target, rows, schedule))
+
+    def add_gather(self, number: int, store: Store, form: Gather, rows: int) -> None:
+        selection, refusals = select(GatherProblem(form, self.target, rows), self.overrides, self.configs.get(number))
+        if selection:
+            self._add_gathering_kernel(number, (store,), selection, refusals)
+        else:
+            self.add_loops(number, store, rows, refusals)
+
+    def add_scatter(self, number: int, store: Store, form: Scatter, rows: int) -> None:
+        is_filled = form.storing and self.waiting and number - 1 not in self.configs
+        problem: GatherProblem = ScatterProblem(
+            form.storing if form.storing and is_filled else form.adding, self.target, rows
+        )
+        selection, refusals = select(problem, self.overrides, self.configs.get(number))
+        if not selection:
+            self.add_loops(number, store, rows, refusals)
+            return
+        stores = (self.waiting.pop()[1], store) if is_filled else (store,)
+        self.add_sorting(form.sorting, rows, "scatter")
+        self._add_gathering_kernel(number, stores, selection, refusals)
+
+    def _add_gathering_kernel(
+        self, number: int, stores: tuple[Store, ...], selection: Selection[GatherProblem], refusals: dict[str, str]
+    ) -> None:
+        problem, schedule, config = selection.problem, selection.schedule, selection.config
+        assert isinstance(schedule, Gathering) and isinstance(config, GatherConfig)
+        render, details = partial(schedule.render, problem, config), schedule.details(problem)
+        self._flush()
+        self.kernels.append(
+            Kernel(schedule.name, stores, render, selection.microseconds, number, selection, details, refusals)
+        )
+
     def add_loops(self, number: int, store: Store, rows: int, refusals: dict[str, str]) -> None:
         self.waiting.append((number, store, rows, refusals))
 
@@ -130,6 +161,9 @@ class _Draft:
         """Neighbouring stages share a `loops` kernel where they can."""
         while self.waiting:
             stores = [store for _, store, _, _ in self.waiting]
+            if run := private_run(stores, self.stages):
+                self._add_private(run)
+                continue
             count = next((n for n in range(len(stores), 1, -1) if loops.can_share_kernel(stores[:n])), 1)
             number, _, rows, refusals = self.waiting[0]
             planned = loops.plan(stores[:count], self.target, self.configs.get(number))
@@ -140,8 +174,19 @@ class _Draft:
             )
             del self.waiting[:count]
 
+    def _add_private(self, run: PrivateRun) -> None:
+        _, _, rows, refusals = self.waiting[0]
+        self.kernels.append(
+            Kernel(
+                "loops", run.stores, partial(loops.render_private, run, self.target),
+                loops.microseconds(run.stores[-1:], rows), refusals=refusals, private=tuple(run.inner_axes),
+                details=[f"a thread keeps its part of {len(run.inner_axes)} temps to itself"],
+            )
+        )  # fmt: skip
+        del self.waiting[: len(run.stores)]
+
     def add_chain(self, number: int, store: Store, problem: ChainProblem) -> None:
-        refusals = dict.fromkeys(_FOR_CONTRACTIONS, "it is a chain of two contractions")
+        refusals = dict.fromkeys(FOR_CONTRACTIONS, "it is a chain of two contractions")
         selection, refused = select(problem, self.overrides, self.configs.get(number))
         if not selection:
             self.add_loops(number, store, problem.rows, refused | refusals)
@@ -186,7 +231,8 @@ class _Draft:
             side_groups = self._groups(side, may_sort=not has_few_rows)
         wait: Wait = "AT_START"
         if self.target.is_hopper_or_later and self.kernels and self.kernels[-1].schedule != "library":
-            wait = first_wait({stage.tensor for stage in self.kernels[-1].stages}, form, groups, side_groups)
+            written = {stage.tensor for stage in self.kernels[-1].stages}.union(self.kernels[-1].scratch)
+            wait = first_wait(written, form, groups, side_groups)
         wait = wait if wait in schedule.waits else "AT_START"
 
         def render(name: str, arguments: Arguments) -> KernelSource:
@@ -214,14 +260,3 @@ class _Draft:
             self.sorted_by[identity] = RowGroups(buffer, form.row.extent, slots)
             self.add_grouping(Grouping(form.row, source, slots, form.row.extent, buffer, form.store.line))
         return self.sorted_by[identity]
-
-
-def _row_count(stage: Stage, forms: Sequence[_Form]) -> Node:
-    """`forms` starts with the stage's own. Plain stores count the rows of a chain that they lead to, or else their
-    first loop that run-time sizes decide."""
-    if isinstance(forms[0], Contraction):
-        return forms[0].row.extent
-    if isinstance(following := next((form for form in forms if not isinstance(form, dict)), None), Chain):
-        return following.row_count
-    extents = [loop.extent for loop in stage.loops] if isinstance(stage, Store) else []
-    return next((size for size in extents if sizes_in(size) and not size.free and nodes.is_data_free(size)), ZERO)

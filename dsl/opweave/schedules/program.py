@@ -40,6 +40,7 @@ class Kernel:
     details: Sequence[str] = ()
     refusals: Mapping[str, str] = field(default_factory=dict)
     scratch: tuple[Tensor, ...] = ()  # besides what its stages store
+    private: tuple[Tensor, ...] = ()  # temps that it keeps out of memory
 
     @property
     def config(self) -> Config | None:

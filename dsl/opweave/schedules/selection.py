@@ -1,4 +1,4 @@
-"""Chooses a contraction's or a chain's schedule and config, and lists the others for a sweep."""
+"""Chooses a stage's schedule and config, and lists the others for a sweep."""
 
 from __future__ import annotations
 
@@ -16,16 +16,18 @@ from .chain_warpgroups import ChainWarpgroups
 from .chain_warps import ChainWarps
 from .choices import Config, Overrides
 from .forms import Form
+from .gather import Gathering, GatherProblem, Scattering
 from .problem import Problem
 from .stream import Stream
 from .stream_cpu import StreamCpu
 from .tiled import Tiled
 from .warpgroups import TiledWarpgroups
 
-P = TypeVar("P", Problem, ChainProblem)
-SCHEDULES = ("chain", "tiled", "stream", "loops")
+P = TypeVar("P", Problem, ChainProblem, GatherProblem)
+SCHEDULES = ("chain", "tiled", "stream", "scatter", "gather", "loops")
 FORMS: tuple[Form[Any, Any], ...] = (
     ChainWarpgroups(), ChainWarps(), ChainCpu(), TiledWarpgroups(), Tiled(), Stream(), StreamCpu(),
+    Scattering(), Gathering(),
 )  # fmt: skip
 _INVARIANT_ROWS = (128, 8, 2048)  # the first chooses the form, and all of them the order of its sums
 
@@ -85,7 +87,7 @@ def select(problem: P, overrides: Overrides, given: Config | None) -> tuple[Sele
 
 
 def _forms(problem: P) -> list[Form[P, Any]]:
-    return [form for form in FORMS if isinstance(problem, form.problem_type) and form.is_for(problem.target)]
+    return [form for form in FORMS if type(problem) is form.problem_type and form.is_for(problem.target)]
 
 
 def _fitting(problem: P) -> list[Form[P, Any]]:

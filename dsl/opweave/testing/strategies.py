@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..analysis.bounds import Facts
 from ..ir import nodes
 from ..ir.nodes import Node, Symbol, evaluate
 from ..ir.parameters import ScalarParameter, StaticParameter, TensorParameter, WidthsParameter
-from ..ir.program import Body, Loop, Store, sizes_in
+from ..ir.program import Body, Loop, sizes_in
 from ..lang.spec import Spec
 from .cases import forms_of
 from .tensors import LAYOUTS
@@ -30,7 +31,7 @@ def variant_settings(draw: st.DrawFn, spec: Spec, most_work: int) -> dict[str, A
         if not symbol.runtime
     }
     sizes = _fitted(
-        spec.sample_body, sizes | {symbol: 16 for symbol in spec.sizes if symbol.runtime}, list(sizes), most_work
+        spec.sample_bodies, sizes | {symbol: 16 for symbol in spec.sizes if symbol.runtime}, list(sizes), most_work
     )
     settings: dict[str, Any] = {symbol.name: size for symbol, size in sizes.items() if not symbol.runtime}
 
@@ -65,7 +66,7 @@ def runtime_settings(draw: st.DrawFn, spec: Spec, variant: dict[str, Any], most_
     """What may change between calls of one variant."""
     drawn = {symbol: draw(st.sampled_from(_RUNTIME_SIZES)) for symbol in spec.sizes if symbol.runtime}
     fixed = {symbol: variant[symbol.name] for symbol in spec.sizes if not symbol.runtime}
-    sizes = _fitted(spec.sample_body, fixed | drawn, list(drawn), most_work)
+    sizes = _fitted(spec.sample_bodies, fixed | drawn, list(drawn), most_work)
     settings: dict[str, Any] = {symbol.name: sizes[symbol] for symbol in drawn}
     for parameter in spec.parameters:
         if isinstance(parameter, ScalarParameter):
@@ -90,18 +91,18 @@ def _count_sizes(spec: Spec) -> list[Symbol]:
 def _work(body: Body, sizes: dict[Symbol, int]) -> int:
     """The evaluator's largest job, or the largest tensor."""
     boxes = [tensor.shape for tensor in body.tensors]
-    for store in (stage for stage in body.stages if isinstance(stage, Store)):
+    for store in body.stores:
         for total in nodes.find("reduce", *store.inputs):
             loops = [loop for loop in store.all_loops if loop.var in total.free] + [Loop(*total.args[:2])]
             boxes.append(tuple(Facts().within(*store.all_loops).ceiling(loop.extent) or nodes.ONE for loop in loops))
     return max(prod(max(1, evaluate(size, sizes)) for size in box) for box in boxes)
 
 
-def _fitted(body: Body, sizes: dict[Symbol, int], free: list[Symbol], most_work: int) -> dict[Symbol, int]:
+def _fitted(bodies: Sequence[Body], sizes: dict[Symbol, int], free: list[Symbol], most_work: int) -> dict[Symbol, int]:
     """Change the free sizes until the work is bounded and, where one size can do it, the requirements hold."""
-    while _work(body, sizes) > most_work and (large := [symbol for symbol in free if sizes[symbol] > 4]):
+    while max(_work(body, sizes) for body in bodies) > most_work and (large := [one for one in free if sizes[one] > 4]):
         sizes[max(large, key=lambda symbol: sizes[symbol])] //= 2
-    for condition in (requirement.condition for requirement in body.requirements):
+    for condition in (requirement.condition for requirement in bodies[0].requirements):
         symbols = sizes_in(condition)
         others = {symbol: sum(sizes[other] for other in symbols if other is not symbol) for symbol in symbols}
         changes = [{symbol: others[symbol]} for symbol in reversed(symbols) if symbol in free]

@@ -1,0 +1,172 @@
+"""`gather`: a weighted sum of rows that the data choose. `scatter` is the same, over the buckets of a sort."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+from types import MappingProxyType
+
+from ..analysis.access import describe_access
+from ..analysis.gather import Gather, describe
+from ..codegen.arguments import Arguments
+from ..codegen.gather_hooks import gather_hooks, is_contiguous
+from ..codegen.module import KernelSource, Launch
+from ..codegen.target import Target
+from ..ir.nodes import ZERO, Node, ceil_div, const, find, is_data_free, make, mul
+from ..ir.program import Loop, sizes_in
+from .choices import Config
+from .expected import Expected
+from .forms import Form
+from .problem import BYTES_PER_MICROSECOND, loads_along
+
+_USUAL_ITEMS = 8  # of a list whose length the data decide
+_POPULARITY = 3  # a bucket that the data choose is likely to be a large one
+# Estimates, counted from the code and not fitted.
+_GPU_MICROSECONDS, _LOAD_MICROSECONDS, _L2_BYTES_PER_MICROSECOND, _INSTRUCTIONS_PER_MICROSECOND = 2.5, 0.35, 5.5e6, 5e3
+_CPU_MICROSECONDS, _CPU_BYTES_PER_MICROSECOND, _CPU_INSTRUCTIONS_PER_MICROSECOND = 30.0, 5e3, 3e3
+
+
+def row_count(form: Gather) -> Node:
+    """The most items of a list if run-time sizes decide that, or else the innermost such loop of the points."""
+    sizes = [form.facts.ceiling(form.items.extent), *(loop.extent for loop in form.points[::-1])]
+    return next((size for size in sizes if size and sizes_in(size)), ZERO)
+
+
+@dataclass(frozen=True)
+class GatherProblem:
+    form: Gather
+    target: Target
+    rows: int  # to expect
+    is_invariant: bool = False
+
+    @cached_property
+    def expected(self) -> Expected:
+        return Expected(self.form.points, row_count(self.form), self.rows)
+
+    @cached_property
+    def element_bytes(self) -> int:
+        loads = loads_along(self.form.value, self.form.column.var)
+        return max((load.payload.element.size for load in loads), default=4)
+
+    @property
+    def width(self) -> int:
+        return 16 if self.target.is_cpu else 4 if self.element_bytes >= 4 else 8
+
+    def length(self, loop: Loop) -> float:
+        if is_data_free(loop.extent) and (ceiling := self.form.facts.ceiling(loop.extent)):
+            return self.expected(ceiling)
+        for load in (load for load in find("load", loop.extent) if load.payload.role == "temp"):
+            if (promise := load.payload.refinement) and promise.kind == "extent":
+                mean = self.expected(promise.limit) / max(1, self.expected(load.payload.shape[-1]) - 1)
+                return mean if is_data_free(*load.args) else mean * _POPULARITY
+        return _USUAL_ITEMS
+
+    @cached_property
+    def item_loads(self) -> float:
+        """Those that one thread makes for an item's own sums."""
+        sums = find("reduce", self.form.live, self.form.weight)
+        return sum(2 * self.length(Loop(*one.args[:2])) / (self.width if is_contiguous(one) else 1) for one in sums)
+
+
+class ScatterProblem(GatherProblem):
+    pass
+
+
+@dataclass(frozen=True)
+class GatherConfig(Config):
+    lanes: int  # along the columns
+    turns: int  # vectors of a lane
+    unroll: int  # items whose loads a lane has in flight
+    warps: int  # of a block
+
+    FORM = "gather"
+    SPACE = MappingProxyType(
+        {"lanes": (1, 2, 4, 8, 16, 32), "turns": (1, 2, 4, 8), "unroll": (1, 2, 4, 8), "warps": (1, 2, 4, 8)}
+    )
+
+
+class Gathering(Form[GatherProblem, GatherConfig]):
+    name = "gather"
+    problem_type = GatherProblem
+    config_type = GatherConfig
+
+    def is_for(self, target: Target) -> bool:
+        return True
+
+    def match(self, problem: GatherProblem, *, forced: bool) -> None:
+        """It fits every gather."""
+
+    def fits(self, problem: GatherProblem, config: GatherConfig) -> bool:
+        if problem.target.is_cpu:
+            return config.lanes == config.unroll == config.warps == 1
+        has_registers = config.turns * config.unroll * problem.width <= 64
+        return (
+            has_registers and config.unroll <= config.lanes and not (problem.target.emulates_warps and config.warps > 1)
+        )
+
+    def plausible(self, problem: GatherProblem) -> Iterator[GatherConfig]:
+        space, vectors = GatherConfig.SPACE, ceil(problem.expected(problem.form.column.extent) / problem.width)
+        for lanes, turns, unroll, warps in itertools.product(space["lanes"], space["turns"], space["unroll"], (4, 1)):
+            if lanes * turns < 2 * max(vectors, 1):
+                yield GatherConfig(lanes, turns, unroll, warps)
+
+    def microseconds(self, problem: GatherProblem, config: GatherConfig) -> float:
+        form, processors, columns = (
+            problem.form,
+            problem.target.processors,
+            problem.expected(problem.form.column.extent),
+        )
+        points, lists = problem.expected(form.point_count), problem.length(form.lists)
+        tasks = points * ceil(columns / problem.width / config.lanes / config.turns)
+        items, stored = lists * problem.length(form.items), points * columns * form.store.tensor.element.size
+        if problem.target.is_cpu:
+            instructions = tasks * (20 + 15 * lists + items * (15 + 4 * config.turns + 4 * problem.item_loads))
+            work = instructions / _CPU_INSTRUCTIONS_PER_MICROSECOND + stored / _CPU_BYTES_PER_MICROSECOND
+            return _CPU_MICROSECONDS + work / processors
+        rounds, steps = ceil(items / 32), ceil(items * config.lanes / 32 / config.unroll)
+        waits = 2 * ceil(lists / 32) + rounds * (1 + problem.item_loads / 16) + steps
+        per_step, at_end = (
+            4 + config.unroll * (6 + config.turns * (3 + problem.width)),
+            config.turns * 32 / config.lanes,
+        )
+        instructions = 60 + rounds * (40 + 16 * problem.item_loads) + steps * per_step + 4 * at_end
+        # A team that reads less than a line of a row still takes a line's time.
+        fetched = tasks * items * config.turns * max(128, config.lanes * problem.width * problem.element_bytes)
+        resident = min(32 * config.warps, 2048 // (32 + config.turns * (1 + config.unroll) * problem.width))
+        return (
+            _GPU_MICROSECONDS
+            + waits * _LOAD_MICROSECONDS * max(1, tasks / processors / resident)
+            + tasks * instructions / processors / _INSTRUCTIONS_PER_MICROSECOND
+            + fetched / _L2_BYTES_PER_MICROSECOND
+            + stored / BYTES_PER_MICROSECOND
+        )
+
+    def summing_order(self, config: GatherConfig) -> Hashable:
+        return config.lanes
+
+    def details(self, problem: GatherProblem) -> list[str]:
+        form = problem.form
+        loads = [*loads_along(form.value, form.column.var), *loads_along(form.store.target, form.column.var)]
+        return [describe(form), *(describe_access(load, form.column.var, problem.width) for load in loads)]
+
+    def render(self, problem: GatherProblem, config: GatherConfig, name: str, arguments: Arguments) -> KernelSource:
+        form, target = problem.form, problem.target
+        chunks = ceil_div(form.column.extent, problem.width * config.lanes * config.turns)
+        tasks, threads = mul(form.point_count, chunks), 1 if target.is_cpu else 32 * config.warps
+        blocks = make("min", ceil_div(tasks, config.warps), const(target.processors * (4 if target.is_cpu else 1024)))
+        return KernelSource(
+            name,
+            "GatherCpu" if target.is_cpu else "Gather",
+            {"THREADS": threads, "LANES": config.lanes, "TURNS": config.turns, "UNROLL": config.unroll},
+            gather_hooks(form, arguments, problem.width, chunks),
+            Launch(blocks, threads, resident=max(1, 512 // max(threads, 32)), tiles=tasks),
+            [form.store.line.text],
+        )
+
+
+class Scattering(Gathering):
+    name = "scatter"
+    problem_type = ScatterProblem

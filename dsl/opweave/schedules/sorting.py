@@ -1,0 +1,70 @@
+"""The kernel that sorts each batch point's items into buckets."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ..analysis.bounds import Facts
+from ..analysis.safety import validity
+from ..codegen.arguments import Arguments
+from ..codegen.function import Function, bare
+from ..codegen.module import KernelSource, Launch
+from ..codegen.row_hooks import simple_hook, unflatten
+from ..codegen.target import Target
+from ..ir.dtypes import I32
+from ..ir.nodes import all_of, const, make, mul
+from ..ir.program import Layout, Sorting, Tensor
+from .expected import Expected
+from .program import Kernel
+
+_DIGITS = 1024  # of a pass, in a block's shared memory
+# Estimates, counted from the code and not fitted: a kernel, and the items or buckets of a microsecond on one processor.
+_GPU_MICROSECONDS, _GPU_RATE, _CPU_MICROSECONDS, _CPU_RATE = 4.0, 500, 30.0, 300
+
+
+def sorting_kernel(stage: Sorting, target: Target, rows: int, schedule: str) -> Kernel:
+    *batch, item = stage.loops
+    batches, is_one_pass = mul(*(loop.extent for loop in batch)), _window(stage) != _DIGITS or target.is_cpu
+    spares = 1 if is_one_pass else 3
+    words = mul(batches, item.extent, const(spares))
+    spare = Tensor(f"{stage.tensor.name}_spare", I32, (words,), "temp", layout=Layout(0, 4))
+    expected = Expected(stage.loops, item.extent, rows)
+    start, rate = (_CPU_MICROSECONDS, _CPU_RATE) if target.is_cpu else (_GPU_MICROSECONDS, _GPU_RATE)
+    work = (expected(item.extent) + expected(stage.capacity)) * max(1, expected(batches) / target.processors)
+    return Kernel(
+        schedule, (stage,), partial(_render, stage, target, spare, spares), start + work * spares / rate,
+        details=["sorts the items into buckets"], scratch=(stage.starts, spare),
+    )  # fmt: skip
+
+
+def _window(stage: Sorting) -> int:
+    """The values of a digit. The capacity is a key too, that of the items in no bucket."""
+    capacity = stage.capacity
+    is_small = capacity.op == "const" and capacity.payload <= _DIGITS
+    return max(2, capacity.payload + 1 + (capacity.payload + 1 == _DIGITS)) if is_small else _DIGITS
+
+
+def _render(
+    stage: Sorting, target: Target, spare: Tensor, spares: int, name: str, arguments: Arguments
+) -> KernelSource:
+    *batch, item = stage.loops
+    batches, function = mul(*(loop.extent for loop in batch)), Function(arguments, Facts().within(*stage.loops))
+    unflatten(function, batch, "batch")
+    function.know(item.var, "item")
+    key = make("where", all_of(validity(stage.key, function.facts)), stage.key, stage.capacity)
+    function.line(f"return {bare(function.value(key))};")
+    counts = {"batches": batches, "items": item.extent, "capacity": stage.capacity}
+    hooks = [simple_hook(arguments, f"int {what}", count) for what, count in counts.items()]
+    for what, tensor in {"order": stage.tensor, "starts": stage.starts, "spare": spare}.items():
+        hooks.append(f"OW_FN static int* {what}(const Args& args) {{ return {arguments.field(tensor)}; }}")
+    hooks.append(function.render("int key(const Args& args, int batch, int item)"))
+    threads, window = 1 if target.is_cpu else 64 if target.emulates_warps else 256, _window(stage)
+    blocks = make("min", batches, const(target.processors * (4 if target.is_cpu else 64)))
+    return KernelSource(
+        name,
+        "SortBucketsCpu" if target.is_cpu else "SortBuckets",
+        {"THREADS": threads, "WINDOW": window, "SPARES": spares},
+        "\n".join(hooks),
+        Launch(blocks, threads, threads // 8 * (window + 1) + 16, tiles=make("max", batches, item.extent)),
+        [stage.line.text],
+    )
