@@ -1,4 +1,4 @@
-"""vLLM's and SGLang's own files as second oracles. These tests are collected only where the files are."""
+"""vLLM's, SGLang's and YOSO's own files as second oracles. These tests are collected only where the files are."""
 
 import runpy
 import sys
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from helpers import UPSTREAM, assert_exact, indices, integers
-from opweave import lora
+from opweave import lora, lsh
 
 
 def vllm_data(tokens, width, slots, rank, _, dtype, kind, device):
@@ -65,3 +65,13 @@ def test_sglang_sgemm(device, dtype):
             lora.sgemm_lora_b_fwd(h, b, *metadata, offsets, start()),
             upstream["sgemm_lora_b_fwd"](h, b, *metadata, offsets, start()),
         )
+
+
+@pytest.mark.parametrize(("setup", "name"), [("setup", "base"), ("setup_large", "large")])
+def test_yosos_benchmark_class(device, setup, name):
+    with mock.patch.dict(sys.modules, {"kernels": mock.Mock(), "kernels.benchmark": SimpleNamespace(Benchmark=object)}):
+        benchmark = runpy.run_path(str(UPSTREAM / "yoso_benchmark.py"))["YosoBenchmark"]()
+    benchmark.device, benchmark.kernel = device, lsh
+    getattr(benchmark, setup)()
+    getattr(benchmark, f"benchmark_{name}")()
+    torch.testing.assert_close(benchmark.out, getattr(benchmark, f"verify_{name}")(), rtol=1e-4, atol=1e-4)

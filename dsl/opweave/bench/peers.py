@@ -44,6 +44,7 @@ class Peers:
     vllm: Vllm | None = None
     sglang: Sglang | None = None
     flash_attention: Any = None  # version 3
+    yoso: Any = None
 
     @property
     def notes(self) -> list[str]:
@@ -90,6 +91,16 @@ def load_flash_attention(unpacked: Path | None) -> Any:
         return None
     torch.ops.load_library(str(library))
     return torch.ops._vllm_fa3_C.fwd
+
+
+def build_yoso(sources: Path) -> Any:
+    """Its authors' kernels, which transformers 4.46 ships as source. This needs nvcc and ninja."""
+    from torch.utils.cpp_extension import load
+
+    try:
+        return load("fast_lsh_cumulation", [str(path) for kind in ("cpp", "cu") for path in sources.glob(f"*.{kind}")])
+    except (OSError, RuntimeError) as error:
+        raise BackendError(f"cannot build YOSO's kernels from {sources}: {error}") from error
 
 
 def load_humming() -> Any:

@@ -53,6 +53,16 @@ def _clock_timer(work: Work, device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
+def _flushed_timer(work: Work, flushed: torch.Tensor) -> float:
+    start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    flushed.zero_()
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
 def median_us(contenders: Mapping[str, Work], device: torch.device, rounds: int = 9) -> dict[str, float]:
     """On CUDA these are replays of a graph; elsewhere, eager calls by the wall clock."""
     for work in contenders.values():
@@ -61,6 +71,20 @@ def median_us(contenders: Mapping[str, Work], device: torch.device, rounds: int 
         name: _graph_timer(work) if device.type == "cuda" else partial(_clock_timer, work, device)
         for name, work in contenders.items()
     }
+    return _in_turns(timers, rounds)
+
+
+def eager_us(contenders: Mapping[str, Work], device: torch.device, rounds: int = 15) -> dict[str, float]:
+    """For peers that no graph can capture. On CUDA the L2 is flushed before each call, as Triton's do_bench does."""
+    if device.type != "cuda":
+        return median_us(contenders, device, rounds)
+    flushed = torch.empty(2**28, dtype=torch.uint8, device=device)
+    for work in contenders.values():
+        work()
+    return _in_turns({name: partial(_flushed_timer, work, flushed) for name, work in contenders.items()}, rounds)
+
+
+def _in_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
         for name in random.sample(list(timers), len(timers)):

@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ..bench import any_op, attention, linear, matmul, overhead, peers, plot, quant
+from ..bench import any_op, attention, linear, lsh, matmul, overhead, peers, plot, quant
 from ..bench.lora import Bench, Cell
 from ..bench.report import Report
 from ..errors import ArgumentError
@@ -29,6 +29,8 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "quant-lora": quant.with_lora,
     "attention": attention.grid,
     "attention-window": attention.window,
+    "lsh": lsh.grid,
+    "lsh-extremes": lsh.extremes,
     "matmul": lambda bench: matmul.against_torch(bench.device),
     "host": lambda bench: overhead.host_time(bench.device),
     "first-call": lambda bench: overhead.first_calls(bench.device),
@@ -50,6 +52,7 @@ def bench(
     output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The plot's file.")] = Path(
         "bench.png"
     ),
+    yoso: Annotated[Path | None, typer.Option(exists=True, file_okay=False, help="A folder with YOSO's CUDA.")] = None,
 ) -> None:
     """Time ops beside their peers and the floor, and print Markdown tables."""
     chosen = find_device(device)
@@ -69,7 +72,9 @@ def bench(
         found = peers.Peers()
         if chosen.type == "cuda":
             flash = peers.load_flash_attention(vllm) if "attention" in names else None
-            found = peers.Peers(peers.load_vllm(vllm), peers.load_sglang(sglang), flash)
+            found = peers.Peers(
+                peers.load_vllm(vllm), peers.load_sglang(sglang), flash, yoso and peers.build_yoso(yoso)
+            )
         reports = []
         for name in names:
             reports.append(_SUITES[name](Bench(chosen, found, partial(_tracked, name))))
