@@ -4,7 +4,7 @@ ICPX ?= icpx
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint bench peers tables samples build-cuda build-sycl sanitize
+.PHONY: demo test test-all lint bench peers tables samples build-cuda build-sycl sanitize
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -14,8 +14,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-all: lint
+	$(PYTEST)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -23,11 +27,12 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
-	$(BIN)/opweave bench all $(if $(wildcard build/peers),--vllm build/peers --sglang build/peers)
+	$(BIN)/opweave bench all $(if $(wildcard build/peers),--vllm build/peers --sglang build/peers --yoso build/peers/yoso)
 
-# vLLM's and SGLang's Triton kernels and FlashAttention-3, without the servers and most of their dependencies.
+# vLLM's and SGLang's Triton kernels, FlashAttention-3 and YOSO's kernels, without the servers and most of their dependencies.
 peers: $(INSTALLED)
-	$(BIN)/pip download --no-deps --only-binary :all: --dest build/wheels vllm==0.35.0 sglang==1.0.1
+	$(BIN)/pip download --no-deps --only-binary :all: --dest build/wheels vllm==0.35.0 sglang==1.0.1 transformers==4.46.3
+	unzip -qoj build/wheels/transformers-4.46.3-*.whl 'transformers/kernels/yoso/*' -d build/peers/yoso
 	$(BIN)/pip install pydantic msgspec
 	unzip -qo build/wheels/vllm-0.35.0-*.whl 'vllm/lora/ops/triton_ops/*' 'vllm/vllm_flash_attn/_vllm_fa3_C*' -d build/peers
 	unzip -qo build/wheels/sglang-1.0.1-*.whl 'sglang/kernels/ops/lora/common/*' 'sglang/srt/lora/dense/*' \
@@ -64,8 +69,8 @@ SANITIZED := tests/device/test_lora_oracles.py tests/device/test_bad_input.py te
 	tests/device/test_examples.py tests/device/test_language.py tests/device/test_configs.py \
 	tests/device/test_lora_linear.py tests/device/test_warpgroups.py tests/device/test_bodies.py \
 	tests/device/test_number_formats.py tests/device/test_quant_ops.py tests/device/test_quant_linear.py \
-	tests/device/test_attention.py tests/device/test_chains.py
+	tests/device/test_attention.py tests/device/test_chains.py tests/device/test_lsh.py tests/device/test_scatter.py
 sanitize: $(INSTALLED)
 	for tool in memcheck racecheck; do for file in $(SANITIZED); do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|chain|loops)_[0-9]' \
+		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather|loops)_[0-9]' \
 		--report-api-errors no --error-exitcode 1 $(BIN)/pytest -m gpu $$file || exit; done; done

@@ -22,7 +22,7 @@ from opweave.attention import call as adapter
 from opweave.ops.built_in import BUILT_IN
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
-from opweave.testing import Case, check, forcing, fuzz
+from opweave.testing import Case, check, forcing
 from paged_attention import paged_attention
 from products import named
 
@@ -97,10 +97,6 @@ def test_gpu_configs_with_keys_in_parts(hopper, config):
     assert_right_with(config, hopper, [3000, 45], 45, size=64, has_sink=True, scale=-0.1)
 
 
-def test_fuzzed_gpu_forms(device):
-    assert fuzz(ATTENTION, device, variants=2, seed=4, schedule="chain", gpu_forms=device == "cpu", shrink=False) >= 2
-
-
 def test_the_result_follows_an_edit(device, tmp_path, monkeypatch):
     source, old = (ROOT / "dsl/opweave/ops/attention.py").read_text(), "z = scale * sum("
     assert source.count(old) == 1
@@ -111,6 +107,7 @@ def test_the_result_follows_an_edit(device, tmp_path, monkeypatch):
     assert_agree(got, oracle(call, share_buffer=True))
 
 
+@pytest.mark.slow
 def test_a_sweep(device, tmp_path):
     case = Case(ATTENTION, **GIVEN, B=5, S=6, G=1, D=16, PAIRS=8, C=200, POSITIONS=200, seqlens_k="full")
     (outcome,) = tune.sweep(case, device, folder=tmp_path, width=1).outcomes

@@ -1,23 +1,30 @@
 """Seeded and quick. `opweave fuzz` runs longer."""
 
+import itertools
 import re
 import runpy
 
 import pytest
 
 from add_rms_norm import add_rms_norm
+from embedding_gradient import embedding_gradient
 from moe_gelu import moe_gelu
 from opweave import lora
 from opweave.codegen import function
 from opweave.ops.built_in import BUILT_IN
 from opweave.testing import MismatchError, fuzz
+from paged_attention import paged_attention
 
 # The ops that lora_linear's spec makes with each view differ only in those, which the plain products cover.
 OPS = [
     *(op for name, op in BUILT_IN.items() if not name.startswith("lora_linear_") or "int4" in name),
     moe_gelu,
     add_rms_norm,
+    paged_attention,
+    embedding_gradient,
 ]
+QUICK = ("add_lora", "lora_linear", "sgemm_lora_b_fwd", "static_quant_linear", "linear_int4", "bucket_sums")
+QUICK_FORMS = (("add_lora", "stream"), ("bgmv_shrink", "tiled"), ("linear_int4", "stream"), ("lora_linear", "loops"))
 SPEC = """
 import opweave as ow
 N = ow.Size()
@@ -30,16 +37,25 @@ def difference(x: ow.In = ow.f32[N], y: ow.In = ow.f32[N]) -> ow.Out:
 """
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.__name__)
+def slow_unless(is_quick, *values):
+    return pytest.param(*values, marks=[] if is_quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("op", [slow_unless(op.__name__ in QUICK, op) for op in OPS], ids=lambda op: op.__name__)
 def test_fuzz(device, op):
     variants = 5 if device == "cuda" or op.__name__ in lora.__all__ else 3
     assert fuzz(op, device, variants=variants, seed=1, shrink=False) >= variants
 
 
-@pytest.mark.parametrize("schedule", ["stream", "tiled", "loops"])
-@pytest.mark.parametrize(
-    "name", ["add_lora", "lora_linear", "bgmv_shrink", "sgemm_lora_b_fwd", "static_quant_linear_int4", "linear_int4"]
-)
+NAMES = "add_lora", "lora_linear", "bgmv_shrink", "sgemm_lora_b_fwd", "static_quant_linear_int4", "linear_int4"
+FORMS = [
+    *itertools.product(NAMES, ("stream", "tiled", "loops")),
+    ("cached_attention", "chain"),
+    ("weighted_bucket_sums", "gather"),
+]
+
+
+@pytest.mark.parametrize(("name", "schedule"), [slow_unless(form in QUICK_FORMS, *form) for form in FORMS])
 def test_fuzz_gpu_forms(device, name, schedule):
     assert fuzz(BUILT_IN[name], device, variants=3, seed=2, schedule=schedule, gpu_forms=True, shrink=False) >= 3
 
