@@ -3,7 +3,8 @@ template <class Op, class Config> struct SortBucketsCpu {
   struct Shared {};
 
   OW_FN static void run(const Args& args, Shared&) {
-    const int count = Op::items(args), capacity = Op::capacity(args);
+    const volatile int hidden = Op::capacity(args);  // as a large constant, it costs Intel's driver half a minute
+    const int count = Op::items(args), capacity = hidden;
     for (int batch = block_index(); batch < Op::batches(args); batch += block_count()) {
       int *const order = Op::order(args) + i64(batch) * count, *const keys = Op::spare(args) + i64(batch) * count;
       int* const starts = Op::starts(args) + i64(batch) * (capacity + 1);

@@ -48,6 +48,18 @@ def test_query_heads_that_share_keys_are_rows_of_one_tile():
     assert details[0].startswith("rows s and h_member,")
 
 
+def test_a_mask_on_the_dots_keeps_the_tensor_cores():
+    @ow.op
+    def masked(x: ow.In = F[M, K], up: ow.In = F[J, K], down: ow.In = F[J, N]):
+        out = ow.empty(F[M, N])
+        for m, n in ow.grid(M, N):
+            dots = ((j, ow.sum(x[m, k] * up[j, k] for k in ow.span(K))) for j in ow.span(J))
+            out[m, n] = ow.sum(ow.where(z > 0, ow.cast(F, z) * down[j, n], 0) for j, z in dots)
+        return out
+
+    assert launched(Case(masked, M=10**5)) == ["ChainWarpgroups"]
+
+
 @ow.op
 def squared_weights(q: ow.In = F[M, K], keys: ow.In = F[J, K], values: ow.In = F[J, N]):
     out = ow.empty(F[M, N])

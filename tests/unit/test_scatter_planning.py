@@ -11,7 +11,7 @@ from opweave.runtime.op import program_for
 from opweave.schedules.choices import NO_OVERRIDES
 from opweave.testing import Case
 
-H100, N = TARGETS["sm_90a"], ow.Size()
+H100, N, T = TARGETS["sm_90a"], ow.Size(), ow.Size(runtime=True)
 PLAIN, WEIGHTED = BUILT_IN["bucket_sums"], BUILT_IN["weighted_bucket_sums"]
 
 
@@ -48,6 +48,17 @@ def test_the_hash_keeps_its_steps_out_of_memory():
 )
 def test_every_access_is_proved_so_a_cpu_call_needs_no_evaluator(op):
     assert not op._variants.get(bind(op._spec, Case(op).arguments("meta")), H100, NO_OVERRIDES).needs_access_check
+
+
+@ow.op
+def added(table: ow.InOut = ow.f32[N, 64], x: ow.In = ow.f32[T, 64], rows: ow.In = ow.index(N)[T]):
+    for t, d in ow.grid(T, 64):
+        table[rows[t], d] += x[t, d]
+
+
+@pytest.mark.parametrize(("count", "schedule"), [(8, "loops"), (4096, "scatter")])
+def test_a_few_rows_do_not_visit_a_whole_large_table(count, schedule):
+    assert planned(Case(added, N=10**6, T=count)).kernels[-1].schedule == schedule
 
 
 def test_a_refusal_says_why():

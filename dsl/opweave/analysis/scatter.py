@@ -36,6 +36,8 @@ def scatter_form(store: Store, ahead: Stage | None, name: str) -> Scatter:
     if len(axes) != 1:
         raise NoMatch("the iterations that meet differ in more than one index; give the table one axis for those")
     key, capacity = store.indices[axes[0]], store.tensor.shape[axes[0]]
+    if nodes.is_data_free(key):
+        raise NoMatch("its index does not come from data")
     others = [index for index in store.indices if index is not key]
     fixed = determined(others, Facts().within(*loops))
     items, kept = ([loop for loop in loops if (loop.var in fixed) == side] for side in (False, True))

@@ -12,7 +12,7 @@ _BATCH = 4
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedSizes:
     """Every size is like the rows, but for the outermost loop's, which is a batch's unless it counts them."""
 
     loops: Sequence[Loop]

@@ -18,7 +18,7 @@ from ..codegen.target import Target
 from ..ir.nodes import ZERO, Node, ceil_div, const, find, is_data_free, make, mul
 from ..ir.program import Loop, sizes_in
 from .choices import Config
-from .expected import Expected
+from .expected import ExpectedSizes
 from .forms import Form
 from .problem import BYTES_PER_MICROSECOND, loads_along
 
@@ -43,8 +43,8 @@ class GatherProblem:
     is_invariant: bool = False
 
     @cached_property
-    def expected(self) -> Expected:
-        return Expected(self.form.points, row_count(self.form), self.rows)
+    def expected(self) -> ExpectedSizes:
+        return ExpectedSizes(self.form.points, row_count(self.form), self.rows)
 
     @cached_property
     def element_bytes(self) -> int:

@@ -32,8 +32,9 @@ def match(stages: Sequence[Stage], number: int) -> Match:
         (["scatter"], lambda: scatter_form(store, stages[number - 1] if number else None, f"_of_{number}")),
         (["gather"], lambda: _sparse_gather(store)),
     ]
-    # These may be contractions or chains too, but few of their terms count.
-    if reads_a_sort(store) or any(find("reduce", test.args[0]) for test in find("where", store.value)):
+    # These may be contractions or chains too, but few of their terms count: a bucket's, or those with a match.
+    tested = find("reduce", *(choice.args[0] for choice in find("where", store.value)))
+    if reads_a_sort(store) or any(total.kind == "int" for total in tested):
         finders.insert(0, finders.pop())
     refusals: dict[str, str] = {}
     for names, finder in finders:

@@ -36,6 +36,7 @@ from .selection import Misfit, Selection, select
 from .sorting import sorting_kernel
 
 _FEW_ROWS = 32  # up to here, grouping inside a kernel costs less than a kernel that sorts
+_MOST_BUCKETS_A_ROW = 1024  # a scatter visits every bucket
 _ANY_ROW = nodes.var()
 
 
@@ -132,6 +133,11 @@ class _Draft:
 
     def add_scatter(self, number: int, store: Store, form: Scatter, rows: int) -> None:
         is_filled = form.storing and self.waiting and number - 1 not in self.configs
+        capacity, is_asked_for = form.sorting.capacity, self.overrides.schedule or number in self.configs
+        is_asked_for = is_asked_for or self.overrides.batch_invariant  # `loops` rounds after each term
+        if not (is_filled or is_asked_for) and capacity.op == "const" and capacity.payload > _MOST_BUCKETS_A_ROW * rows:
+            self.add_loops(number, store, rows, {"scatter": "the table is far larger than what is added to it"})
+            return
         problem: GatherProblem = ScatterProblem(
             form.storing if form.storing and is_filled else form.adding, self.target, rows
         )
@@ -230,9 +236,8 @@ class _Draft:
         if side and side.key and not side.key.stores_unkeyed and schedule.reads_side_groups(problem, config):
             side_groups = self._groups(side, may_sort=not has_few_rows)
         wait: Wait = "AT_START"
-        if self.target.is_hopper_or_later and self.kernels and self.kernels[-1].schedule != "library":
-            written = {stage.tensor for stage in self.kernels[-1].stages}.union(self.kernels[-1].scratch)
-            wait = first_wait(written, form, groups, side_groups)
+        if self.target.is_hopper_or_later and self.kernels and _may_be_overlapped(self.kernels[-1]):
+            wait = first_wait({stage.tensor for stage in self.kernels[-1].stages}, form, groups, side_groups)
         wait = wait if wait in schedule.waits else "AT_START"
 
         def render(name: str, arguments: Arguments) -> KernelSource:
@@ -260,3 +265,8 @@ class _Draft:
             self.sorted_by[identity] = RowGroups(buffer, form.row.extent, slots)
             self.add_grouping(Grouping(form.row, source, slots, form.row.extent, buffer, form.store.line))
         return self.sorted_by[identity]
+
+
+def _may_be_overlapped(kernel: Kernel) -> bool:
+    """A kernel that may have no blocks is skipped then, and the next would run beside an earlier one."""
+    return kernel.schedule not in ("library", "sort", "scatter", "gather") and not kernel.private

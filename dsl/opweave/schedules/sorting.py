@@ -14,7 +14,7 @@ from ..codegen.target import Target
 from ..ir.dtypes import I32
 from ..ir.nodes import all_of, const, make, mul
 from ..ir.program import Layout, Sorting, Tensor
-from .expected import Expected
+from .expected import ExpectedSizes
 from .program import Kernel
 
 _DIGITS = 1024  # of a pass, in a block's shared memory
@@ -28,7 +28,7 @@ def sorting_kernel(stage: Sorting, target: Target, rows: int, schedule: str) -> 
     spares = 1 if is_one_pass else 3
     words = mul(batches, item.extent, const(spares))
     spare = Tensor(f"{stage.tensor.name}_spare", I32, (words,), "temp", layout=Layout(0, 4))
-    expected = Expected(stage.loops, item.extent, rows)
+    expected = ExpectedSizes(stage.loops, item.extent, rows)
     start, rate = (_CPU_MICROSECONDS, _CPU_RATE) if target.is_cpu else (_GPU_MICROSECONDS, _GPU_RATE)
     work = (expected(item.extent) + expected(stage.capacity)) * max(1, expected(batches) / target.processors)
     return Kernel(

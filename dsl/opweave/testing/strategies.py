@@ -89,13 +89,14 @@ def _count_sizes(spec: Spec) -> list[Symbol]:
 
 
 def _work(body: Body, sizes: dict[Symbol, int]) -> int:
-    """The evaluator's largest job, or the largest tensor."""
+    """The evaluator's largest job, the largest tensor, or all the temps, whose elements take it several steps each."""
     boxes = [tensor.shape for tensor in body.tensors]
     for store in body.stores:
         for total in nodes.find("reduce", *store.inputs):
             loops = [loop for loop in store.all_loops if loop.var in total.free] + [Loop(*total.args[:2])]
             boxes.append(tuple(Facts().within(*store.all_loops).ceiling(loop.extent) or nodes.ONE for loop in loops))
-    return max(prod(max(1, evaluate(size, sizes)) for size in box) for box in boxes)
+    counts = [prod(max(1, evaluate(size, sizes)) for size in box) for box in boxes]
+    return max(*counts, 8 * sum(count for count, tensor in zip(counts, body.tensors) if tensor.role == "temp"))
 
 
 def _fitted(bodies: Sequence[Body], sizes: dict[Symbol, int], free: list[Symbol], most_work: int) -> dict[Symbol, int]:
