@@ -41,7 +41,7 @@ def planned(case, arch):
     return program_for(case.op, case.arguments("meta"), TARGETS[arch])
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", pytest.param("sm_100", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_cuda_compiles(case, arch):
     program = planned(case, arch)

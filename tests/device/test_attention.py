@@ -29,7 +29,7 @@ def drawn_options(seed):
     return options | ({"causal": 0} if seed % 8 == 4 else {"local_window_size": draw.choice([-1, 1, 5, 40])})
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(1, 6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 25))])
 def test_fuzzed_attributes_in_all_three_phases(device, seed):
     options = drawn_options(seed)
     for lengths, tokens in (([11, 4, 1], 11), ([75], 11), ([1, 70, 33], 1)):

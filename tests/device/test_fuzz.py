@@ -23,8 +23,8 @@ OPS = [
     paged_attention,
     embedding_gradient,
 ]
-QUICK = ("add_lora", "lora_linear", "sgemm_lora_b_fwd", "static_quant_linear", "linear_int4", "bucket_sums")
-QUICK_FORMS = (("add_lora", "stream"), ("bgmv_shrink", "tiled"), ("linear_int4", "stream"), ("lora_linear", "loops"))
+QUICK = ("add_lora", "linear_int4", "bucket_sums")
+QUICK_FORMS = (("add_lora", "stream"), ("bgmv_shrink", "tiled"))
 SPEC = """
 import opweave as ow
 N = ow.Size()

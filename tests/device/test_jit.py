@@ -125,6 +125,7 @@ def test_a_missing_back_end_names_the_install_command(device, start):
     assert f'pip install ".[{"sycl" if device == "cpu" else "cuda"}]"' in output
 
 
+@pytest.mark.slow
 def test_an_unknown_jit_library_is_tested_in_a_process_of_its_own(cpu, start, folder):
     unknown = "from opweave.runtime import spirv, sycl_jit; sycl_jit.KNOWN_VERSIONS = ('1.0',)\n"
     broken = "spirv.wheel_file = lambda package, name: 'libm.so.6'; spirv.compiler()"
@@ -137,6 +138,7 @@ def test_a_wrong_compiler_setting(cpu, start):
     assert "'gcc-0', which is not a program" in finish(start(CALL + "call()", OPWEAVE_SYCL_COMPILER="gcc-0"), 1)
 
 
+@pytest.mark.slow
 def test_doctor_bench_and_cache(device, start):
     assert f"{device}" in (doctor := start(["-m", "opweave", "doctor"]).communicate()[0])
     assert "ok, add_lora is right" in doctor
