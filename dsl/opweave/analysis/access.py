@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from math import gcd
 
-from ..ir.nodes import Node, const, is_data_free, make, mul, var
+from ..ir.nodes import Node, const, find, is_data_free, make, mul, var
 from ..ir.program import Tensor
 from ..ir.text import text
 from .polynomial import Polynomial
@@ -60,6 +60,12 @@ def run_along(load: Node, lane: Node) -> Run | None:
     if Polynomial.of(load.args[axis]).slope(lane) != 1:
         return None
     return Run(axis, axis == tensor.layout.unit_axis, local_indices(load)[axis], local_shape(load)[axis])
+
+
+def is_contiguous(reduction: Node) -> bool:
+    """Whether every load that varies along it reads neighbouring elements."""
+    runs = [run_along(load, reduction.args[0]) for load in find("load", reduction) if reduction.args[0] in load.free]
+    return all(run and run.contiguous for run in runs)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from .bounds import Facts
 from .conflicts import colliding_loops
 from .contraction import NoMatch
 from .exactness import holds
+from .gather import masks_and_factors
 from .nests import boxed, in_storage_order
 from .safety import store_validity
 
@@ -172,11 +173,7 @@ def _column(store: Store, total: Node) -> Loop:
 def _factors(total: Node, column: Loop) -> tuple[list[Node], Node, Node]:
     """Those that do not vary with the key, the weight and the value."""
     key, _, term = total.args
-    masks = []
-    while term.op == "where" and term.args[2] is _NOTHING:
-        masks.append(term.args[0])
-        term = term.args[1]
-    factors = flatten(term, "mul")
+    masks, factors = masks_and_factors(term)
     outside = [factor for factor in factors if not (key in factor.free or masks or find("reduce", factor))]
     shared = frozenset([key]).union(*(factor.free for factor in factors if column.var in factor.free))
     inside = [factor for factor in factors if factor not in outside]

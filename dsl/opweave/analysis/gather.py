@@ -89,16 +89,16 @@ def gather_form(store: Store, *, needs_columns: bool = True) -> Gather:
 
 def _levels(total: Node) -> tuple[Loop, Loop, list[Node], list[Node]]:
     """The lists, the items, and a term's masks and factors. A sum of sums has a list for each inner one."""
-    outer, (masks, factors) = Loop(*total.args[:2]), _masks_and_factors(total.args[2])
+    outer, (masks, factors) = Loop(*total.args[:2]), masks_and_factors(total.args[2])
     inner = [one for one in factors if (one.op, one.payload, one.kind) == ("reduce", "sum", "float")]
     if len(factors) != 1 or len(inner) != 1:
         return Loop(nodes.var("list"), ONE), outer, masks, factors
     variable, extent, term = inner[0].args
     length = extent if (mask := all_of(masks)) is TRUE else make("where", mask, extent, ZERO)
-    return outer, Loop(variable, length), *_masks_and_factors(term)
+    return outer, Loop(variable, length), *masks_and_factors(term)
 
 
-def _masks_and_factors(term: Node) -> tuple[list[Node], list[Node]]:
+def masks_and_factors(term: Node) -> tuple[list[Node], list[Node]]:
     masks = []
     while term.op == "where" and term.args[2] is _NOTHING:
         masks.append(term.args[0])

@@ -72,9 +72,8 @@ def bench(
         found = peers.Peers()
         if chosen.type == "cuda":
             flash = peers.load_flash_attention(vllm) if "attention" in names else None
-            found = peers.Peers(
-                peers.load_vllm(vllm), peers.load_sglang(sglang), flash, yoso and peers.build_yoso(yoso)
-            )
+            authors = peers.build_yoso(yoso) if yoso and any(name.startswith("lsh") for name in names) else None
+            found = peers.Peers(peers.load_vllm(vllm), peers.load_sglang(sglang), flash, authors)
         reports = []
         for name in names:
             reports.append(_SUITES[name](Bench(chosen, found, partial(_tracked, name))))

@@ -2,14 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
-from ..analysis.chain import has_nested_reductions
 from ..codegen.target import Target
 from ..ir.parameters import StaticParameter, TensorParameter
-from ..ir.program import Store
 from ..runtime import cache
 from ..runtime.backend import backend_for, compile_unit
 from ..runtime.op import Op, program_for
@@ -17,6 +15,9 @@ from ..runtime.routing import route_rows
 from ..schedules.choices import TYPICAL_ROWS, Overrides
 from ..testing.cases import Case, forms_of
 from .common import BatchInvariant, DeviceName, OpName, Settings, find_device, find_op, progress, read_settings
+
+# A stage's rows may be a multiple of a size, and doubling that meets every bucket.
+_RUN_TIME_SIZES = [2**power for power in range(TYPICAL_ROWS[-1].bit_length())]
 
 
 def warm(
@@ -46,20 +47,13 @@ def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overri
                 options[parameter.name] = _ways_to_give(parameter, str(settings.get(parameter.name, "")), index_dtype)
             elif isinstance(parameter, StaticParameter) and parameter.choices:
                 options.setdefault(parameter.name, list(parameter.choices))
-        for values, rows in itertools.product(itertools.product(*options.values()), _run_time_sizes(op)):
+        for values, rows in itertools.product(itertools.product(*options.values()), _RUN_TIME_SIZES):
             sizes = {symbol.name: rows for symbol in spec.sizes if symbol.runtime}
             case = Case(op, **dict(zip(options, values)) | sizes)
             yield from program_for(op, case.arguments("meta"), target, overrides).units
         if any(isinstance(parameter, TensorParameter) and parameter.type.grouped for parameter in spec.parameters):
             routing = Case(route_rows, T=1, L=1, CAPACITY=1, WORDS=64, indices=index_dtype)
             yield from program_for(route_rows, routing.arguments("meta"), target).units
-
-
-def _run_time_sizes(op: Op) -> Sequence[int]:
-    """A chain's rows are a multiple of a size, and only doubling it surely meets every bucket."""
-    stores = [stage for body in op._spec.sample_bodies for stage in body.stages if isinstance(stage, Store)]
-    doubling = [2**power for power in range(TYPICAL_ROWS[-1].bit_length())]
-    return doubling if any(map(has_nested_reductions, stores)) else TYPICAL_ROWS
 
 
 def _ways_to_give(parameter: TensorParameter, given: str, index_dtype: str) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..analysis.access import run_along
+from ..analysis.access import is_contiguous
 from ..analysis.gather import Gather
 from ..analysis.polynomial import Polynomial
 from ..ir import nodes
@@ -31,11 +31,6 @@ def gather_hooks(form: Gather, arguments: Arguments, width: int, chunks: Node) -
         simple_hook(arguments, "int chunks", chunks),
     ]
     return "\n\n".join(map("\n".join, [head, hooks.point(), hooks.item(), hooks.value(), hooks.finish()]))
-
-
-def is_contiguous(reduction: Node) -> bool:
-    runs = [run_along(load, reduction.args[0]) for load in find("load", reduction) if reduction.args[0] in load.free]
-    return all(run and run.contiguous for run in runs)
 
 
 def _of_one_item(value: Node, column: Node, own: frozenset[Node]) -> list[Node]:

@@ -9,10 +9,10 @@ from functools import cached_property
 from math import ceil
 from types import MappingProxyType
 
-from ..analysis.access import describe_access
+from ..analysis.access import describe_access, is_contiguous
 from ..analysis.gather import Gather, describe
 from ..codegen.arguments import Arguments
-from ..codegen.gather_hooks import gather_hooks, is_contiguous
+from ..codegen.gather_hooks import gather_hooks
 from ..codegen.module import KernelSource, Launch
 from ..codegen.target import Target
 from ..ir.nodes import ZERO, Node, ceil_div, const, find, is_data_free, make, mul

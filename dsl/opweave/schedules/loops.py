@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from math import log2, prod
 from types import MappingProxyType
 
-from ..analysis.access import describe_access, run_along
+from ..analysis.access import describe_access, is_contiguous, run_along
 from ..analysis.bounds import Facts
 from ..analysis.conflicts import colliding_loops
 from ..analysis.nests import boxed, in_storage_order
@@ -182,10 +182,7 @@ def _worth_sharing(store: Store) -> list[Node]:
     apart = {loop.var for loop in store.loops if loop not in colliding_loops(store)}
 
     def is_better_shared(reduction: Node) -> bool:
-        runs = [
-            run_along(load, reduction.args[0]) for load in find("load", reduction) if reduction.args[0] in load.free
-        ]
-        return reduction.free != apart or not apart or all(run and run.contiguous for run in runs)
+        return reduction.free != apart or not apart or is_contiguous(reduction)
 
     return [
         reduction

@@ -24,7 +24,7 @@ _GPU_MICROSECONDS, _GPU_RATE, _CPU_MICROSECONDS, _CPU_RATE = 4.0, 500, 30.0, 300
 
 def sorting_kernel(stage: Sorting, target: Target, rows: int, schedule: str) -> Kernel:
     *batch, item = stage.loops
-    batches, is_one_pass = mul(*(loop.extent for loop in batch)), _window(stage) != _DIGITS or target.is_cpu
+    batches, is_one_pass = mul(*(loop.extent for loop in batch)), _is_one_digit(stage) or target.is_cpu
     spares = 1 if is_one_pass else 3
     words = mul(batches, item.extent, const(spares))
     spare = Tensor(f"{stage.tensor.name}_spare", I32, (words,), "temp", layout=Layout(0, 4))
@@ -37,11 +37,13 @@ def sorting_kernel(stage: Sorting, target: Target, rows: int, schedule: str) -> 
     )  # fmt: skip
 
 
+def _is_one_digit(stage: Sorting) -> bool:
+    return stage.capacity.op == "const" and stage.capacity.payload <= _DIGITS
+
+
 def _window(stage: Sorting) -> int:
     """The values of a digit. The capacity is a key too, that of the items in no bucket."""
-    capacity = stage.capacity
-    is_small = capacity.op == "const" and capacity.payload <= _DIGITS
-    return max(2, capacity.payload + 1 + (capacity.payload + 1 == _DIGITS)) if is_small else _DIGITS
+    return max(2, stage.capacity.payload + 1) if _is_one_digit(stage) else _DIGITS
 
 
 def _render(

@@ -43,8 +43,7 @@ class Verdict:
         return bool(self._first)
 
     def _evaluate(self, body: int) -> dict[str, _Sampled]:
-        stores = [stage for stage in self._binding.bodies[body].stages if isinstance(stage, Store)]
-        has_chain = any(map(has_nested_reductions, stores))
+        has_chain = any(map(has_nested_reductions, self._binding.bodies[body].stores))
         results = results_of(self._binding, body, _sample_of_chains if has_chain else _sample)
         if any(result.bound.isinf().all() for result in results.values()):  # the stages' samples did not meet
             results = results_of(self._binding, body)
