@@ -53,7 +53,7 @@ def gated(y: ow.InOut = F[M, N], gate: ow.In = F[M, K], up: ow.In = F[M, K], wei
 
 
 @ow.op
-def batched(a: ow.In = F[B, M, K], b: ow.In = F[B, N, K]):
+def batched(a: ow.In = F[B, M, K], b: ow.In = ow.frozen(F[B, N, K])):
     c = ow.empty(ow.f32[B, M, N])
     for i, m, n in ow.grid(B, M, N):
         c[i, m, n] = ow.sum(a[i, m, k] * b[i, n, k] for k in ow.span(K))
@@ -61,8 +61,8 @@ def batched(a: ow.In = F[B, M, K], b: ow.In = F[B, N, K]):
 
 
 NARROW_CONFIGS = [
-    WarpgroupConfig(rows=8, warpgroups=1, panels=1, depth=256, stages=3, split=1, share=1, early=True),
-    WarpgroupConfig(rows=32, warpgroups=2, panels=1, depth=128, stages=4, split=2, share=2, early=True),
+    WarpgroupConfig(rows=8, warpgroups=1, panels=1, depth=256, stages=3, split=1, share=1),
+    WarpgroupConfig(rows=32, warpgroups=2, panels=1, depth=128, stages=4, split=2, share=2),
     WarpgroupConfig(rows=64, warpgroups=1, panels=2, depth=128, stages=5, split=1, share=4),
     WarpgroupConfig(rows=128, warpgroups=2, panels=1, depth=128, stages=3, split=1, share=2),
 ]

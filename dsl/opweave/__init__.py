@@ -43,6 +43,7 @@ from .lang.types import (
     f16,
     f32,
     fill,
+    frozen,
     grouped,
     i4,
     i8,
@@ -72,10 +73,9 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError", "BackendError", "BadValueError", "CompileError", "DType", "Float", "In", "InOut", "Int", "Op",
     "OpweaveError", "Out", "Plan", "ScheduleError", "Size", "SpecError", "Static", "TuningWarning", "Value", "View",
-    "amax", "amin", "batch_invariant", "bf16", "bits", "broadcast", "bucket_sort",
-    "cast", "cdiv", "cos", "e2m1", "e4m3", "e5m2",
-    "e8m0", "empty", "erf", "exp", "extent", "f16", "f32", "fill", "floor", "grid", "grouped", "i4", "i8", "i32", "i64",
-    "index", "lengths", "library", "log", "maximum", "minimum", "offsets", "one_of", "op", "optional", "packed",
-    "ragged", "require", "rint", "route", "rsqrt", "sigmoid", "sin", "softmax", "span", "split", "sqrt", "sum", "tanh",
-    "temp", "u2", "u4", "u8", "unit_axis", "view", "when", "where", "widths", "zeros",
+    "amax", "amin", "batch_invariant", "bf16", "bits", "broadcast", "bucket_sort", "cast", "cdiv", "cos", "e2m1",
+    "e4m3", "e5m2", "e8m0", "empty", "erf", "exp", "extent", "f16", "f32", "fill", "floor", "frozen", "grid", "grouped",
+    "i4", "i8", "i32", "i64", "index", "lengths", "library", "log", "maximum", "minimum", "offsets", "one_of", "op",
+    "optional", "packed", "ragged", "require", "rint", "route", "rsqrt", "sigmoid", "sin", "softmax", "span", "split",
+    "sqrt", "sum", "tanh", "temp", "u2", "u4", "u8", "unit_axis", "view", "when", "where", "widths", "zeros",
 ]  # fmt: skip

@@ -12,6 +12,7 @@ template <class Op, class Shape> struct Fragments {
   static constexpr int HALVES = Shape::HALVES;
   static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
   StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
+  typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
 
   // This lane has two rows, and in each group a vector of their sums from `column_of(group)` on.
   OW_FN static int row_of(int half) { return HALVES > 1 ? lane_index() / 4 + 8 * half : lane_index() % 4 * 2 + half; }
@@ -29,31 +30,25 @@ template <class Op, class Shape> struct Fragments {
     const auto* const first = Op::right_address(args, tile, first_column, 0);
     const auto* const last = Op::right_address(args, tile, first_column + ACROSS * (COLUMNS - 1), 0);
     if (ACROSS && first && last && last - first == (COLUMNS - 1) * i64(tile.depth) && prefetch_piece(first, COLUMNS * tile.depth)) return;
-#pragma unroll 1
-    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP) prefetch_step(args, tile, first_column, depth);
-  }
-  OW_FN static void prefetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
-#pragma unroll
-    for (int step = 0; step < UNROLL; ++step) prefetch_step(args, tile, first_column, first_depth + lane_index() % 4 * RUN + step * STEP);
-  }
-  OW_FN static void prefetch_step(const Args& args, const Tile& tile, int first_column, int depth) {
     const int column = first_column + lane_index() / 4 * BLOCKS;
+#pragma unroll 1
+    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP)
 #pragma unroll
-    for (int i = 0; i < GROUPS * PIECES; ++i)
-      prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
+      for (int i = 0; i < GROUPS * PIECES; ++i)
+        prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
   }
 
-  // All loads of a round are in flight before the first is used.
-  template <bool WAITS_FOR_LEFT>
-  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+  // A depth that the data decide may leave whole steps empty.
+  OW_FN static bool is_empty(const Tile& tile, int first_depth, int step) {
+    return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth;
+  }
+
+  // All of a round's loads of the right operand are in flight before `add_round` uses the first.
+  OW_FN void fetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
     const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
-    typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
-    typename Op::LeftRaw left[UNROLL][2];
-    // A depth that the data decide may leave whole steps empty.
-    auto is_empty = [&](int step) { return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth; };
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      if (is_empty(step)) break;
+      if (is_empty(tile, first_depth, step)) break;
 #pragma unroll
       for (int i = 0; i < GROUPS * PIECES; ++i) {
         const int group = i / PIECES, piece = i % PIECES;
@@ -61,7 +56,11 @@ template <class Op, class Shape> struct Fragments {
             Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
       }
     }
-    if constexpr (WAITS_FOR_LEFT) wait_for_previous_kernel();
+  }
+
+  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+    typename Op::LeftRaw left[UNROLL][2];
     auto fetch_left = [&](int step) {
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
@@ -71,7 +70,7 @@ template <class Op, class Shape> struct Fragments {
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      if (is_empty(step)) break;
+      if (is_empty(tile, first_depth, step)) break;
       if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);

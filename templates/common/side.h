@@ -90,11 +90,13 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
       const typename Side::Row row[2] = {Side::row(args, side, own[0].index, own[0].live),
                                          Side::row(args, side, own[1].index, own[1].live)};
       Product product;
-      if constexpr (Shape::ONE_ROUND) product.template add_round<false>(args, side, row, base + offset, 0);
+      auto run_round = [&](int depth) {
+        product.fetch_round(args, side, base + offset, depth), product.add_round(args, side, row, base + offset, depth);
+      };
+      if constexpr (Shape::ONE_ROUND) run_round(0);
       else {
 #pragma unroll 1
-        for (int depth = 0; depth < side.depth; depth += Product::ROUND)
-          product.template add_round<false>(args, side, row, base + offset, depth);
+        for (int depth = 0; depth < side.depth; depth += Product::ROUND) run_round(depth);
       }
 #pragma unroll
       for (int i = 0; i < 2 * Product::GROUPS; ++i) {

@@ -5,18 +5,13 @@ template <class Op, class Config> struct Stream {
   using Product = Fragments<Op, Config>;
   using Side = typename Sums::Side;
   static constexpr int GROUPS = Config::GROUPS, DEPTH_WARPS = Config::DEPTH_WARPS, SPLIT = Config::SPLIT;
-  static constexpr bool MERGES = Config::MERGES, LEFT_WAITS = Config::WAIT == Wait::AT_LEFT;
+  static constexpr bool MERGES = Config::MERGES, ROWS_WAIT = Config::WAIT == Wait::AT_ROWS, LEFT_WAITS = Config::WAIT == Wait::AT_LEFT;
   struct Merging { typename Sums::Partials partials; typename Sums::Inbox inbox; };
   struct Nothing { struct { i64 arrivals; } inbox; };
   using Shared = typename Choose<MERGES, Merging, Nothing>::type;
 
   OW_FN static void run(const Args& args, Shared& shared) {
     typename Sums::Cluster cluster(shared.inbox.arrivals);
-    if constexpr (Config::EARLY)
-      Walk::peek(args, [&](const typename Op::Tile& tile, int base) {
-        const int depth = (Walk::rank() * DEPTH_WARPS + warp_index() % DEPTH_WARPS) * Product::ROUND;
-        if (depth < tile.depth) Product::prefetch_round(args, tile, base + warp_index() / DEPTH_WARPS * Product::COLUMNS, depth);
-      });
     Walk::begin();
     Walk::for_each(args, [&](const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
       run_tile(args, shared, cluster, rows, tile, base);
@@ -29,6 +24,12 @@ template <class Op, class Config> struct Stream {
                              const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
     const int warp = warp_index(), g = lane_index() / 4;
     const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * Product::COLUMNS, first = base + offset;
+    constexpr int ROUND = DEPTH_WARPS * Product::ROUND;
+    Product product;
+    auto fetch_round = [&](int depth) {
+      if (depth < tile.depth) product.fetch_round(args, tile, first, depth + depth_warp * Product::ROUND);
+    };
+    if constexpr (ROWS_WAIT) fetch_round(Walk::rank() * ROUND), wait_for_previous_kernel();
     const typename Op::Row row[2] = {Walk::row(args, tile, rows, g), Walk::row(args, tile, rows, g + 8)};
 
     Sums merge;
@@ -41,11 +42,13 @@ template <class Op, class Config> struct Stream {
         out[i / 2][i % 2] = Op::fetch_out(args, tile, row[i % 2], first + Product::column_of(i / 2));
     }
 
-    Product product;
-    constexpr int ROUND = DEPTH_WARPS * Product::ROUND;
 #pragma unroll 1
-    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND)
-      product.template add_round<LEFT_WAITS>(args, tile, row, first, depth + depth_warp * Product::ROUND);
+    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
+      if constexpr (!ROWS_WAIT) fetch_round(depth);
+      if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+      product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
+      if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+    }
     if constexpr (LEFT_WAITS) wait_for_previous_kernel();
 
 #pragma unroll

@@ -6,7 +6,7 @@ enum class RowOrder {
   PLANNED,  // from `Groups`; ahead of its tiles come natural ones for the rows without a key, if those store
 };
 // Where a kernel first needs what the one ahead of it writes.
-enum class Wait { AT_START, AT_LEFT, AT_SIDE };
+enum class Wait { AT_START, AT_ROWS, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
@@ -80,16 +80,6 @@ template <class Op, class Config> struct Tiles {
     if (first >= tiles) return {first, 0};
     const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
     return {first + within % height, within / height};
-  }
-
-  // Calls body(tile, first column) for the block's first tile, before `begin`. What it loads may be stale, so it can only hint.
-  template <class Body> OW_FN static void peek(const Args& args, Body body) {
-    const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
-    if (per_tile == 0) return;
-    const u32 part = item_at(args, u32(block_index()) / SPLIT, per_tile).part;
-    const int base = part % parts * COLUMNS;
-    const typename Op::Tile tile = Op::tile(args, 0, part / parts, base);
-    if (tile.live && base < tile.last) body(tile, base);
   }
 
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.

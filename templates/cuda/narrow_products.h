@@ -4,7 +4,7 @@ template <class T, int LINES, int LENGTH> struct Boxed {
   static constexpr int SWIZZLE = LINES >= 8 ? BYTES / 16 - 1 : 0;
   alignas(SWIZZLE ? 8 * BYTES : 128) T lines[LENGTH / PIECE][LINES][PIECE];
 
-  template <int AXES, class Done> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Done& signal, i64 policy) {
+  template <int AXES> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Signal& signal, i64 policy) {
 #pragma unroll
     for (int panel = 0; panel < LENGTH / PIECE; ++panel, corner.at[0] += PIECE) copy_box<false>(lines[panel], map, corner, signal, policy);
   }

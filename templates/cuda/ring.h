@@ -44,6 +44,7 @@ template <class Op, class Config> struct Ring {
   Stage* stages;
   Signals& signals;
   u32 current = 0, parity = 0;
+  bool has_waited = false;
 
   OW_FN static int part() { return Walk::rank() % PARTS; }  // of the depth
   OW_FN static int across() { return Walk::rank() / PARTS % SHARE; }
@@ -70,10 +71,12 @@ template <class Op, class Config> struct Ring {
   }
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
+    int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
     if (LEFT_BOXED && RIGHT_BOXED && loader > 0) return;
     for_each_slab(tile, [&](Stage& stage, int k) {
       signals.empty[current].wait(parity ^ 1);
-      if (loader == 0) copy_boxes(args, maps, stage, rows.first, tile, base, k);
+      if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
+      if (loader == 0) copy_left(args, maps, stage, rows.first, tile, k);
       if constexpr (!RIGHT_BOXED) {
         auto column = [&](int line, int place) { return base + (ALONG_DEPTH ? line : place); };
         auto depth = [&](int line, int place) { return k + (ALONG_DEPTH ? place : line); };
@@ -89,15 +92,24 @@ template <class Op, class Config> struct Ring {
     });
   }
 
-  // Asks the L2 for the right operand's first slabs, while the kernel ahead still runs.
-  OW_FN void prefetch(const Args& args, const TensorMaps& maps, const Tile& tile, int base) {
-    const int each = ceil_div(ceil_div(tile.depth, DEPTH), PARTS);
-    OnlyPrefetch only;
+  // Starts the right operand's copies into the empty ring, and returns their count once the kernel ahead has ended.
+  OW_FN int run_ahead(const Args& args, const TensorMaps& maps, const Tile& tile, int base, int loader) {
+    const int all = ceil_div(tile.depth, DEPTH), each = ceil_div(all, PARTS);
+    const int count = minimum(minimum(each, all - part() * each), STAGES);
+    if (loader == 0)
 #pragma unroll 1
-    for (int slab = 0; slab < minimum(each, STAGES); ++slab) copy_right(args, maps, stages[0], tile, base, (part() * each + slab) * DEPTH, only);
+      for (int slab = 0; slab < count; ++slab) copy_right(args, maps, slab, tile, base, (part() * each + slab) * DEPTH);
+    warp_barrier();
+    wait_for_previous_kernel(), has_waited = true;
+    return count;
   }
 
-  template <class Done> OW_FN void copy_right(const Args& args, const TensorMaps& maps, Stage& stage, const Tile& tile, int base, int k, Done& full) {
+  // It also tells the stage's signal of both operands' bytes.
+  OW_FN void copy_right(const Args& args, const TensorMaps& maps, int number, const Tile& tile, int base, int k) {
+    Stage& stage = stages[number];
+    Signal& full = signals.full[number];
+    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
+    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
     u16 same_columns = 0;
 #pragma unroll
     for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
@@ -112,11 +124,7 @@ template <class Op, class Config> struct Ring {
     }
   }
 
-  OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
-    Signal& full = signals.full[current];
-    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
-    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
-    copy_right(args, maps, stage, tile, base, k, full);
+  OW_FN void copy_left(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int k) {
     u16 same_rows = 0;
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
@@ -125,7 +133,7 @@ template <class Op, class Config> struct Ring {
 #pragma unroll
       for (int panel = 0; panel < Left::PANELS; ++panel) {
         const auto corner = Op::left_corner(args, tile, first_row + line, k + LINE * panel);
-        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, full, cache_policy<false>(), same_rows);
+        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, signals.full[current], cache_policy<false>(), same_rows);
       }
     }
   }

@@ -37,12 +37,11 @@ template <class Op, class Config> struct TiledWarpgroups {
     const bool multiplies = warp < MULTIPLIERS / 32, loads = !multiplies && warp < FIRST_HELPER / 32;
     Slabs ring{shared.stages, shared.signals}, reader = ring;  // apart, so that the reader's place is uniform
     if (loads) ring.start(thread - MULTIPLIERS, maps, MULTIPLIERS / 32);
-    if constexpr (Config::EARLY)
-      if (thread == MULTIPLIERS) Walk::peek(args, [&](const Tile& tile, int base) { ring.prefetch(args, maps, tile, base + Slabs::across() * Slabs::COLUMNS); });
     if (HELPERS && thread == 0) shared.helped.start(HELPERS), shared.finished.start(MULTIPLIERS);
     if constexpr (Slabs::PEERS > 1) cluster_barrier();
     else barrier();
     Walk::begin();
+    if (Config::WAIT == Wait::AT_ROWS && !loads) wait_for_previous_kernel();
 
     auto multiply_tile = [&](const Turn& turn) { multiply(args, shared, reader, turn, warp); };
     auto serve_tile = [&](const Turn& turn) {

@@ -71,20 +71,6 @@ OW_FN void copy_box(void* shared, const TensorMap& map, Corner<AXES> corner, Sig
 #undef OW_COPY_IF
 #undef OW_COPY
 }
-// In place of a signal, this brings a box only as far as the L2.
-struct OnlyPrefetch {};
-template <bool, int AXES> OW_FN void copy_box(void*, const TensorMap& map, Corner<AXES> corner, OnlyPrefetch, i64, u16 = 0) {
-  auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
-#define OW_PREFETCH_IF(COUNT, AT) \
-  if constexpr (AXES == COUNT) \
-    asm volatile("cp.async.bulk.prefetch.tensor." #COUNT "d.L2.global [%0, {" AT "}];" \
-                 :: "l"(&map), "r"(at(0)), "r"(at(1)), "r"(at(2)), "r"(at(3)), "r"(at(4)))
-  OW_PREFETCH_IF(2, "%1, %2");
-  OW_PREFETCH_IF(3, "%1, %2, %3");
-  OW_PREFETCH_IF(4, "%1, %2, %3, %4");
-  OW_PREFETCH_IF(5, "%1, %2, %3, %4, %5");
-#undef OW_PREFETCH_IF
-}
 template <int AXES> OW_FN void store_box(const void* shared, const TensorMap& map, Corner<AXES> corner) {
   auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
 #define OW_STORE_IF(COUNT, AT) \

@@ -137,24 +137,3 @@ def test_two_sums_with_different_keys(scheduled):
     x, w, h, b, expert, slot = Case(experts_with_adapters).arguments(scheduled, integers=True)
     expected = w.double()[expert] @ x.double()[..., None] - b.double()[slot] @ h.double()[..., None]
     assert_exact(experts_with_adapters(x, w, h, b, expert, slot), expected[..., 0])
-
-
-def test_any_product_runs_beside_the_stage_that_feeds_only_its_side_sum():
-    case = Case(gated_by_a_bottleneck, K=4096, N=4096)
-    first, second = program_for(case.op, case.arguments("meta"), TARGETS["sm_90a"]).sources
-    assert (first.constants["WAIT"], second.constants["WAIT"]) == ("Wait::AT_START", "Wait::AT_SIDE")
-
-
-def test_a_product_waits_for_a_stage_that_feeds_its_main_sum_too():
-    @ow.op
-    def both(x: ow.In = F[T, K], w: ow.In = F[N, K], up: ow.In = F[N, R]):
-        doubled, y = ow.temp(F[T, K]), ow.empty(F[T, N])
-        for t, k in ow.grid(T, K):
-            doubled[t, k] = 2 * x[t, k]
-        for t, n in ow.grid(T, N):
-            side = ow.sum(doubled[t, r] * up[n, r] for r in ow.span(ow.minimum(R, K)))
-            y[t, n] = ow.sum(doubled[t, k] * w[n, k] for k in ow.span(K)) + side
-        return y
-
-    _, second = program_for(both, Case(both).arguments("meta"), TARGETS["sm_90a"]).sources
-    assert second.constants["WAIT"] == "Wait::AT_START"

@@ -30,6 +30,30 @@ def test_linear_on_every_bucket(cuda, kind, rows):
     assert_rounded(quant.linear(x.to(cuda), w), x.double() @ dense.T)
 
 
+@pytest.mark.parametrize("rows", [1, 16, 64])
+@pytest.mark.parametrize(("scheme", "activations"), [("int4", None), ("int8", "int8")])
+def test_a_graph_of_chained_products_reads_only_its_weights_early(cuda, scheme, activations, rows):
+    weights = [QuantWeight.quantize(torch.randn(2048, 2048, device=cuda) / 45, scheme) for _ in range(12)]
+    x = torch.randn(rows, 2048, device=cuda).bfloat16()
+
+    def forward(after_each=lambda: None):
+        y = x
+        for w in weights:
+            y = quant.linear(y, w, y[0], activations=activations)
+            after_each()
+        return y
+
+    forward()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = forward()
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        assert replayed.isfinite().all()
+        assert torch.equal(replayed, forward(torch.cuda.synchronize))
+
+
 @pytest.mark.parametrize(
     ("kind", "activations"),
     [("int8 rows", "int8"), ("fp8 rows", "fp8"), ("fp8 blocks", "fp8"), ("int4 act-order", "int8")],

@@ -157,13 +157,12 @@ class _Hooks:
         function.know(self.form.depth.var, self.depth)
         write_copies(function, names)
         parameters = (
-            f"int {self.column}, int {self.depth}, const TensorMaps& maps, Staged& staged, Done& signal, i64 policy"
+            f"int {self.column}, int {self.depth}, const TensorMaps& maps, Staged& staged, Signal& signal, i64 policy"
         )
         prefetches = " ".join(f"prefetch_map(maps.codes[{number}]);" for number in range(len(names)))
         return [
             *staged_struct(names),
             f"OW_FN static void prefetch_maps(const TensorMaps& maps) {{ {prefetches} }}",
-            "template <class Done>",
             function.render(f"void copy_right({_COMMON}, {parameters})"),
         ]
 

@@ -86,6 +86,8 @@ class Launch:
     maps: Mapping[str, TensorMap] = field(default_factory=dict)  # by their names in the kernel's struct of maps
     most_registers: int = 0  # a thread's, where `resident` would allow too many
     overlaps: bool = False  # it should share processors with the kernel ahead
+    spreads: bool = False  # its blocks start as those ahead end, and must not pile up on the first free processors
+    releases_next: bool = False  # the next kernel may start as soon as this one has
 
     @property
     def code_maps(self) -> list[str]:

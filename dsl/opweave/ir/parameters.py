@@ -43,6 +43,7 @@ class TensorType:
     split_axis: int | None = None  # the argument may be a tuple of tensors, cut along this axis
     split_parts: Node | Widths | None = None  # into so many equal parts, or these widths
     grouped: bool = False
+    frozen: bool = False
     packed: Packed | None = None  # `dtype` and `shape` are then those of the words
 
     def map(self, rewrite: Callable[[Node], Node]) -> TensorType:

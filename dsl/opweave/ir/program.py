@@ -54,6 +54,7 @@ class Tensor:
     shape: tuple[Node, ...]
     role: Literal["in", "inout", "out", "temp"]
     refinement: Refinement | None = None
+    is_frozen: bool = False  # no kernel just ahead of a call writes it
     # The rest is known once the op is specialized.
     layout: Layout = Layout()
     parts: tuple[int, ...] | None = None  # a tuple of tensors, with these widths along `split_axis`

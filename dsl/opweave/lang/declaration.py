@@ -110,7 +110,9 @@ def seen_argument(trace: Trace, parameter: Parameter, static: Any) -> Any:
         dtype = (
             trace.choose_kind(kind.dtype, static) if static and isinstance(kind.dtype, DTypeVariable) else kind.dtype
         )
-        tensor = Tensor(parameter.name, dtype, kind.shape, "inout" if parameter.written else "in", kind.refinement)
+        tensor = Tensor(
+            parameter.name, dtype, kind.shape, "inout" if parameter.written else "in", kind.refinement, kind.frozen
+        )
         if not static:
             return None if kind.fill is None else TensorValue(tensor, kind.fill)
         trace.tensors.append(tensor)

@@ -168,6 +168,11 @@ def split(kind: TensorType, *, axis: int, parts: Value | int | Widths) -> Tensor
     return replace(kind, split_axis=axis, split_parts=parts if isinstance(parts, Widths) else _size(parts))
 
 
+def frozen(kind: TensorType) -> TensorType:
+    """The caller promises that the kernel just ahead of a call does not write the argument, so it may be read early."""
+    return replace(_checked(kind), frozen=True)
+
+
 def grouped(kind: TensorType) -> TensorType:
     """The argument may be a plan from `route`, which has the rows sorted by this index already."""
     if not (_checked(kind).refinement and kind.refinement.has_none and len(kind.shape) == 1):  # type: ignore[union-attr]

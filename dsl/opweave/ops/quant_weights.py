@@ -20,6 +20,7 @@ from .. import (
     extent,
     f32,
     fill,
+    frozen,
     grid,
     grouped,
     i8,
@@ -55,7 +56,7 @@ def interleaved(bits: int) -> tuple[int, ...]:
 
 
 def in_words(element: In, bits: int, rows: Value, length: Value) -> In:
-    return packed(element[rows, length], axis=1, word=i32, order=interleaved(bits))
+    return frozen(packed(element[rows, length], axis=1, word=i32, order=interleaved(bits)))
 
 
 def centred(code: Value, zeros: In, offsets: In, middle: int, g: Value, n: Value) -> Value:
@@ -66,9 +67,9 @@ def centred(code: Value, zeros: In, offsets: In, middle: int, g: Value, n: Value
 def small_integers(name: str, element: In, bits: int) -> View:
     def decode(
         codes: In = in_words(element, bits, N, K),
-        weight_scales: In = W_SCALE[GROUPS, N],
+        weight_scales: In = frozen(W_SCALE[GROUPS, N]),
         zeros: In = optional(in_words(element, bits, GROUPS, N)),
-        offsets: In = optional(W_OFFSET[GROUPS, N]),
+        offsets: In = optional(frozen(W_OFFSET[GROUPS, N])),
         group: Static = G,
     ) -> Element:
         # With the scale in the operands' dtype, a GPU decodes two weights at once.
@@ -85,10 +86,10 @@ int2, int4 = small_integers("int2", u2, 2), small_integers("int4", u4, 4)
 
 @view(F[N, K])
 def int8(
-    codes: In = i8[N, K],
-    weight_scales: In = W_SCALE[GROUPS, N],
-    zeros: In = optional(i8[GROUPS, N]),
-    offsets: In = optional(W_OFFSET[GROUPS, N]),
+    codes: In = frozen(i8[N, K]),
+    weight_scales: In = frozen(W_SCALE[GROUPS, N]),
+    zeros: In = optional(frozen(i8[GROUPS, N])),
+    offsets: In = optional(frozen(W_OFFSET[GROUPS, N])),
     group: Static = G,
 ) -> Element:
     return lambda n, k: centred(codes[n, k], zeros, offsets, 0, k // group, n) * weight_scales[k // group, n]
@@ -96,14 +97,17 @@ def int8(
 
 @view(F[N, K])
 def fp8(
-    codes: In = FP8[N, K], weight_scales: In = W_SCALE[GROUPS, cdiv(N, B)], group: Static = G, block: Static = B
+    codes: In = frozen(FP8[N, K]),
+    weight_scales: In = frozen(W_SCALE[GROUPS, cdiv(N, B)]),
+    group: Static = G,
+    block: Static = B,
 ) -> Element:
     require((G > 0) & (B > 0))
     return lambda n, k: codes[n, k] * weight_scales[k // group, n // block]
 
 
 @view(F[N, K])
-def mxfp4(codes: In = in_words(e2m1, 4, N, K), weight_scales: In = e8m0[cdiv(K, MX_GROUP), N]) -> Element:
+def mxfp4(codes: In = in_words(e2m1, 4, N, K), weight_scales: In = frozen(e8m0[cdiv(K, MX_GROUP), N])) -> Element:
     return lambda n, k: codes[n, k] * cast(F, weight_scales[k // MX_GROUP, n])
 
 

@@ -27,6 +27,7 @@ class QuantWeight:
         if not isinstance(stored, Stored):
             raise ArgumentError("make a QuantWeight with quantize(), load() or a from_*() method")
         self._stored = stored.on(stored.tensors["codes"].device)
+        torch.zeros(1, device=self.device)  # its tensors are frozen(), so a kernel must follow the last that wrote them
 
     @classmethod
     def from_gptq(

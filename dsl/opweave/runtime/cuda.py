@@ -12,6 +12,7 @@ from ..codegen.module import KernelSource
 from ..codegen.target import Target
 from ..errors import BackendError
 from ..ir.nodes import evaluate
+from ..schedules.carve_outs import carve_outs
 from ..schedules.program import Program
 from .backend import Backend, Geometry, Launcher
 from .nvrtc import INSTALL, compile_cuda
@@ -51,7 +52,8 @@ class CudaBackend(Backend):
             for kernel in kernels:
                 function = functions[kernel.name] = driver.CUfunction(module.get_function(kernel.name).ptr)
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _check(driver.cuFuncSetAttribute(function, limit, kernel.launch.shared_bytes)[0], kernel.name)
+                most = self.target.shared_bytes if kernel.launch.spreads else kernel.launch.shared_bytes
+                _check(driver.cuFuncSetAttribute(function, limit, most)[0], kernel.name)
         return functions
 
     def launcher(self, program: Program, kernels: Sequence[KernelSource], geometry: Geometry) -> Launcher:
@@ -87,33 +89,25 @@ class CudaBackend(Backend):
         return launch
 
     def _configs(self, kernels: Sequence[KernelSource], geometry: Geometry, stream: int) -> list[Any]:
-        configs = []
-        for kernel, carve_out in zip(kernels, self._carve_outs(kernels)):
+        configs, launches = [], [kernel.launch for kernel in kernels]
+        grids = [evaluate(launch.blocks, geometry.sizes) for launch in launches]
+        for launch, blocks, carve_out in zip(launches, grids, carve_outs(launches, grids, self.target)):
             configs.append(config := driver.CUlaunchConfig())
-            config.gridDimX, config.gridDimY, config.gridDimZ = evaluate(kernel.launch.blocks, geometry.sizes), 1, 1
-            config.blockDimX, config.blockDimY, config.blockDimZ = kernel.launch.threads, 1, 1
-            config.sharedMemBytes, config.hStream = kernel.launch.shared_bytes, driver.CUstream(stream)
+            config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+            config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+            config.sharedMemBytes, config.hStream = carve_out.block_bytes, driver.CUstream(stream)
             attributes = []
             if self.target.is_hopper_or_later:
                 attributes.append(early := driver.CUlaunchAttribute())
                 early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
                 early.value.programmaticStreamSerializationAllowed = 1
-            if carve_out:
+            if carve_out.percent:
                 attributes.append(shared := driver.CUlaunchAttribute())
                 shared.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-                shared.value.sharedMemCarveout = carve_out
+                shared.value.sharedMemCarveout = carve_out.percent
             if attributes:
                 config.attrs, config.numAttrs = attributes, len(attributes)
         return configs
-
-    def _carve_outs(self, kernels: Sequence[KernelSource]) -> list[int]:
-        """Kernels share a processor only if they agree on the percentage of its L1 that is shared memory."""
-        percents = [0] * len(kernels)
-        for at, kernel in enumerate(kernels):
-            if at and kernel.launch.overlaps:
-                needed = sum((one.launch.shared_bytes + 1024) * one.launch.resident for one in kernels[at - 1 : at + 1])
-                percents[at - 1] = percents[at] = min(100, -(-100 * needed // self.target.shared_bytes))
-        return percents
 
 
 def _map_maker(program: Program, kernel: KernelSource, geometry: Geometry) -> Callable[[Sequence[int]], bytes]:

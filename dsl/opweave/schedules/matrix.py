@@ -23,7 +23,7 @@ from .problem import Problem, loads_along
 from .side import SideShape
 
 RowOrder = Literal["NATURAL", "WINDOW", "PLANNED"]
-Wait = Literal["AT_START", "AT_LEFT", "AT_SIDE"]  # where a kernel first needs what the one ahead of it writes
+Wait = Literal["AT_START", "AT_ROWS", "AT_LEFT", "AT_SIDE"]  # see overlap.py
 _BAND_ROWS = 2048  # of the left operand, which stay in the L2 while the right one goes by
 
 
@@ -42,13 +42,16 @@ class Placement:
 class MatrixSchedule(Form[Problem, C]):
     problem_type = Problem
     groups_few_rows_itself = False
-    waits: tuple[Wait, ...] = ("AT_START", "AT_SIDE")
 
     @abstractmethod
     def widths(self, problem: Problem, config: C) -> Widths: ...
 
     @abstractmethod
     def render(self, problem: Problem, config: C, place: Placement) -> KernelSource: ...
+
+    def waits(self, problem: Problem) -> tuple[Wait, ...]:
+        """Where it can wait for the kernel ahead besides its start, the best first."""
+        return ("AT_SIDE",)
 
     def reads_side_groups(self, problem: Problem, config: C) -> bool:
         """Whether its tiles are so tall that a side sum's groups should come sorted."""
@@ -113,7 +116,13 @@ class MatrixSchedule(Form[Problem, C]):
             skeleton,
             shared,
             contraction_hooks(form, place.arguments, widths, parts, place.groups, side_hooks, boxed, staged),
-            replace(launch, blocks=mul(clusters, const(launch.cluster)), tiles=items, overlaps=place.wait == "AT_SIDE"),
+            replace(
+                launch,
+                blocks=mul(clusters, const(launch.cluster)),
+                tiles=items,
+                overlaps=place.wait == "AT_SIDE",
+                spreads=place.wait == "AT_ROWS",
+            ),
             [form.store.line.text],
             c_type(form.dtype),
         )

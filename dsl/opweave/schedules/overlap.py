@@ -1,12 +1,13 @@
-"""How much of a kernel can run while the stage ahead of it still does.
+"""How much of a kernel can run while the one ahead of it still does. It waits where it first needs that one's work.
 
-A kernel waits where it first reads what that stage writes. If that is only the data of its left operand, it loads the
-right one first. If that is only the left operand of its side sum, its whole main product runs beside the stage.
+AT_ROWS: it locates a tile and loads the right operand first.
+AT_LEFT: it loads all but the data of the left operand first.
+AT_SIDE: only its side sum's left operand waits, so the whole main product runs beside the kernel ahead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable
 
 from ..analysis.contraction import Contraction
 from ..codegen.row_hooks import RowGroups
@@ -16,15 +17,28 @@ from .matrix import Wait
 from .problem import loads_along
 
 
-def first_wait(written: Collection[Tensor], form: Contraction, *groups: RowGroups | None) -> Wait:
-    if any(group and group.tensor in written for group in groups):
-        return "AT_START"
-    if form.side and not set(written) & _read_ahead(form, form.side):
-        return "AT_SIDE"
-    return "AT_START" if form.side or set(written) & _read_ahead(form, form) else "AT_LEFT"
+def safe_waits(is_written: Callable[[Tensor], bool], form: Contraction, *groups: RowGroups | None) -> set[Wait]:
+    """Besides AT_START."""
+    if any(group and is_written(group.tensor) for group in groups):
+        return set()
+    ahead: dict[Wait, set[Tensor]] = {"AT_SIDE" if form.side else "AT_LEFT": _read_before_left(form, form.side or form)}
+    if not (form.side or form.key or form.segments):
+        ahead["AT_ROWS"] = _read_before_rows(form)
+    return {wait for wait, tensors in ahead.items() if not any(map(is_written, tensors))}
 
 
-def _read_ahead(form: Contraction, last: Contraction) -> set[Tensor]:
+def may_be_written(tensor: Tensor) -> bool:
+    """By a kernel that we know nothing of."""
+    return not tensor.is_frozen
+
+
+def _read_before_rows(form: Contraction) -> set[Tensor]:
+    of_tile = [load for load in find("load", form.left, *form.store.inputs) if load.free <= form.tile_vars]
+    extents = [loop.extent for loop in (*form.batch, form.row, form.column, form.depth)]
+    return set(tensors_read(form.right, form.needed, *extents, *of_tile))
+
+
+def _read_before_left(form: Contraction, last: Contraction) -> set[Tensor]:
     """All that a stage touches, but for the data of the left operand of `last`."""
     streamed = loads_along(last.left, last.depth.var)
     roots = [load for load in find("load", last.left) if load not in streamed]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ..analysis.chain import Chain
@@ -29,7 +29,7 @@ from .choices import Config, Overrides, typical_rows
 from .gather import GatherConfig, Gathering, GatherProblem, ScatterProblem
 from .matching import FOR_CONTRACTIONS, match, owns_output, row_count
 from .matrix import MatrixSchedule, Placement, RowOrder, Wait
-from .overlap import first_wait
+from .overlap import may_be_written, safe_waits
 from .problem import Problem
 from .program import Kernel, Program
 from .selection import Misfit, Selection, select
@@ -87,7 +87,7 @@ class Planner:
     def _is_beside_next(self, number: int) -> bool:
         written = [self._body.stages[number].tensor]
         return self._target.is_hopper_or_later and any(
-            isinstance(form, Contraction) and first_wait(written, form) == "AT_SIDE"
+            isinstance(form, Contraction) and "AT_SIDE" in safe_waits(written.__contains__, form)
             for form in self._forms[number + 1 : number + 2]
         )
 
@@ -235,10 +235,7 @@ class _Draft:
         side_groups = None
         if side and side.key and not side.key.stores_unkeyed and schedule.reads_side_groups(problem, config):
             side_groups = self._groups(side, may_sort=not has_few_rows)
-        wait: Wait = "AT_START"
-        if self.target.is_hopper_or_later and self.kernels and _may_be_overlapped(self.kernels[-1]):
-            wait = first_wait({stage.tensor for stage in self.kernels[-1].stages}, form, groups, side_groups)
-        wait = wait if wait in schedule.waits else "AT_START"
+        wait = self._wait(schedule.waits(problem), form, groups, side_groups)
 
         def render(name: str, arguments: Arguments) -> KernelSource:
             return schedule.render(problem, config, Placement(name, arguments, order, groups, side_groups, wait))
@@ -248,6 +245,17 @@ class _Draft:
         self.kernels.append(
             Kernel(schedule.name, (store,), render, selection.microseconds, number, selection, details, refusals)
         )
+
+    def _wait(self, wanted: Sequence[Wait], form: Contraction, *groups: RowGroups | None) -> Wait:
+        """Where it starts with frozen tensors alone, a `loops` kernel ahead lets it start at once."""
+        if not self.target.is_hopper_or_later:
+            return "AT_START"
+        ahead, safe = self.kernels[-1] if self.kernels else None, safe_waits(may_be_written, form, *groups)
+        if ahead and ahead.schedule == "loops" and safe.intersection(wanted):
+            self.kernels[-1] = replace(ahead, releases_next=True)
+        elif ahead and _may_be_overlapped(ahead):
+            safe = safe_waits({stage.tensor for stage in ahead.stages}.__contains__, form, *groups)
+        return next((wait for wait in wanted if wait in safe), "AT_START")
 
     def _groups(self, form: Contraction, *, may_sort: bool) -> RowGroups | None:
         """The rows sorted by their key: the caller's plan, an earlier kernel's work, or that of a new one."""

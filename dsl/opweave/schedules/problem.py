@@ -81,16 +81,6 @@ class Problem:
         return reads_codes(self.form.right)
 
     @property
-    def may_prefetch_early(self) -> bool:
-        """With so few bytes, the wait for the kernel ahead is much of the time. A key would need its groups first."""
-        return self.decodes_right and self.target.is_hopper_or_later and not (self.form.key or self.form.side)
-
-    @property
-    def gains_by_prefetching_early(self) -> bool:
-        """Only one of our own kernels lets the next start early. After any other, a prefetch just delays the loads."""
-        return self.may_prefetch_early and any(load.payload.role == "temp" for load in find("load", self.form.left))
-
-    @property
     def right_bytes(self) -> int:
         return int(self.groups * self._right_elements * self.right_element_bytes)
 

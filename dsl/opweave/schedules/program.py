@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -41,10 +41,17 @@ class Kernel:
     refusals: Mapping[str, str] = field(default_factory=dict)
     scratch: tuple[Tensor, ...] = ()  # besides what its stages store
     private: tuple[Tensor, ...] = ()  # temps that it keeps out of memory
+    releases_next: bool = False  # the next kernel may start before the one ahead of this one has ended
 
     @property
     def config(self) -> Config | None:
         return self.options.config if self.options else None
+
+    def step(self, name: str, arguments: Arguments) -> KernelSource | DenseProduct:
+        if not callable(self.work):
+            return self.work
+        source = self.work(name, arguments)
+        return replace(source, launch=replace(source.launch, releases_next=self.releases_next))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +75,7 @@ class Program:
     @cached_property
     def steps(self) -> list[KernelSource | DenseProduct]:
         return [
-            kernel.work(f"{ascii_name(self.name)}_{kernel.schedule}_{at}", self.arguments)
-            if callable(kernel.work)
-            else kernel.work
+            kernel.step(f"{ascii_name(self.name)}_{kernel.schedule}_{at}", self.arguments)
             for at, kernel in enumerate(self.kernels)
         ]
 

@@ -14,12 +14,12 @@ from ..codegen.module import KernelSource, Launch
 from ..codegen.target import Target
 from ..ir.nodes import const
 from .choices import Config
-from .matrix import MatrixSchedule, Placement, merge_bytes, resident_blocks, sumprod, usable_processors
+from .matrix import MatrixSchedule, Placement, Wait, merge_bytes, resident_blocks, sumprod, usable_processors
 from .problem import UNCERTAIN_COLUMNS_AT_ONCE, Problem, access_bytes, groups_fit, is_certain, raw_words
 from .side import SideShape
 
 _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
-_UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 32
+_UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 16
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
     0.17,  # a wave of blocks
@@ -53,13 +53,12 @@ class StreamConfig(Config):
     split: int  # blocks of a cluster that share the depth
     crowd: int = 32  # the most blocks to start for each processor
     rows: int = 16
-    early: bool = False  # it asks the L2 for its first round before the kernel ahead has ended
 
     FORM = "stream"
     SPACE = MappingProxyType({
         "run": (4, 8, 16, 32), "unroll": (1, 2, 4, 8), "blocks": (1, 2, 4), "groups": (1, 2),
         "column_warps": (1, 2, 4, 8), "depth_warps": (1, 2, 4, 8, 16), "split": (1, 2, 4, 8),
-        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16), "early": (False, True),
+        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16),
     })  # fmt: skip
 
     @property
@@ -80,7 +79,6 @@ class Stream(MatrixSchedule[StreamConfig]):
     name = "stream"
     config_type = StreamConfig
     groups_few_rows_itself = True
-    waits = ("AT_START", "AT_LEFT", "AT_SIDE")
 
     def is_for(self, target: Target) -> bool:
         return not target.is_cpu
@@ -88,12 +86,14 @@ class Stream(MatrixSchedule[StreamConfig]):
     def match(self, problem: Problem, *, forced: bool) -> None:
         """It fits every contraction."""
 
+    def waits(self, problem: Problem) -> tuple[Wait, ...]:
+        return "AT_SIDE", "AT_LEFT", "AT_ROWS"
+
     def fits(self, problem: Problem, config: StreamConfig) -> bool:
         return (
             config.threads <= 512
             and (config.split == 1 or problem.target.is_hopper_or_later)
             and (config.run == 4 or problem.form.dtype.size == 2)
-            and config.early <= problem.may_prefetch_early
             and config.run <= _longest_run(problem)
             and (config.rows == 16 or (problem.decodes_right and not problem.form.key and config.blocks > 1))
             and 4 * config.run * config.unroll <= (problem.form.exact_depth or config.depth)
@@ -120,8 +120,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             )
             is_useful = config.depth < 2 * max(depth, 4 * run) and config.columns < 2 * max(columns, 8)
             if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
-                crowd = self._usual_crowd(problem, config)
-                yield replace(config, crowd=crowd, early=problem.gains_by_prefetching_early)
+                yield replace(config, crowd=self._usual_crowd(problem, config))
 
     def _usual_crowd(self, problem: Problem, config: StreamConfig) -> int:
         """The next kernel starts only once all of this one's blocks have."""
@@ -180,7 +179,6 @@ class Stream(MatrixSchedule[StreamConfig]):
             config.run if along_depth else config.blocks,
             store,
             along_depth,
-            prefetches=config.early,
             depth_step=config.depth // config.split,
             column_step=config.columns,
         )
@@ -191,7 +189,7 @@ class Stream(MatrixSchedule[StreamConfig]):
         return self._source(
             "Stream", problem, config, place, launch, config.rows, config.columns, self._side(problem, config),
             UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups, DEPTH_WARPS=config.depth_warps,
-            HALVES=config.rows // 8, EARLY=config.early, MERGES=self._merges(problem, config),
+            HALVES=config.rows // 8, MERGES=self._merges(problem, config),
             SKIPS_STEPS=config.depth_warps == 1 and not is_certain(problem.form.depth.extent),
         )  # fmt: skip
 

@@ -37,7 +37,6 @@ class StreamCpuConfig(Config):
 class StreamCpu(MatrixSchedule[StreamCpuConfig]):
     name = "stream"
     config_type = StreamCpuConfig
-    waits = ("AT_START",)
 
     def is_for(self, target: Target) -> bool:
         return target.is_cpu

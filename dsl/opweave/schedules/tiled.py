@@ -20,7 +20,7 @@ from .problem import Problem
 from .side import SideShape
 
 _is_copyable = lru_cache(64)(is_copyable)
-_UNCERTAIN = 32  # the columns or depth to expect where the data decide
+_UNCERTAIN = 16  # the columns or depth to expect where the data decide
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
     0.6,  # a wave of blocks

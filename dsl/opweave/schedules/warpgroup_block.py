@@ -34,13 +34,12 @@ class WarpgroupConfig(Config):
     stack: int = 1  # blocks of a cluster that have the same columns
     side_warps: int = 0
     side_ahead: int = 0  # KiB of a side sum's operand to prefetch
-    early: bool = False  # it asks the L2 for its first slabs before the kernel ahead has ended
 
     FORM = "tiled_warpgroups"
     SPACE = MappingProxyType({
         "rows": (8, 16, 32, 64, 128, 256), "warpgroups": (1, 2), "panels": (1, 2), "depth": (64, 128, 256),
         "stages": (2, 3, 4, 5, 6, 8, 12), "split": (1, 2, 4, 8), "share": (1, 2, 4), "stack": (1, 2, 4),
-        "side_warps": (0, 3, 4, 7, 11), "side_ahead": (0, 128, 256), "early": (False, True),
+        "side_warps": (0, 3, 4, 7, 11), "side_ahead": (0, 128, 256),
     })  # fmt: skip
 
     @property

@@ -13,7 +13,7 @@ from ..codegen.contraction_hooks import Widths
 from ..codegen.module import KernelSource, Launch, TensorMap
 from ..codegen.target import Target
 from ..ir.nodes import const
-from .matrix import MatrixSchedule, Placement, sumprod, usable_processors
+from .matrix import MatrixSchedule, Placement, Wait, sumprod, usable_processors
 from .problem import BYTES_PER_MICROSECOND, OPERATIONS_PER_MICROSECOND, Problem, slowest
 from .tiled import needs_16_bit_operands
 from .warpgroup_block import (
@@ -71,13 +71,15 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         if not forced and problem.rows <= 32 and "right" not in operand_boxes(problem) and not is_copied(problem):
             raise NoMatch("with so few rows, an operand that needs decoding goes faster through registers alone")
 
+    def waits(self, problem: Problem) -> tuple[Wait, ...]:
+        return ("AT_SIDE", "AT_ROWS") if is_copied(as_multiplied(problem)) else ("AT_SIDE",)
+
     def fits(self, problem: Problem, config: WarpgroupConfig) -> bool:
         problem = as_multiplied(problem)
         block, boxes = Block(problem, config), operand_boxes(problem)
         return (
             config.cluster <= 8
             and config.depth * problem.form.dtype.size >= 128
-            and config.early <= (problem.may_prefetch_early and is_copied(problem))
             and bool(block.staged) == decodes_in_registers(problem)
             and config.columns // config.split >= 16
             and (config.share == 1 or ("left" in boxes and config.rows // config.share >= 8))
@@ -93,7 +95,6 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
         heights = [rows for rows in space["rows"] if min(tallest, 64, max(32, tallest // 2)) <= rows <= tallest]
         side_warps = [0] if not problem.side else [3, 7] if is_copied(problem) else [4]
         splits = [n for n in space["split"][:3] if n == 1 or (problem.depth >= 512 * n and problem.rows <= 512)]
-        early = problem.gains_by_prefetching_early and is_copied(problem) and problem.rows <= 256
         for rows, (warpgroups, panels), depth, split, (share, stack), helpers in itertools.product(
             heights, [(1, 1), (2, 1), (2, 2)], space["depth"], splits, [(1, 1), (2, 1), (4, 1), (1, 2)], side_warps
         ):
@@ -106,7 +107,7 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
             ):
                 continue
             ahead = 128 * bool(problem.side and problem.rows <= 512)
-            config = WarpgroupConfig(rows, warpgroups, panels, depth, 2, split, share, stack, helpers, ahead, early)
+            config = WarpgroupConfig(rows, warpgroups, panels, depth, 2, split, share, stack, helpers, ahead)
             yield from _deepest_rings(problem, config)
 
     def microseconds(self, problem: Problem, config: WarpgroupConfig) -> float:
@@ -202,7 +203,7 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
             "TiledWarpgroups", problem, config, place, launch, config.rows, config.columns * config.share,
             block.side, block.boxes, config.stack, block.staged,
             WARPGROUPS=config.warpgroups, DEPTH=config.depth, STAGES=config.stages, SHARE=config.share,
-            EARLY=config.early, ADDED_DEPTH=block.added_depth, STRIP=block.strip, STAGED="out" in maps,
+            ADDED_DEPTH=block.added_depth, STRIP=block.strip, STAGED="out" in maps,
             LOADING_WARPS=block.loading_warps, LEFT_BOXED="left" in maps,
             RIGHT_BOXED="right" in maps or bool(block.staged), DECODES=bool(block.staged), BATCH=block.batch,
             MOVES_REGISTERS=block.moves_registers, READS_RIGHT_ONCE=problem.rows <= config.rows * config.stack,
