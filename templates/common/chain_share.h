@@ -26,7 +26,7 @@ template <class Op> struct ChainShare {
   // Once it covers all of the row's keys.
   OW_FN void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int place) {
     if constexpr (Op::SOFTMAX) {
-      float factor = 1 / total;
+      float factor = reciprocal(total);
       if constexpr (Op::HAS_SINK) {
         const float sink = Op::sink(args, tile, row) * (Op::ONLY_SCALES ? LOG2_E : 1.f), highest = larger(top, sink);
         factor = share(top - highest) / (total * share(top - highest) + share(sink - highest));

@@ -19,23 +19,27 @@ template <class Op, class Config> struct ChainTiles {
     return Op::row(args, turn.tile, turn.first_row + i, turn.tile.live && turn.first_row + i < Op::rows(args));
   }
 
+  OW_FN static float* record(const Args& args, const Turn& turn, int i) { return Share::record(args, turn.batch, turn.first_row + i, turn.part); }
+
   // Stores row i's result, or leaves it for `ChainMerge`.
   OW_FN static void deliver(const Args& args, const Turn& turn, int i, const typename Op::Row& row, int place, Share share) {
-    if (Op::parts(args) > 1) share.write(Share::record(args, turn.batch, turn.first_row + i, turn.part), place);
+    if (Op::parts(args) > 1) share.write(record(args, turn, i), place);
     else share.finish(args, turn.tile, row, place);
   }
 
   // Later rows tend to have more keys, so they go first, and every other wave runs backwards. The tiles of a band of
-  // batch points go together, so that their keys stay in the L2. Whole warps call this.
+  // batch points go together, so that their keys stay in the L2. The last parts are often empty. Whole warps call this.
   template <class Body> OW_FN static void for_each(const Args& args, Body body) {
-    const u32 batches = Op::batches(args), parts = Op::parts(args), band = Op::band(args), blocks = block_count();
-    const u32 tiles = maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE), items = uniform(batches * tiles * parts);
+    const u32 batches = Op::batches(args), band = Op::band(args), blocks = block_count();
+    const u32 tiles = maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE), items = uniform(batches * tiles * Op::parts(args));
+    if (items == 0) wait_for_previous_kernel();
 #pragma unroll 1
     for (u32 before = 0, own = block_index(); before + own < items; before += blocks, own = blocks - 1 - own) {
-      const u32 whole = (before + own) / parts, first_batch = whole / (band * tiles) * band;
+      const u32 part = (before + own) / (batches * tiles), whole = before + own - part * batches * tiles, first_batch = whole / (band * tiles) * band;
       const u32 width = minimum(band, batches - first_batch), within = whole - first_batch * tiles;
       const int batch = first_batch + within % width;
-      Turn turn{Op::tile(args, batch), batch, int(tiles - 1 - within / width) * ROWS, int((before + own) % parts)};
+      if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
+      Turn turn{Op::tile(args, batch), batch, int(tiles - 1 - within / width) * ROWS, int(part)};
       find_keys(args, turn);
       turn.slabs = uniform(turn.slabs);
       body(turn);
@@ -45,8 +49,9 @@ template <class Op, class Config> struct ChainTiles {
   OW_FN static void find_keys(const Args& args, Turn& turn) {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     Span any{FAR, -FAR}, all{-FAR, FAR};
-    for (int i = thread_index() % LANES; i < ROWS; i += LANES) {
-      const auto own = row(args, turn, i);
+#pragma unroll 1
+    for (int first = 0; first < ROWS; first += LANES) {
+      const auto own = row(args, turn, first + u32(thread_index()) % LANES % ROWS);
       if (own.first < own.last) any = {minimum(any.first, own.first), maximum(any.last, own.last)};
       if (own.live) all = {maximum(all.first, own.first), minimum(all.last, own.last)};
     }

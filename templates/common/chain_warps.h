@@ -19,7 +19,6 @@ template <class Op, class Config> struct ChainWarps {
   union Shared { Stage stages[STAGES]; Results results; };
 
   OW_FN static void run(const Args& args, Shared& shared) {
-    wait_for_previous_kernel();
     Walk::for_each(args, [&](const Turn& turn) { run_turn(args, shared, turn); });
   }
 

@@ -8,20 +8,21 @@ template <class Op, class Shape> struct Fragments {
   static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Shape::UNROLL, ROUND = UNROLL * STEP;
   static constexpr int BLOCKS = Shape::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Shape::GROUPS, COLUMNS = GROUPS * GROUP;
   static constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS, PIECES = ACROSS ? BLOCKS : RUN;
-  // With only 8 rows the operands swap sides, and a step takes two blocks of columns.
-  static constexpr int HALVES = Shape::HALVES;
+  // Swapped, a step takes 8 rows and two blocks of columns. Only decoding can fill that side's registers without moves.
+  static constexpr bool SWAPS = Shape::SWAPS;
+  static constexpr int HALVES = Shape::HALVES, OWN_ROWS = SWAPS ? 2 * HALVES : 2, OWN_COLUMNS = SWAPS ? BLOCKS : 2 * BLOCKS;
   static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
   StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
   typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
 
-  // This lane has two rows, and in each group a vector of their sums from `column_of(group)` on.
-  OW_FN static int row_of(int half) { return HALVES > 1 ? lane_index() / 4 + 8 * half : lane_index() % 4 * 2 + half; }
-  OW_FN static int column_of(int group) { return group * GROUP + (HALVES > 1 ? lane_index() % 4 * 2 : lane_index() / 4) * BLOCKS; }
-  OW_FN auto result(int group, int half) const {
-    Pack<typename Op::Total, HALVES * BLOCKS> sum{};
+  // This lane has OWN_ROWS rows, and in each group a vector of their sums from `column_of(group)` on.
+  OW_FN static int row_of(int i) { return SWAPS ? lane_index() % 4 * 2 + i % 2 + i / 2 * 8 : lane_index() / 4 + 8 * i; }
+  OW_FN static int column_of(int group) { return group * GROUP + (SWAPS ? lane_index() / 4 : lane_index() % 4 * 2) * BLOCKS; }
+  OW_FN auto result(int group, int i) const {
+    Pack<typename Op::Total, OWN_COLUMNS> sum{};
 #pragma unroll
-    for (int j = 0; j < HALVES * BLOCKS; ++j)
-      sum.set(j, HALVES > 1 ? sums[group][j % BLOCKS][2 * half + j / BLOCKS] : sums[group][j / 2][j % 2 * 2 + half]);
+    for (int j = 0; j < OWN_COLUMNS; ++j)
+      sum.set(j, SWAPS ? sums[group][j / 2 * HALVES + i / 2][j % 2 * 2 + i % 2] : sums[group][j % BLOCKS][2 * i + j / BLOCKS]);
     return sum;
   }
 
@@ -91,8 +92,8 @@ template <class Op, class Shape> struct Fragments {
         }
 #pragma unroll
         for (int i = 0; i < BLOCKS * HALVES / 2; ++i) {
-          if constexpr (HALVES > 1) add_run(sums[group][i].recent, top, bottom, columns[i]);
-          else add_run(sums[group][i].recent, columns[2 * i], columns[2 * i + 1], top);
+          if constexpr (SWAPS) add_run(sums[group][i].recent, columns[i / HALVES * 2], columns[i / HALVES * 2 + 1], i % HALVES ? bottom : top);
+          else add_run(sums[group][i].recent, top, bottom, columns[i]);
         }
       }
     }

@@ -46,7 +46,7 @@ template <class Op, class Config> struct SortBuckets {
     for (int at = begin + lane; at - lane < begin + share; at += 32) {
       const int key = coming, digit = key < 0 ? -1 : Config::SPARES > 1 ? int(key / unit % WINDOW) : key;
       coming = at + 32 < end ? keys[at + 32] : -1;
-      const u32 peers = lanes_with(digit);
+      const u32 peers = lanes_with_digit(digit);
       warp_barrier();
       const int place = key < 0 ? 0 : next[digit] + popcount(peers & ((1u << lane) - 1));
       warp_barrier();
@@ -54,6 +54,14 @@ template <class Op, class Config> struct SortBuckets {
       visit(at, key, place);
       if (peers >> lane == 1) next[digit] = place + 1;
     }
+  }
+
+  // A vote on each bit is faster than `lanes_with`, whose time grows with the values that differ.
+  OW_FN static u32 lanes_with_digit(int digit) {
+    u32 lanes = lanes_where(digit >= 0);
+#pragma unroll
+    for (int bit = 1; bit < WINDOW; bit *= 2) lanes &= lanes_where(digit & bit) ^ (digit & bit ? 0u : ~0u);
+    return lanes;
   }
 
   // Turns the counts into places, and calls found(digit, its first place).

@@ -52,11 +52,11 @@ template <class Op, class Config> struct Stream {
     if constexpr (LEFT_WAITS) wait_for_previous_kernel();
 
 #pragma unroll
-    for (int i = 0; i < 2 * GROUPS; ++i) {
-      const int group = i / 2, half = i % 2, column = offset + Product::column_of(group);
-      const auto sum = product.result(group, half);
-      if constexpr (MERGES) store<Config::BLOCKS * Config::HALVES == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(half)][column], sum);
-      else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
+    for (int i = 0; i < Product::OWN_ROWS * GROUPS; ++i) {
+      const int group = i / Product::OWN_ROWS, own = i % Product::OWN_ROWS, column = offset + Product::column_of(group);
+      const auto sum = product.result(group, own);
+      if constexpr (MERGES) store<Product::OWN_COLUMNS == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(own)][column], sum);
+      else Op::finish(args, tile, row[own], base + column, sum, out[group][own]);
     }
     if constexpr (MERGES) {
       Side::run(args, shared.partials.side, rows, tile, base, warp);

@@ -8,7 +8,7 @@ template <class Op, class Config> struct ChainWarpgroups {
   using Turn = typename Walk::Turn;
   static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, STAGES = Config::STAGES, LEFT_STAGES = Config::LEFT_STAGES;
   static constexpr int DEPTH_PANELS = (Op::DEPTH + 63) / 64, COLUMN_PANELS = (Op::COLUMNS + 63) / 64, COLUMNS = 64 * COLUMN_PANELS;
-  static constexpr int MULTIPLIERS = 256, LEFT_LOADERS = 96;
+  static constexpr int MULTIPLIERS = 256, LEFT_LOADERS = 96, OWN_VECTORS = (Op::COLUMNS + 31) / 32 * 2;
 
   template <int LINES, int PANELS, int COUNT> struct Buffers { alignas(1024) T lines[COUNT][PANELS][LINES][64]; };
   template <int COUNT> struct Signals {
@@ -33,6 +33,7 @@ template <class Op, class Config> struct ChainWarpgroups {
     Signals<LEFT_STAGES> left;
     Signals<STAGES> right, value;
     Signal landed;
+    Turn turns[LEFT_STAGES];  // the left operand's loaders pass each on, which spares the multipliers its divisions and loads
   };
 
   OW_FN static void run(const Args& args, const ChainMaps& maps, Shared& shared) {
@@ -42,24 +43,28 @@ template <class Op, class Config> struct ChainWarpgroups {
       shared.left.start(LEFT_LOADERS), shared.right.start(1), shared.value.start(1), shared.landed.start(1);
     }
     barrier();
-    wait_for_previous_kernel();
     u32 turns = 0, slabs = 0;
-    auto for_each_turn = [&](auto body) {
-      Walk::for_each(args, [&](const Turn& turn) {
-        body(turn);
-        turns += turn.slabs > 0, slabs += turn.slabs;
-      });
-    };
     if (warp < MULTIPLIERS / 32) {
       take_registers<232>();
       if (warp / 4 == 1) pass_tensor_cores(1);
-      for_each_turn([&](const Turn& turn) { multiply(args, shared, turn, warp, turns, slabs); });
+      for (;; ++turns) {
+        shared.left.wait(turns);
+        Turn turn = shared.turns[turns % LEFT_STAGES];
+        if (turn.slabs = uniform(turn.slabs); turn.slabs < 0) break;
+        multiply(args, shared, turn, warp, turns, slabs), slabs += turn.slabs;
+      }
       if (warp / 4 == 0) take_tensor_cores(0);  // nothing may be left at a barrier
     } else {
       yield_registers<40>();
       u32 landings = 0;
-      if (warp == MULTIPLIERS / 32) for_each_turn([&](const Turn& turn) { copy_slabs(args, maps, shared, turn, slabs, landings); });
-      else for_each_turn([&](const Turn& turn) { load_left(args, shared, turn, turns); });
+      if (warp == MULTIPLIERS / 32)
+        Walk::for_each(args, [&](const Turn& turn) { copy_slabs(args, maps, shared, turn, slabs, landings), slabs += turn.slabs; });
+      else {
+        Walk::for_each(args, [&](const Turn& turn) { load_left(args, shared, turn, turns++); });
+        Signal& last = shared.left.claim(turns);
+        if (thread_index() == MULTIPLIERS + 32) shared.turns[turns % LEFT_STAGES].slabs = -1;
+        last.arrive();
+      }
     }
   }
 
@@ -74,11 +79,11 @@ template <class Op, class Config> struct ChainWarpgroups {
   }
 
   OW_FN static void load_left(const Args& args, Shared& shared, const Turn& turn, u32 use) {
-    if (!turn.slabs) return;
     constexpr u32 VECTORS = (Op::DEPTH + 15) / 16 * 2;
     Signal& full = shared.left.claim(use);
+    if (thread_index() == MULTIPLIERS + 32) shared.turns[use % LEFT_STAGES] = turn;
 #pragma unroll 1
-    for (u32 at = thread_index() - MULTIPLIERS - 32; at < ROWS * VECTORS; at += LEFT_LOADERS) {
+    for (u32 at = thread_index() - MULTIPLIERS - 32; turn.slabs && at < ROWS * VECTORS; at += LEFT_LOADERS) {
       const u32 i = at / VECTORS, place = at % VECTORS * 8;
       T* const to = &shared.lefts.lines[use % LEFT_STAGES][place / 64][i][place % 64 ^ i % 8 * 8];
       if constexpr (Op::LEFT_COPIES) copy_async(to, Op::left_source(args, turn.tile, Walk::row(args, turn, i), place));
@@ -157,7 +162,7 @@ template <class Op, class Config> struct ChainWarpgroups {
     };
 
     if (turn.slabs) {
-      shared.left.wait(left_use), shared.right.wait(before);
+      shared.right.wait(before);
       start_dots(before), wait_for_products<0>();
       weigh(0), round_weights();
 #pragma unroll 1
@@ -174,29 +179,38 @@ template <class Op, class Config> struct ChainWarpgroups {
       shared.left.release(left_use);
       start_values(before + turn.slabs - 1), wait_for_products<0>(), pin(sums);
       shared.value.release(before + turn.slabs - 1);
-    }
-    rows.share_totals();
-    deliver(args, turn, rows, own_row, sums);
+    } else warp_barrier(), shared.left.release(left_use);
+    rows.share_totals(), gather_vectors(sums);
+    if (Op::parts(args) > 1)
+      for_each_share(rows, sums, [&](int h, int place, const Share& share) { share.write(Walk::record(args, turn, own_row + 8 * h), place); });
+    else for_each_share(rows, sums, [&](int h, int place, Share share) { share.finish(args, turn.tile, rows.row[h], place); });
   }
 
-  // A row's four lanes swap pairs of columns, until each has a vector of 8.
-  OW_FN static void deliver(const Args& args, const Turn& turn, const Rows& rows, int own_row, float (&sums)[COLUMNS / 2]) {
-    const int lane = lane_index();
+  // Where `sums` has element i of a vector of 8. Vector 2 r + h is row h's, among the columns from 32 r.
+  OW_FN static int element(int vector, int i) { return vector / 2 * 16 + i / 2 * 4 + vector % 2 * 2 + i % 2; }
+
+  // A row's four lanes swap pairs of columns, until each has whole vectors.
+  OW_FN static void gather_vectors(float (&sums)[COLUMNS / 2]) {
 #pragma unroll
-    for (int at = 0; at < (Op::COLUMNS + 31) / 32 * 2; ++at) {
-      const int run = at / 2, h = at % 2, place = 32 * run + lane % 4 * 8;
-      Share share{rows.top[h], rows.total[h]};
-      float* const own = share.sums.words;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) own[i] = sums[16 * run + i / 2 * 4 + 2 * h + i % 2];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int step = 1 + i / 4, low = (step == 1 ? i % 4 / 2 * 4 : i % 4 / 2 * 2) + i % 2, high = low + 2 * step;
-        const float swapped = shuffle(lane & step ? own[low] : own[high], lane ^ step);
-        if (lane & step) own[low] = swapped;
-        else own[high] = swapped;
-      }
-      if (rows.row[h].live && place < Op::COLUMNS) Walk::deliver(args, turn, own_row + 8 * h, rows.row[h], place, share);
+    for (int at = 0; at < 8 * OWN_VECTORS; ++at) {
+      const int step = 1 + at / (4 * OWN_VECTORS), vector = at / 4 % OWN_VECTORS, first = at % 4 / 2 * (4 / step) + at % 2;
+      float &low = sums[element(vector, first)], &high = sums[element(vector, first + 2 * step)];
+      const bool sends_low = lane_index() & step;
+      const float swapped = shuffle(sends_low ? low : high, lane_index() ^ step);
+      low = sends_low ? swapped : low, high = sends_low ? high : swapped;
     }
+  }
+
+  template <class Body> OW_FN static void for_each_share(const Rows& rows, const float (&sums)[COLUMNS / 2], Body body) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      if (rows.row[h].live)
+#pragma unroll
+        for (int vector = h; vector < OWN_VECTORS; vector += 2) {
+          Share share{rows.top[h], rows.total[h]};
+#pragma unroll
+          for (int i = 0; i < 8; ++i) share.sums.set(i, sums[element(vector, i)]);
+          if (const int place = vector / 2 * 32 + lane_index() % 4 * 8; place < Op::COLUMNS) body(h, place, share);
+        }
   }
 };

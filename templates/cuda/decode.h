@@ -29,6 +29,18 @@ OW_OPERATOR(+, multiply_add<T>(b, ONES<T>, a))
 OW_OPERATOR(-, multiply_add<T>(b, ONES<T> | 0x80008000, a))
 OW_OPERATOR(*, multiply_add<T>(a, b, 0x80008000))
 #undef OW_OPERATOR
+// As `splat(widen(x))`, without the way through f32.
+template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) {
+  constexpr bool IS_POWER = is_same<Stored, e8m0> && is_same<T, bf16>;
+  if constexpr (IS_POWER || (is_same<Stored, T> && sizeof(T) == 2)) {
+    u32 pair = IS_POWER ? max(u32(x) * 0x00800080, 0x00400040) : __byte_perm(u32(x), 0, 0x1010);
+    if constexpr (IS_POWER) pair = multiply_add<T>(pair, 0, pair);  // the last code would be infinity, and is NaN
+    Pack<T, V> pack;
+#pragma unroll
+    for (u32& word : pack.words) word = pair;
+    return pack;
+  } else return splat<T, V>(widen(x));
+}
 template <int V> OW_FN Pack<float, V> multiply_add(Pack<float, V> pack, float factor, float term) {
 #pragma unroll
   for (int i = 0; i < V; ++i) pack.words[i] = fmaf(pack.words[i], factor, term);
@@ -112,9 +124,17 @@ template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code,
 #pragma unroll
     for (int i = 0; i < V; ++i) pack.words[i] = value_of<Code>(codes.pairs[i / 2] >> i % 2 * 16);
     return narrow<T>(pack);
-  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>)
-    return each_pair([](u32 pair) { return (pair & 0x000f000f) * 0x1040 & 0x81c081c0; }) * splat<T, V>(0x1p126f);
-  else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
+  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>) {
+    Pack<T, V> pack;
+#pragma unroll
+    for (int i = 0; i < (V + 1) / 2; ++i) {
+      const int lift = i % 2 * 4;  // it undoes the shift that brought out a byte's high code
+      u32 twice;  // the compiler would put that shift back, if it saw this product
+      asm("mul.lo.u32 %0, %1, %2;" : "=r"(twice) : "r"(codes.pairs[i] << lift & 0x000f000f << lift), "r"(0x1040 >> lift));
+      pack.words[i] = twice & 0x81c081c0;
+    }
+    return pack * splat<T, V>(0x1p126f);
+  } else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
   else {
     const auto pack = each_pair([](u32 pair) { return half_bits<Code>(pair, 0x10001); });
     return HALF_SCALE<Code> == 1 ? pack : pack * splat<T, V>(HALF_SCALE<Code>);

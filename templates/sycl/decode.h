@@ -1,5 +1,6 @@
 // Narrow types in packs. Each code has a lane of 32 bits, and is decoded to a float there.
 template <class T, int V> OW_FN Pack<T, V> splat(float x) { return narrow<T>(Pack<float, V>{Vector<float, V>(x)}); }
+template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) { return splat<T, V>(widen(x)); }
 #define OW_OPERATOR(SIGN) \
   template <class T, int V> OW_FN Pack<T, V> operator SIGN(const Pack<T, V>& left, const Pack<T, V>& right) { \
     return narrow<T>(Pack<float, V>{widen(left).lanes SIGN widen(right).lanes}); \

@@ -37,7 +37,7 @@ def _layers(cell: Cell, dtype: torch.dtype, device: torch.device) -> list[Layer]
     batch, tokens, total = cell
     cache_bytes = 2 * batch * total * GROUPS * SIZE * dtype.itemsize
     count = 4 if tokens > 1 else min(64, max(2, math.ceil(1.75 * COLD_BYTES / cache_bytes)))
-    return [Layer.random(*cell, dtype, device) for _ in range(count)]
+    return Layer.of_a_model(count, *cell, dtype, device)
 
 
 def _measure(entries: Mapping[str, _Entry], device: torch.device) -> dict[str, float]:
@@ -97,7 +97,7 @@ def window(bench: Bench) -> Report:
     report = Report(f"Decode with a window of {_WINDOW} over {_PAST_THE_WINDOW} keys")
     for batch in (1, 4) if bench.device.type == "cuda" else (1,):
         short = _layers((batch, 1, _WINDOW), torch.bfloat16, bench.device)
-        long = [Layer.random(batch, 1, _PAST_THE_WINDOW, torch.bfloat16, bench.device) for _ in short]
+        long = Layer.of_a_model(len(short), batch, 1, _PAST_THE_WINDOW, torch.bfloat16, bench.device)
         entries = {
             f"{_WINDOW} keys": _Entry(ways.ours, short),
             "The window": _Entry(partial(ways.ours, window=_WINDOW), long, _WINDOW),

@@ -32,18 +32,22 @@ class Layer:
     sin: Tensor
 
     @staticmethod
-    def random(batch: int, tokens: int, total: int, dtype: torch.dtype, device: torch.device) -> Layer:
-        randn = partial(torch.randn, dtype=dtype, device=device)
-        qkv, angles = randn(batch, tokens, HEADS + 2 * GROUPS, SIZE), 3 * randn(total, SIZE // 2)
-        keys, values = randn(2, batch, GROUPS, total, SIZE)
-        cos, sin = (table[-tokens:, None].float() for table in (angles.cos(), angles.sin()))
-        low, high = qkv[:, :, :-GROUPS].chunk(2, 3)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], 3).to(dtype)
-        keys[:, :, -tokens:] = rotated[:, :, HEADS:].transpose(1, 2)
-        values[:, :, -tokens:] = qkv[:, :, -GROUPS:].transpose(1, 2)
-        lengths = torch.full((batch,), total - 1, dtype=torch.int32, device=device)
-        queries = rotated[:, :, :HEADS].contiguous()
-        return Layer(qkv.flatten(2), queries, keys, values, lengths, angles.cos(), angles.sin())
+    def of_a_model(
+        count: int, batch: int, tokens: int, total: int, dtype: torch.dtype, device: torch.device
+    ) -> list[Layer]:
+        """They share the lengths and the rotary tables."""
+        randn, layers = partial(torch.randn, dtype=dtype, device=device), []
+        lengths, angles = torch.full((batch,), total - 1, dtype=torch.int32, device=device), 3 * randn(total, SIZE // 2)
+        tables = angles.cos(), angles.sin()
+        cos, sin = (table[-tokens:, None].float() for table in tables)
+        for _ in range(count):
+            qkv, (keys, values) = randn(batch, tokens, HEADS + 2 * GROUPS, SIZE), randn(2, batch, GROUPS, total, SIZE)
+            low, high = qkv[:, :, :-GROUPS].chunk(2, 3)
+            rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], 3).to(dtype)
+            keys[:, :, -tokens:] = rotated[:, :, HEADS:].transpose(1, 2)
+            values[:, :, -tokens:] = qkv[:, :, -GROUPS:].transpose(1, 2)
+            layers.append(Layer(qkv.flatten(2), rotated[:, :, :HEADS].contiguous(), keys, values, lengths, *tables))
+        return layers
 
     def expected(self, window: int = -1) -> Tensor:
         """A window is for decode alone."""

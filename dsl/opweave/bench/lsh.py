@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import lsh
+from ..testing import MismatchError
 from .lora import Bench, Cell
 from .report import Report, summary
 from .timing import eager_us, require_close
@@ -66,7 +67,7 @@ class _Inputs:
         ]
 
 
-def _cumulations(inputs: _Inputs, authors: Any, is_weighted: bool) -> dict[str, float]:
+def _cumulations(inputs: _Inputs, authors: Any, is_weighted: bool, notes: list[str]) -> dict[str, float]:
     ways: dict[str, Callable[[], Tensor]] = {"opweave": partial(inputs.cumulate, lsh, int(is_weighted))}
     if authors:
         versions = (1, 2, 3, 4) if is_weighted else (0,)
@@ -74,8 +75,14 @@ def _cumulations(inputs: _Inputs, authors: Any, is_weighted: bool) -> dict[str, 
     elif inputs.mask.is_cpu:
         ways |= {f"dense form {way}": partial(inputs.dense, is_weighted, by_distance=way == 2) for way in (1, 2)}
     expected = inputs.dense(is_weighted, _CHECKED_QUERIES)
-    for name, run in ways.items():
-        require_close(name, run()[:, :_CHECKED_QUERIES], expected, 1e-4)
+    for name, run in list(ways.items()):
+        try:
+            require_close(name, run()[:, :_CHECKED_QUERIES], expected, 1e-4)
+        except MismatchError as error:
+            if not name.startswith("version"):
+                raise
+            notes.append(f"- The authors' {error}.")
+            del ways[name]
     return _beside_the_best(eager_us(ways, inputs.mask.device), "Authors" if authors else "Dense")
 
 
@@ -106,8 +113,8 @@ def grid(bench: Bench) -> Report:
         inputs = _Inputs.random(cell, bench.device)
         measured = {
             "Hash": _hashes(inputs, authors),
-            "Cumulation": _cumulations(inputs, authors, False),
-            "Weighted": _cumulations(inputs, authors, True),
+            "Cumulation": _cumulations(inputs, authors, False, report.notes),
+            "Weighted": _cumulations(inputs, authors, True, report.notes),
         }
         report.rows += [_row(function, cell, times) for function, times in measured.items()]
         speed_ups += [times["Speed-up"] for times in measured.values() if "Speed-up" in times]
@@ -120,7 +127,7 @@ def extremes(bench: Bench) -> Report:
     batch, length, size = _GRID[2] if device.type != "cpu" else (1, *_GRID[2][1:])
     crowded = _Inputs.random((batch, length, size), device, in_one_bucket=True)
     for function, is_weighted in (("Cumulation", False), ("Weighted", True)):
-        times = _cumulations(crowded, bench.peers.yoso, is_weighted)
+        times = _cumulations(crowded, bench.peers.yoso, is_weighted, report.notes)
         report.rows.append(_row(f"{function}, one bucket", (batch, length, size), times))
     for cell in ((batch, length, size), (batch, 10 * length, size)):
         run = partial(_Inputs.random(cell, device).cumulate, lsh, 0)

@@ -2,18 +2,32 @@
 
 import struct
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
-from ..ir.nodes import Node, Symbol
+from ..ir.nodes import Node, Symbol, evaluate
 from ..ir.program import Tensor
-from ..ir.text import shape_text
+from ..ir.text import shape_text, text
 from .names import Names, c_type, comment
 
 
 class Arguments:
-    def __init__(self, tensors: Sequence[Tensor], scalars: Sequence[Node], sizes: Sequence[Symbol]) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        scalars: Sequence[Node],
+        sizes: Sequence[Symbol],
+        derived: Mapping[Symbol, Node] = MappingProxyType({}),
+    ) -> None:
+        """`derived` are expressions of the sizes that would delay a kernel's first load, so the host works them out."""
+        self.derived = {value: symbol for symbol, value in derived.items() if value.op != "const"}
         self.tensors, self.scalars, self.sizes = tuple(tensors), tuple(scalars), tuple(sizes)
         names = Names()
-        things: list[Tensor | Symbol] = [*tensors, *(scalar.payload for scalar in scalars), *sizes]
+        things: list[Tensor | Symbol] = [
+            *tensors,
+            *(scalar.payload for scalar in scalars),
+            *sizes,
+            *self.derived.values(),
+        ]
         self._names = {thing: names.fresh(thing.name) for thing in things}
 
     def field(self, thing: Tensor | Symbol) -> str:
@@ -39,7 +53,10 @@ class Arguments:
             )
         lines += [f"{'float' if node.kind == 'float' else 'i64'} {self._names[node.payload]};" for node in self.scalars]
         lines += [f"i64 {self._names[tensor]}stride{parts(tensor)}[{len(tensor.shape)}];" for tensor in self._strided]
-        return lines + [f"int {self._names[symbol]};" for symbol in self.sizes]
+        lines += [f"int {self._names[symbol]};" for symbol in self.sizes]
+        return lines + [
+            f"int {self._names[symbol]};  // {comment(text(value))}" for value, symbol in self.derived.items()
+        ]
 
     @property
     def head(self) -> struct.Struct:
@@ -50,8 +67,8 @@ class Arguments:
     def tail(self, strides: Mapping[str, Sequence[Sequence[int]]], sizes: Mapping[Symbol, int]) -> bytes:
         """The rest, with the padding that C++ puts before and after it."""
         steps = [step for tensor in self._strided for part in strides[tensor.name] for step in part]
-        layout = f"{self.head.size}x{'q' * len(steps)}{len(self.sizes)}i0P"
-        return struct.pack(layout, *steps, *(sizes[symbol] for symbol in self.sizes))[self.head.size :]
+        counts = [*(sizes[symbol] for symbol in self.sizes), *(evaluate(value, sizes) for value in self.derived)]
+        return struct.pack(f"{self.head.size}x{'q' * len(steps)}{len(counts)}i0P", *steps, *counts)[self.head.size :]
 
 
 def _promises(tensor: Tensor) -> str:

@@ -41,11 +41,13 @@ class _Decoder:
 
     def _directly(self, node: Node, dtype: DType) -> str | None:
         element, whole = c_type(dtype), as_integer(node)
+        if node.op == "cast" and node.payload == dtype:
+            return self.rounded(node.args[0], dtype)
+        if self._lane not in node.free and node in self._packs and node.op == "load" and node.kind == "float":
+            return f"splat_stored<{element}, {self._width}>({self._packs[node]}[0])"
         if self._lane not in node.free:
             scalar = node if node.kind == "float" else make("float", node)
             return f"splat<{element}, {self._width}>({bare(self._function.value(scalar))})"
-        if node.op == "cast" and node.payload == dtype:
-            return self.rounded(node.args[0], dtype)
         if whole and not self._holds(dtype, whole):
             return None
         if text := self._leaf(whole or node, dtype) or (whole and self._shifted(whole, dtype)):

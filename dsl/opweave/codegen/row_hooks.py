@@ -21,7 +21,8 @@ class RowGroups:
 
 def simple_hook(arguments: Arguments, declaration: str, value: Node) -> str:
     function = Function(arguments, Facts())
-    function.line(f"return {bare(function.value(value))};")
+    derived = arguments.derived.get(value)
+    function.line(f"return {arguments.field(derived) if derived else bare(function.value(value))};")
     return function.render(f"{declaration}(const Args& args)")
 
 

@@ -145,9 +145,11 @@ class Evaluator:
     def _run_store(self, store: Store, sample: Sample | None) -> None:
         loops = store.all_loops
         facts, axes = Facts().within(*loops), self._axes(store)
-        counts = {loop.var: nodes.evaluate(facts.ceiling(loop.extent) or nodes.ONE, self._sizes) for loop in loops}
+        most = [one.extent if _is_fixed(one.extent) else facts.ceiling(one.extent) or nodes.ONE for one in loops]
+        counts = {loop.var: nodes.evaluate(count, self._sizes) for loop, count in zip(loops, most)}
         # An element that several iterations add to needs them all.
-        sampled = store.loops if sample and not colliding_loops(store) else ()
+        is_empty = any(counts[loop.var] <= 0 for loop in store.loops)
+        sampled = store.loops if sample and not (is_empty or colliding_loops(store)) else ()
         steps = {
             loop: some for loop in sampled if sample and (some := sample(store, loop, counts[loop.var])) is not None
         }
@@ -308,6 +310,10 @@ class Evaluator:
         edges = values if is_offsets else torch.cat([values.new_zeros(1), values.cumsum(0)])
         segment = torch.searchsorted(edges.contiguous(), position.contiguous(), right=True) - 1
         return torch.where(segment < len(edges) - 1, segment, -1)
+
+
+def _is_fixed(extent: Node) -> bool:
+    return not extent.free and nodes.is_data_free(extent)
 
 
 def _chunks(

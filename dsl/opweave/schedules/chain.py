@@ -49,6 +49,12 @@ class ChainProblem:
     def key_bytes(self) -> int:
         return (self.depth + self.columns) * self.form.dtype.size
 
+    @property
+    def band(self) -> Node:
+        """The batch points whose tiles take turns."""
+        batch_bytes = make("max", mul(self.form.most_keys or const(EXPECTED_KEYS), const(self.key_bytes)), ONE)
+        return make("max", make("min", make("floordiv", const(_BAND_BYTES), batch_bytes), self.form.batch_count), ONE)
+
     def expected_slabs(self, rows: int, keys: int) -> float:
         """On one processor, for tiles of so many rows and slabs of so many keys."""
         batches = prod(loop.extent.payload if loop.extent.op == "const" else 4 for loop in self.form.batch)
@@ -132,12 +138,16 @@ class ChainSchedule(Form[ChainProblem, C]):
     def _shape(
         self, problem: ChainProblem, config: C, place: ChainPlacement, threads: int, boxes: Mapping[str, Box]
     ) -> ChainShape:
-        form = problem.form
-        batch_bytes = make("max", mul(form.most_keys or const(EXPECTED_KEYS), const(problem.key_bytes)), ONE)
-        band = make("max", make("min", make("floordiv", const(_BAND_BYTES), batch_bytes), form.batch_count), ONE)
-        dtype = F32 if problem.target.is_cpu else form.dtype
+        dtype = F32 if problem.target.is_cpu else problem.form.dtype
         return ChainShape(
-            dtype, self.width, *self.parts(problem, config), band, place.partials, boxes, place.prologue, threads
+            dtype,
+            self.width,
+            *self.parts(problem, config),
+            problem.band,
+            place.partials,
+            boxes,
+            place.prologue,
+            threads,
         )
 
     def _source(

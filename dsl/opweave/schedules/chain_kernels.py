@@ -12,7 +12,7 @@ from ..analysis.prologue import can_run_first
 from ..codegen.arguments import Arguments
 from ..codegen.module import KernelSource
 from ..ir.dtypes import F32
-from ..ir.nodes import ONE, find
+from ..ir.nodes import ONE, Symbol, find
 from ..ir.program import Layout, Store, Tensor, sizes_in
 from .chain import ChainPlacement, ChainProblem, ChainSchedule
 from .loops import nest_of
@@ -62,11 +62,13 @@ def chain_kernels(
 
     details = [describe(problem.form), *schedule.describe_accesses(problem)]
     details += ["its blocks run the stores ahead of it first"] * bool(prologue)
+    filling_parts, parts = schedule.parts(problem, config)
+    derived = {Symbol("filling_parts"): filling_parts, Symbol("parts"): parts, Symbol("band"): problem.band}
     main = Kernel(
         "chain", tuple(stores), partial(render, False), selection.microseconds, number, selection, details, refusals,
-        scratch=(partials,),
+        scratch=(partials,), derived=derived,
     )  # fmt: skip
-    if schedule.parts(problem, config)[1] is ONE:
+    if parts is ONE:
         return [main]
     return [main, Kernel("chain", tuple(stores), partial(render, True), details=["merges the keys' parts, if any"])]
 

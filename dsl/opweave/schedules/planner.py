@@ -81,7 +81,8 @@ class Planner:
         scratch += [tensor for kernel in kernels for tensor in kernel.scratch]
         private = {tensor for kernel in kernels for tensor in kernel.private}
         tensors = [tensor for tensor in dict.fromkeys([*self._body.tensors, *scratch]) if tensor not in private]
-        arguments = Arguments(tensors, self._body.scalars, self._runtime_sizes())
+        derived = {symbol: value for kernel in kernels for symbol, value in kernel.derived.items()}
+        arguments = Arguments(tensors, self._body.scalars, self._runtime_sizes(), derived)
         return Program(self._name, self._target, kernels, arguments, self._body.outputs, self._number)
 
     def _is_beside_next(self, number: int) -> bool:

@@ -16,8 +16,8 @@ from ..ir.nodes import ONE, Node, ceil_div, const, find, make
 BYTES_PER_MICROSECOND = 3.05e6  # of an H100's memory, which all estimates are for
 OPERATIONS_PER_MICROSECOND = 780e6  # of its tensor cores, at the clocks that they keep up
 _UNKNOWN_SIZE = 1024  # the guess at a size that a cost model cannot see
-_USUAL_EXTENT = 32  # where the data decide
-UNCERTAIN_COLUMNS_AT_ONCE = 32
+_USUAL_EXTENT = 16  # where the data decide
+_UNCERTAIN_COLUMNS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class Problem:
     def depth(self) -> int:
         return guess(self.form.depth_ceiling)
 
-    def expected_columns(self, if_uncertain: int) -> int:
+    def expected_columns(self) -> int:
         """An extent that the data decide is often far below its ceiling."""
-        return self.columns if is_certain(self.form.column.extent) else min(self.columns, if_uncertain)
+        return self.columns if is_certain(self.form.column.extent) else min(self.columns, _USUAL_EXTENT)
 
-    def expected_depth(self, if_uncertain: int) -> int:
+    def expected_depth(self, if_uncertain: int = _USUAL_EXTENT) -> int:
         return self.depth if is_certain(self.form.depth.extent) else min(self.depth, if_uncertain)
 
     @property
@@ -62,7 +62,7 @@ class Problem:
 
     @property
     def _right_elements(self) -> int:
-        return self.batches * self.expected_columns(_USUAL_EXTENT) * self.expected_depth(_USUAL_EXTENT)
+        return self.batches * self.expected_columns() * self.expected_depth()
 
     @cached_property
     def right_loads(self) -> dict[Node, float]:
@@ -86,7 +86,7 @@ class Problem:
 
     @property
     def output_bytes(self) -> int:
-        return self.rows * self.batches * self.expected_columns(_USUAL_EXTENT) * self.form.store.tensor.element.size
+        return self.rows * self.batches * self.expected_columns() * self.form.store.tensor.element.size
 
     @property
     def operations(self) -> int:
@@ -120,7 +120,7 @@ class Problem:
     def parts(self, columns: int) -> Node:
         """How many blocks share the columns. Columns that may not be in use get few, which loop over the rest."""
         parts = make("max", ceil_div(self.form.column_ceiling, columns), ONE)
-        at_once = const(ceil(UNCERTAIN_COLUMNS_AT_ONCE / columns))
+        at_once = const(ceil(_UNCERTAIN_COLUMNS_AT_ONCE / columns))
         return parts if is_certain(self.form.column.extent) else make("min", parts, at_once)
 
 

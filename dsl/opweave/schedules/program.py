@@ -13,6 +13,7 @@ from ..codegen.arguments import Arguments
 from ..codegen.module import KernelSource
 from ..codegen.names import ascii_name
 from ..codegen.target import Target
+from ..ir.nodes import Node, Symbol
 from ..ir.program import Stage, Tensor
 from .choices import Choice, Config
 
@@ -41,6 +42,7 @@ class Kernel:
     refusals: Mapping[str, str] = field(default_factory=dict)
     scratch: tuple[Tensor, ...] = ()  # besides what its stages store
     private: tuple[Tensor, ...] = ()  # temps that it keeps out of memory
+    derived: Mapping[Symbol, Node] = field(default_factory=dict)  # see Arguments
     releases_next: bool = False  # the next kernel may start before the one ahead of this one has ended
 
     @property

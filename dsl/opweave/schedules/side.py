@@ -84,6 +84,7 @@ class SideShape:
             "BLOCKS": self.blocks,
             "GROUPS": self.groups,
             "HALVES": 2,
+            "SWAPS": False,
             "SKIPS_STEPS": not is_certain(form.depth.extent),
             "ONE_ROUND": bool(form.depth_ceiling and form.depth_ceiling.op == "const")
             and self.problem.depth <= self.round,

@@ -15,11 +15,10 @@ from ..codegen.target import Target
 from ..ir.nodes import const
 from .choices import Config
 from .matrix import MatrixSchedule, Placement, Wait, merge_bytes, resident_blocks, sumprod, usable_processors
-from .problem import UNCERTAIN_COLUMNS_AT_ONCE, Problem, access_bytes, groups_fit, is_certain, raw_words
+from .problem import Problem, access_bytes, groups_fit, is_certain, raw_words
 from .side import SideShape
 
 _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
-_UNCERTAIN_COLUMNS, _UNCERTAIN_DEPTH = 16, 16
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
     0.17,  # a wave of blocks
@@ -95,7 +94,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             and (config.split == 1 or problem.target.is_hopper_or_later)
             and (config.run == 4 or problem.form.dtype.size == 2)
             and config.run <= _longest_run(problem)
-            and (config.rows == 16 or (problem.decodes_right and not problem.form.key and config.blocks > 1))
+            and (config.rows == 16 or _swaps(problem, config))
             and 4 * config.run * config.unroll <= (problem.form.exact_depth or config.depth)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
             and (
@@ -105,7 +104,7 @@ class Stream(MatrixSchedule[StreamConfig]):
         )
 
     def plausible(self, problem: Problem) -> Iterator[StreamConfig]:
-        depth, columns = problem.expected_depth(_UNCERTAIN_DEPTH), problem.expected_columns(_UNCERTAIN_COLUMNS)
+        depth, columns = problem.expected_depth(), problem.expected_columns()
         # Along the columns a load takes one depth, so a short run wastes fewer of them on a low extent.
         is_long = depth > 16 and (problem.right_along_depth or is_certain(problem.form.depth.extent))
         run, space = 8 if is_long and problem.form.dtype.size == 2 else 4, StreamConfig.SPACE
@@ -133,11 +132,11 @@ class Stream(MatrixSchedule[StreamConfig]):
     def features(self, problem: Problem, config: StreamConfig) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
         size, processors = problem.form.dtype.size, usable_processors(problem.target, config.split)
-        depth, side = problem.expected_depth(_UNCERTAIN_DEPTH), self._side(problem, config)
+        depth, side = problem.expected_depth(), self._side(problem, config)
         blocks = (
             problem.row_tiles(config.rows)
             * problem.batches
-            * ceil(problem.expected_columns(UNCERTAIN_COLUMNS_AT_ONCE) / config.columns)
+            * ceil(problem.expected_columns() / config.columns)
             * config.split
         )
         waves = blocks / (processors * min(config.crowd, self._resident(problem, config)))
@@ -189,7 +188,7 @@ class Stream(MatrixSchedule[StreamConfig]):
         return self._source(
             "Stream", problem, config, place, launch, config.rows, config.columns, self._side(problem, config),
             UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups, DEPTH_WARPS=config.depth_warps,
-            HALVES=config.rows // 8, MERGES=self._merges(problem, config),
+            HALVES=config.rows // 8, SWAPS=_swaps(problem, config), MERGES=self._merges(problem, config),
             SKIPS_STEPS=config.depth_warps == 1 and not is_certain(problem.form.depth.extent),
         )  # fmt: skip
 
@@ -204,7 +203,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             config.depth_warps * config.split > 1
             or problem.store_bytes < 8
             or bool(problem.form.side)
-            or config.rows == 8
+            or _swaps(problem, config)
         )
 
     def _shared_bytes(self, problem: Problem, config: StreamConfig) -> int:
@@ -231,6 +230,11 @@ class Stream(MatrixSchedule[StreamConfig]):
         return resident_blocks(
             problem.target, config.threads, self._registers(problem, config), self._shared_bytes(problem, config)
         )
+
+
+def _swaps(problem: Problem, config: StreamConfig) -> bool:
+    """Whether the right operand takes the matrix step's side of 16."""
+    return problem.decodes_right and not problem.form.key and config.blocks > 1
 
 
 def _merged_width(problem: Problem, config: StreamConfig) -> int:

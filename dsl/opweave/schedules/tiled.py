@@ -20,7 +20,6 @@ from .problem import Problem
 from .side import SideShape
 
 _is_copyable = lru_cache(64)(is_copyable)
-_UNCERTAIN = 16  # the columns or depth to expect where the data decide
 # Estimates, fitted to a sweep on an H100.
 _MICROSECONDS = (
     0.6,  # a wave of blocks
@@ -90,7 +89,7 @@ class Tiled(MatrixSchedule[TiledConfig]):
         )
 
     def plausible(self, problem: Problem) -> Iterator[TiledConfig]:
-        depth, columns_in_use = problem.expected_depth(_UNCERTAIN), problem.expected_columns(_UNCERTAIN)
+        depth, columns_in_use = problem.expected_depth(), problem.expected_columns()
         tiles = [(64, 16, 4, 1), (64, 32, 4, 1), (64, 64, 2, 2), (64, 64, 4, 2), (64, 128, 2, 4), (64, 256, 2, 4),
                  (128, 16, 8, 1), (128, 32, 8, 1), (128, 64, 4, 2), (128, 128, 2, 4)]  # fmt: skip
         for (rows, columns, row_warps, column_warps), slab, stages, split in itertools.product(
@@ -108,12 +107,12 @@ class Tiled(MatrixSchedule[TiledConfig]):
 
     def features(self, problem: Problem, config: TiledConfig) -> tuple[float, ...]:
         """What the cost model counts, in the order of `_MICROSECONDS`."""
-        depth, side = problem.expected_depth(_UNCERTAIN), self._side(problem, config)
+        depth, side = problem.expected_depth(), self._side(problem, config)
         processors, resident = problem.target.processors, self._resident(problem, config)
         blocks = (
             problem.row_tiles(config.rows)
             * problem.batches
-            * ceil(problem.expected_columns(_UNCERTAIN) / config.columns)
+            * ceil(problem.expected_columns() / config.columns)
             * config.split
         )
         waves, turns = blocks / (usable_processors(problem.target, config.split) * resident), ceil(blocks / processors)
