@@ -4,7 +4,7 @@ ICPX ?= icpx
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-all lint bench peers tables samples build-cuda build-sycl sanitize
+.PHONY: demo demo-adapters test test-all lint bench peers tables samples build-cuda build-sycl sanitize
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -13,6 +13,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
+
+demo-adapters: $(INSTALLED)
+	$(BIN)/python examples/many_adapters.py
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
 test: lint

@@ -25,7 +25,7 @@ def _capture_stream(index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index)
 
 
-def _graph_timer(work: Work) -> Callable[[], float]:
+def graph_timer(work: Work) -> Callable[[], float]:
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):  # a peer may route once for each stream, and that must not be captured
@@ -45,7 +45,7 @@ def _graph_timer(work: Work) -> Callable[[], float]:
     return timed
 
 
-def _clock_timer(work: Work, device: torch.device) -> float:
+def clock_timer(work: Work, device: torch.device) -> float:
     start = time.perf_counter()
     work()
     if device.type != "cpu":
@@ -68,10 +68,10 @@ def median_us(contenders: Mapping[str, Work], device: torch.device, rounds: int 
     for work in contenders.values():
         work()
     timers = {
-        name: _graph_timer(work) if device.type == "cuda" else partial(_clock_timer, work, device)
+        name: graph_timer(work) if device.type == "cuda" else partial(clock_timer, work, device)
         for name, work in contenders.items()
     }
-    return _in_turns(timers, rounds)
+    return in_turns(timers, rounds)
 
 
 def eager_us(contenders: Mapping[str, Work], device: torch.device, rounds: int = 15) -> dict[str, float]:
@@ -81,10 +81,10 @@ def eager_us(contenders: Mapping[str, Work], device: torch.device, rounds: int =
     flushed = torch.empty(2**28, dtype=torch.uint8, device=device)
     for work in contenders.values():
         work()
-    return _in_turns({name: partial(_flushed_timer, work, flushed) for name, work in contenders.items()}, rounds)
+    return in_turns({name: partial(_flushed_timer, work, flushed) for name, work in contenders.items()}, rounds)
 
 
-def _in_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+def in_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
         for name in random.sample(list(timers), len(timers)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,16 @@ from ..bench.report import Report
 from ..errors import ArgumentError
 from ..runtime.backend import backend_for
 from .common import DeviceName, Settings, find_case, find_device, progress
+
+
+def _adapters(bench: Bench) -> Report:
+    """It needs extras, and importing them takes seconds."""
+    if missing := [name for name in ("transformers", "safetensors") if not find_spec(name)]:
+        return Report("Adapters", notes=[f"- {missing[0]} was not found."])
+    from ..bench import adapters
+
+    return adapters.per_token(bench.device)
+
 
 _SUITES: dict[str, Callable[[Bench], Report]] = {
     "lora": partial(Bench.grid, model="Llama-3-8B"),
@@ -31,6 +42,7 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "attention-window": attention.window,
     "lsh": lsh.grid,
     "lsh-extremes": lsh.extremes,
+    "adapters": _adapters,
     "matmul": lambda bench: matmul.against_torch(bench.device),
     "host": lambda bench: overhead.host_time(bench.device),
     "first-call": lambda bench: overhead.first_calls(bench.device),

@@ -31,6 +31,7 @@ def tune(
     tokens: Annotated[str | None, typer.Option(help="With --config: token counts. By default, one a bucket.")] = None,
     tensor_parallel: Annotated[int | None, typer.Option("--tensor-parallel", "--tp", help="With --config.")] = None,
     device: DeviceName = None,
+    unfused: Annotated[bool, typer.Option("--unfused", help="With --config: q, k, v, gate and up apart.")] = False,
     budget: Annotated[float | None, typer.Option(help="Stop after so many seconds. Run again to go on.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The tables' folder.")] = None,
     width: Annotated[int, typer.Option(help="Candidates to try at each step of the search.")] = 6,
@@ -44,11 +45,12 @@ def tune(
         "ranks": _numbers("--ranks", ranks),
         "tokens": _numbers("--tokens", tokens),
         "tensor_parallel": tensor_parallel,
+        "unfused": unfused or None,
     }
     model: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if config:
         model |= {"ops": names} if names else {}
-        cases = tuner.model_cases(config, **model, settings=settings)
+        cases = tuner.model_cases(config, fused=not model.pop("unfused", False), **model, settings=settings)
     elif model:
         raise ArgumentError(
             f"--{next(iter(model)).replace('_', '-')} needs --config; for an op, give sizes such as T=1,8"

@@ -45,7 +45,7 @@ G = Size(runtime=True, example=8)  # segments
 K, N = Size(example=4096), Size(example=6144)  # input and output widths
 R, S = Size(example=16), Size(example=3)  # the pool's rank, and slices
 C, M = Size(example=48), Size(example=6144)  # the widths of the caller's buffers, which may differ from the weights'
-OFFSET = Size(example=0)
+V, OFFSET = Size(example=32000), Size(example=0)  # the vocabulary, and a slice's first column
 F, X, W, Y = DType(), DType(), DType(), DType()
 SCALE, COLUMN_SCALE = DType(f32, bf16, f16), DType(f32, bf16, f16)
 SLICES = widths(N)[S]
@@ -149,6 +149,28 @@ def delta_first(
                 total = where(is_adapted(ranks, l := plan[t], s), y[t, n] * column_scales[l, n], y[t, n])
                 y[t, n] = total if bias is None else total + bias[n]
     return y
+
+
+@op
+def add_lora_embedding(
+    y: InOut = F[T, N],
+    tokens: In = index(V)[T],
+    a: In = F[L, R, V],
+    b: In = F[L, N, R],
+    plan: In = grouped(SLOT[T]),
+    ranks: In = fill(extent(R)[L], R),
+    scales: In = fill(SCALE[L], 1),
+    column_scales: In = optional(COLUMN_SCALE[L, N]),
+) -> None:
+    """y = column_scale * (y + scale * A[:, token] B^T), with each row's own adapter."""
+    h = temp(F[T, R])
+    for t, r in grid(T, R):
+        with when(((l := plan[t]) >= 0) & (r < ranks[l])):
+            h[t, r] = scales[l] * a[l, r, tokens[t]]
+    for t, n in grid(T, N):
+        with when(((l := plan[t]) >= 0) & (ranks[l] > 0)):
+            total = y[t, n] + sum(h[t, r] * b[l, n, r] for r in span(ranks[l]))
+            y[t, n] = total if column_scales is None else total * column_scales[l, n]
 
 
 def shrink_row(x: In, a: In, out: InOut, t: Value, l: Value, scaling: Value) -> None:

@@ -123,6 +123,13 @@ def _map_maker(program: Program, kernel: KernelSource, geometry: Geometry) -> Ca
     return lambda addresses: b"".join([encode(addresses[at]) for encode, at in makers])
 
 
+def capture_number(stream: int) -> int:
+    """Of the graph that a stream is capturing. No two captures have the same, and none has 0."""
+    status, _, number, *_ = driver.cuStreamGetCaptureInfo(stream)
+    _check(status, "reading a stream's capture")
+    return int(number) + 1
+
+
 def _check(status: Any, name: str) -> None:
     if status:
         raise BackendError(f"{name}: CUDA reported {status.name}")

@@ -30,11 +30,13 @@ def model_cases(
     ranks: Sequence[int] = (16,),
     tokens: Sequence[int] = TYPICAL_ROWS,
     tensor_parallel: int = 1,
+    fused: bool = True,
     ops: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> list[Case]:
     """Cases for one shard's qkv, o, gate_up and down projections. `config` is the file, its folder or its contents.
 
+    Unless they are `fused`, q, k, v, gate and up are products of their own, as in transformers' models.
     By default there is one token count from each bucket. `settings` go to every case, as in `{"b": "transposed"}`.
     `ops` are lora_linear and add_lora, unless the model is quantized. For the quantized ops, G=-1 is one group a row.
     """
@@ -52,7 +54,8 @@ def model_cases(
     settings = {"F": settings.get("F") or fields.dtype()} | settings
     if ops is None and fields.values.get("quantization_config"):
         raise fields.error("quantization_config", "is set, so name the ops, as in linear_int4 G=128 W_SCALE=f16")
-    shapes, cases = dict.fromkeys(_projections(fields, tensor_parallel)), []
+    whole, cases = list(_projections(fields, tensor_parallel)), []
+    shapes = dict.fromkeys(whole if fused else [(width, (one,)) for width, slices in whole for one in slices])
     for name in _OPS if ops is None else ops:
         for rank, count, (width, slices) in product(ranks[: 1 if name in _WITHOUT_ADAPTERS else None], tokens, shapes):
             own = settings | ({"G": width} if settings.get("G") == -1 else {})

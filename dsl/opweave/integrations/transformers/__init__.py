@@ -1,0 +1,13 @@
+"""For transformers' models: many PEFT adapters in one batch, over dense or quantized weights."""
+
+from ...errors import BackendError as _BackendError
+
+try:
+    from .adapters import Adapters
+    from .quantized import quantize
+except ModuleNotFoundError as error:
+    raise _BackendError(
+        f'adapter support is missing ({error}); install it with `pip install ".[transformers]"` in an opweave checkout'
+    ) from error
+
+__all__ = ["Adapters", "quantize"]

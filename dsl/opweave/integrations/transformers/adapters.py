@@ -1,0 +1,256 @@
+"""`Adapters`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import ArgumentError
+from .batches import Batch, is_capturing
+from .config import ends_with_any
+from .layers import Layer, Lookup, layers_of
+from .patches import ATTACHED, Patch
+from .pool import Limits, Pool
+from .reading import read_adapter
+
+
+class Adapters:
+    """Serves PEFT's LoRA adapters on a model, a different one for each row of a batch.
+
+    The pool has `slots` adapters of up to `rank`, on the layers whose names end in one of `targets`. What is not given
+    starts at 8, 16 and all linear layers but the head, and grows as adapters need until a CUDA graph is captured.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        slots: int | None = None,
+        rank: int | None = None,
+        targets: Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ArgumentError(f"Adapters: model is a {type(model).__name__}, expected a torch module")
+        for name, value in (("slots", slots), ("rank", rank)):
+            if value is not None and not (type(value) is int and value > 0):
+                raise ArgumentError(f"Adapters: {name} is {value!r:.40}, expected a whole number above 0")
+        self._model: Any = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        self._batch: ContextVar[Batch | None] = ContextVar("opweave_batch", default=None)
+        self._mirror = _Mirror()
+        self._lock, self._running = threading.RLock(), list[Batch]()
+        self._graphs: dict[tuple[int, int], Batch] = {}  # by the thread that captured them, and their rows
+        self._layers = {layer.name: layer for layer in layers_of(self._model, self._current)}
+        if any(layer.module in ATTACHED for layer in self._layers.values()):
+            raise ArgumentError("Adapters: this model has Adapters already; remove() them first")
+        first = _first_layers(self._model, self._layers, targets)
+        self._pool: Pool | None = Pool(self._layers, first, Limits(slots, rank, None if targets is None else first))
+        self._patches = [layer.patch for layer in self._layers.values()]
+        if hasattr(self._model, "generate"):
+            self._patches.append(Patch(self._model, "generate", self._generating(self._model.generate)))
+        for patch in self._patches:
+            patch.apply()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        with self._locked() as pool:
+            return tuple(pool.adapters)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the pool, whether its slots are taken or not."""
+        with self._locked() as pool:
+            return pool.nbytes
+
+    def load(
+        self, name: str, source: str | os.PathLike[str], *, any_base: bool = False, subfolder: str | None = None,
+        revision: str | None = None, token: str | bool | None = None, cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+    ) -> None:  # fmt: skip
+        """Load an adapter from a folder or a hub id, in place of any with that name. If it fails, nothing has changed.
+
+        `any_base` accepts one whose config names another base model, if the shapes agree.
+        """
+        if not (isinstance(name, str) and name):
+            raise ArgumentError(f"load: name is {name!r:.40}, expected a string")
+        if not isinstance(source, str | os.PathLike):
+            raise ArgumentError(f"load: source is a {type(source).__name__}, expected a folder or a hub id")
+        with self._locked():
+            self._check_idle("replace", name)
+        hub_options = {"subfolder": subfolder, "revision": revision, "token": token, "cache_dir": cache_dir}
+        adapter = read_adapter(
+            source, self._model, self._layers, any_base, hub_options | {"local_files_only": local_files_only}
+        )
+        with self._locked() as pool:
+            self._check_idle("replace", name)
+            pool.put(name, adapter)
+            self._after_a_change(pool)
+
+    def unload(self, name: str) -> None:
+        with self._locked() as pool:
+            self._check_loaded("unload", pool, name)
+            self._check_idle("unload", name)
+            del pool.adapters[name]
+            self._after_a_change(pool)
+
+    @contextmanager
+    def use(self, names: Sequence[str | None] | str) -> Iterator[None]:
+        """Inside, row i of the model's batches takes adapter `names[i]`, or none for None. One string serves all rows.
+
+        It holds in the thread or task that entered it, and for the CUDA graphs which that thread has captured.
+        """
+        outer, batch = self._batch.get(), self._start(names)
+        try:
+            with self._inside(batch):
+                self._steer_graphs(batch)
+                yield
+        finally:
+            with self._locked() as pool:
+                self._running.remove(batch)
+                if outer:
+                    self._steer_graphs(outer)
+                self._free_retired(pool)
+
+    def remove(self) -> None:
+        """Give the model back as it was, and free the pool. Graphs that were captured inside `use` end here too."""
+        with self._lock:
+            if self._running:
+                raise ArgumentError("cannot remove Adapters while use() is active")
+            if self._pool:
+                self._pool.wait()
+                for patch in self._patches:
+                    patch.undo()
+                for layer in self._layers.values():
+                    layer.slots = None
+            self._pool, self._graphs = None, {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    @contextmanager
+    def _locked(self) -> Iterator[Pool]:
+        with self._lock:
+            if self._pool is None:
+                raise ArgumentError("these Adapters were removed from their model")
+            yield self._pool
+
+    def _check_idle(self, verb: str, name: str) -> None:
+        if any(name in batch.names for batch in self._running):
+            raise ArgumentError(f"cannot {verb} {name!r} while it is in use")
+
+    @staticmethod
+    def _check_loaded(caller: str, pool: Pool, name: object) -> None:
+        if not (isinstance(name, str) and name in pool.adapters):
+            raise ArgumentError(
+                f"{caller}: no adapter is named {name!r:.60}; those loaded are {list(pool.adapters)!r:.200}"
+            )
+
+    def _start(self, names: Sequence[str | None] | str) -> Batch:
+        if not (isinstance(names, Sequence) and len(names)):
+            raise ArgumentError(f"use: names is {names!r:.40}, expected a name or None for each row, or one string")
+        if is_capturing():
+            raise ArgumentError("use: a CUDA graph is being captured; enter use() around the capture")
+        rows = (names,) if isinstance(names, str) else tuple(names)
+        with self._locked() as pool:
+            for name in rows:
+                if name is not None:
+                    self._check_loaded("use", pool, name)
+            slots = {device: _slots_of(pool, rows).to(device) for device in pool.devices}
+            targets = [pool.adapters[name].targets for name in set(rows) if name is not None]
+            self._running.append(batch := Batch(rows, slots, targets, self._for_graphs, isinstance(names, str)))
+        return batch
+
+    @contextmanager
+    def _inside(self, batch: Batch) -> Iterator[None]:
+        token, mirrored, self._mirror.batch = self._batch.set(batch), self._mirror.batch, batch
+        try:
+            yield
+        finally:
+            self._batch.reset(token)
+            self._mirror.batch = mirrored
+
+    def _current(self) -> Batch | None:
+        return self._mirror.batch if torch.compiler.is_compiling() else self._batch.get()
+
+    def _generating(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+        """Only there may a batch have a multiple of the rows: it repeats each for its beams or returned sequences."""
+
+        @functools.wraps(generate)
+        def with_repeats(*arguments: Any, **keywords: Any) -> Any:
+            if (batch := self._batch.get()) is None:
+                return generate(*arguments, **keywords)
+            given = *arguments[:1], *map(keywords.get, ("inputs", "input_ids", "inputs_embeds", "input_features"))
+            rows = next((len(one) for one in given if isinstance(one, Tensor)), batch.rows)
+            if rows != batch.rows and not batch.is_for_all:
+                raise ArgumentError(f"use() got {batch.rows} names, and generate() got {rows} rows")
+            with self._inside(replace(batch, may_repeat=True)):
+                return generate(*arguments, **keywords)
+
+        return with_repeats
+
+    def _for_graphs(self, batch: Batch) -> Mapping[torch.device, Tensor]:
+        with self._locked() as pool:
+            pool.is_captured = True
+            return self._graphs.setdefault((threading.get_ident(), batch.rows), replace(batch)).slots
+
+    def _steer_graphs(self, batch: Batch) -> None:
+        with self._locked() as pool:
+            if captured := self._graphs.get((threading.get_ident(), batch.rows)):
+                captured.names = batch.names
+                _write_slots(pool, captured)
+
+    def _after_a_change(self, pool: Pool) -> None:
+        """A graph knows its rows' adapters by name, so it never runs one that took another's slot."""
+        for captured in self._graphs.values():
+            _write_slots(pool, captured)
+        if self._graphs:
+            pool.wait()
+        self._free_retired(pool)
+
+    def _free_retired(self, pool: Pool) -> None:
+        if pool.retired and not self._running:
+            pool.wait()
+            pool.retired.clear()
+
+
+class _Mirror(threading.local):
+    """torch.compile cannot read a context variable."""
+
+    batch: Batch | None = None
+
+
+def _slots_of(pool: Pool, names: Sequence[str | None]) -> Tensor:
+    slots = [loaded.slot if name and (loaded := pool.adapters.get(name)) else -1 for name in names]
+    with torch.inference_mode(False):
+        return torch.tensor(slots, dtype=torch.int32, device="cpu")
+
+
+def _write_slots(pool: Pool, captured: Batch) -> None:
+    for tensor in captured.slots.values():
+        tensor.copy_(_slots_of(pool, captured.names))
+
+
+def _first_layers(model: Any, layers: Mapping[str, Layer], targets: Sequence[str] | None) -> list[str]:
+    if targets is None:
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        found = [name for name, layer in layers.items() if not isinstance(layer, Lookup) and layer.module is not head]
+    elif isinstance(targets, str) or not all(isinstance(target, str) for target in targets):
+        raise ArgumentError(f"Adapters: targets is {targets!r:.40}, expected a list of names such as ['q_proj']")
+    else:
+        for target in (target for target in targets if not any(ends_with_any(name, [target]) for name in layers)):
+            raise ArgumentError(f"Adapters: targets holds {target!r}, and no layer's name ends in that")
+        found = [name for name in layers if ends_with_any(name, list(targets))]
+    if not found:
+        raise ArgumentError(f"Adapters: this {type(model).__name__} has no linear layers to adapt")
+    return found

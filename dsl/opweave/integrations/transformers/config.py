@@ -1,0 +1,134 @@
+"""PEFT's adapter_config.json: which layers an adapter changes, and with what rank and scale."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...errors import ArgumentError
+from ...runtime.files import read_json
+
+# They steer training, describe the file, or mean something only beside a field that is refused.
+_HARMLESS = {
+    "task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "fan_in_fan_out",
+    "merge_weights", "megatron_core", "qalora_group_size", "loftq_config", "eva_config", "corda_config", "astra_config",
+    "lora_ga_config", "runtime_config",
+}  # fmt: skip
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def _is_rank(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e30
+
+
+def _is_flag(value: Any) -> bool:
+    return type(value) is bool
+
+
+def _one_or_more(kind: type) -> Callable[[Any], bool]:
+    return lambda value: all(type(one) is kind for one in _listed(value))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _by_layer(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(test, value.values()))
+
+
+# Each field's default, its test, and what passes that.
+_FIELDS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
+    "peft_type": (None, lambda value: value == "LORA", '"LORA"'),
+    "r": (8, _is_rank, "a whole number above 0"),
+    "lora_alpha": (8, _is_number, "a number"),
+    "rank_pattern": ({}, _by_layer(_is_rank), "an object of whole numbers above 0"),
+    "alpha_pattern": ({}, _by_layer(_is_number), "an object of numbers"),
+    "use_rslora": (False, _is_flag, "true or false"),
+    "use_dora": (False, _is_flag, "true or false"),
+    "lora_bias": (False, _is_flag, "true or false"),
+    "target_modules": (None, _one_or_more(str), "a list of names, or a regular expression"),
+    "exclude_modules": ([], _one_or_more(str), "a list of names, or a regular expression"),
+    "layers_to_transform": ([], _one_or_more(int), "layer numbers"),
+    "layers_pattern": ([], _one_or_more(str), "names"),
+    "base_model_name_or_path": ("", lambda value: isinstance(value, str), "a name"),
+    "bias": ("none", lambda value: value == "none", '"none": rows cannot have base biases of their own'),
+    "init_lora_weights": (
+        True,
+        _KEEP_THE_BASE.__contains__,
+        "one that leaves the base weights alone; PEFT can convert some others to plain LoRA when it saves them",
+    ),
+}
+
+
+class Config:
+    def __init__(self, path: Path) -> None:
+        self.path, given = path, read_json(path)
+        if not isinstance(given, dict):
+            raise ArgumentError(f"{path} holds a {type(given).__name__}, expected an object with peft_type and r")
+        self._values = {name: self._checked(name, given) for name in _FIELDS}
+        for name, value in given.items():
+            if name not in _FIELDS and name not in _HARMLESS and (value or type(value) in (int, float)):
+                raise self.error(name, f"is {value!r:.60}, which opweave does not implement")
+        self.base_model: str = self._values["base_model_name_or_path"]
+        self.has_dora: bool = self._values["use_dora"]
+        self.has_bias: bool = self._values["lora_bias"]
+
+    def error(self, name: str, message: str) -> ArgumentError:
+        return ArgumentError(f"{self.path}: {name} {message}")
+
+    def _checked(self, name: str, given: Mapping[str, Any]) -> Any:
+        default, test, expected = _FIELDS[name]
+        value = given.get(name, default)
+        if value is None and name not in ("r", "lora_alpha"):
+            value = default
+        if not test(value):
+            raise self.error(name, f"is {f'{value!r:.60}' if name in given else 'missing'}, expected {expected}")
+        return value
+
+    def rank(self, layer: str) -> int:
+        return int(self._for_layer("rank_pattern", "r", layer))
+
+    def scale(self, layer: str) -> float:
+        rank, alpha = self.rank(layer), self._for_layer("alpha_pattern", "lora_alpha", layer)
+        return float(alpha / (math.sqrt(rank) if self._values["use_rslora"] else rank))
+
+    def targets(self, layer: str) -> bool:
+        names, numbers = self._values["target_modules"], _listed(self._values["layers_to_transform"])
+        if self._names("exclude_modules", layer) or not self._names("target_modules", layer):
+            return False
+        if not numbers or isinstance(names, str) or layer in names:
+            return True
+        lists = [rf"(?:.*?\.)??{name}" for name in _listed(self._values["layers_pattern"]) if name] or [r".*?\.[^.]*"]
+        places = (self._match("layers_pattern", rf"{start}\.(?P<number>\d+)\..*", layer) for start in lists)
+        return next((int(place["number"]) in numbers for place in places if place), False)
+
+    @property
+    def lists_its_targets(self) -> bool:
+        """PEFT spells "all-linear" out when it saves, but other trainers may not."""
+        return str(self._values["target_modules"]).lower() != "all-linear"
+
+    def _names(self, field: str, layer: str) -> bool:
+        names = self._values[field]
+        return bool(self._match(field, names, layer)) if isinstance(names, str) else ends_with_any(layer, names)
+
+    def _for_layer(self, field: str, otherwise: str, layer: str) -> Any:
+        values = (value for key, value in self._values[field].items() if self._match(field, rf"(.*\.)?({key})", layer))
+        return next(values, self._values[otherwise])
+
+    def _match(self, field: str, pattern: str, layer: str) -> re.Match[str] | None:
+        try:
+            return re.fullmatch(pattern, layer)
+        except re.error as error:
+            raise self.error(field, f"holds a bad regular expression: {error.msg}") from None
+
+
+def ends_with_any(layer: str, names: list[str]) -> bool:
+    return f".{layer}".endswith(tuple(f".{name}" for name in names))

@@ -1,0 +1,164 @@
+"""The kinds of layer that take adapters. Each stands in for its module's `forward`, and leaves the module as it is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ... import lora
+from ...errors import ArgumentError
+from ...ops.lora import add_lora_embedding
+from ...quant import QuantWeight
+from .batches import Batch
+from .patches import Patch
+from .quant_linear import QuantLinear
+from .slots import Slots
+
+CurrentBatch = Callable[[], Batch | None]
+
+
+class Layer(ABC):
+    extras: tuple[str, ...] = ()  # the config's fields that it implements beyond plain LoRA
+    trailing_axes = 1  # of its input, after those that count tokens
+    gain = 1.0  # of its result, which the delta gets too
+
+    def __init__(self, name: str, module: Any, inputs: int, outputs: int, current: CurrentBatch) -> None:
+        self.name, self.module, self.inputs, self.outputs, self._current = name, module, inputs, outputs, current
+        self.slots: Slots | None = None
+        self.patch = Patch(module, "forward", self.forward)
+        self._base: Callable[..., Tensor] = self.patch.original
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.module.weight.device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.module.weight.dtype
+        return dtype
+
+    def forward(self, input: Tensor, *rest: Any, **options: Any) -> Tensor:
+        if (batch := self._current()) is None:
+            return self._base(input, *rest, **options)
+        slots, shape = self.slots, input.shape[: input.dim() - self.trailing_axes]
+        tokens = batch.tokens(shape, is_flat=self.trailing_axes == 1 and len(shape) == 1)
+        if slots is not None and tokens is None:
+            batch.refuse_if_needed(self.name, shape)
+        if slots is None or not tokens:
+            return self._base(input, *rest, **options)
+        y = self._adapted(input, tokens, slots, batch.plan(tokens, slots), *rest, **options)
+        return y.view(*shape, self.outputs)
+
+    @abstractmethod
+    def _adapted(self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /) -> Tensor: ...
+
+    def matrix(self) -> Tensor:
+        """[outputs, inputs]."""
+        raise NotImplementedError
+
+
+class Product(Layer):
+    """A linear layer whose product is ours."""
+
+    extras = ("use_dora", "lora_bias")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.module.dtype if isinstance(self.module, QuantLinear) else super().dtype
+
+    def _weight(self) -> Tensor | QuantWeight:
+        weight: Tensor = self.module.weight
+        return weight.T if isinstance(self.module, Conv1D) else weight
+
+    def matrix(self) -> Tensor:
+        return weight.dequantize(self.dtype) if isinstance(weight := self._weight(), QuantWeight) else weight.detach()
+
+    def _adapted(self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /) -> Tensor:
+        if x.dtype != slots.shape.dtype and torch.is_autocast_enabled(x.device.type):
+            x = x.to(slots.shape.dtype)
+        return lora.lora_linear(
+            x.reshape(tokens, -1), self._weight(), slots.a, slots.b, plan, bias=self.module.bias,
+            slices=(self.outputs,), ranks=slots.ranks, scales=slots.scales, column_scales=slots.column_scales,
+            lora_bias=slots.bias,
+        )  # fmt: skip
+
+
+class Foreign(Layer):
+    """A linear layer with a `forward` of its own, such as another library's quantized one."""
+
+    activations = torch.float32
+
+    @property
+    def dtype(self) -> torch.dtype:
+        own = super().dtype
+        return own if own.is_floating_point and own.itemsize > 1 else self.activations
+
+    def _adapted(
+        self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /, *rest: Any, **options: Any
+    ) -> Tensor:
+        result, dtype = self._base(x, *rest, **options), slots.shape.dtype
+        y, x = result.reshape(tokens, -1).to(dtype), x.reshape(tokens, -1).to(dtype)
+        lora.add_lora(y, x, slots.a, slots.b, plan, ranks=slots.ranks, scales=slots.scales)
+        return y.to(result.dtype)
+
+
+class Lookup(Layer):
+    """A token embedding."""
+
+    extras = ("use_dora",)
+    trailing_axes = 0
+
+    @property
+    def gain(self) -> float:  # type: ignore[override]
+        return float(torch.as_tensor(getattr(self.module, "embed_scale", 1)).to(self.dtype))
+
+    def matrix(self) -> Tensor:
+        weight: Tensor = self.module.weight
+        return weight.detach().T
+
+    def _adapted(self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /) -> Tensor:
+        y = self._base(x).reshape(tokens, -1)
+        add_lora_embedding(y, x.reshape(tokens), slots.a, slots.b, plan, slots.ranks, slots.scales, slots.column_scales)
+        return y
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None)
+    return type(module).forward in (nn.Linear.forward, Conv1D.forward) and type(weight) is nn.Parameter
+
+
+def called_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Without those whose parent reads their weights and never calls them."""
+    skipped = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    return ((name, module) for name, module in model.named_modules() if name and module not in skipped)
+
+
+def layers_of(model: nn.Module, current: CurrentBatch) -> Iterator[Layer]:
+    for name, module in called_modules(model):
+        if hasattr(module, "lora_A"):
+            raise ArgumentError(f"{name} has PEFT's LoRA in it; give Adapters the base model")
+        if "experts" in name.split("."):  # an expert sees tokens of any row
+            continue
+        if isinstance(module, Conv1D) and is_plain_linear(module):
+            yield Product(name, module, module.weight.shape[0], module.nf, current)
+        elif isinstance(module, nn.Linear | QuantLinear):
+            kind = Product if isinstance(module, QuantLinear) or is_plain_linear(module) else Foreign
+            layer = kind(name, module, module.in_features, module.out_features, current)
+            if isinstance(layer, Foreign):
+                layer.activations = getattr(model, "dtype", torch.float32)
+            yield layer
+        elif isinstance(module, nn.Embedding) and module.max_norm is None and _embeds_tokens(model, module):
+            yield Lookup(name, module, module.num_embeddings, module.embedding_dim, current)
+
+
+def _embeds_tokens(model: Any, module: nn.Embedding) -> bool:
+    """Those of positions get one input for all rows."""
+    try:
+        return module.weight is model.get_input_embeddings().weight
+    except (AttributeError, NotImplementedError):  # it is no model of transformers
+        return type(module) is nn.Embedding

@@ -1,0 +1,82 @@
+"""One layer's weights: an adapter's own, and those of all slots."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Weights:
+    a: Tensor  # [r, K]
+    b: Tensor  # [N, r]
+    scale: float
+    column_scales: Tensor | None
+    bias: Tensor | None
+
+    def is_finite(self) -> Tensor:
+        tensors = (one.flatten() for one in (self.a, self.b, self.column_scales, self.bias) if one is not None)
+        return torch.cat([*tensors]).isfinite().all()
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that kernels and captured graphs know of a layer's slots, besides their addresses."""
+
+    count: int
+    rank: int
+    dtype: torch.dtype
+    device: torch.device
+    has_column_scales: bool = False
+    has_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Weights past a slot's rank may hold anything, and rank 0 leaves the layer alone."""
+
+    shape: Shape
+    a: Tensor
+    b: Tensor  # a view of rank-major storage, so that a low rank reads no more than its own bytes
+    ranks: Tensor
+    scales: Tensor
+    column_scales: Tensor | None
+    bias: Tensor | None
+
+    @staticmethod
+    def empty(shape: Shape, inputs: int, outputs: int) -> Slots:
+        count, dtype, device = shape.count, shape.dtype, shape.device
+        slots = Slots(
+            shape,
+            torch.empty(count, shape.rank, inputs, dtype=dtype, device=device),
+            torch.empty(count, shape.rank, outputs, dtype=dtype, device=device).mT,
+            torch.zeros(count, dtype=torch.int32, device=device),
+            torch.ones(count, dtype=torch.float32, device=device),
+            torch.ones(count, outputs, dtype=torch.float32, device=device) if shape.has_column_scales else None,
+            torch.zeros(count, outputs, dtype=dtype, device=device) if shape.has_bias else None,
+        )
+        for tensor in slots.tensors.values():  # or torch.compile's graphs would copy each at every replay
+            torch._dynamo.mark_static_address(tensor, guard=True)
+        return slots
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+    def copy_from(self, smaller: Slots) -> None:
+        for name, tensor in smaller.tensors.items():
+            self.tensors[name][tuple(map(slice, tensor.shape))] = tensor
+
+    def write(self, slot: int, weights: Weights | None) -> None:
+        self.ranks[slot].fill_(len(weights.a) if weights else 0)
+        if not weights:
+            return
+        self.a[slot, : len(weights.a)], self.b[slot, :, : len(weights.a)] = weights.a, weights.b
+        self.scales[slot].fill_(weights.scale)
+        if self.column_scales is not None:
+            self.column_scales[slot] = 1 if weights.column_scales is None else weights.column_scales
+        if self.bias is not None:
+            self.bias[slot] = 0 if weights.bias is None else weights.bias
