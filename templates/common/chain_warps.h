@@ -80,12 +80,12 @@ template <class Op, class Config> struct ChainWarps {
 
   OW_FN static void fill(const Args& args, const Turn& turn, Stage& stage, int first) {
     for_own_vectors<DEPTH>([&](int i, int place) {
-      if constexpr (Op::RIGHT_COPIES) copy_async(stage.right(i, place), Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
+      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(stage.right(i, place), Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
       else store<ALIGN>(stage.right(i, place), Op::right(args, turn.tile, first + i, turn.uses(first + i), place));
     });
     for_own_vectors<COLUMNS>([&](int i, int place) {
       T* const to = stage.values + i * PITCH + place;
-      if constexpr (Op::VALUE_COPIES) copy_async(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
+      if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
       else store<ALIGN>(to, Op::value(args, turn.tile, first + i, turn.uses(first + i), place));
     });
   }

@@ -2,19 +2,22 @@
 // and a pass takes one digit of WINDOW values.
 template <class Op, class Config> struct SortBuckets {
   static constexpr int THREADS = Config::THREADS, WARPS = THREADS / 32, WINDOW = Config::WINDOW, OWN = (WINDOW + THREADS - 1) / THREADS;
-  struct Shared { int next[WARPS][WINDOW], by_warp[WARPS]; };  // `next` is a count, and then a free place
+  struct Shared {
+    int next[WARPS][WINDOW], by_warp[WARPS];  // `next` is a count, and then a free place
+    u16 order[Config::STAGED];                // of few items, so that it goes to memory in whole lines
+  };
 
   OW_FN static void run(const Args& args, Shared& shared) {
     wait_for_previous_kernel();
     const int count = Op::items(args), capacity = Op::capacity(args);
     int passes = 1;
     for (u32 rest = u32(capacity) / WINDOW; rest; rest /= WINDOW) ++passes;
+    const bool is_staged = passes == 1 && count <= Config::STAGED;
     for (int batch = block_index(); batch < Op::batches(args); batch += block_count()) {
       int* const order = Op::order(args) + i64(batch) * count;
       int* const starts = Op::starts(args) + i64(batch) * (capacity + 1);
       int* const spare = Op::spare(args) + i64(batch) * count * Config::SPARES;  // keys, keys again, and an order
-#pragma unroll 8
-      for (int item = thread_index(); item < count; item += THREADS) spare[item] = Op::key(args, batch, item);
+      copy_keys(args, batch, count, spare);
       u32 unit = 1;
       for (int pass = 0; pass < passes; ++pass, unit *= WINDOW) {
         const bool ends_in_order = (passes - pass) % 2;
@@ -29,12 +32,28 @@ template <class Op, class Config> struct SortBuckets {
         });
         barrier();
         sweep(shared, keys, count, unit, [&](int at, int key, int place) {
-          to[place] = pass ? from[at] : at;
+          if (is_staged) shared.order[place] = at;
+          else to[place] = pass ? from[at] : at;
           if (passes > 1) moved_keys[place] = key;
         });
       }
       barrier();
+      for (int place = thread_index(); is_staged && place < count; place += THREADS) order[place] = shared.order[place];
       if (passes > 1) find_starts(spare + i64(passes % 2) * count, count, capacity, starts);
+    }
+  }
+
+  // A store between two loads would make the second wait for the first.
+  OW_FN static void copy_keys(const Args& args, int batch, u32 count, int* to) {
+    constexpr u32 AT_ONCE = 8;
+#pragma unroll 1
+    for (u32 first = thread_index(); first < count; first += AT_ONCE * THREADS) {
+      int keys[AT_ONCE];
+#pragma unroll
+      for (u32 i = 0; i < AT_ONCE; ++i) keys[i] = Op::key(args, batch, minimum(first + i * THREADS, count - 1));
+#pragma unroll
+      for (u32 i = 0; i < AT_ONCE; ++i)
+        if (first + i * THREADS < count) to[first + i * THREADS] = keys[i];
     }
   }
 

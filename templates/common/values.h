@@ -20,10 +20,11 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
 {% if target.dialect == "cuda" %}
-  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V, ONCE>(live, from);
   else
 {% endif %}
   return load_if<V, ALIGN>(live, from);

@@ -27,10 +27,14 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
   return pack;
 }
 
-// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count.
-template <class T> OW_FN void copy_async(T* shared, Source<T> from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from.at), "r"(2 * max(0, min(from.count, 8))) : "memory");
+// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count. The L2 drops first what
+// is read ONCE.
+template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
+  const u32 to = __cvta_generic_to_shared(shared), bytes = 2 * max(0, min(from.count, 8));
+  if constexpr (ONCE)
+    asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n\t"
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, policy;}" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
+  else asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
 }
 OW_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> OW_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }

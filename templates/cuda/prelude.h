@@ -109,13 +109,17 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   return pack;
 }
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
-template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
+template <int V, bool ONCE, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
   auto* const word = pack.words;
   if (!live) return pack;
 {% raw %}
-  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
-  else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+#define OW_LOAD(HINT) \
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global" HINT ".L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from)); \
+  else asm volatile("ld.global" HINT ".L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from))
+  if constexpr (ONCE) { OW_LOAD(".L1::no_allocate"); }
+  else { OW_LOAD(""); }
+#undef OW_LOAD
 {% endraw %}
   return pack;
 }

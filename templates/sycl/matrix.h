@@ -18,7 +18,7 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
 }
 
 // Copies 8 aligned elements into local memory, with zeros past the source's count.
-template <class T> OW_FN void copy_async(T* shared, Source<T> from) {
+template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
   store<8>(shared, load_part<8, 8>(from.at, 0, from.count));
 }
 OW_FN void commit_copies() {}

@@ -268,9 +268,11 @@ class _Hooks:
     ) -> tuple[dict[Node, str], list[str]]:
         """`reads` are the loads that come from shared memory."""
         names, is_operand = Names(), name != "out"
+        is_read_once = name == "right" and self.widths.right_along_depth and reads_codes(self.form.right)
         fields = {load: names.fresh(load.payload.name) for load in code.runs(*roots, with_uniform=is_operand)}
         fetched = [
-            (reads or {}).get(load) or code.fetch(load, is_operand=is_operand, is_repeated=bool(reads))
+            (reads or {}).get(load)
+            or code.fetch(load, is_operand=is_operand, is_repeated=bool(reads), is_read_once=is_read_once)
             for load in fields
         ]
         code.function.line(f"return {{{', '.join(fetched)}}};")

@@ -113,7 +113,9 @@ class VectorCode:
         """The pack in what `fetch` gave."""
         return f"{raw}.pack()" if self._is_unaligned(load) else raw
 
-    def fetch(self, load: Node, *, is_operand: bool = False, is_repeated: bool = False) -> str:
+    def fetch(
+        self, load: Node, *, is_operand: bool = False, is_repeated: bool = False, is_read_once: bool = False
+    ) -> str:
         """A wide load. It stays inside the tensor, but may read lanes that do not count.
 
         Where the same load `is_repeated` for many lanes, it has no branch, so that a compiler makes it once.
@@ -133,7 +135,8 @@ class VectorCode:
         alignment = steps.alignment(load.payload, step, width)
         if run.contiguous and not is_skewed and steps.is_whole(step, width):
             inside = function.holds([make("le", ZERO, run.position), make("lt", run.position, run.room)], live)
-            return f"{'stream_if' if is_operand else 'load_if'}<{width}, {alignment}>({inside}, {address})"
+            shape = f"{width}, {alignment}{', true' * is_read_once}"
+            return f"{'stream_if' if is_operand else 'load_if'}<{shape}>({inside}, {address})"
         first, last = self._lanes_inside(run)
         lanes = f"{first}, {live} ? {last} : 0"
         if not run.contiguous:

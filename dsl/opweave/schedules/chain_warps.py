@@ -16,11 +16,11 @@ from .choices import Config
 from .matrix import resident_blocks
 from .problem import slowest
 
-# Estimates for one processor of an H100, counted from the code and not fitted.
+# Estimates for one processor of an H100, counted from the code. Only a warp's is measured.
 _OPERATIONS_PER_MICROSECOND = {2: 3.5e6, 4: 0.03e6}  # by an operand's bytes
 _SHARED_BYTES_PER_MICROSECOND, _L2_BYTES_PER_MICROSECOND, _MEMORY_BYTES_PER_MICROSECOND = 220e3, 45e3, 23e3
 _LATENCY_MICROSECONDS, _SLAB_MICROSECONDS, _STEP_MICROSECONDS = 1.1, 0.15, 0.012
-_START_MICROSECONDS, _PART_MICROSECONDS = 3.0, 0.2
+_START_MICROSECONDS, _PART_MICROSECONDS, _WARP_MICROSECONDS = 2.0, 0.2, 0.2
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,7 @@ class ChainWarps(ChainSchedule[ChainWarpsConfig]):
         start = (
             _START_MICROSECONDS + in_one_warp + slab_bytes / config.threads / 1000 + _PART_MICROSECONDS * config.crowd
         )
+        start += _WARP_MICROSECONDS * max(4, config.row_warps * config.key_warps)
         return start + problem.expected_slabs(rows, config.keys) * slab
 
     def summing_order(self, config: ChainWarpsConfig) -> Hashable:
@@ -97,8 +98,9 @@ class ChainWarps(ChainSchedule[ChainWarpsConfig]):
         )
         launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), resident=resident)
         return self._source(
-            "ChainWarps", problem, config, place, launch, KEY_WARPS=config.key_warps, STAGES=config.stages
-        )
+            "ChainWarps", problem, config, place, launch, KEY_WARPS=config.key_warps, STAGES=config.stages,
+            READS_KEYS_ONCE=problem.rows <= 16 * config.row_warps,
+        )  # fmt: skip
 
     @staticmethod
     def _padded(problem: ChainProblem) -> tuple[int, int]:

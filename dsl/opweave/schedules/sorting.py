@@ -17,7 +17,7 @@ from ..ir.program import Layout, Sorting, Tensor
 from .expected import ExpectedSizes
 from .program import Kernel
 
-_DIGITS = 1024  # of a pass, in a block's shared memory
+_DIGITS, _STAGED_ITEMS = 1024, 8192  # in a block's shared memory: those of a pass, and the most of an order
 # Estimates, counted from the code and not fitted: a kernel, and the items or buckets of a microsecond on one processor.
 _GPU_MICROSECONDS, _GPU_RATE, _CPU_MICROSECONDS, _CPU_RATE = 4.0, 500, 30.0, 300
 
@@ -61,12 +61,13 @@ def _render(
         hooks.append(f"OW_FN static int* {what}(const Args& args) {{ return {arguments.field(tensor)}; }}")
     hooks.append(function.render("int key(const Args& args, int batch, int item)"))
     threads, window = 1 if target.is_cpu else 64 if target.emulates_warps else 256, _window(stage)
+    staged = 2 if target.is_cpu or spares > 1 else 256 if target.emulates_warps else _STAGED_ITEMS
     blocks = make("min", batches, const(target.processors * (4 if target.is_cpu else 64)))
     return KernelSource(
         name,
         "SortBucketsCpu" if target.is_cpu else "SortBuckets",
-        {"THREADS": threads, "WINDOW": window, "SPARES": spares},
+        {"THREADS": threads, "WINDOW": window, "SPARES": spares, "STAGED": staged},
         "\n".join(hooks),
-        Launch(blocks, threads, threads // 8 * (window + 1) + 16, tiles=make("max", batches, item.extent)),
+        Launch(blocks, threads, threads // 8 * (window + 1) + 2 * staged + 16, tiles=make("max", batches, item.extent)),
         [stage.line.text],
     )
