@@ -133,7 +133,7 @@ class Gathering(Form[GatherProblem, GatherConfig]):
             4 + config.unroll * (6 + config.turns * (3 + problem.width)),
             config.turns * 32 / config.lanes,
         )
-        instructions = 60 + rounds * (40 + 16 * problem.item_loads) + steps * per_step + 3 * at_end
+        instructions = 60 + rounds * (40 + 16 * problem.item_loads) + steps * per_step + 4 * at_end
         # A team that reads less than a line of a row still takes a line's time.
         fetched = tasks * items * config.turns * max(128, config.lanes * problem.width * problem.element_bytes)
         resident = min(32 * config.warps, 2048 // (32 + config.turns * (1 + config.unroll) * problem.width))
