@@ -45,10 +45,12 @@ peers: $(INSTALLED)
 TUNE := $(BIN)/opweave tune --config examples/llama-3-8b.json --output generated/tuning
 tables: $(INSTALLED)
 	$(TUNE) --ranks 16,64
-	$(TUNE) linear_int4 G=128 W_SCALE=bf16
-	$(TUNE) linear_mxfp4
-	$(TUNE) linear_int8 G=-1 W_SCALE=f32 activations=int8
-	$(TUNE) linear_fp8 G=-1 W_SCALE=f32 activations=fp8
+	$(TUNE) lora_linear --unfused --tokens 1,8,32 b=transposed ranks=given scales=given
+	$(TUNE) lora_linear_int4 --tokens 1,8,32 G=128 W_SCALE=bf16
+	$(TUNE) linear_int4 --tokens 1,16,64 G=128 W_SCALE=bf16
+	$(TUNE) linear_mxfp4 --tokens 1,16,64
+	$(TUNE) linear_int8 --tokens 1,16,64 G=-1 W_SCALE=f32 activations=int8
+	$(TUNE) linear_fp8 --tokens 1,16,64 G=-1 W_SCALE=f32 activations=fp8
 
 samples: $(INSTALLED)
 	$(BIN)/opweave gen --samples
@@ -67,13 +69,14 @@ build/sycl/%.o: generated/sycl/%.cpp
 
 # Without torch's allocator each tensor is an allocation of its own, so memcheck sees its ends. API errors are
 # left out: cuda-bindings probes for driver functions that may not exist, and opweave checks its own calls.
-# Each file has a process of its own: one hardware fault fails every later test in its process.
-SANITIZED := tests/device/test_lora_oracles.py tests/device/test_bad_input.py tests/device/test_route.py \
-	tests/device/test_examples.py tests/device/test_language.py tests/device/test_configs.py \
-	tests/device/test_lora_linear.py tests/device/test_warpgroups.py tests/device/test_bodies.py \
-	tests/device/test_number_formats.py tests/device/test_quant_ops.py tests/device/test_quant_linear.py \
-	tests/device/test_attention.py tests/device/test_chains.py tests/device/test_lsh.py tests/device/test_scatter.py
-sanitize: $(INSTALLED)
-	for tool in memcheck racecheck; do for file in $(SANITIZED); do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --tool $$tool --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather|loops)_[0-9]' \
-		--report-api-errors no --error-exitcode 1 $(BIN)/pytest -m gpu $$file || exit; done; done
+# Each file has a process of its own: one hardware fault fails every later test in its process. With a filter on kernel
+# names, racecheck makes cuBLAS fault even in a script without opweave, so the files that reach it get none.
+ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather|loops)_[0-9]'
+WITH_CUBLAS := lora_linear bodies
+SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
+	attention chains lsh scatter $(WITH_CUBLAS)
+sanitize: $(SANITIZED:%=sanitize-%)
+sanitize-%: $(INSTALLED)
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+		$(if $(filter $*,$(WITH_CUBLAS)),,$(ONLY_OURS)) --report-api-errors no --error-exitcode 1 \
+		$(BIN)/pytest -m gpu tests/device/test_$*.py || exit; done

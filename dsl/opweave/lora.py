@@ -65,8 +65,9 @@ def lora_linear(
     """
     slices = _widths_of(b) if slices is None else slices
     rest = a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias
-    quantized = getattr(weight, "_lora_linear", None)
-    y: _Tensor = _specs.lora_linear(x, weight, *rest) if quantized is None else quantized(x, *rest)
+    quantized = getattr(weight, "_lora_call", None)
+    op, arguments = (_specs.lora_linear, (x, weight, *rest)) if quantized is None else quantized(x, *rest)
+    y: _Tensor = op(*arguments)
     return y
 
 

@@ -31,9 +31,11 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
 // is read ONCE.
 template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
   const u32 to = __cvta_generic_to_shared(shared), bytes = 2 * max(0, min(from.count, 8));
+  // With a policy, ptxas 13.0 makes an illegal instruction of an address that is a sum with a uniform register.
+  // A thread's z, which is 0, keeps the address from being a sum.
   if constexpr (ONCE)
-    asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n\t"
-                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, policy;}" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
+    asm volatile("{.reg .b64 policy; .reg .b32 to; createpolicy.fractional.L2::evict_first.b64 policy; mov.u32 to, %%tid.z; xor.b32 to, to, %0;\n\t"
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [to], [%1], 16, %2, policy;}" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
   else asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
 }
 OW_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

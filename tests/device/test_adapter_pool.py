@@ -32,6 +32,7 @@ def serving(device, folders, **options):
     model, ids = tiny(device=device), prompts(3, device)
     by_name = {name: expected_logits(model, [folders.get(name)] * 3, ids) for name in (*folders, None)}
 
+    @torch.no_grad()
     def check(names, logits=None):
         expected = torch.stack([by_name[name][row] for row, name in enumerate(names)])
         assert_same_logits(model(ids).logits if logits is None else logits, expected)
@@ -118,6 +119,25 @@ def test_threads_use_different_adapters_at_once(device, folders):
             job.result()
 
 
+def test_a_layer_follows_its_weight_and_its_input_from_call_to_call(device, folders):
+    model, ids = tiny(device=device), prompts(3, device)
+    layer, adapters = model.model.layers[0].self_attn.q_proj, Adapters(model)
+    adapters.load("q", folders["q"])
+    x = model.model.embed_tokens(ids)
+    with adapters.use(["q", None, "q"]):
+        first = layer(x)
+        with torch.no_grad():
+            assert all(
+                torch.equal(layer(same), first)
+                for same in (x, x.clone(), x.transpose(0, 1).contiguous().transpose(0, 1))
+            )
+            base = x @ layer.weight.T
+            layer.weight.data = 2 * layer.weight.data
+            assert_same_logits(layer(x), first + base)
+        with pytest.raises(ArgumentError, match="requires a gradient"):
+            layer(x.requires_grad_())
+
+
 def test_removing_gives_the_model_back(device, folders):
     model, ids = tiny(device=device), prompts(3, device)
 
@@ -151,7 +171,7 @@ def test_a_graph_follows_use_and_swaps(cuda, folders, tmp_path):
     with adapters.use(["a", None, "a"]):
         served.check(["qkv", None, "qkv"])
         for graph in graphs:
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph), torch.no_grad():
                 results.append(served.model(served.ids, use_cache=False, attention_mask=causal(cuda)).logits)
     replay(["qkv", None, "qkv"])
     adapters.load("a", folders["q"])

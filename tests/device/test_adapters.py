@@ -43,7 +43,8 @@ def check_mixed_batch(model, folder, configs, **options):
     with Adapters(model, **options) as adapters:
         for name, path in folders.items():
             adapters.load(name, path)
-        with adapters.use(names):
+        with adapters.use(names), torch.no_grad():
+            model(ids.flip(0))  # the next call repeats this one
             assert_same_logits(model(ids).logits, expected)
 
 
@@ -149,7 +150,8 @@ def test_a_quantized_base(device, kind, scheme, tmp_path):
     adapters = Adapters(model)
     adapters.load("a", folders[0])
     adapters.load("b", folders[2])
-    with adapters.use(["a", None, "b"]):
+    with adapters.use(["a", None, "b"]), torch.no_grad():
+        model(ids)  # the next call repeats this one
         assert_same_logits(model(ids).logits, expected_logits(dense, folders, ids))
 
 

@@ -15,8 +15,8 @@ EDITS = {
         lambda x, a, b: (x.flip(1), a, b),
     ),
     "slot": (
-        "b[l, n, r] for r in span(ranks",
-        "b[L - 1 - l, n, r] for r in span(ranks",
+        "b[l, n, r] for r in span(ranks[l, s]",
+        "b[L - 1 - l, n, r] for r in span(ranks[l, s]",
         lambda x, a, b: (x, a, b.flip(0)),
     ),
 }

@@ -13,7 +13,7 @@ from opweave.ops.built_in import BUILT_IN
 from opweave.runtime import files, table_format, tables
 from opweave.runtime.binding import bind
 from opweave.runtime.op import program_for
-from opweave.schedules.choices import NO_OVERRIDES, TYPICAL_ROWS, Overrides
+from opweave.schedules.choices import NO_OVERRIDES, Overrides
 from opweave.testing import Case
 from opweave.tune import model_cases
 
@@ -160,7 +160,9 @@ TUNED = {
     "linear_int8": {"G": -1, "W_SCALE": "f32", "activations": "int8"},
     "linear_mxfp4": {},
     "lora_linear": {},
+    "lora_linear_int4": {"G": 128, "W_SCALE": "bf16"},
 }
+OF_ADAPTERS = {"b": "transposed", "ranks": "given", "scales": "given"}
 
 
 def test_the_shipped_tables_are_for_todays_specs():
@@ -173,11 +175,16 @@ def test_the_shipped_tables_are_for_todays_specs():
 def test_every_shipped_entry_is_found_and_fits(path):
     table, used = table_format.decode(path.read_bytes()), set()
     model = ROOT / "examples/llama-3-8b.json"
-    for case in model_cases(model, ops=[table.op], ranks=[16, 64], tokens=TYPICAL_ROWS, settings=TUNED[table.op]):
+    is_whole = table.op in ("add_lora", "lora_linear")
+    options = {"ranks": [16, 64]} if is_whole else {"tokens": [1, 8, 16, 32, 64]}
+    cases = model_cases(model, ops=[table.op], settings=TUNED[table.op], **options)
+    if table.op == "lora_linear":
+        cases += model_cases(model, ops=[table.op], tokens=[1, 8, 32], fused=False, settings=OF_ADAPTERS)
+    for case in cases:
         arguments = case.arguments("meta")
         variant = case.op._variants.get(bind(case.op._spec, arguments), H100, NO_OVERRIDES)
         entry = next((entry for _, entry in variant._entries if entry.covers(case.sizes["T"])), None)
-        if entry or "lora" in table.op:
+        if entry or is_whole:
             assert program_for(case.op, arguments, H100).origin.startswith("the tuning table"), case
             used.add(entry)
     assert len(used) == len(table.entries)

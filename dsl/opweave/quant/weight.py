@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import ArgumentError
 from ..ops import quant_weights
+from ..runtime.op import Op
 from . import checkpoint, files, readers, rounding
 from .given import Given
 from .stored import Stored
@@ -27,6 +28,7 @@ class QuantWeight:
         if not isinstance(stored, Stored):
             raise ArgumentError("make a QuantWeight with quantize(), load() or a from_*() method")
         self._stored = stored.on(stored.tensors["codes"].device)
+        self._addresses = stored.scheme, *(tensor.data_ptr() for tensor in self._stored.tensors.values())
         torch.zeros(1, device=self.device)  # its tensors are frozen(), so a kernel must follow the last that wrote them
 
     @classmethod
@@ -127,11 +129,10 @@ class QuantWeight:
         order = stored.tensors.get("order")
         return values if order is None else values[:, order.argsort()]
 
-    def _lora_linear(self, x: Tensor, *rest: Any) -> Tensor:
+    def _lora_call(self, x: Tensor, *rest: Any) -> tuple[Op, tuple[Any, ...]]:
         self._check_depth("lora_linear", x)
         stored = self._stored
-        y: Tensor = quant_weights.LORA_LINEAR[stored.scheme](x, *stored.arguments, stored.tensors.get("order"), *rest)
-        return y
+        return quant_weights.LORA_LINEAR[stored.scheme], (x, *stored.arguments, stored.tensors.get("order"), *rest)
 
     def _check_depth(self, caller: str, x: Tensor) -> None:
         """The op cannot, since several depths have the same number of words."""

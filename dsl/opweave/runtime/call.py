@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from math import prod
 from operator import attrgetter
@@ -24,7 +25,9 @@ from . import checks
 from .backend import Backend, Geometry, Launcher
 from .binding import Binding, bind
 from .library import LibraryCall, library_call
+from .sorted_rows import SortedRows
 
+Repeat = Callable[[torch.Tensor, SortedRows], torch.Tensor]
 _SCRATCH_ALIGNMENT = 256
 _increment_version, _is_grad_enabled = torch._C._increment_version, torch.is_grad_enabled
 _requires_grad = attrgetter("requires_grad")
@@ -148,6 +151,28 @@ class Call:
         if len(outputs) > 1:
             return tuple(outputs[at] for at in self._output_order)
         return outputs[0] if outputs else None
+
+    def repeater(self, addresses: Sequence[int], plan_at: int, shape: Sequence[int]) -> Repeat | None:
+        """For an op that only returns one tensor, which gets that shape, and leaves nothing to a library."""
+        launch, outputs = (
+            self._steps[0][0] if len(self._steps) == 1 else None,
+            [one for one in self._allocations if one[1:]],
+        )
+        if not launch or self._written or self._scalars or len(outputs) != 1:
+            return None
+        fixed, pack, tail, dtype = [*addresses], self._pack, self._tail, outputs[0][1]
+        offsets = [None if one[1:] else one[0] for one in self._allocations]
+        scratch_bytes, new_bytes = self._scratch_bytes, partial(torch.UntypedStorage, device=self._device)
+
+        def repeat(first: torch.Tensor, plan: SortedRows) -> torch.Tensor:
+            output, scratch = first.new_empty(shape, dtype=dtype), new_bytes(scratch_bytes)
+            start = scratch.data_ptr()
+            values = fixed + [output.data_ptr() if offset is None else start + offset for offset in offsets]
+            values[0], values[plan_at] = first.data_ptr(), plan._buffer.data_ptr()
+            launch(pack(*values) + tail, values)
+            return output
+
+        return repeat
 
     def _check_data(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():

@@ -32,6 +32,7 @@ _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 _misalignment = (VECTOR_BYTES - 1).__and__
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
 _overrides: ContextVar[Overrides | None] = ContextVar("opweave_overrides", default=None)
+current_overrides = _overrides.get
 
 
 @contextmanager
@@ -108,7 +109,11 @@ class Op:
                 raise ArgumentError(f"{self.__name__}: {name} is missing")
         return (*given, *rest)
 
-    def _run(self, arguments: Sequence[Any], dispatched: bool = False) -> Any:
+    def _prepared(self, arguments: Sequence[Any]) -> Call:
+        call: Call = self._run(arguments, runs=False)
+        return call
+
+    def _run(self, arguments: Sequence[Any], dispatched: bool = False, runs: bool = True) -> Any:
         kinds = self._kinds.get(types := tuple(map(type, arguments)))
         if kinds is None:
             kinds = self._kinds[types] = ArgumentKinds(types, self._is_scalar)
@@ -133,7 +138,7 @@ class Op:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
             call = self._calls[signature] = self._prepare(arguments)
-        return call.run(arguments, tensors, addresses)
+        return call.run(arguments, tensors, addresses) if runs else call
 
     def _dispatch(self, arguments: Sequence[Any]) -> Any:
         bind(self._spec, arguments)  # for our messages in place of the schema's

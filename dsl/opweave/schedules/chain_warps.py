@@ -16,11 +16,11 @@ from .choices import Config
 from .matrix import resident_blocks
 from .problem import slowest
 
-# Estimates for one processor of an H100, counted from the code. Only a warp's is measured.
+# Estimates for one processor of an H100, counted from the code and adjusted to a few timings of decode.
 _OPERATIONS_PER_MICROSECOND = {2: 3.5e6, 4: 0.03e6}  # by an operand's bytes
 _SHARED_BYTES_PER_MICROSECOND, _L2_BYTES_PER_MICROSECOND, _MEMORY_BYTES_PER_MICROSECOND = 220e3, 45e3, 23e3
-_LATENCY_MICROSECONDS, _SLAB_MICROSECONDS, _STEP_MICROSECONDS = 1.1, 0.15, 0.012
-_START_MICROSECONDS, _PART_MICROSECONDS, _WARP_MICROSECONDS = 2.0, 0.2, 0.2
+_LATENCY_MICROSECONDS, _SLAB_MICROSECONDS, _STEP_MICROSECONDS = 3.5, 0.15, 0.012
+_START_MICROSECONDS, _PART_MICROSECONDS, _WARP_MICROSECONDS = 2.0, 0.8, 0.2
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,8 @@ class ChainWarps(ChainSchedule[ChainWarpsConfig]):
             slab_bytes / intake,
             slowest(in_one_warp, waiting) / min(config.crowd, self._resident(problem, config)),
         )
-        start = (
-            _START_MICROSECONDS + in_one_warp + slab_bytes / config.threads / 1000 + _PART_MICROSECONDS * config.crowd
-        )
-        start += _WARP_MICROSECONDS * max(4, config.row_warps * config.key_warps)
+        warps = max(4, config.row_warps * config.key_warps)
+        start = _START_MICROSECONDS + in_one_warp + _WARP_MICROSECONDS * warps + _PART_MICROSECONDS * config.crowd
         return start + problem.expected_slabs(rows, config.keys) * slab
 
     def summing_order(self, config: ChainWarpsConfig) -> Hashable:

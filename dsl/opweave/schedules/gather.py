@@ -23,7 +23,7 @@ from .forms import Form
 from .problem import BYTES_PER_MICROSECOND, loads_along
 
 _USUAL_ITEMS = 8  # of a list whose length the data decide
-_CHANCE_OF_ONE_BUCKET = 1 / 4  # that takes nearly all of a scatter's items, as padding's does
+_CHANCE_OF_ONE_BUCKET = 1 / 2  # that takes nearly all of a scatter's items, as padding's does
 _POPULARITY = 3  # a bucket that the data choose is likely to be a large one
 # Estimates, counted from the code and not fitted.
 _GPU_MICROSECONDS, _LOAD_MICROSECONDS, _L2_BYTES_PER_MICROSECOND, _INSTRUCTIONS_PER_MICROSECOND = 2.5, 0.35, 5.5e6, 5e3
@@ -133,7 +133,7 @@ class Gathering(Form[GatherProblem, GatherConfig]):
             4 + config.unroll * (6 + config.turns * (3 + problem.width)),
             config.turns * 32 / config.lanes,
         )
-        instructions = 60 + rounds * (40 + 16 * problem.item_loads) + steps * per_step + 4 * at_end
+        instructions = 60 + 8 * config.unroll + rounds * (40 + 16 * problem.item_loads) + steps * per_step + 4 * at_end
         # A team that reads less than a line of a row still takes a line's time.
         fetched = tasks * items * config.turns * max(128, config.lanes * problem.width * problem.element_bytes)
         resident = min(32 * config.warps, 2048 // (32 + config.turns * (1 + config.unroll) * problem.width))

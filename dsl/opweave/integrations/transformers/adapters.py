@@ -227,7 +227,8 @@ class Adapters:
 class _Mirror(threading.local):
     """torch.compile cannot read a context variable."""
 
-    batch: Batch | None = None
+    def __init__(self) -> None:
+        self.batch: Batch | None = None
 
 
 def _slots_of(pool: Pool, names: Sequence[str | None]) -> Tensor:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ... import lora
 from ...errors import ArgumentError
-from ...ops.lora import add_lora_embedding
+from ...ops import lora as specs
 from ...quant import QuantWeight
+from ...runtime.repeats import Repeats
 from .batches import Batch
 from .patches import Patch
 from .quant_linear import QuantLinear
@@ -51,8 +52,7 @@ class Layer(ABC):
             batch.refuse_if_needed(self.name, shape)
         if slots is None or not tokens:
             return self._base(input, *rest, **options)
-        y = self._adapted(input, tokens, slots, batch.plan(tokens, slots), *rest, **options)
-        return y.view(*shape, self.outputs)
+        return self._adapted(input, tokens, slots, batch.plan(tokens, slots), *rest, **options)
 
     @abstractmethod
     def _adapted(self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /) -> Tensor: ...
@@ -79,13 +79,26 @@ class Product(Layer):
         return weight.dequantize(self.dtype) if isinstance(weight := self._weight(), QuantWeight) else weight.detach()
 
     def _adapted(self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /) -> Tensor:
+        key, bias = None, self.module._parameters.get("bias")  # as an attribute, it would take a microsecond
+        if isinstance(plan, lora.Plan):
+            key = Repeats.key(x, (self._weight_facts(), bias is None or bias.data_ptr()))
+            if repeat := slots.repeats.get(key):
+                return repeat(x, plan)
         if x.dtype != slots.shape.dtype and torch.is_autocast_enabled(x.device.type):
-            x = x.to(slots.shape.dtype)
-        return lora.lora_linear(
-            x.reshape(tokens, -1), self._weight(), slots.a, slots.b, plan, bias=self.module.bias,
-            slices=(self.outputs,), ranks=slots.ranks, scales=slots.scales, column_scales=slots.column_scales,
-            lora_bias=slots.bias,
-        )  # fmt: skip
+            x, key = x.to(slots.shape.dtype), None
+        weight, rows, shape = self._weight(), x.reshape(tokens, -1), (*x.shape[:-1], self.outputs)
+        rest = slots.a, slots.b, plan, (self.outputs,), bias, slots.ranks, slots.scales, slots.column_scales, slots.bias
+        is_dense = isinstance(weight, Tensor)
+        op, arguments = (specs.lora_linear, (rows, weight, *rest)) if is_dense else weight._lora_call(rows, *rest)  # type: ignore[union-attr]
+        y: Tensor = op(*arguments)
+        if key and key not in slots.repeats:
+            slots.repeats.learn(key, op, arguments, shape)
+        return y.view(shape)
+
+    def _weight_facts(self) -> Hashable:
+        if (weight := self.module._parameters.get("weight")) is None:
+            return cast(QuantWeight, self.module.weight)._addresses
+        return weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
 
 
 class Foreign(Layer):
@@ -104,7 +117,7 @@ class Foreign(Layer):
         result, dtype = self._base(x, *rest, **options), slots.shape.dtype
         y, x = result.reshape(tokens, -1).to(dtype), x.reshape(tokens, -1).to(dtype)
         lora.add_lora(y, x, slots.a, slots.b, plan, ranks=slots.ranks, scales=slots.scales)
-        return y.to(result.dtype)
+        return y.to(result.dtype).view(result.shape)
 
 
 class Lookup(Layer):
@@ -123,13 +136,19 @@ class Lookup(Layer):
 
     def _adapted(self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /) -> Tensor:
         y = self._base(x).reshape(tokens, -1)
-        add_lora_embedding(y, x.reshape(tokens), slots.a, slots.b, plan, slots.ranks, slots.scales, slots.column_scales)
-        return y
+        specs.add_lora_embedding(
+            y, x.reshape(tokens), slots.a, slots.b, plan, slots.ranks, slots.scales, slots.column_scales
+        )
+        return y.view(*x.shape, -1)
 
 
 def is_plain_linear(module: nn.Module) -> bool:
     weight = getattr(module, "weight", None)
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward) and type(weight) is nn.Parameter
+    return (
+        type(module).forward in (nn.Linear.forward, Conv1D.forward)
+        and type(weight) is nn.Parameter
+        and "bias" in module._parameters
+    )
 
 
 def called_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from ...runtime.repeats import Repeats
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Slots:
     scales: Tensor
     column_scales: Tensor | None
     bias: Tensor | None
+    repeats: Repeats = field(default_factory=Repeats)
 
     @staticmethod
     def empty(shape: Shape, inputs: int, outputs: int) -> Slots:
@@ -63,8 +66,7 @@ class Slots:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def copy_from(self, smaller: Slots) -> None:
         for name, tensor in smaller.tensors.items():
