@@ -75,8 +75,10 @@ ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather
 WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
 	attention chains lsh scatter $(WITH_CUBLAS)
+SANITIZE = for tool in memcheck racecheck; do compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
+	$(if $(filter $(1),$(WITH_CUBLAS)),,$(ONLY_OURS)) $(BIN)/pytest -m gpu tests/device/test_$(1).py -k "$(2)" || exit; done
+# The narrow operands' tests keep the allocator: under the sanitizer, their oracle's many temporaries would use up the GPU's memory.
 sanitize: $(SANITIZED:%=sanitize-%)
+	$(call SANITIZE,warpgroups,narrow_operands)
 sanitize-%: $(INSTALLED)
-	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
-		$(if $(filter $*,$(WITH_CUBLAS)),,$(ONLY_OURS)) --report-api-errors no --error-exitcode 1 \
-		$(BIN)/pytest -m gpu tests/device/test_$*.py || exit; done
+	export PYTORCH_NO_CUDA_MEMORY_CACHING=1; $(call SANITIZE,$*,not narrow_operands)

@@ -39,7 +39,7 @@ def named(config):
 
 
 @ow.op
-def matmul(a: ow.In = F[M, K], b: ow.In = F[K, N]):
+def matmul(a: ow.In = F[M, K], b: ow.In = ow.frozen(F[K, N])):
     c = ow.empty(F[M, N])
     for m, n in ow.grid(M, N):
         c[m, n] = ow.sum(a[m, k] * b[k, n] for k in ow.span(K))
@@ -53,7 +53,7 @@ def gated(y: ow.InOut = F[M, N], gate: ow.In = F[M, K], up: ow.In = F[M, K], wei
 
 
 @ow.op
-def batched(a: ow.In = F[B, M, K], b: ow.In = ow.frozen(F[B, N, K])):
+def batched(a: ow.In = F[B, M, K], b: ow.In = F[B, N, K]):
     c = ow.empty(ow.f32[B, M, N])
     for i, m, n in ow.grid(B, M, N):
         c[i, m, n] = ow.sum(a[i, m, k] * b[i, n, k] for k in ow.span(K))

@@ -11,10 +11,11 @@ template <class Op, class Config> struct ChainWarpgroups {
   static constexpr int MULTIPLIERS = 256, LEFT_LOADERS = 96, OWN_VECTORS = (Op::COLUMNS + 31) / 32 * 2;
 
   template <int LINES, int PANELS, int COUNT> struct Buffers { alignas(1024) T lines[COUNT][PANELS][LINES][64]; };
-  template <int COUNT> struct Signals {
+  // One lane speaks for its warp where only the tensor cores have read.
+  template <int COUNT, bool BY_EACH_LANE = false> struct Signals {
     Signal full[COUNT], empty[COUNT];
     OW_FN void start(int writers) {
-      for (int i = 0; i < COUNT; ++i) full[i].start(writers), empty[i].start(MULTIPLIERS / 32);
+      for (int i = 0; i < COUNT; ++i) full[i].start(writers), empty[i].start(MULTIPLIERS / (BY_EACH_LANE ? 1 : 32));
     }
     // Each takes the number of a use, counted from the block's start.
     OW_FN Signal& claim(u32 use) {
@@ -23,14 +24,14 @@ template <class Op, class Config> struct ChainWarpgroups {
     }
     OW_FN void wait(u32 use) { full[use % COUNT].wait(use / COUNT % 2); }
     OW_FN void release(u32 use) {
-      if (lane_index() == 0) empty[use % COUNT].arrive();
+      if (BY_EACH_LANE || lane_index() == 0) empty[use % COUNT].arrive();
     }
   };
   struct Shared {
     Buffers<ROWS, DEPTH_PANELS, LEFT_STAGES> lefts;
     Buffers<KEYS, DEPTH_PANELS, STAGES> rights;
     Buffers<KEYS, COLUMN_PANELS, STAGES> values;
-    Signals<LEFT_STAGES> left;
+    Signals<LEFT_STAGES, true> left;
     Signals<STAGES> right, value;
     Signal landed;
     Turn turns[LEFT_STAGES];  // the left operand's loaders pass each on, which spares the multipliers its divisions and loads
@@ -179,7 +180,7 @@ template <class Op, class Config> struct ChainWarpgroups {
       shared.left.release(left_use);
       start_values(before + turn.slabs - 1), wait_for_products<0>(), pin(sums);
       shared.value.release(before + turn.slabs - 1);
-    } else warp_barrier(), shared.left.release(left_use);
+    } else shared.left.release(left_use);
     rows.share_totals(), gather_vectors(sums);
     if (Op::parts(args) > 1)
       for_each_share(rows, sums, [&](int h, int place, const Share& share) { share.write(Walk::record(args, turn, own_row + 8 * h), place); });

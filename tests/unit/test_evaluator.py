@@ -7,6 +7,21 @@ from opweave.ops.built_in import BUILT_IN
 from opweave.testing import Case, MismatchError, evaluate
 
 
+def test_a_librarys_product_may_be_rounded_before_it_is_added():
+    size = ow.Size()
+
+    @ow.op
+    def added(y: ow.InOut = ow.bf16[1, 1], x: ow.In = ow.bf16[1, size], w: ow.In = ow.bf16[1, size]):
+        for t, n in ow.grid(1, 1):
+            y[t, n] += ow.library(ow.sum(x[t, k] * w[n, k] for k in ow.span(size)))
+
+    y, x, w = (torch.tensor([values]).bfloat16() for values in ([-256], [256, 1], [1, 1]))
+    expected = evaluate(added, y, x, w)["y"]
+    expected.assert_matches(torch.zeros(1, 1))  # 257 rounds to 256
+    with pytest.raises(MismatchError):
+        expected.assert_matches(torch.full((1, 1), -1.0))
+
+
 def test_small_integers_have_no_slack():
     y, x, a, b = lora_inputs("cpu")
     slots = indices([0, -1, 3, 3, 1, 2, -1, 0])

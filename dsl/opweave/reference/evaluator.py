@@ -143,6 +143,9 @@ class Evaluator:
         self._written |= {stage.tensor: Bounded(order), stage.starts: Bounded(starts)}
 
     def _run_store(self, store: Store, sample: Sample | None) -> None:
+        if store.by_library:  # cuBLAS rounds its product before it adds it
+            rounded = {one: nodes.make("cast", one, payload=store.tensor.dtype) for one in find("reduce", store.value)}
+            store = replace(store, value=nodes.substitute(store.value, rounded))
         loops = store.all_loops
         facts, axes = Facts().within(*loops), self._axes(store)
         most = [one.extent if _is_fixed(one.extent) else facts.ceiling(one.extent) or nodes.ONE for one in loops]
