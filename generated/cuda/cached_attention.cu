@@ -5,7 +5,7 @@
 // Planned for B=2 S=1 G=8 Q=4 D=128 C=1024 POSITIONS=1024 PAIRS=64. It is right for any B, S, C, POSITIONS.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   cached_attention_chain_0: max(min(B * 8 * max((S * 4 + 15) // 16, 1) * max(max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 127) // 128, 64), 1))), 33792), 1) blocks, 256 threads, 202752 bytes of shared memory
+//   cached_attention_chain_0: max(min(B * 8 * max((S * 4 + 15) // 16, 1) * max(max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 127) // 128, 64), 1))), 33792), 1) blocks, 128 threads, 202752 bytes of shared memory
 //   cached_attention_chain_1: where(1 < max(max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 127) // 128, 64), 1))), min((B * 8 * (S * 4) * 16 + 15) // 16, 2112), 0) blocks, 128 threads, 16 bytes of shared memory
 
 using i64 = long long;
@@ -62,7 +62,12 @@ template <class T> OW_FN bool prefetch_piece(const T* global, int count) {
 }
 
 // From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
-// and only then lets the next start, so at most two kernels overlap.
+// and only then lets the next start, unless that one begins with frozen tensors alone.
+OW_FN void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 OW_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
@@ -137,13 +142,17 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   return pack;
 }
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
-template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
+template <int V, bool ONCE, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
   auto* const word = pack.words;
   if (!live) return pack;
 
-  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
-  else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+#define OW_LOAD(HINT) \
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global" HINT ".L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from)); \
+  else asm volatile("ld.global" HINT ".L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from))
+  if constexpr (ONCE) { OW_LOAD(".L1::no_allocate"); }
+  else { OW_LOAD(""); }
+#undef OW_LOAD
   return pack;
 }
 template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
@@ -230,9 +239,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V, ONCE>(live, from);
   else
   return load_if<V, ALIGN>(live, from);
 }
@@ -295,6 +305,9 @@ struct Args {
   int B_;
   int S_;
   int C_;
+  int filling_parts_;  // max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1)
+  int parts_;  // max(max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 127) // 128, 64), 1)))
+  int band_;  // max(min(33554432 // max(C * 512, 1), B * 8), 1)
 };
 
 OW_FN Pack<float, 4> shuffle_four(Pack<float, 4> pack, int lane) {
@@ -363,16 +376,26 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
   return pack;
 }
 
-// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count.
-template <class T> OW_FN void copy_async(T* shared, Source<T> from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from.at), "r"(2 * max(0, min(from.count, 8))) : "memory");
+// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count. The L2 drops first what
+// is read ONCE.
+template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
+  const u32 to = __cvta_generic_to_shared(shared), bytes = 2 * max(0, min(from.count, 8));
+  // With a policy, ptxas 13.0 makes an illegal instruction of an address that is a sum with a uniform register.
+  // A thread's z, which is 0, keeps the address from being a sum.
+  if constexpr (ONCE)
+    asm volatile("{.reg .b64 policy; .reg .b32 to; createpolicy.fractional.L2::evict_first.b64 policy; mov.u32 to, %%tid.z; xor.b32 to, to, %0;\n\t"
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [to], [%1], 16, %2, policy;}" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
+  else asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
 }
 OW_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> OW_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 
 OW_FN float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+OW_FN float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 // Unlike `maximum`, it may drop a NaN, and takes one instruction.
@@ -409,7 +432,7 @@ template <class Op> struct ChainShare {
   // Once it covers all of the row's keys.
   OW_FN void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int place) {
     if constexpr (Op::SOFTMAX) {
-      float factor = 1 / total;
+      float factor = reciprocal(total);
       if constexpr (Op::HAS_SINK) {
         const float sink = Op::sink(args, tile, row) * (Op::ONLY_SCALES ? LOG2_E : 1.f), highest = larger(top, sink);
         factor = share(top - highest) / (total * share(top - highest) + share(sink - highest));
@@ -454,23 +477,27 @@ template <class Op, class Config> struct ChainTiles {
     return Op::row(args, turn.tile, turn.first_row + i, turn.tile.live && turn.first_row + i < Op::rows(args));
   }
 
+  OW_FN static float* record(const Args& args, const Turn& turn, int i) { return Share::record(args, turn.batch, turn.first_row + i, turn.part); }
+
   // Stores row i's result, or leaves it for `ChainMerge`.
   OW_FN static void deliver(const Args& args, const Turn& turn, int i, const typename Op::Row& row, int place, Share share) {
-    if (Op::parts(args) > 1) share.write(Share::record(args, turn.batch, turn.first_row + i, turn.part), place);
+    if (Op::parts(args) > 1) share.write(record(args, turn, i), place);
     else share.finish(args, turn.tile, row, place);
   }
 
   // Later rows tend to have more keys, so they go first, and every other wave runs backwards. The tiles of a band of
-  // batch points go together, so that their keys stay in the L2. Whole warps call this.
+  // batch points go together, so that their keys stay in the L2. The last parts are often empty. Whole warps call this.
   template <class Body> OW_FN static void for_each(const Args& args, Body body) {
-    const u32 batches = Op::batches(args), parts = Op::parts(args), band = Op::band(args), blocks = block_count();
-    const u32 tiles = maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE), items = uniform(batches * tiles * parts);
+    const u32 batches = Op::batches(args), band = Op::band(args), blocks = block_count();
+    const u32 tiles = maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE), items = uniform(batches * tiles * Op::parts(args));
+    if (items == 0) wait_for_previous_kernel();
 #pragma unroll 1
     for (u32 before = 0, own = block_index(); before + own < items; before += blocks, own = blocks - 1 - own) {
-      const u32 whole = (before + own) / parts, first_batch = whole / (band * tiles) * band;
+      const u32 part = (before + own) / (batches * tiles), whole = before + own - part * batches * tiles, first_batch = whole / (band * tiles) * band;
       const u32 width = minimum(band, batches - first_batch), within = whole - first_batch * tiles;
       const int batch = first_batch + within % width;
-      Turn turn{Op::tile(args, batch), batch, int(tiles - 1 - within / width) * ROWS, int((before + own) % parts)};
+      if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
+      Turn turn{Op::tile(args, batch), batch, int(tiles - 1 - within / width) * ROWS, int(part)};
       find_keys(args, turn);
       turn.slabs = uniform(turn.slabs);
       body(turn);
@@ -480,8 +507,9 @@ template <class Op, class Config> struct ChainTiles {
   OW_FN static void find_keys(const Args& args, Turn& turn) {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     Span any{FAR, -FAR}, all{-FAR, FAR};
-    for (int i = thread_index() % LANES; i < ROWS; i += LANES) {
-      const auto own = row(args, turn, i);
+#pragma unroll 1
+    for (int first = 0; first < ROWS; first += LANES) {
+      const auto own = row(args, turn, first + u32(thread_index()) % LANES % ROWS);
       if (own.first < own.last) any = {minimum(any.first, own.first), maximum(any.last, own.last)};
       if (own.live) all = {maximum(all.first, own.first), minimum(all.last, own.last)};
     }
@@ -585,7 +613,6 @@ template <class Op, class Config> struct ChainWarps {
   union Shared { Stage stages[STAGES]; Results results; };
 
   OW_FN static void run(const Args& args, Shared& shared) {
-    wait_for_previous_kernel();
     Walk::for_each(args, [&](const Turn& turn) { run_turn(args, shared, turn); });
   }
 
@@ -647,12 +674,12 @@ template <class Op, class Config> struct ChainWarps {
 
   OW_FN static void fill(const Args& args, const Turn& turn, Stage& stage, int first) {
     for_own_vectors<DEPTH>([&](int i, int place) {
-      if constexpr (Op::RIGHT_COPIES) copy_async(stage.right(i, place), Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
+      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(stage.right(i, place), Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
       else store<ALIGN>(stage.right(i, place), Op::right(args, turn.tile, first + i, turn.uses(first + i), place));
     });
     for_own_vectors<COLUMNS>([&](int i, int place) {
       T* const to = stage.values + i * PITCH + place;
-      if constexpr (Op::VALUE_COPIES) copy_async(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
+      if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
       else store<ALIGN>(to, Op::value(args, turn.tile, first + i, turn.uses(first + i), place));
     });
   }
@@ -715,16 +742,21 @@ template <class Op, class Config> struct ChainMerge {
   struct Shared {};
 
   OW_FN static void run(const Args& args, Shared&) {
-    wait_for_previous_kernel();
     const u32 rows = Op::rows(args), points = Op::batches(args) * rows * Share::VECTORS;
     const int parts = Op::parts(args), member = thread_index() % TEAM;
     for (u32 first = block_index() * TEAMS; first < points; first += block_count() * TEAMS) {
       const u32 wanted = first + thread_index() / TEAM, point = minimum(wanted, points - 1);
       const int batch = point / Share::VECTORS / rows, index = point / Share::VECTORS % rows, place = point % Share::VECTORS * Op::WIDTH;
       const auto tile = Op::tile(args, batch);
+      const auto row = Op::row(args, tile, index, tile.live);
+      auto read = [&](int part) { return part < parts ? Share::read(Share::record(args, batch, index, part), place) : Share{}; };
+      if (row.live) wait_for_previous_kernel();  // the chain writes nothing that a tile or a row loads
       Share share;
-#pragma unroll 4
-      for (int part = member; part < parts; part += TEAM) share.absorb(Share::read(Share::record(args, batch, index, part), place));
+#pragma unroll 1
+      for (int part = member; row.live && part < parts; part += 2 * TEAM) {
+        const Share one = read(part), next = read(part + TEAM);
+        share.absorb(one), share.absorb(next);
+      }
       if constexpr (TEAM > 1)
 #pragma unroll
         for (int step = 1; step < TEAM; step *= 2) {
@@ -733,22 +765,23 @@ template <class Op, class Config> struct ChainMerge {
           for (int i = 0; i < Op::WIDTH; ++i) other.sums.set(i, shuffle(share.sums[i], lane_index() ^ step));
           share.absorb(other);
         }
-      if (member > 0 || wanted >= points || !tile.live) continue;
-      if (const auto row = Op::row(args, tile, index, true); row.live) share.finish(args, tile, row, place);
+      if (member == 0 && wanted < points && row.live) share.finish(args, tile, row, place);
     }
+    wait_for_previous_kernel();
   }
 };
 
 // out[b, s, head, d] = sum(cast(F, p) * value_cache[b, g, j, d] for j, p in weights)
 namespace kernel0 {
 struct Config {
-  static constexpr int THREADS = 256;
+  static constexpr int THREADS = 128;
   static constexpr int ROWS = 16;
   static constexpr int KEYS = 128;
   static constexpr int LONG_PART = 4096;
   static constexpr bool ALIGNED = false;
-  static constexpr int KEY_WARPS = 8;
+  static constexpr int KEY_WARPS = 4;
   static constexpr int STAGES = 3;
+  static constexpr bool READS_KEYS_ONCE = true;
 };
 struct Op {
   using Operand = bf16;
@@ -762,21 +795,9 @@ struct Op {
   static constexpr bool VALUE_COPIES = true;
   OW_FN static int batches(const Args& args) { return i64(args.B_) * 8; }
   OW_FN static int rows(const Args& args) { return i64(args.S_) * 4; }
-  OW_FN static int band(const Args& args) {
-    const i64 min_ = minimum<i64>(33554432 / maximum<i64>(i64(args.C_) * 512, 1), i64(args.B_) * 8);
-    return maximum<i64>(min_, 1);
-  }
-  OW_FN static int parts(const Args& args) {
-    const i64 max_ = maximum<i64>(i64(i64(args.B_) * 8) * ((i64(i64(args.S_) * 4) + 15) >> 4), 1);
-    const i64 min_ = minimum<i64>(132 / max_, maximum<i64>(minimum<i64>((args.C_ + 127) >> 7, 64), 1));
-    const i64 min2_ = minimum<i64>((args.C_ + 4095) >> 12, maximum<i64>(minimum<i64>((args.C_ + 127) >> 7, 64), 1));
-    return maximum<i64>(maximum<i64>(min_, 1), min2_);
-  }
-  OW_FN static int filling_parts(const Args& args) {
-    const i64 max_ = maximum<i64>(i64(i64(args.B_) * 8) * ((i64(i64(args.S_) * 4) + 15) >> 4), 1);
-    const i64 min_ = minimum<i64>(132 / max_, maximum<i64>(minimum<i64>((args.C_ + 127) >> 7, 64), 1));
-    return maximum<i64>(min_, 1);
-  }
+  OW_FN static int band(const Args& args) { return args.band_; }
+  OW_FN static int parts(const Args& args) { return args.parts_; }
+  OW_FN static int filling_parts(const Args& args) { return args.filling_parts_; }
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };
@@ -838,7 +859,7 @@ struct Op {
 using Kernel = ChainWarps<Op, Config>;
 }  // namespace kernel0
 
-extern "C" __global__ void __launch_bounds__(256, 1)
+extern "C" __global__ void __launch_bounds__(128, 1)
 cached_attention_chain_0(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
   static_assert(sizeof(kernel0::Kernel::Shared) <= 202752, "the launch gives too little shared memory");
@@ -863,21 +884,9 @@ struct Op {
   static constexpr bool VALUE_COPIES = true;
   OW_FN static int batches(const Args& args) { return i64(args.B_) * 8; }
   OW_FN static int rows(const Args& args) { return i64(args.S_) * 4; }
-  OW_FN static int band(const Args& args) {
-    const i64 min_ = minimum<i64>(33554432 / maximum<i64>(i64(args.C_) * 512, 1), i64(args.B_) * 8);
-    return maximum<i64>(min_, 1);
-  }
-  OW_FN static int parts(const Args& args) {
-    const i64 max_ = maximum<i64>(i64(i64(args.B_) * 8) * ((i64(i64(args.S_) * 4) + 15) >> 4), 1);
-    const i64 min_ = minimum<i64>(132 / max_, maximum<i64>(minimum<i64>((args.C_ + 127) >> 7, 64), 1));
-    const i64 min2_ = minimum<i64>((args.C_ + 4095) >> 12, maximum<i64>(minimum<i64>((args.C_ + 127) >> 7, 64), 1));
-    return maximum<i64>(maximum<i64>(min_, 1), min2_);
-  }
-  OW_FN static int filling_parts(const Args& args) {
-    const i64 max_ = maximum<i64>(i64(i64(args.B_) * 8) * ((i64(i64(args.S_) * 4) + 15) >> 4), 1);
-    const i64 min_ = minimum<i64>(132 / max_, maximum<i64>(minimum<i64>((args.C_ + 127) >> 7, 64), 1));
-    return maximum<i64>(min_, 1);
-  }
+  OW_FN static int band(const Args& args) { return args.band_; }
+  OW_FN static int parts(const Args& args) { return args.parts_; }
+  OW_FN static int filling_parts(const Args& args) { return args.filling_parts_; }
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };

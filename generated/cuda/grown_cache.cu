@@ -61,7 +61,12 @@ template <class T> OW_FN bool prefetch_piece(const T* global, int count) {
 }
 
 // From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
-// and only then lets the next start, so at most two kernels overlap.
+// and only then lets the next start, unless that one begins with frozen tensors alone.
+OW_FN void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 OW_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
@@ -136,13 +141,17 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   return pack;
 }
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
-template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
+template <int V, bool ONCE, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
   auto* const word = pack.words;
   if (!live) return pack;
 
-  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
-  else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+#define OW_LOAD(HINT) \
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global" HINT ".L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from)); \
+  else asm volatile("ld.global" HINT ".L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from))
+  if constexpr (ONCE) { OW_LOAD(".L1::no_allocate"); }
+  else { OW_LOAD(""); }
+#undef OW_LOAD
   return pack;
 }
 template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
@@ -229,9 +238,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V, ONCE>(live, from);
   else
   return load_if<V, ALIGN>(live, from);
 }

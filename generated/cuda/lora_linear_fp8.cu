@@ -65,7 +65,12 @@ template <class T> OW_FN bool prefetch_piece(const T* global, int count) {
 }
 
 // From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
-// and only then lets the next start, so at most two kernels overlap.
+// and only then lets the next start, unless that one begins with frozen tensors alone.
+OW_FN void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 OW_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
@@ -140,13 +145,17 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   return pack;
 }
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
-template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
+template <int V, bool ONCE, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
   auto* const word = pack.words;
   if (!live) return pack;
 
-  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
-  else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+#define OW_LOAD(HINT) \
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global" HINT ".L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from)); \
+  else asm volatile("ld.global" HINT ".L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from))
+  if constexpr (ONCE) { OW_LOAD(".L1::no_allocate"); }
+  else { OW_LOAD(""); }
+#undef OW_LOAD
   return pack;
 }
 template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
@@ -233,9 +242,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V, ONCE>(live, from);
   else
   return load_if<V, ALIGN>(live, from);
 }
@@ -392,6 +402,18 @@ OW_OPERATOR(+, multiply_add<T>(b, ONES<T>, a))
 OW_OPERATOR(-, multiply_add<T>(b, ONES<T> | 0x80008000, a))
 OW_OPERATOR(*, multiply_add<T>(a, b, 0x80008000))
 #undef OW_OPERATOR
+// As `splat(widen(x))`, without the way through f32.
+template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) {
+  constexpr bool IS_POWER = is_same<Stored, e8m0> && is_same<T, bf16>;
+  if constexpr (IS_POWER || (is_same<Stored, T> && sizeof(T) == 2)) {
+    u32 pair = IS_POWER ? max(u32(x) * 0x00800080, 0x00400040) : __byte_perm(u32(x), 0, 0x1010);
+    if constexpr (IS_POWER) pair = multiply_add<T>(pair, 0, pair);  // the last code would be infinity, and is NaN
+    Pack<T, V> pack;
+#pragma unroll
+    for (u32& word : pack.words) word = pair;
+    return pack;
+  } else return splat<T, V>(widen(x));
+}
 template <int V> OW_FN Pack<float, V> multiply_add(Pack<float, V> pack, float factor, float term) {
 #pragma unroll
   for (int i = 0; i < V; ++i) pack.words[i] = fmaf(pack.words[i], factor, term);
@@ -475,9 +497,17 @@ template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code,
 #pragma unroll
     for (int i = 0; i < V; ++i) pack.words[i] = value_of<Code>(codes.pairs[i / 2] >> i % 2 * 16);
     return narrow<T>(pack);
-  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>)
-    return each_pair([](u32 pair) { return (pair & 0x000f000f) * 0x1040 & 0x81c081c0; }) * splat<T, V>(0x1p126f);
-  else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
+  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>) {
+    Pack<T, V> pack;
+#pragma unroll
+    for (int i = 0; i < (V + 1) / 2; ++i) {
+      const int lift = i % 2 * 4;  // it undoes the shift that brought out a byte's high code
+      u32 twice;  // the compiler would put that shift back, if it saw this product
+      asm("mul.lo.u32 %0, %1, %2;" : "=r"(twice) : "r"(codes.pairs[i] << lift & 0x000f000f << lift), "r"(0x1040 >> lift));
+      pack.words[i] = twice & 0x81c081c0;
+    }
+    return pack * splat<T, V>(0x1p126f);
+  } else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
   else {
     const auto pack = each_pair([](u32 pair) { return half_bits<Code>(pair, 0x10001); });
     return HALF_SCALE<Code> == 1 ? pack : pack * splat<T, V>(HALF_SCALE<Code>);
@@ -583,10 +613,16 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
   return pack;
 }
 
-// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count.
-template <class T> OW_FN void copy_async(T* shared, Source<T> from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from.at), "r"(2 * max(0, min(from.count, 8))) : "memory");
+// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count. The L2 drops first what
+// is read ONCE.
+template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
+  const u32 to = __cvta_generic_to_shared(shared), bytes = 2 * max(0, min(from.count, 8));
+  // With a policy, ptxas 13.0 makes an illegal instruction of an address that is a sum with a uniform register.
+  // A thread's z, which is 0, keeps the address from being a sum.
+  if constexpr (ONCE)
+    asm volatile("{.reg .b64 policy; .reg .b32 to; createpolicy.fractional.L2::evict_first.b64 policy; mov.u32 to, %%tid.z; xor.b32 to, to, %0;\n\t"
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [to], [%1], 16, %2, policy;}" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
+  else asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
 }
 OW_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> OW_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
@@ -599,7 +635,7 @@ enum class RowOrder {
   PLANNED,  // from `Groups`; ahead of its tiles come natural ones for the rows without a key, if those store
 };
 // Where a kernel first needs what the one ahead of it writes.
-enum class Wait { AT_START, AT_LEFT, AT_SIDE };
+enum class Wait { AT_START, AT_ROWS, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
@@ -673,16 +709,6 @@ template <class Op, class Config> struct Tiles {
     if (first >= tiles) return {first, 0};
     const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
     return {first + within % height, within / height};
-  }
-
-  // Calls body(tile, first column) for the block's first tile, before `begin`. What it loads may be stale, so it can only hint.
-  template <class Body> OW_FN static void peek(const Args& args, Body body) {
-    const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
-    if (per_tile == 0) return;
-    const u32 part = item_at(args, u32(block_index()) / SPLIT, per_tile).part;
-    const int base = part % parts * COLUMNS;
-    const typename Op::Tile tile = Op::tile(args, 0, part / parts, base);
-    if (tile.live && base < tile.last) body(tile, base);
   }
 
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
@@ -807,19 +833,21 @@ template <class Op, class Shape> struct Fragments {
   static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Shape::UNROLL, ROUND = UNROLL * STEP;
   static constexpr int BLOCKS = Shape::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Shape::GROUPS, COLUMNS = GROUPS * GROUP;
   static constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS, PIECES = ACROSS ? BLOCKS : RUN;
-  // With only 8 rows the operands swap sides, and a step takes two blocks of columns.
-  static constexpr int HALVES = Shape::HALVES;
+  // Swapped, a step takes 8 rows and two blocks of columns. Only decoding can fill that side's registers without moves.
+  static constexpr bool SWAPS = Shape::SWAPS;
+  static constexpr int HALVES = Shape::HALVES, OWN_ROWS = SWAPS ? 2 * HALVES : 2, OWN_COLUMNS = SWAPS ? BLOCKS : 2 * BLOCKS;
   static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
   StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
+  typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
 
-  // This lane has two rows, and in each group a vector of their sums from `column_of(group)` on.
-  OW_FN static int row_of(int half) { return HALVES > 1 ? lane_index() / 4 + 8 * half : lane_index() % 4 * 2 + half; }
-  OW_FN static int column_of(int group) { return group * GROUP + (HALVES > 1 ? lane_index() % 4 * 2 : lane_index() / 4) * BLOCKS; }
-  OW_FN auto result(int group, int half) const {
-    Pack<typename Op::Total, HALVES * BLOCKS> sum{};
+  // This lane has OWN_ROWS rows, and in each group a vector of their sums from `column_of(group)` on.
+  OW_FN static int row_of(int i) { return SWAPS ? lane_index() % 4 * 2 + i % 2 + i / 2 * 8 : lane_index() / 4 + 8 * i; }
+  OW_FN static int column_of(int group) { return group * GROUP + (SWAPS ? lane_index() / 4 : lane_index() % 4 * 2) * BLOCKS; }
+  OW_FN auto result(int group, int i) const {
+    Pack<typename Op::Total, OWN_COLUMNS> sum{};
 #pragma unroll
-    for (int j = 0; j < HALVES * BLOCKS; ++j)
-      sum.set(j, HALVES > 1 ? sums[group][j % BLOCKS][2 * half + j / BLOCKS] : sums[group][j / 2][j % 2 * 2 + half]);
+    for (int j = 0; j < OWN_COLUMNS; ++j)
+      sum.set(j, SWAPS ? sums[group][j / 2 * HALVES + i / 2][j % 2 * 2 + i % 2] : sums[group][j % BLOCKS][2 * i + j / BLOCKS]);
     return sum;
   }
 
@@ -828,31 +856,25 @@ template <class Op, class Shape> struct Fragments {
     const auto* const first = Op::right_address(args, tile, first_column, 0);
     const auto* const last = Op::right_address(args, tile, first_column + ACROSS * (COLUMNS - 1), 0);
     if (ACROSS && first && last && last - first == (COLUMNS - 1) * i64(tile.depth) && prefetch_piece(first, COLUMNS * tile.depth)) return;
-#pragma unroll 1
-    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP) prefetch_step(args, tile, first_column, depth);
-  }
-  OW_FN static void prefetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
-#pragma unroll
-    for (int step = 0; step < UNROLL; ++step) prefetch_step(args, tile, first_column, first_depth + lane_index() % 4 * RUN + step * STEP);
-  }
-  OW_FN static void prefetch_step(const Args& args, const Tile& tile, int first_column, int depth) {
     const int column = first_column + lane_index() / 4 * BLOCKS;
+#pragma unroll 1
+    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP)
 #pragma unroll
-    for (int i = 0; i < GROUPS * PIECES; ++i)
-      prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
+      for (int i = 0; i < GROUPS * PIECES; ++i)
+        prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
   }
 
-  // All loads of a round are in flight before the first is used.
-  template <bool WAITS_FOR_LEFT>
-  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+  // A depth that the data decide may leave whole steps empty.
+  OW_FN static bool is_empty(const Tile& tile, int first_depth, int step) {
+    return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth;
+  }
+
+  // All of a round's loads of the right operand are in flight before `add_round` uses the first.
+  OW_FN void fetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
     const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
-    typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
-    typename Op::LeftRaw left[UNROLL][2];
-    // A depth that the data decide may leave whole steps empty.
-    auto is_empty = [&](int step) { return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth; };
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      if (is_empty(step)) break;
+      if (is_empty(tile, first_depth, step)) break;
 #pragma unroll
       for (int i = 0; i < GROUPS * PIECES; ++i) {
         const int group = i / PIECES, piece = i % PIECES;
@@ -860,7 +882,11 @@ template <class Op, class Shape> struct Fragments {
             Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
       }
     }
-    if constexpr (WAITS_FOR_LEFT) wait_for_previous_kernel();
+  }
+
+  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+    typename Op::LeftRaw left[UNROLL][2];
     auto fetch_left = [&](int step) {
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
@@ -870,7 +896,7 @@ template <class Op, class Shape> struct Fragments {
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      if (is_empty(step)) break;
+      if (is_empty(tile, first_depth, step)) break;
       if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
@@ -891,8 +917,8 @@ template <class Op, class Shape> struct Fragments {
         }
 #pragma unroll
         for (int i = 0; i < BLOCKS * HALVES / 2; ++i) {
-          if constexpr (HALVES > 1) add_run(sums[group][i].recent, top, bottom, columns[i]);
-          else add_run(sums[group][i].recent, columns[2 * i], columns[2 * i + 1], top);
+          if constexpr (SWAPS) add_run(sums[group][i].recent, columns[i / HALVES * 2], columns[i / HALVES * 2 + 1], i % HALVES ? bottom : top);
+          else add_run(sums[group][i].recent, top, bottom, columns[i]);
         }
       }
     }
@@ -914,18 +940,13 @@ template <class Op, class Config> struct Stream {
   using Product = Fragments<Op, Config>;
   using Side = typename Sums::Side;
   static constexpr int GROUPS = Config::GROUPS, DEPTH_WARPS = Config::DEPTH_WARPS, SPLIT = Config::SPLIT;
-  static constexpr bool MERGES = Config::MERGES, LEFT_WAITS = Config::WAIT == Wait::AT_LEFT;
+  static constexpr bool MERGES = Config::MERGES, ROWS_WAIT = Config::WAIT == Wait::AT_ROWS, LEFT_WAITS = Config::WAIT == Wait::AT_LEFT;
   struct Merging { typename Sums::Partials partials; typename Sums::Inbox inbox; };
   struct Nothing { struct { i64 arrivals; } inbox; };
   using Shared = typename Choose<MERGES, Merging, Nothing>::type;
 
   OW_FN static void run(const Args& args, Shared& shared) {
     typename Sums::Cluster cluster(shared.inbox.arrivals);
-    if constexpr (Config::EARLY)
-      Walk::peek(args, [&](const typename Op::Tile& tile, int base) {
-        const int depth = (Walk::rank() * DEPTH_WARPS + warp_index() % DEPTH_WARPS) * Product::ROUND;
-        if (depth < tile.depth) Product::prefetch_round(args, tile, base + warp_index() / DEPTH_WARPS * Product::COLUMNS, depth);
-      });
     Walk::begin();
     Walk::for_each(args, [&](const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
       run_tile(args, shared, cluster, rows, tile, base);
@@ -938,6 +959,12 @@ template <class Op, class Config> struct Stream {
                              const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
     const int warp = warp_index(), g = lane_index() / 4;
     const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * Product::COLUMNS, first = base + offset;
+    constexpr int ROUND = DEPTH_WARPS * Product::ROUND;
+    Product product;
+    auto fetch_round = [&](int depth) {
+      if (depth < tile.depth) product.fetch_round(args, tile, first, depth + depth_warp * Product::ROUND);
+    };
+    if constexpr (ROWS_WAIT) fetch_round(Walk::rank() * ROUND), wait_for_previous_kernel();
     const typename Op::Row row[2] = {Walk::row(args, tile, rows, g), Walk::row(args, tile, rows, g + 8)};
 
     Sums merge;
@@ -950,19 +977,21 @@ template <class Op, class Config> struct Stream {
         out[i / 2][i % 2] = Op::fetch_out(args, tile, row[i % 2], first + Product::column_of(i / 2));
     }
 
-    Product product;
-    constexpr int ROUND = DEPTH_WARPS * Product::ROUND;
 #pragma unroll 1
-    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND)
-      product.template add_round<LEFT_WAITS>(args, tile, row, first, depth + depth_warp * Product::ROUND);
+    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
+      if constexpr (!ROWS_WAIT) fetch_round(depth);
+      if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+      product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
+      if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+    }
     if constexpr (LEFT_WAITS) wait_for_previous_kernel();
 
 #pragma unroll
-    for (int i = 0; i < 2 * GROUPS; ++i) {
-      const int group = i / 2, half = i % 2, column = offset + Product::column_of(group);
-      const auto sum = product.result(group, half);
-      if constexpr (MERGES) store<Config::BLOCKS * Config::HALVES == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(half)][column], sum);
-      else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
+    for (int i = 0; i < Product::OWN_ROWS * GROUPS; ++i) {
+      const int group = i / Product::OWN_ROWS, own = i % Product::OWN_ROWS, column = offset + Product::column_of(group);
+      const auto sum = product.result(group, own);
+      if constexpr (MERGES) store<Product::OWN_COLUMNS == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(own)][column], sum);
+      else Op::finish(args, tile, row[own], base + column, sum, out[group][own]);
     }
     if constexpr (MERGES) {
       Side::run(args, shared.partials.side, rows, tile, base, warp);
@@ -1042,20 +1071,6 @@ OW_FN void copy_box(void* shared, const TensorMap& map, Corner<AXES> corner, Sig
   OW_COPY_IF(5, "%5, %6, %7, %8, %9");
 #undef OW_COPY_IF
 #undef OW_COPY
-}
-// In place of a signal, this brings a box only as far as the L2.
-struct OnlyPrefetch {};
-template <bool, int AXES> OW_FN void copy_box(void*, const TensorMap& map, Corner<AXES> corner, OnlyPrefetch, i64, u16 = 0) {
-  auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
-#define OW_PREFETCH_IF(COUNT, AT) \
-  if constexpr (AXES == COUNT) \
-    asm volatile("cp.async.bulk.prefetch.tensor." #COUNT "d.L2.global [%0, {" AT "}];" \
-                 :: "l"(&map), "r"(at(0)), "r"(at(1)), "r"(at(2)), "r"(at(3)), "r"(at(4)))
-  OW_PREFETCH_IF(2, "%1, %2");
-  OW_PREFETCH_IF(3, "%1, %2, %3");
-  OW_PREFETCH_IF(4, "%1, %2, %3, %4");
-  OW_PREFETCH_IF(5, "%1, %2, %3, %4, %5");
-#undef OW_PREFETCH_IF
 }
 template <int AXES> OW_FN void store_box(const void* shared, const TensorMap& map, Corner<AXES> corner) {
   auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
@@ -1160,6 +1175,7 @@ template <class Op, class Config> struct Ring {
   Stage* stages;
   Signals& signals;
   u32 current = 0, parity = 0;
+  bool has_waited = false;
 
   OW_FN static int part() { return Walk::rank() % PARTS; }  // of the depth
   OW_FN static int across() { return Walk::rank() / PARTS % SHARE; }
@@ -1186,10 +1202,12 @@ template <class Op, class Config> struct Ring {
   }
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
+    int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
     if (LEFT_BOXED && RIGHT_BOXED && loader > 0) return;
     for_each_slab(tile, [&](Stage& stage, int k) {
       signals.empty[current].wait(parity ^ 1);
-      if (loader == 0) copy_boxes(args, maps, stage, rows.first, tile, base, k);
+      if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
+      if (loader == 0) copy_left(args, maps, stage, rows.first, tile, k);
       if constexpr (!RIGHT_BOXED) {
         auto column = [&](int line, int place) { return base + (ALONG_DEPTH ? line : place); };
         auto depth = [&](int line, int place) { return k + (ALONG_DEPTH ? place : line); };
@@ -1205,15 +1223,24 @@ template <class Op, class Config> struct Ring {
     });
   }
 
-  // Asks the L2 for the right operand's first slabs, while the kernel ahead still runs.
-  OW_FN void prefetch(const Args& args, const TensorMaps& maps, const Tile& tile, int base) {
-    const int each = ceil_div(ceil_div(tile.depth, DEPTH), PARTS);
-    OnlyPrefetch only;
+  // Starts the right operand's copies into the empty ring, and returns their count once the kernel ahead has ended.
+  OW_FN int run_ahead(const Args& args, const TensorMaps& maps, const Tile& tile, int base, int loader) {
+    const int all = ceil_div(tile.depth, DEPTH), each = ceil_div(all, PARTS);
+    const int count = minimum(minimum(each, all - part() * each), STAGES);
+    if (loader == 0)
 #pragma unroll 1
-    for (int slab = 0; slab < minimum(each, STAGES); ++slab) copy_right(args, maps, stages[0], tile, base, (part() * each + slab) * DEPTH, only);
+      for (int slab = 0; slab < count; ++slab) copy_right(args, maps, slab, tile, base, (part() * each + slab) * DEPTH);
+    warp_barrier();
+    wait_for_previous_kernel(), has_waited = true;
+    return count;
   }
 
-  template <class Done> OW_FN void copy_right(const Args& args, const TensorMaps& maps, Stage& stage, const Tile& tile, int base, int k, Done& full) {
+  // It also tells the stage's signal of both operands' bytes.
+  OW_FN void copy_right(const Args& args, const TensorMaps& maps, int number, const Tile& tile, int base, int k) {
+    Stage& stage = stages[number];
+    Signal& full = signals.full[number];
+    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
+    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
     u16 same_columns = 0;
 #pragma unroll
     for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
@@ -1228,11 +1255,7 @@ template <class Op, class Config> struct Ring {
     }
   }
 
-  OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
-    Signal& full = signals.full[current];
-    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
-    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
-    copy_right(args, maps, stage, tile, base, k, full);
+  OW_FN void copy_left(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int k) {
     u16 same_rows = 0;
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
@@ -1241,7 +1264,7 @@ template <class Op, class Config> struct Ring {
 #pragma unroll
       for (int panel = 0; panel < Left::PANELS; ++panel) {
         const auto corner = Op::left_corner(args, tile, first_row + line, k + LINE * panel);
-        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, full, cache_policy<false>(), same_rows);
+        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, signals.full[current], cache_policy<false>(), same_rows);
       }
     }
   }
@@ -1464,12 +1487,11 @@ template <class Op, class Config> struct TiledWarpgroups {
     const bool multiplies = warp < MULTIPLIERS / 32, loads = !multiplies && warp < FIRST_HELPER / 32;
     Slabs ring{shared.stages, shared.signals}, reader = ring;  // apart, so that the reader's place is uniform
     if (loads) ring.start(thread - MULTIPLIERS, maps, MULTIPLIERS / 32);
-    if constexpr (Config::EARLY)
-      if (thread == MULTIPLIERS) Walk::peek(args, [&](const Tile& tile, int base) { ring.prefetch(args, maps, tile, base + Slabs::across() * Slabs::COLUMNS); });
     if (HELPERS && thread == 0) shared.helped.start(HELPERS), shared.finished.start(MULTIPLIERS);
     if constexpr (Slabs::PEERS > 1) cluster_barrier();
     else barrier();
     Walk::begin();
+    if (Config::WAIT == Wait::AT_ROWS && !loads) wait_for_previous_kernel();
 
     auto multiply_tile = [&](const Turn& turn) { multiply(args, shared, reader, turn, warp); };
     auto serve_tile = [&](const Turn& turn) {
@@ -1646,11 +1668,13 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
       const typename Side::Row row[2] = {Side::row(args, side, own[0].index, own[0].live),
                                          Side::row(args, side, own[1].index, own[1].live)};
       Product product;
-      if constexpr (Shape::ONE_ROUND) product.template add_round<false>(args, side, row, base + offset, 0);
+      auto run_round = [&](int depth) {
+        product.fetch_round(args, side, base + offset, depth), product.add_round(args, side, row, base + offset, depth);
+      };
+      if constexpr (Shape::ONE_ROUND) run_round(0);
       else {
 #pragma unroll 1
-        for (int depth = 0; depth < side.depth; depth += Product::ROUND)
-          product.template add_round<false>(args, side, row, base + offset, depth);
+        for (int depth = 0; depth < side.depth; depth += Product::ROUND) run_round(depth);
       }
 #pragma unroll
       for (int i = 0; i < 2 * Product::GROUPS; ++i) {
@@ -1687,7 +1711,7 @@ template <class T, int LINES, int LENGTH> struct Boxed {
   static constexpr int SWIZZLE = LINES >= 8 ? BYTES / 16 - 1 : 0;
   alignas(SWIZZLE ? 8 * BYTES : 128) T lines[LENGTH / PIECE][LINES][PIECE];
 
-  template <int AXES, class Done> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Done& signal, i64 policy) {
+  template <int AXES> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Signal& signal, i64 policy) {
 #pragma unroll
     for (int panel = 0; panel < LENGTH / PIECE; ++panel, corner.at[0] += PIECE) copy_box<false>(lines[panel], map, corner, signal, policy);
   }
@@ -1792,7 +1816,7 @@ struct Config {
   static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 8;
   static constexpr int HALVES = 2;
-  static constexpr bool EARLY = false;
+  static constexpr bool SWAPS = false;
   static constexpr bool MERGES = true;
   static constexpr bool SKIPS_STEPS = false;
 };
@@ -1875,7 +1899,6 @@ struct Config {
   static constexpr int DEPTH = 256;
   static constexpr int STAGES = 4;
   static constexpr int SHARE = 2;
-  static constexpr bool EARLY = false;
   static constexpr int ADDED_DEPTH = 0;
   static constexpr int STRIP = 0;
   static constexpr bool STAGED = false;
@@ -1892,6 +1915,7 @@ struct Config {
     static constexpr int BLOCKS = 4;
     static constexpr int GROUPS = 2;
     static constexpr int HALVES = 2;
+    static constexpr bool SWAPS = false;
     static constexpr bool SKIPS_STEPS = false;
     static constexpr bool ONE_ROUND = true;
     static constexpr int AHEAD = 4;
@@ -1934,8 +1958,7 @@ struct Op {
   struct Staged { Boxed<e4m3, 128, 256> codes_; Boxed<bf16, 2, 128> weight_scales_; };
   static constexpr int STAGED_BYTES = 33280;
   OW_FN static void prefetch_maps(const TensorMaps& maps) { prefetch_map(maps.codes[0]); prefetch_map(maps.codes[1]); }
-  template <class Done>
-  OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Done& signal, i64 policy) {
+  OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Signal& signal, i64 policy) {
     staged.codes_.copy(maps.codes[0], Corner<2>{int(k_), int(n_)}, signal, policy);
     staged.weight_scales_.copy(maps.codes[1], Corner<2>{int(n_), int(k_ >> 7)}, signal, policy);
   }
@@ -1944,7 +1967,7 @@ struct Op {
     return {staged.codes_.along<2>(line, place), staged.weight_scales_.across<1>(u32(place) / 128, line)};
   }
   OW_FN static Pack<Operand, 2> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {
-    return decoded<bf16>(raw.codes_) * splat<bf16, 2>(widen(raw.weight_scales_[0]));
+    return decoded<bf16>(raw.codes_) * splat_stored<bf16, 2>(raw.weight_scales_[0]);
   }
 
   struct Side {

@@ -63,7 +63,12 @@ template <class T> OW_FN bool prefetch_piece(const T* global, int count) {
 }
 
 // From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
-// and only then lets the next start, so at most two kernels overlap.
+// and only then lets the next start, unless that one begins with frozen tensors alone.
+OW_FN void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 OW_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
@@ -138,13 +143,17 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   return pack;
 }
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
-template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
+template <int V, bool ONCE, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
   auto* const word = pack.words;
   if (!live) return pack;
 
-  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
-  else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+#define OW_LOAD(HINT) \
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global" HINT ".L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from)); \
+  else asm volatile("ld.global" HINT ".L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from))
+  if constexpr (ONCE) { OW_LOAD(".L1::no_allocate"); }
+  else { OW_LOAD(""); }
+#undef OW_LOAD
   return pack;
 }
 template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
@@ -231,9 +240,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V, ONCE>(live, from);
   else
   return load_if<V, ALIGN>(live, from);
 }
@@ -381,6 +391,18 @@ OW_OPERATOR(+, multiply_add<T>(b, ONES<T>, a))
 OW_OPERATOR(-, multiply_add<T>(b, ONES<T> | 0x80008000, a))
 OW_OPERATOR(*, multiply_add<T>(a, b, 0x80008000))
 #undef OW_OPERATOR
+// As `splat(widen(x))`, without the way through f32.
+template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) {
+  constexpr bool IS_POWER = is_same<Stored, e8m0> && is_same<T, bf16>;
+  if constexpr (IS_POWER || (is_same<Stored, T> && sizeof(T) == 2)) {
+    u32 pair = IS_POWER ? max(u32(x) * 0x00800080, 0x00400040) : __byte_perm(u32(x), 0, 0x1010);
+    if constexpr (IS_POWER) pair = multiply_add<T>(pair, 0, pair);  // the last code would be infinity, and is NaN
+    Pack<T, V> pack;
+#pragma unroll
+    for (u32& word : pack.words) word = pair;
+    return pack;
+  } else return splat<T, V>(widen(x));
+}
 template <int V> OW_FN Pack<float, V> multiply_add(Pack<float, V> pack, float factor, float term) {
 #pragma unroll
   for (int i = 0; i < V; ++i) pack.words[i] = fmaf(pack.words[i], factor, term);
@@ -464,9 +486,17 @@ template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code,
 #pragma unroll
     for (int i = 0; i < V; ++i) pack.words[i] = value_of<Code>(codes.pairs[i / 2] >> i % 2 * 16);
     return narrow<T>(pack);
-  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>)
-    return each_pair([](u32 pair) { return (pair & 0x000f000f) * 0x1040 & 0x81c081c0; }) * splat<T, V>(0x1p126f);
-  else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
+  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>) {
+    Pack<T, V> pack;
+#pragma unroll
+    for (int i = 0; i < (V + 1) / 2; ++i) {
+      const int lift = i % 2 * 4;  // it undoes the shift that brought out a byte's high code
+      u32 twice;  // the compiler would put that shift back, if it saw this product
+      asm("mul.lo.u32 %0, %1, %2;" : "=r"(twice) : "r"(codes.pairs[i] << lift & 0x000f000f << lift), "r"(0x1040 >> lift));
+      pack.words[i] = twice & 0x81c081c0;
+    }
+    return pack * splat<T, V>(0x1p126f);
+  } else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
   else {
     const auto pack = each_pair([](u32 pair) { return half_bits<Code>(pair, 0x10001); });
     return HALF_SCALE<Code> == 1 ? pack : pack * splat<T, V>(HALF_SCALE<Code>);
@@ -514,7 +544,7 @@ enum class RowOrder {
   PLANNED,  // from `Groups`; ahead of its tiles come natural ones for the rows without a key, if those store
 };
 // Where a kernel first needs what the one ahead of it writes.
-enum class Wait { AT_START, AT_LEFT, AT_SIDE };
+enum class Wait { AT_START, AT_ROWS, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
@@ -588,16 +618,6 @@ template <class Op, class Config> struct Tiles {
     if (first >= tiles) return {first, 0};
     const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
     return {first + within % height, within / height};
-  }
-
-  // Calls body(tile, first column) for the block's first tile, before `begin`. What it loads may be stale, so it can only hint.
-  template <class Body> OW_FN static void peek(const Args& args, Body body) {
-    const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
-    if (per_tile == 0) return;
-    const u32 part = item_at(args, u32(block_index()) / SPLIT, per_tile).part;
-    const int base = part % parts * COLUMNS;
-    const typename Op::Tile tile = Op::tile(args, 0, part / parts, base);
-    if (tile.live && base < tile.last) body(tile, base);
   }
 
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
@@ -708,20 +728,6 @@ OW_FN void copy_box(void* shared, const TensorMap& map, Corner<AXES> corner, Sig
 #undef OW_COPY_IF
 #undef OW_COPY
 }
-// In place of a signal, this brings a box only as far as the L2.
-struct OnlyPrefetch {};
-template <bool, int AXES> OW_FN void copy_box(void*, const TensorMap& map, Corner<AXES> corner, OnlyPrefetch, i64, u16 = 0) {
-  auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
-#define OW_PREFETCH_IF(COUNT, AT) \
-  if constexpr (AXES == COUNT) \
-    asm volatile("cp.async.bulk.prefetch.tensor." #COUNT "d.L2.global [%0, {" AT "}];" \
-                 :: "l"(&map), "r"(at(0)), "r"(at(1)), "r"(at(2)), "r"(at(3)), "r"(at(4)))
-  OW_PREFETCH_IF(2, "%1, %2");
-  OW_PREFETCH_IF(3, "%1, %2, %3");
-  OW_PREFETCH_IF(4, "%1, %2, %3, %4");
-  OW_PREFETCH_IF(5, "%1, %2, %3, %4, %5");
-#undef OW_PREFETCH_IF
-}
 template <int AXES> OW_FN void store_box(const void* shared, const TensorMap& map, Corner<AXES> corner) {
   auto at = [&](int axis) { return corner.at[axis < AXES ? axis : 0]; };
 #define OW_STORE_IF(COUNT, AT) \
@@ -825,6 +831,7 @@ template <class Op, class Config> struct Ring {
   Stage* stages;
   Signals& signals;
   u32 current = 0, parity = 0;
+  bool has_waited = false;
 
   OW_FN static int part() { return Walk::rank() % PARTS; }  // of the depth
   OW_FN static int across() { return Walk::rank() / PARTS % SHARE; }
@@ -851,10 +858,12 @@ template <class Op, class Config> struct Ring {
   }
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
+    int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
     if (LEFT_BOXED && RIGHT_BOXED && loader > 0) return;
     for_each_slab(tile, [&](Stage& stage, int k) {
       signals.empty[current].wait(parity ^ 1);
-      if (loader == 0) copy_boxes(args, maps, stage, rows.first, tile, base, k);
+      if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
+      if (loader == 0) copy_left(args, maps, stage, rows.first, tile, k);
       if constexpr (!RIGHT_BOXED) {
         auto column = [&](int line, int place) { return base + (ALONG_DEPTH ? line : place); };
         auto depth = [&](int line, int place) { return k + (ALONG_DEPTH ? place : line); };
@@ -870,15 +879,24 @@ template <class Op, class Config> struct Ring {
     });
   }
 
-  // Asks the L2 for the right operand's first slabs, while the kernel ahead still runs.
-  OW_FN void prefetch(const Args& args, const TensorMaps& maps, const Tile& tile, int base) {
-    const int each = ceil_div(ceil_div(tile.depth, DEPTH), PARTS);
-    OnlyPrefetch only;
+  // Starts the right operand's copies into the empty ring, and returns their count once the kernel ahead has ended.
+  OW_FN int run_ahead(const Args& args, const TensorMaps& maps, const Tile& tile, int base, int loader) {
+    const int all = ceil_div(tile.depth, DEPTH), each = ceil_div(all, PARTS);
+    const int count = minimum(minimum(each, all - part() * each), STAGES);
+    if (loader == 0)
 #pragma unroll 1
-    for (int slab = 0; slab < minimum(each, STAGES); ++slab) copy_right(args, maps, stages[0], tile, base, (part() * each + slab) * DEPTH, only);
+      for (int slab = 0; slab < count; ++slab) copy_right(args, maps, slab, tile, base, (part() * each + slab) * DEPTH);
+    warp_barrier();
+    wait_for_previous_kernel(), has_waited = true;
+    return count;
   }
 
-  template <class Done> OW_FN void copy_right(const Args& args, const TensorMaps& maps, Stage& stage, const Tile& tile, int base, int k, Done& full) {
+  // It also tells the stage's signal of both operands' bytes.
+  OW_FN void copy_right(const Args& args, const TensorMaps& maps, int number, const Tile& tile, int base, int k) {
+    Stage& stage = stages[number];
+    Signal& full = signals.full[number];
+    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
+    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
     u16 same_columns = 0;
 #pragma unroll
     for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
@@ -893,11 +911,7 @@ template <class Op, class Config> struct Ring {
     }
   }
 
-  OW_FN void copy_boxes(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int base, int k) {
-    Signal& full = signals.full[current];
-    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
-    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
-    copy_right(args, maps, stage, tile, base, k, full);
+  OW_FN void copy_left(const Args& args, const TensorMaps& maps, Stage& stage, int first_row, const Tile& tile, int k) {
     u16 same_rows = 0;
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
@@ -906,7 +920,7 @@ template <class Op, class Config> struct Ring {
 #pragma unroll
       for (int panel = 0; panel < Left::PANELS; ++panel) {
         const auto corner = Op::left_corner(args, tile, first_row + line, k + LINE * panel);
-        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, full, cache_policy<false>(), same_rows);
+        copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, signals.full[current], cache_policy<false>(), same_rows);
       }
     }
   }
@@ -1129,12 +1143,11 @@ template <class Op, class Config> struct TiledWarpgroups {
     const bool multiplies = warp < MULTIPLIERS / 32, loads = !multiplies && warp < FIRST_HELPER / 32;
     Slabs ring{shared.stages, shared.signals}, reader = ring;  // apart, so that the reader's place is uniform
     if (loads) ring.start(thread - MULTIPLIERS, maps, MULTIPLIERS / 32);
-    if constexpr (Config::EARLY)
-      if (thread == MULTIPLIERS) Walk::peek(args, [&](const Tile& tile, int base) { ring.prefetch(args, maps, tile, base + Slabs::across() * Slabs::COLUMNS); });
     if (HELPERS && thread == 0) shared.helped.start(HELPERS), shared.finished.start(MULTIPLIERS);
     if constexpr (Slabs::PEERS > 1) cluster_barrier();
     else barrier();
     Walk::begin();
+    if (Config::WAIT == Wait::AT_ROWS && !loads) wait_for_previous_kernel();
 
     auto multiply_tile = [&](const Turn& turn) { multiply(args, shared, reader, turn, warp); };
     auto serve_tile = [&](const Turn& turn) {
@@ -1236,7 +1249,7 @@ template <class T, int LINES, int LENGTH> struct Boxed {
   static constexpr int SWIZZLE = LINES >= 8 ? BYTES / 16 - 1 : 0;
   alignas(SWIZZLE ? 8 * BYTES : 128) T lines[LENGTH / PIECE][LINES][PIECE];
 
-  template <int AXES, class Done> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Done& signal, i64 policy) {
+  template <int AXES> OW_FN void copy(const TensorMap& map, Corner<AXES> corner, Signal& signal, i64 policy) {
 #pragma unroll
     for (int panel = 0; panel < LENGTH / PIECE; ++panel, corner.at[0] += PIECE) copy_box<false>(lines[panel], map, corner, signal, policy);
   }
@@ -1339,7 +1352,6 @@ struct Config {
   static constexpr int DEPTH = 256;
   static constexpr int STAGES = 6;
   static constexpr int SHARE = 2;
-  static constexpr bool EARLY = false;
   static constexpr int ADDED_DEPTH = 0;
   static constexpr int STRIP = 0;
   static constexpr bool STAGED = false;
@@ -1379,8 +1391,7 @@ struct Op {
   struct Staged { Boxed<u8, 128, 128> w_; };
   static constexpr int STAGED_BYTES = 16384;
   OW_FN static void prefetch_maps(const TensorMaps& maps) { prefetch_map(maps.codes[0]); }
-  template <class Done>
-  OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Done& signal, i64 policy) {
+  OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Signal& signal, i64 policy) {
     staged.w_.copy(maps.codes[0], Corner<2>{int(n_), int(k_ >> 1)}, signal, policy);
   }
   struct RightRaw { Pack<u8, 1> w_; Pack<e8m0, 1> w_scale_; };
@@ -1388,7 +1399,7 @@ struct Op {
     return {staged.w_.across<1>(u32(place) / 2, line), load<1, 1>(args.w_scale_ + (true ? n_ * args.w_scale_stride[0] + (k_ >> 5) : 0))};
   }
   OW_FN static Pack<Operand, 2> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {
-    return decoded<bf16>(fields<Packing<e2m1, 0x10>, 2>(raw.w_, 0)) * splat<bf16, 2>(widen(narrow<bf16>(widen(raw.w_scale_[0]))));
+    return decoded<bf16>(fields<Packing<e2m1, 0x10>, 2>(raw.w_, 0)) * splat_stored<bf16, 2>(raw.w_scale_[0]);
   }
 
   using Out = bf16;

@@ -61,7 +61,12 @@ template <class T> OW_FN bool prefetch_piece(const T* global, int count) {
 }
 
 // From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
-// and only then lets the next start, so at most two kernels overlap.
+// and only then lets the next start, unless that one begins with frozen tensors alone.
+OW_FN void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 OW_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
@@ -136,13 +141,17 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   return pack;
 }
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
-template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
+template <int V, bool ONCE, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
   auto* const word = pack.words;
   if (!live) return pack;
 
-  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
-  else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+#define OW_LOAD(HINT) \
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global" HINT ".L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from)); \
+  else asm volatile("ld.global" HINT ".L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from))
+  if constexpr (ONCE) { OW_LOAD(".L1::no_allocate"); }
+  else { OW_LOAD(""); }
+#undef OW_LOAD
   return pack;
 }
 template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
@@ -229,9 +238,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V, ONCE>(live, from);
   else
   return load_if<V, ALIGN>(live, from);
 }
@@ -374,6 +384,18 @@ OW_OPERATOR(+, multiply_add<T>(b, ONES<T>, a))
 OW_OPERATOR(-, multiply_add<T>(b, ONES<T> | 0x80008000, a))
 OW_OPERATOR(*, multiply_add<T>(a, b, 0x80008000))
 #undef OW_OPERATOR
+// As `splat(widen(x))`, without the way through f32.
+template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) {
+  constexpr bool IS_POWER = is_same<Stored, e8m0> && is_same<T, bf16>;
+  if constexpr (IS_POWER || (is_same<Stored, T> && sizeof(T) == 2)) {
+    u32 pair = IS_POWER ? max(u32(x) * 0x00800080, 0x00400040) : __byte_perm(u32(x), 0, 0x1010);
+    if constexpr (IS_POWER) pair = multiply_add<T>(pair, 0, pair);  // the last code would be infinity, and is NaN
+    Pack<T, V> pack;
+#pragma unroll
+    for (u32& word : pack.words) word = pair;
+    return pack;
+  } else return splat<T, V>(widen(x));
+}
 template <int V> OW_FN Pack<float, V> multiply_add(Pack<float, V> pack, float factor, float term) {
 #pragma unroll
   for (int i = 0; i < V; ++i) pack.words[i] = fmaf(pack.words[i], factor, term);
@@ -457,9 +479,17 @@ template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code,
 #pragma unroll
     for (int i = 0; i < V; ++i) pack.words[i] = value_of<Code>(codes.pairs[i / 2] >> i % 2 * 16);
     return narrow<T>(pack);
-  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>)
-    return each_pair([](u32 pair) { return (pair & 0x000f000f) * 0x1040 & 0x81c081c0; }) * splat<T, V>(0x1p126f);
-  else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
+  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>) {
+    Pack<T, V> pack;
+#pragma unroll
+    for (int i = 0; i < (V + 1) / 2; ++i) {
+      const int lift = i % 2 * 4;  // it undoes the shift that brought out a byte's high code
+      u32 twice;  // the compiler would put that shift back, if it saw this product
+      asm("mul.lo.u32 %0, %1, %2;" : "=r"(twice) : "r"(codes.pairs[i] << lift & 0x000f000f << lift), "r"(0x1040 >> lift));
+      pack.words[i] = twice & 0x81c081c0;
+    }
+    return pack * splat<T, V>(0x1p126f);
+  } else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
   else {
     const auto pack = each_pair([](u32 pair) { return half_bits<Code>(pair, 0x10001); });
     return HALF_SCALE<Code> == 1 ? pack : pack * splat<T, V>(HALF_SCALE<Code>);

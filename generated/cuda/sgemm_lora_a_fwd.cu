@@ -6,7 +6,7 @@
 //
 // To launch: fill in Args, then run these in order on one stream.
 //   sgemm_lora_a_fwd_loops_0: max(min((T * 6 + 255) // 256, 67584), 1) blocks, 256 threads, 256 bytes of shared memory
-//   sgemm_lora_a_fwd_stream_1: max(min(T * 4, 264), 1) blocks, 512 threads, 16448 bytes of shared memory
+//   sgemm_lora_a_fwd_stream_1: max(min(T * 2, 66), 1) * 4 blocks in clusters of 4, 512 threads, 25632 bytes of shared memory
 
 using i64 = long long;
 using u32 = unsigned int;
@@ -62,7 +62,12 @@ template <class T> OW_FN bool prefetch_piece(const T* global, int count) {
 }
 
 // From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
-// and only then lets the next start, so at most two kernels overlap.
+// and only then lets the next start, unless that one begins with frozen tensors alone.
+OW_FN void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 OW_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
@@ -137,13 +142,17 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   return pack;
 }
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
-template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
+template <int V, bool ONCE, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
   auto* const word = pack.words;
   if (!live) return pack;
 
-  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
-  else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+#define OW_LOAD(HINT) \
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global" HINT ".L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from)); \
+  else asm volatile("ld.global" HINT ".L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from))
+  if constexpr (ONCE) { OW_LOAD(".L1::no_allocate"); }
+  else { OW_LOAD(""); }
+#undef OW_LOAD
   return pack;
 }
 template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
@@ -230,9 +239,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V, ONCE>(live, from);
   else
   return load_if<V, ALIGN>(live, from);
 }
@@ -345,6 +355,37 @@ template <class T> OW_FN int segment_of_warp(const T* lengths, i64 stride, int c
   }
   return found;
 }
+
+// From sm_90: the blocks of a cluster send each other sums, straight into shared memory. A round is `open`, `send`,
+// `receive` and `close`. Bytes are counted on the receiver's mbarrier, which spares a fence over the whole GPU.
+struct Exchange {
+  u32 mbarrier, phase;
+
+  OW_FN static u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
+  OW_FN explicit Exchange(i64& word) : mbarrier(address(&word)), phase(0) {
+    if (thread_index() == 0)
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n\tfence.mbarrier_init.release.cluster;" :: "r"(mbarrier) : "memory");
+    close();
+  }
+  // Waits until every block has closed the last round.
+  OW_FN void open() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+  template <class T> OW_FN void send(T* shared, int block, const Pack<T, 4>& values) const {
+    const u32* const bits = reinterpret_cast<const u32*>(values.words);
+    asm volatile("{.reg .u32 to, count; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 count, %1, %2;\n\t"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [count];}"
+                 :: "r"(address(shared)), "r"(mbarrier), "r"(block), "r"(bits[0]), "r"(bits[1]), "r"(bits[2]), "r"(bits[3])
+                 : "memory");
+  }
+  OW_FN void receive(int bytes) {
+    if (thread_index() == 0)
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(mbarrier), "r"(bytes) : "memory");
+    for (u32 done = 0; !done;)
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                   : "=r"(done) : "r"(mbarrier), "r"(phase) : "memory");
+    phase ^= 1;
+  }
+  OW_FN void close() const { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+};
 
 // Any loop nest. A team of threads takes one point of the outer loops, and shares its reductions and inner loops.
 template <class Op, class Config> struct Loops {
@@ -459,10 +500,16 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
   return pack;
 }
 
-// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count.
-template <class T> OW_FN void copy_async(T* shared, Source<T> from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from.at), "r"(2 * max(0, min(from.count, 8))) : "memory");
+// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count. The L2 drops first what
+// is read ONCE.
+template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
+  const u32 to = __cvta_generic_to_shared(shared), bytes = 2 * max(0, min(from.count, 8));
+  // With a policy, ptxas 13.0 makes an illegal instruction of an address that is a sum with a uniform register.
+  // A thread's z, which is 0, keeps the address from being a sum.
+  if constexpr (ONCE)
+    asm volatile("{.reg .b64 policy; .reg .b32 to; createpolicy.fractional.L2::evict_first.b64 policy; mov.u32 to, %%tid.z; xor.b32 to, to, %0;\n\t"
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [to], [%1], 16, %2, policy;}" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
+  else asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
 }
 OW_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> OW_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
@@ -496,7 +543,7 @@ enum class RowOrder {
   PLANNED,  // from `Groups`; ahead of its tiles come natural ones for the rows without a key, if those store
 };
 // Where a kernel first needs what the one ahead of it writes.
-enum class Wait { AT_START, AT_LEFT, AT_SIDE };
+enum class Wait { AT_START, AT_ROWS, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
@@ -572,16 +619,6 @@ template <class Op, class Config> struct Tiles {
     return {first + within % height, within / height};
   }
 
-  // Calls body(tile, first column) for the block's first tile, before `begin`. What it loads may be stale, so it can only hint.
-  template <class Body> OW_FN static void peek(const Args& args, Body body) {
-    const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
-    if (per_tile == 0) return;
-    const u32 part = item_at(args, u32(block_index()) / SPLIT, per_tile).part;
-    const int base = part % parts * COLUMNS;
-    const typename Op::Tile tile = Op::tile(args, 0, part / parts, base);
-    if (tile.live && base < tile.last) body(tile, base);
-  }
-
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
   template <class Body> OW_FN static void for_each(const Args& args, Body body) {
     const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
@@ -619,7 +656,6 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS>
 using SideOf = typename Choose<Op::HAS_SIDE, SideSum<Op, Config, COLUMNS, WARPS, OWNERS>, NoSide<Op>>::type;
 
 struct NoExchange { OW_FN explicit NoExchange(i64&) {} OW_FN void open() const {} };
-using Exchange = NoExchange;
 
 // Adds a tile's partial sums in a fixed order, first over a block's warps and then over a cluster's blocks, and runs
 // the epilogue. Block b of the cluster finishes rows b, b + SPLIT, and so on.
@@ -704,19 +740,21 @@ template <class Op, class Shape> struct Fragments {
   static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Shape::UNROLL, ROUND = UNROLL * STEP;
   static constexpr int BLOCKS = Shape::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Shape::GROUPS, COLUMNS = GROUPS * GROUP;
   static constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS, PIECES = ACROSS ? BLOCKS : RUN;
-  // With only 8 rows the operands swap sides, and a step takes two blocks of columns.
-  static constexpr int HALVES = Shape::HALVES;
+  // Swapped, a step takes 8 rows and two blocks of columns. Only decoding can fill that side's registers without moves.
+  static constexpr bool SWAPS = Shape::SWAPS;
+  static constexpr int HALVES = Shape::HALVES, OWN_ROWS = SWAPS ? 2 * HALVES : 2, OWN_COLUMNS = SWAPS ? BLOCKS : 2 * BLOCKS;
   static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
   StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
+  typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
 
-  // This lane has two rows, and in each group a vector of their sums from `column_of(group)` on.
-  OW_FN static int row_of(int half) { return HALVES > 1 ? lane_index() / 4 + 8 * half : lane_index() % 4 * 2 + half; }
-  OW_FN static int column_of(int group) { return group * GROUP + (HALVES > 1 ? lane_index() % 4 * 2 : lane_index() / 4) * BLOCKS; }
-  OW_FN auto result(int group, int half) const {
-    Pack<typename Op::Total, HALVES * BLOCKS> sum{};
+  // This lane has OWN_ROWS rows, and in each group a vector of their sums from `column_of(group)` on.
+  OW_FN static int row_of(int i) { return SWAPS ? lane_index() % 4 * 2 + i % 2 + i / 2 * 8 : lane_index() / 4 + 8 * i; }
+  OW_FN static int column_of(int group) { return group * GROUP + (SWAPS ? lane_index() / 4 : lane_index() % 4 * 2) * BLOCKS; }
+  OW_FN auto result(int group, int i) const {
+    Pack<typename Op::Total, OWN_COLUMNS> sum{};
 #pragma unroll
-    for (int j = 0; j < HALVES * BLOCKS; ++j)
-      sum.set(j, HALVES > 1 ? sums[group][j % BLOCKS][2 * half + j / BLOCKS] : sums[group][j / 2][j % 2 * 2 + half]);
+    for (int j = 0; j < OWN_COLUMNS; ++j)
+      sum.set(j, SWAPS ? sums[group][j / 2 * HALVES + i / 2][j % 2 * 2 + i % 2] : sums[group][j % BLOCKS][2 * i + j / BLOCKS]);
     return sum;
   }
 
@@ -725,31 +763,25 @@ template <class Op, class Shape> struct Fragments {
     const auto* const first = Op::right_address(args, tile, first_column, 0);
     const auto* const last = Op::right_address(args, tile, first_column + ACROSS * (COLUMNS - 1), 0);
     if (ACROSS && first && last && last - first == (COLUMNS - 1) * i64(tile.depth) && prefetch_piece(first, COLUMNS * tile.depth)) return;
-#pragma unroll 1
-    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP) prefetch_step(args, tile, first_column, depth);
-  }
-  OW_FN static void prefetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
-#pragma unroll
-    for (int step = 0; step < UNROLL; ++step) prefetch_step(args, tile, first_column, first_depth + lane_index() % 4 * RUN + step * STEP);
-  }
-  OW_FN static void prefetch_step(const Args& args, const Tile& tile, int first_column, int depth) {
     const int column = first_column + lane_index() / 4 * BLOCKS;
+#pragma unroll 1
+    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP)
 #pragma unroll
-    for (int i = 0; i < GROUPS * PIECES; ++i)
-      prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
+      for (int i = 0; i < GROUPS * PIECES; ++i)
+        prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
   }
 
-  // All loads of a round are in flight before the first is used.
-  template <bool WAITS_FOR_LEFT>
-  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+  // A depth that the data decide may leave whole steps empty.
+  OW_FN static bool is_empty(const Tile& tile, int first_depth, int step) {
+    return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth;
+  }
+
+  // All of a round's loads of the right operand are in flight before `add_round` uses the first.
+  OW_FN void fetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
     const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
-    typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
-    typename Op::LeftRaw left[UNROLL][2];
-    // A depth that the data decide may leave whole steps empty.
-    auto is_empty = [&](int step) { return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth; };
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      if (is_empty(step)) break;
+      if (is_empty(tile, first_depth, step)) break;
 #pragma unroll
       for (int i = 0; i < GROUPS * PIECES; ++i) {
         const int group = i / PIECES, piece = i % PIECES;
@@ -757,7 +789,11 @@ template <class Op, class Shape> struct Fragments {
             Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
       }
     }
-    if constexpr (WAITS_FOR_LEFT) wait_for_previous_kernel();
+  }
+
+  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+    typename Op::LeftRaw left[UNROLL][2];
     auto fetch_left = [&](int step) {
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
@@ -767,7 +803,7 @@ template <class Op, class Shape> struct Fragments {
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      if (is_empty(step)) break;
+      if (is_empty(tile, first_depth, step)) break;
       if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
@@ -788,8 +824,8 @@ template <class Op, class Shape> struct Fragments {
         }
 #pragma unroll
         for (int i = 0; i < BLOCKS * HALVES / 2; ++i) {
-          if constexpr (HALVES > 1) add_run(sums[group][i].recent, top, bottom, columns[i]);
-          else add_run(sums[group][i].recent, columns[2 * i], columns[2 * i + 1], top);
+          if constexpr (SWAPS) add_run(sums[group][i].recent, columns[i / HALVES * 2], columns[i / HALVES * 2 + 1], i % HALVES ? bottom : top);
+          else add_run(sums[group][i].recent, top, bottom, columns[i]);
         }
       }
     }
@@ -811,18 +847,13 @@ template <class Op, class Config> struct Stream {
   using Product = Fragments<Op, Config>;
   using Side = typename Sums::Side;
   static constexpr int GROUPS = Config::GROUPS, DEPTH_WARPS = Config::DEPTH_WARPS, SPLIT = Config::SPLIT;
-  static constexpr bool MERGES = Config::MERGES, LEFT_WAITS = Config::WAIT == Wait::AT_LEFT;
+  static constexpr bool MERGES = Config::MERGES, ROWS_WAIT = Config::WAIT == Wait::AT_ROWS, LEFT_WAITS = Config::WAIT == Wait::AT_LEFT;
   struct Merging { typename Sums::Partials partials; typename Sums::Inbox inbox; };
   struct Nothing { struct { i64 arrivals; } inbox; };
   using Shared = typename Choose<MERGES, Merging, Nothing>::type;
 
   OW_FN static void run(const Args& args, Shared& shared) {
     typename Sums::Cluster cluster(shared.inbox.arrivals);
-    if constexpr (Config::EARLY)
-      Walk::peek(args, [&](const typename Op::Tile& tile, int base) {
-        const int depth = (Walk::rank() * DEPTH_WARPS + warp_index() % DEPTH_WARPS) * Product::ROUND;
-        if (depth < tile.depth) Product::prefetch_round(args, tile, base + warp_index() / DEPTH_WARPS * Product::COLUMNS, depth);
-      });
     Walk::begin();
     Walk::for_each(args, [&](const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
       run_tile(args, shared, cluster, rows, tile, base);
@@ -835,6 +866,12 @@ template <class Op, class Config> struct Stream {
                              const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
     const int warp = warp_index(), g = lane_index() / 4;
     const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * Product::COLUMNS, first = base + offset;
+    constexpr int ROUND = DEPTH_WARPS * Product::ROUND;
+    Product product;
+    auto fetch_round = [&](int depth) {
+      if (depth < tile.depth) product.fetch_round(args, tile, first, depth + depth_warp * Product::ROUND);
+    };
+    if constexpr (ROWS_WAIT) fetch_round(Walk::rank() * ROUND), wait_for_previous_kernel();
     const typename Op::Row row[2] = {Walk::row(args, tile, rows, g), Walk::row(args, tile, rows, g + 8)};
 
     Sums merge;
@@ -847,19 +884,21 @@ template <class Op, class Config> struct Stream {
         out[i / 2][i % 2] = Op::fetch_out(args, tile, row[i % 2], first + Product::column_of(i / 2));
     }
 
-    Product product;
-    constexpr int ROUND = DEPTH_WARPS * Product::ROUND;
 #pragma unroll 1
-    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND)
-      product.template add_round<LEFT_WAITS>(args, tile, row, first, depth + depth_warp * Product::ROUND);
+    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
+      if constexpr (!ROWS_WAIT) fetch_round(depth);
+      if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+      product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
+      if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+    }
     if constexpr (LEFT_WAITS) wait_for_previous_kernel();
 
 #pragma unroll
-    for (int i = 0; i < 2 * GROUPS; ++i) {
-      const int group = i / 2, half = i % 2, column = offset + Product::column_of(group);
-      const auto sum = product.result(group, half);
-      if constexpr (MERGES) store<Config::BLOCKS * Config::HALVES == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(half)][column], sum);
-      else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
+    for (int i = 0; i < Product::OWN_ROWS * GROUPS; ++i) {
+      const int group = i / Product::OWN_ROWS, own = i % Product::OWN_ROWS, column = offset + Product::column_of(group);
+      const auto sum = product.result(group, own);
+      if constexpr (MERGES) store<Product::OWN_COLUMNS == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(own)][column], sum);
+      else Op::finish(args, tile, row[own], base + column, sum, out[group][own]);
     }
     if constexpr (MERGES) {
       Side::run(args, shared.partials.side, rows, tile, base, warp);
@@ -906,16 +945,16 @@ struct Config {
   static constexpr auto WAIT = Wait::AT_START;
   static constexpr int THREADS = 512;
   static constexpr int ROWS = 16;
-  static constexpr int COLUMNS = 8;
-  static constexpr int SPLIT = 1;
+  static constexpr int COLUMNS = 16;
+  static constexpr int SPLIT = 4;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
-  static constexpr int UNROLL = 4;
-  static constexpr int BLOCKS = 1;
+  static constexpr int UNROLL = 2;
+  static constexpr int BLOCKS = 2;
   static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 16;
   static constexpr int HALVES = 2;
-  static constexpr bool EARLY = false;
+  static constexpr bool SWAPS = false;
   static constexpr bool MERGES = true;
   static constexpr bool SKIPS_STEPS = false;
 };
@@ -939,7 +978,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 48; }
-  OW_FN static int parts(const Args& args) { return 4; }
+  OW_FN static int parts(const Args& args) { return 2; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; int key_; float scaling_tensor_; };
@@ -986,9 +1025,9 @@ struct Op {
 using Kernel = Stream<Op, Config>;
 }  // namespace kernel1
 
-extern "C" __global__ void __launch_bounds__(512, 1)
+extern "C" __global__ void __cluster_dims__(4, 1, 1) __launch_bounds__(512, 1)
 sgemm_lora_a_fwd_stream_1(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel1::Kernel::Shared) <= 16448, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel1::Kernel::Shared) <= 25632, "the launch gives too little shared memory");
   kernel1::Kernel::run(args, *reinterpret_cast<kernel1::Kernel::Shared*>(memory));
 }

@@ -5,7 +5,7 @@
 // Planned for B=2 Q=128 H=32 W=32 K=128 D=64 C=512. It is right for any B, Q, K.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   weighted_bucket_sums_sort_0: min(B * 32, 8448) blocks, 256 threads, 16464 bytes of shared memory
+//   weighted_bucket_sums_sort_0: min(B * 32, 8448) blocks, 256 threads, 32848 bytes of shared memory
 //   weighted_bucket_sums_gather_1: min((B * 32 * where(1024 < K, 8, 0) * 32 * 8 + 3) // 4, 135168) blocks, 128 threads, 16 bytes of shared memory
 //   weighted_bucket_sums_gather_2: min((B * Q + 3) // 4, 135168) blocks, 128 threads, 16 bytes of shared memory
 //   weighted_bucket_sums_gather_3: min((B * where(1024 < K, Q, 0) * 16 + 3) // 4, 135168) blocks, 128 threads, 16 bytes of shared memory
@@ -64,7 +64,12 @@ template <class T> OW_FN bool prefetch_piece(const T* global, int count) {
 }
 
 // From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
-// and only then lets the next start, so at most two kernels overlap.
+// and only then lets the next start, unless that one begins with frozen tensors alone.
+OW_FN void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 OW_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
@@ -139,13 +144,17 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
   return pack;
 }
 // 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
-template <int V, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
+template <int V, bool ONCE, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
   Pack<T, V> pack{};
   auto* const word = pack.words;
   if (!live) return pack;
 
-  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global.L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
-  else asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+#define OW_LOAD(HINT) \
+  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global" HINT ".L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from)); \
+  else asm volatile("ld.global" HINT ".L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from))
+  if constexpr (ONCE) { OW_LOAD(".L1::no_allocate"); }
+  else { OW_LOAD(""); }
+#undef OW_LOAD
   return pack;
 }
 template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
@@ -232,9 +241,10 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V>(live, from);
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V, ONCE>(live, from);
   else
   return load_if<V, ALIGN>(live, from);
 }
@@ -314,19 +324,22 @@ struct Args {
 // and a pass takes one digit of WINDOW values.
 template <class Op, class Config> struct SortBuckets {
   static constexpr int THREADS = Config::THREADS, WARPS = THREADS / 32, WINDOW = Config::WINDOW, OWN = (WINDOW + THREADS - 1) / THREADS;
-  struct Shared { int next[WARPS][WINDOW], by_warp[WARPS]; };  // `next` is a count, and then a free place
+  struct Shared {
+    int next[WARPS][WINDOW], by_warp[WARPS];  // `next` is a count, and then a free place
+    u16 order[Config::STAGED];                // of few items, so that it goes to memory in whole lines
+  };
 
   OW_FN static void run(const Args& args, Shared& shared) {
     wait_for_previous_kernel();
     const int count = Op::items(args), capacity = Op::capacity(args);
     int passes = 1;
     for (u32 rest = u32(capacity) / WINDOW; rest; rest /= WINDOW) ++passes;
+    const bool is_staged = passes == 1 && count <= Config::STAGED;
     for (int batch = block_index(); batch < Op::batches(args); batch += block_count()) {
       int* const order = Op::order(args) + i64(batch) * count;
       int* const starts = Op::starts(args) + i64(batch) * (capacity + 1);
       int* const spare = Op::spare(args) + i64(batch) * count * Config::SPARES;  // keys, keys again, and an order
-#pragma unroll 8
-      for (int item = thread_index(); item < count; item += THREADS) spare[item] = Op::key(args, batch, item);
+      copy_keys(args, batch, count, spare);
       u32 unit = 1;
       for (int pass = 0; pass < passes; ++pass, unit *= WINDOW) {
         const bool ends_in_order = (passes - pass) % 2;
@@ -341,12 +354,28 @@ template <class Op, class Config> struct SortBuckets {
         });
         barrier();
         sweep(shared, keys, count, unit, [&](int at, int key, int place) {
-          to[place] = pass ? from[at] : at;
+          if (is_staged) shared.order[place] = at;
+          else to[place] = pass ? from[at] : at;
           if (passes > 1) moved_keys[place] = key;
         });
       }
       barrier();
+      for (int place = thread_index(); is_staged && place < count; place += THREADS) order[place] = shared.order[place];
       if (passes > 1) find_starts(spare + i64(passes % 2) * count, count, capacity, starts);
+    }
+  }
+
+  // A store between two loads would make the second wait for the first.
+  OW_FN static void copy_keys(const Args& args, int batch, u32 count, int* to) {
+    constexpr u32 AT_ONCE = 8;
+#pragma unroll 1
+    for (u32 first = thread_index(); first < count; first += AT_ONCE * THREADS) {
+      int keys[AT_ONCE];
+#pragma unroll
+      for (u32 i = 0; i < AT_ONCE; ++i) keys[i] = Op::key(args, batch, minimum(first + i * THREADS, count - 1));
+#pragma unroll
+      for (u32 i = 0; i < AT_ONCE; ++i)
+        if (first + i * THREADS < count) to[first + i * THREADS] = keys[i];
     }
   }
 
@@ -358,7 +387,7 @@ template <class Op, class Config> struct SortBuckets {
     for (int at = begin + lane; at - lane < begin + share; at += 32) {
       const int key = coming, digit = key < 0 ? -1 : Config::SPARES > 1 ? int(key / unit % WINDOW) : key;
       coming = at + 32 < end ? keys[at + 32] : -1;
-      const u32 peers = lanes_with(digit);
+      const u32 peers = lanes_with_digit(digit);
       warp_barrier();
       const int place = key < 0 ? 0 : next[digit] + popcount(peers & ((1u << lane) - 1));
       warp_barrier();
@@ -366,6 +395,14 @@ template <class Op, class Config> struct SortBuckets {
       visit(at, key, place);
       if (peers >> lane == 1) next[digit] = place + 1;
     }
+  }
+
+  // A vote on each bit is faster than `lanes_with`, whose time grows with the values that differ.
+  OW_FN static u32 lanes_with_digit(int digit) {
+    u32 lanes = lanes_where(digit >= 0);
+#pragma unroll
+    for (int bit = 1; bit < WINDOW; bit *= 2) lanes &= lanes_where(digit & bit) ^ (digit & bit ? 0u : ~0u);
+    return lanes;
   }
 
   // Turns the counts into places, and calls found(digit, its first place).
@@ -506,6 +543,7 @@ struct Config {
   static constexpr int THREADS = 256;
   static constexpr int WINDOW = 513;
   static constexpr int SPARES = 1;
+  static constexpr int STAGED = 8192;
 };
 struct Op {
   OW_FN static int batches(const Args& args) { return i64(args.B_) * 32; }
@@ -532,7 +570,7 @@ using Kernel = SortBuckets<Op, Config>;
 extern "C" __global__ void __launch_bounds__(256, 1)
 weighted_bucket_sums_sort_0(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel0::Kernel::Shared) <= 16464, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel0::Kernel::Shared) <= 32848, "the launch gives too little shared memory");
   kernel0::Kernel::run(args, *reinterpret_cast<kernel0::Kernel::Shared*>(memory));
 }
 

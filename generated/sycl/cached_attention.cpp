@@ -166,8 +166,9 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
   return load_if<V, ALIGN>(live, from);
 }
 template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
@@ -229,6 +230,9 @@ struct Args {
   int B_;
   int S_;
   int C_;
+  int filling_parts_;  // max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 31) // 32, 64), 1)), 1)
+  int parts_;  // max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 31) // 32, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 31) // 32, 64), 1)))
+  int band_;  // max(min(33554432 // max(C * 512, 1), B * 8), 1)
 };
 
 OW_FN Pack<float, 4> shuffle_four(Pack<float, 4> pack, int lane) {
@@ -289,7 +293,7 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
 }
 
 // Copies 8 aligned elements into local memory, with zeros past the source's count.
-template <class T> OW_FN void copy_async(T* shared, Source<T> from) {
+template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
   store<8>(shared, load_part<8, 8>(from.at, 0, from.count));
 }
 OW_FN void commit_copies() {}
@@ -298,6 +302,7 @@ template <int PENDING> OW_FN void wait_for_copies() {}
 template <class Floats> OW_FN Floats power_of_two(Floats x) { return __builtin_elementwise_exp2(x); }
 // Unlike `maximum`, it may drop a NaN.
 template <class Floats> OW_FN Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+OW_FN float reciprocal(float x) { return 1 / x; }
 OW_FN int warp_minimum(int value) {
 #pragma nounroll
   for (int step = 16; step; step /= 2) value = minimum(value, shuffle(value, lane_index() ^ step));
@@ -333,7 +338,7 @@ template <class Op> struct ChainShare {
   // Once it covers all of the row's keys.
   OW_FN void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int place) {
     if constexpr (Op::SOFTMAX) {
-      float factor = 1 / total;
+      float factor = reciprocal(total);
       if constexpr (Op::HAS_SINK) {
         const float sink = Op::sink(args, tile, row) * (Op::ONLY_SCALES ? LOG2_E : 1.f), highest = larger(top, sink);
         factor = share(top - highest) / (total * share(top - highest) + share(sink - highest));
@@ -378,23 +383,27 @@ template <class Op, class Config> struct ChainTiles {
     return Op::row(args, turn.tile, turn.first_row + i, turn.tile.live && turn.first_row + i < Op::rows(args));
   }
 
+  OW_FN static float* record(const Args& args, const Turn& turn, int i) { return Share::record(args, turn.batch, turn.first_row + i, turn.part); }
+
   // Stores row i's result, or leaves it for `ChainMerge`.
   OW_FN static void deliver(const Args& args, const Turn& turn, int i, const typename Op::Row& row, int place, Share share) {
-    if (Op::parts(args) > 1) share.write(Share::record(args, turn.batch, turn.first_row + i, turn.part), place);
+    if (Op::parts(args) > 1) share.write(record(args, turn, i), place);
     else share.finish(args, turn.tile, row, place);
   }
 
   // Later rows tend to have more keys, so they go first, and every other wave runs backwards. The tiles of a band of
-  // batch points go together, so that their keys stay in the L2. Whole warps call this.
+  // batch points go together, so that their keys stay in the L2. The last parts are often empty. Whole warps call this.
   template <class Body> OW_FN static void for_each(const Args& args, Body body) {
-    const u32 batches = Op::batches(args), parts = Op::parts(args), band = Op::band(args), blocks = block_count();
-    const u32 tiles = maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE), items = uniform(batches * tiles * parts);
+    const u32 batches = Op::batches(args), band = Op::band(args), blocks = block_count();
+    const u32 tiles = maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE), items = uniform(batches * tiles * Op::parts(args));
+    if (items == 0) wait_for_previous_kernel();
 #pragma unroll 1
     for (u32 before = 0, own = block_index(); before + own < items; before += blocks, own = blocks - 1 - own) {
-      const u32 whole = (before + own) / parts, first_batch = whole / (band * tiles) * band;
+      const u32 part = (before + own) / (batches * tiles), whole = before + own - part * batches * tiles, first_batch = whole / (band * tiles) * band;
       const u32 width = minimum(band, batches - first_batch), within = whole - first_batch * tiles;
       const int batch = first_batch + within % width;
-      Turn turn{Op::tile(args, batch), batch, int(tiles - 1 - within / width) * ROWS, int((before + own) % parts)};
+      if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
+      Turn turn{Op::tile(args, batch), batch, int(tiles - 1 - within / width) * ROWS, int(part)};
       find_keys(args, turn);
       turn.slabs = uniform(turn.slabs);
       body(turn);
@@ -404,8 +413,9 @@ template <class Op, class Config> struct ChainTiles {
   OW_FN static void find_keys(const Args& args, Turn& turn) {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     Span any{FAR, -FAR}, all{-FAR, FAR};
-    for (int i = thread_index() % LANES; i < ROWS; i += LANES) {
-      const auto own = row(args, turn, i);
+#pragma unroll 1
+    for (int first = 0; first < ROWS; first += LANES) {
+      const auto own = row(args, turn, first + u32(thread_index()) % LANES % ROWS);
       if (own.first < own.last) any = {minimum(any.first, own.first), maximum(any.last, own.last)};
       if (own.live) all = {maximum(all.first, own.first), minimum(all.last, own.last)};
     }
@@ -509,7 +519,6 @@ template <class Op, class Config> struct ChainWarps {
   union Shared { Stage stages[STAGES]; Results results; };
 
   OW_FN static void run(const Args& args, Shared& shared) {
-    wait_for_previous_kernel();
     Walk::for_each(args, [&](const Turn& turn) { run_turn(args, shared, turn); });
   }
 
@@ -571,12 +580,12 @@ template <class Op, class Config> struct ChainWarps {
 
   OW_FN static void fill(const Args& args, const Turn& turn, Stage& stage, int first) {
     for_own_vectors<DEPTH>([&](int i, int place) {
-      if constexpr (Op::RIGHT_COPIES) copy_async(stage.right(i, place), Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
+      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(stage.right(i, place), Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
       else store<ALIGN>(stage.right(i, place), Op::right(args, turn.tile, first + i, turn.uses(first + i), place));
     });
     for_own_vectors<COLUMNS>([&](int i, int place) {
       T* const to = stage.values + i * PITCH + place;
-      if constexpr (Op::VALUE_COPIES) copy_async(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
+      if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
       else store<ALIGN>(to, Op::value(args, turn.tile, first + i, turn.uses(first + i), place));
     });
   }
@@ -639,16 +648,21 @@ template <class Op, class Config> struct ChainMerge {
   struct Shared {};
 
   OW_FN static void run(const Args& args, Shared&) {
-    wait_for_previous_kernel();
     const u32 rows = Op::rows(args), points = Op::batches(args) * rows * Share::VECTORS;
     const int parts = Op::parts(args), member = thread_index() % TEAM;
     for (u32 first = block_index() * TEAMS; first < points; first += block_count() * TEAMS) {
       const u32 wanted = first + thread_index() / TEAM, point = minimum(wanted, points - 1);
       const int batch = point / Share::VECTORS / rows, index = point / Share::VECTORS % rows, place = point % Share::VECTORS * Op::WIDTH;
       const auto tile = Op::tile(args, batch);
+      const auto row = Op::row(args, tile, index, tile.live);
+      auto read = [&](int part) { return part < parts ? Share::read(Share::record(args, batch, index, part), place) : Share{}; };
+      if (row.live) wait_for_previous_kernel();  // the chain writes nothing that a tile or a row loads
       Share share;
-#pragma unroll 4
-      for (int part = member; part < parts; part += TEAM) share.absorb(Share::read(Share::record(args, batch, index, part), place));
+#pragma unroll 1
+      for (int part = member; row.live && part < parts; part += 2 * TEAM) {
+        const Share one = read(part), next = read(part + TEAM);
+        share.absorb(one), share.absorb(next);
+      }
       if constexpr (TEAM > 1)
 #pragma unroll
         for (int step = 1; step < TEAM; step *= 2) {
@@ -657,9 +671,9 @@ template <class Op, class Config> struct ChainMerge {
           for (int i = 0; i < Op::WIDTH; ++i) other.sums.set(i, shuffle(share.sums[i], lane_index() ^ step));
           share.absorb(other);
         }
-      if (member > 0 || wanted >= points || !tile.live) continue;
-      if (const auto row = Op::row(args, tile, index, true); row.live) share.finish(args, tile, row, place);
+      if (member == 0 && wanted < points && row.live) share.finish(args, tile, row, place);
     }
+    wait_for_previous_kernel();
   }
 };
 
@@ -673,6 +687,7 @@ struct Config {
   static constexpr bool ALIGNED = false;
   static constexpr int KEY_WARPS = 2;
   static constexpr int STAGES = 3;
+  static constexpr bool READS_KEYS_ONCE = true;
 };
 struct Op {
   using Operand = bf16;
@@ -686,21 +701,9 @@ struct Op {
   static constexpr bool VALUE_COPIES = true;
   OW_FN static int batches(const Args& args) { return i64(args.B_) * 8; }
   OW_FN static int rows(const Args& args) { return i64(args.S_) * 4; }
-  OW_FN static int band(const Args& args) {
-    const i64 min_ = minimum<i64>(33554432 / maximum<i64>(i64(args.C_) * 512, 1), i64(args.B_) * 8);
-    return maximum<i64>(min_, 1);
-  }
-  OW_FN static int parts(const Args& args) {
-    const i64 max_ = maximum<i64>(i64(i64(args.B_) * 8) * ((i64(i64(args.S_) * 4) + 15) >> 4), 1);
-    const i64 min_ = minimum<i64>(20 / max_, maximum<i64>(minimum<i64>((args.C_ + 31) >> 5, 64), 1));
-    const i64 min2_ = minimum<i64>((args.C_ + 4095) >> 12, maximum<i64>(minimum<i64>((args.C_ + 31) >> 5, 64), 1));
-    return maximum<i64>(maximum<i64>(min_, 1), min2_);
-  }
-  OW_FN static int filling_parts(const Args& args) {
-    const i64 max_ = maximum<i64>(i64(i64(args.B_) * 8) * ((i64(i64(args.S_) * 4) + 15) >> 4), 1);
-    const i64 min_ = minimum<i64>(20 / max_, maximum<i64>(minimum<i64>((args.C_ + 31) >> 5, 64), 1));
-    return maximum<i64>(min_, 1);
-  }
+  OW_FN static int band(const Args& args) { return args.band_; }
+  OW_FN static int parts(const Args& args) { return args.parts_; }
+  OW_FN static int filling_parts(const Args& args) { return args.filling_parts_; }
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };
@@ -788,21 +791,9 @@ struct Op {
   static constexpr bool VALUE_COPIES = true;
   OW_FN static int batches(const Args& args) { return i64(args.B_) * 8; }
   OW_FN static int rows(const Args& args) { return i64(args.S_) * 4; }
-  OW_FN static int band(const Args& args) {
-    const i64 min_ = minimum<i64>(33554432 / maximum<i64>(i64(args.C_) * 512, 1), i64(args.B_) * 8);
-    return maximum<i64>(min_, 1);
-  }
-  OW_FN static int parts(const Args& args) {
-    const i64 max_ = maximum<i64>(i64(i64(args.B_) * 8) * ((i64(i64(args.S_) * 4) + 15) >> 4), 1);
-    const i64 min_ = minimum<i64>(20 / max_, maximum<i64>(minimum<i64>((args.C_ + 31) >> 5, 64), 1));
-    const i64 min2_ = minimum<i64>((args.C_ + 4095) >> 12, maximum<i64>(minimum<i64>((args.C_ + 31) >> 5, 64), 1));
-    return maximum<i64>(maximum<i64>(min_, 1), min2_);
-  }
-  OW_FN static int filling_parts(const Args& args) {
-    const i64 max_ = maximum<i64>(i64(i64(args.B_) * 8) * ((i64(i64(args.S_) * 4) + 15) >> 4), 1);
-    const i64 min_ = minimum<i64>(20 / max_, maximum<i64>(minimum<i64>((args.C_ + 31) >> 5, 64), 1));
-    return maximum<i64>(min_, 1);
-  }
+  OW_FN static int band(const Args& args) { return args.band_; }
+  OW_FN static int parts(const Args& args) { return args.parts_; }
+  OW_FN static int filling_parts(const Args& args) { return args.filling_parts_; }
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };

@@ -166,8 +166,9 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
   return load_if<V, ALIGN>(live, from);
 }
 template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
@@ -281,6 +282,7 @@ template <class Element, unsigned long long ORDER> struct Packing {
 
 // Narrow types in packs. Each code has a lane of 32 bits, and is decoded to a float there.
 template <class T, int V> OW_FN Pack<T, V> splat(float x) { return narrow<T>(Pack<float, V>{Vector<float, V>(x)}); }
+template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) { return splat<T, V>(widen(x)); }
 #define OW_OPERATOR(SIGN) \
   template <class T, int V> OW_FN Pack<T, V> operator SIGN(const Pack<T, V>& left, const Pack<T, V>& right) { \
     return narrow<T>(Pack<float, V>{widen(left).lanes SIGN widen(right).lanes}); \

@@ -165,8 +165,9 @@ template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T
   if (live) pack = load<V, ALIGN>(from);
   return pack;
 }
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
+// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
+// read ONCE leaves the L1 to the other operand.
+template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
   return load_if<V, ALIGN>(live, from);
 }
 template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
@@ -282,6 +283,7 @@ template <class Element, unsigned long long ORDER> struct Packing {
 
 // Narrow types in packs. Each code has a lane of 32 bits, and is decoded to a float there.
 template <class T, int V> OW_FN Pack<T, V> splat(float x) { return narrow<T>(Pack<float, V>{Vector<float, V>(x)}); }
+template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) { return splat<T, V>(widen(x)); }
 #define OW_OPERATOR(SIGN) \
   template <class T, int V> OW_FN Pack<T, V> operator SIGN(const Pack<T, V>& left, const Pack<T, V>& right) { \
     return narrow<T>(Pack<float, V>{widen(left).lanes SIGN widen(right).lanes}); \
@@ -379,7 +381,7 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
 }
 
 // Copies 8 aligned elements into local memory, with zeros past the source's count.
-template <class T> OW_FN void copy_async(T* shared, Source<T> from) {
+template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
   store<8>(shared, load_part<8, 8>(from.at, 0, from.count));
 }
 OW_FN void commit_copies() {}
@@ -414,7 +416,7 @@ enum class RowOrder {
   PLANNED,  // from `Groups`; ahead of its tiles come natural ones for the rows without a key, if those store
 };
 // Where a kernel first needs what the one ahead of it writes.
-enum class Wait { AT_START, AT_LEFT, AT_SIDE };
+enum class Wait { AT_START, AT_ROWS, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
@@ -488,16 +490,6 @@ template <class Op, class Config> struct Tiles {
     if (first >= tiles) return {first, 0};
     const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
     return {first + within % height, within / height};
-  }
-
-  // Calls body(tile, first column) for the block's first tile, before `begin`. What it loads may be stale, so it can only hint.
-  template <class Body> OW_FN static void peek(const Args& args, Body body) {
-    const u32 parts = Op::parts(args), per_tile = Op::batches(args) * parts;
-    if (per_tile == 0) return;
-    const u32 part = item_at(args, u32(block_index()) / SPLIT, per_tile).part;
-    const int base = part % parts * COLUMNS;
-    const typename Op::Tile tile = Op::tile(args, 0, part / parts, base);
-    if (tile.live && base < tile.last) body(tile, base);
   }
 
   // Calls body(rows, tile, first column). Blocks stride over the tiles in use, so unused slots cost nothing.
@@ -622,19 +614,21 @@ template <class Op, class Shape> struct Fragments {
   static constexpr int RUN = Op::LEFT_WIDTH, STEP = 4 * RUN, UNROLL = Shape::UNROLL, ROUND = UNROLL * STEP;
   static constexpr int BLOCKS = Shape::BLOCKS, GROUP = 8 * BLOCKS, GROUPS = Shape::GROUPS, COLUMNS = GROUPS * GROUP;
   static constexpr int ACROSS = Op::RIGHT_ALONG_DEPTH, DOWN = !ACROSS, PIECES = ACROSS ? BLOCKS : RUN;
-  // With only 8 rows the operands swap sides, and a step takes two blocks of columns.
-  static constexpr int HALVES = Shape::HALVES;
+  // Swapped, a step takes 8 rows and two blocks of columns. Only decoding can fill that side's registers without moves.
+  static constexpr bool SWAPS = Shape::SWAPS;
+  static constexpr int HALVES = Shape::HALVES, OWN_ROWS = SWAPS ? 2 * HALVES : 2, OWN_COLUMNS = SWAPS ? BLOCKS : 2 * BLOCKS;
   static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
   StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
+  typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
 
-  // This lane has two rows, and in each group a vector of their sums from `column_of(group)` on.
-  OW_FN static int row_of(int half) { return HALVES > 1 ? lane_index() / 4 + 8 * half : lane_index() % 4 * 2 + half; }
-  OW_FN static int column_of(int group) { return group * GROUP + (HALVES > 1 ? lane_index() % 4 * 2 : lane_index() / 4) * BLOCKS; }
-  OW_FN auto result(int group, int half) const {
-    Pack<typename Op::Total, HALVES * BLOCKS> sum{};
+  // This lane has OWN_ROWS rows, and in each group a vector of their sums from `column_of(group)` on.
+  OW_FN static int row_of(int i) { return SWAPS ? lane_index() % 4 * 2 + i % 2 + i / 2 * 8 : lane_index() / 4 + 8 * i; }
+  OW_FN static int column_of(int group) { return group * GROUP + (SWAPS ? lane_index() / 4 : lane_index() % 4 * 2) * BLOCKS; }
+  OW_FN auto result(int group, int i) const {
+    Pack<typename Op::Total, OWN_COLUMNS> sum{};
 #pragma unroll
-    for (int j = 0; j < HALVES * BLOCKS; ++j)
-      sum.set(j, HALVES > 1 ? sums[group][j % BLOCKS][2 * half + j / BLOCKS] : sums[group][j / 2][j % 2 * 2 + half]);
+    for (int j = 0; j < OWN_COLUMNS; ++j)
+      sum.set(j, SWAPS ? sums[group][j / 2 * HALVES + i / 2][j % 2 * 2 + i % 2] : sums[group][j % BLOCKS][2 * i + j / BLOCKS]);
     return sum;
   }
 
@@ -643,31 +637,25 @@ template <class Op, class Shape> struct Fragments {
     const auto* const first = Op::right_address(args, tile, first_column, 0);
     const auto* const last = Op::right_address(args, tile, first_column + ACROSS * (COLUMNS - 1), 0);
     if (ACROSS && first && last && last - first == (COLUMNS - 1) * i64(tile.depth) && prefetch_piece(first, COLUMNS * tile.depth)) return;
-#pragma unroll 1
-    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP) prefetch_step(args, tile, first_column, depth);
-  }
-  OW_FN static void prefetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
-#pragma unroll
-    for (int step = 0; step < UNROLL; ++step) prefetch_step(args, tile, first_column, first_depth + lane_index() % 4 * RUN + step * STEP);
-  }
-  OW_FN static void prefetch_step(const Args& args, const Tile& tile, int first_column, int depth) {
     const int column = first_column + lane_index() / 4 * BLOCKS;
+#pragma unroll 1
+    for (int depth = lane_index() % 4 * RUN; depth < tile.depth; depth += STEP)
 #pragma unroll
-    for (int i = 0; i < GROUPS * PIECES; ++i)
-      prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
+      for (int i = 0; i < GROUPS * PIECES; ++i)
+        prefetch_address(Op::right_address(args, tile, column + i / PIECES * GROUP + ACROSS * (i % PIECES), depth + DOWN * (i % PIECES)));
   }
 
-  // All loads of a round are in flight before the first is used.
-  template <bool WAITS_FOR_LEFT>
-  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+  // A depth that the data decide may leave whole steps empty.
+  OW_FN static bool is_empty(const Tile& tile, int first_depth, int step) {
+    return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth;
+  }
+
+  // All of a round's loads of the right operand are in flight before `add_round` uses the first.
+  OW_FN void fetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
     const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
-    typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
-    typename Op::LeftRaw left[UNROLL][2];
-    // A depth that the data decide may leave whole steps empty.
-    auto is_empty = [&](int step) { return Shape::SKIPS_STEPS && step > 0 && step * STEP >= tile.depth - first_depth; };
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      if (is_empty(step)) break;
+      if (is_empty(tile, first_depth, step)) break;
 #pragma unroll
       for (int i = 0; i < GROUPS * PIECES; ++i) {
         const int group = i / PIECES, piece = i % PIECES;
@@ -675,7 +663,11 @@ template <class Op, class Shape> struct Fragments {
             Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
       }
     }
-    if constexpr (WAITS_FOR_LEFT) wait_for_previous_kernel();
+  }
+
+  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+    typename Op::LeftRaw left[UNROLL][2];
     auto fetch_left = [&](int step) {
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
@@ -685,7 +677,7 @@ template <class Op, class Shape> struct Fragments {
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
-      if (is_empty(step)) break;
+      if (is_empty(tile, first_depth, step)) break;
       if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
@@ -706,8 +698,8 @@ template <class Op, class Shape> struct Fragments {
         }
 #pragma unroll
         for (int i = 0; i < BLOCKS * HALVES / 2; ++i) {
-          if constexpr (HALVES > 1) add_run(sums[group][i].recent, top, bottom, columns[i]);
-          else add_run(sums[group][i].recent, columns[2 * i], columns[2 * i + 1], top);
+          if constexpr (SWAPS) add_run(sums[group][i].recent, columns[i / HALVES * 2], columns[i / HALVES * 2 + 1], i % HALVES ? bottom : top);
+          else add_run(sums[group][i].recent, top, bottom, columns[i]);
         }
       }
     }
@@ -729,18 +721,13 @@ template <class Op, class Config> struct Stream {
   using Product = Fragments<Op, Config>;
   using Side = typename Sums::Side;
   static constexpr int GROUPS = Config::GROUPS, DEPTH_WARPS = Config::DEPTH_WARPS, SPLIT = Config::SPLIT;
-  static constexpr bool MERGES = Config::MERGES, LEFT_WAITS = Config::WAIT == Wait::AT_LEFT;
+  static constexpr bool MERGES = Config::MERGES, ROWS_WAIT = Config::WAIT == Wait::AT_ROWS, LEFT_WAITS = Config::WAIT == Wait::AT_LEFT;
   struct Merging { typename Sums::Partials partials; typename Sums::Inbox inbox; };
   struct Nothing { struct { i64 arrivals; } inbox; };
   using Shared = typename Choose<MERGES, Merging, Nothing>::type;
 
   OW_FN static void run(const Args& args, Shared& shared) {
     typename Sums::Cluster cluster(shared.inbox.arrivals);
-    if constexpr (Config::EARLY)
-      Walk::peek(args, [&](const typename Op::Tile& tile, int base) {
-        const int depth = (Walk::rank() * DEPTH_WARPS + warp_index() % DEPTH_WARPS) * Product::ROUND;
-        if (depth < tile.depth) Product::prefetch_round(args, tile, base + warp_index() / DEPTH_WARPS * Product::COLUMNS, depth);
-      });
     Walk::begin();
     Walk::for_each(args, [&](const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
       run_tile(args, shared, cluster, rows, tile, base);
@@ -753,6 +740,12 @@ template <class Op, class Config> struct Stream {
                              const typename Walk::Rows& rows, const typename Op::Tile& tile, int base) {
     const int warp = warp_index(), g = lane_index() / 4;
     const int depth_warp = warp % DEPTH_WARPS, offset = warp / DEPTH_WARPS * Product::COLUMNS, first = base + offset;
+    constexpr int ROUND = DEPTH_WARPS * Product::ROUND;
+    Product product;
+    auto fetch_round = [&](int depth) {
+      if (depth < tile.depth) product.fetch_round(args, tile, first, depth + depth_warp * Product::ROUND);
+    };
+    if constexpr (ROWS_WAIT) fetch_round(Walk::rank() * ROUND), wait_for_previous_kernel();
     const typename Op::Row row[2] = {Walk::row(args, tile, rows, g), Walk::row(args, tile, rows, g + 8)};
 
     Sums merge;
@@ -765,19 +758,21 @@ template <class Op, class Config> struct Stream {
         out[i / 2][i % 2] = Op::fetch_out(args, tile, row[i % 2], first + Product::column_of(i / 2));
     }
 
-    Product product;
-    constexpr int ROUND = DEPTH_WARPS * Product::ROUND;
 #pragma unroll 1
-    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND)
-      product.template add_round<LEFT_WAITS>(args, tile, row, first, depth + depth_warp * Product::ROUND);
+    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
+      if constexpr (!ROWS_WAIT) fetch_round(depth);
+      if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+      product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
+      if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+    }
     if constexpr (LEFT_WAITS) wait_for_previous_kernel();
 
 #pragma unroll
-    for (int i = 0; i < 2 * GROUPS; ++i) {
-      const int group = i / 2, half = i % 2, column = offset + Product::column_of(group);
-      const auto sum = product.result(group, half);
-      if constexpr (MERGES) store<Config::BLOCKS * Config::HALVES == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(half)][column], sum);
-      else Op::finish(args, tile, row[half], base + column, sum, out[group][half]);
+    for (int i = 0; i < Product::OWN_ROWS * GROUPS; ++i) {
+      const int group = i / Product::OWN_ROWS, own = i % Product::OWN_ROWS, column = offset + Product::column_of(group);
+      const auto sum = product.result(group, own);
+      if constexpr (MERGES) store<Product::OWN_COLUMNS == 2 ? 2 : 4>(&shared.partials.sums[depth_warp][Product::row_of(own)][column], sum);
+      else Op::finish(args, tile, row[own], base + column, sum, out[group][own]);
     }
     if constexpr (MERGES) {
       Side::run(args, shared.partials.side, rows, tile, base, warp);
@@ -802,7 +797,7 @@ struct Config {
   static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 4;
   static constexpr int HALVES = 2;
-  static constexpr bool EARLY = false;
+  static constexpr bool SWAPS = true;
   static constexpr bool MERGES = true;
   static constexpr bool SKIPS_STEPS = false;
 };

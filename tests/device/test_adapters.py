@@ -157,10 +157,10 @@ def test_a_quantized_base(device, kind, scheme, tmp_path):
 
 @SLOW
 def test_a_quantized_model_runs_without_adapters_and_moves(device):
-    model, dense, ids = tiny(), tiny(), prompts(2)
+    model, dense, ids = tiny(device=device), tiny(), prompts(2)
     assert not any("down_proj" in name for name in quantize(model, "fp8", skip=["down_proj"]))
     dense.load_state_dict(model.state_dict())
-    got = model.to(device, torch.half)(ids.to(device)).logits.cpu()
+    got = model.cpu().to(device, torch.half)(ids.to(device)).logits.cpu()
     assert got.dtype == torch.half
     assert (got - dense(ids).logits).norm() < 0.02 * got.float().norm()
 
