@@ -60,7 +60,7 @@ def test_the_quantizers_compile(name):
 
 def test_int4_is_decoded_in_pairs():
     source = compiled(Case(BUILT_IN["linear_int4"], T=1, zeros="given", W_SCALE="f16"), "sm_80").source()
-    assert re.search(r"return decoded<bf16>\(fields<.*, 32>.*\) \* splat<bf16, 32>", source)
+    assert re.search(r"return decoded<bf16>\(fields<.*, 32>.*\) \* splat_stored<bf16, 32>", source)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's SYCL runtime is for x86-64")
