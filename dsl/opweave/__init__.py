@@ -1,7 +1,8 @@
 """A kernel compiler: short Python specs become CUDA and SYCL kernels for torch tensors.
 
 The names here, in `opweave.lora`, `opweave.quant`, `opweave.attention`, `opweave.lsh`,
-`opweave.integrations.onnx`, `opweave.testing` and `opweave.tune` are public. Every other module is private.
+`opweave.integrations.onnx`, `opweave.integrations.transformers`, `opweave.testing` and `opweave.tune` are public.
+Every other module is private.
 """
 
 from .errors import ArgumentError, BackendError, BadValueError, CompileError, OpweaveError, ScheduleError, SpecError

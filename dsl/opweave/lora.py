@@ -6,6 +6,7 @@ T is tokens, K and N are widths, L is slots, R the pool's rank and S slices. Ind
 
 from collections.abc import Sequence as _Sequence
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 import torch as _torch
 from torch import Tensor as _Tensor
@@ -13,6 +14,7 @@ from torch import Tensor as _Tensor
 from .errors import ArgumentError as _ArgumentError
 from .errors import BadValueError as _BadValueError
 from .ops import lora as _specs
+from .runtime.op import Op as _Op
 from .runtime.routing import Plan, route
 
 if _TYPE_CHECKING:  # importing it traces the quantized specs
@@ -65,10 +67,15 @@ def lora_linear(
     """
     slices = _widths_of(b) if slices is None else slices
     rest = a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias
-    quantized = getattr(weight, "_lora_call", None)
-    op, arguments = (_specs.lora_linear, (x, weight, *rest)) if quantized is None else quantized(x, *rest)
+    op, arguments = _linear_call(x, weight, rest)
     y: _Tensor = op(*arguments)
     return y
+
+
+def _linear_call(x: _Tensor, weight: "_Tensor | QuantWeight", rest: tuple[_Any, ...]) -> tuple[_Op, tuple[_Any, ...]]:
+    """The spec for this kind of weight, and its arguments."""
+    quantized = getattr(weight, "_lora_call", None)
+    return (_specs.lora_linear, (x, weight, *rest)) if quantized is None else quantized(x, *rest)
 
 
 def _widths_of(b: _Tensor | _Sequence[_Tensor]) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ..ir.nodes import find, is_data_free
+from ..ir.nodes import find, is_fixed
 from ..ir.program import Loop, Stage, Store, Tensor, tensors_read
 from .conflicts import colliding_loops
 
@@ -32,7 +32,7 @@ def private_run(waiting: Sequence[Store], stages: Sequence[Stage]) -> PrivateRun
 
 def _as_run(stores: tuple[Store, ...], stages: Sequence[Stage]) -> PrivateRun | None:
     outer = tuple(loop for loop in stores[0].loops if all(loop in store.loops for store in stores))
-    if not outer or any(loop.extent.free or not is_data_free(loop.extent) for loop in outer):
+    if not outer or not all(is_fixed(loop.extent) for loop in outer):
         return None
     for store in stores:
         inner = [loop.extent for loop in store.all_loops if loop not in outer]

@@ -148,7 +148,7 @@ def _stands_alone(value: Node, store: Store, depth: Loop) -> bool:
     loops = [loop for loop in store.loops if loop.var in value.free]
     return (
         value.free <= {depth.var, *(loop.var for loop in loops)}
-        and all(nodes.is_data_free(loop.extent) and not loop.extent.free for loop in loops)
+        and all(nodes.is_fixed(loop.extent) for loop in loops)
         and not validity(value, Facts().within(*loops, depth))
         and store.tensor not in tensors_read(value)
     )

@@ -246,3 +246,8 @@ def is_data_free(*roots: Node) -> bool:
     """Whether `evaluate` can give these from sizes and loop variables alone."""
     simple = ("const", "size", "var", "where", *INTEGER_OPS)
     return all(node.op in simple and node.kind != "float" for node in walk(*roots))
+
+
+def is_fixed(node: Node) -> bool:
+    """Whether sizes alone give it."""
+    return not node.free and is_data_free(node)

@@ -125,7 +125,7 @@ def where(test: Value | bool, chosen: Number, otherwise: Number) -> Value:
 def require(test: Value | bool) -> None:
     """Refuse calls whose sizes do not meet `test`."""
     node = condition(test)._node
-    if node.free or not nodes.is_data_free(node):
+    if not nodes.is_fixed(node):
         raise mistake("require() takes a condition on sizes; give data a type such as index() or extent()")
     current().requirements.append(Requirement(node, here()))
 

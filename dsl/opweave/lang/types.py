@@ -24,7 +24,7 @@ Int: TypeAlias = Annotated[Any, "Int"]
 
 def _size(value: object) -> Node:
     node = integer(value, "a size")._node
-    if node.free or not nodes.is_data_free(node):
+    if not nodes.is_fixed(node):
         raise mistake(f"a size is made of Size() values and integers, and {value!r} is not")
     return node
 

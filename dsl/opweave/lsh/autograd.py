@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..errors import ArgumentError
-from .calls import fast_hash, lsh_cumulation, lsh_weighted_cumulation
+from .calls import fast_hash, lsh_cumulation, lsh_weighted_cumulation, shown
 
 
 def attention(
@@ -22,8 +22,9 @@ def attention(
     """
     for name, tensor in {"query": query, "key": key, "value": value}.items():
         if not isinstance(tensor, Tensor) or tensor.dim() < 2 or tensor.shape[:-2] != query.shape[:-2]:
-            came = list(tensor.shape) if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
-            raise ArgumentError(f"attention: {name} is {came}, expected [..., N, D] with the query's first axes")
+            raise ArgumentError(
+                f"attention: {name} is {shown(tensor)}, expected [..., N, D] with the query's first axes"
+            )
     masks = _flat_mask("query_mask", query_mask, query), _flat_mask("key_mask", key_mask, key)
     flat = [tensor.reshape(tensor.shape[:-2].numel(), *tensor.shape[-2:]) for tensor in (query, key, value)]
     codes = fast_hash(masks[0], flat[0], masks[1], flat[1], num_hash, hash_code_len)
@@ -37,8 +38,7 @@ def _flat_mask(name: str, mask: Tensor | None, vectors: Tensor) -> Tensor:
         return vectors.new_ones((), dtype=torch.int32).expand(shape[:-1].numel(), shape[-1])
     fits = isinstance(mask, Tensor) and mask.dim() <= len(shape)
     if not (fits and all(size in (1, other) for size, other in zip(mask.shape[::-1], shape[::-1]))):
-        came = list(mask.shape) if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
-        raise ArgumentError(f"attention: {name} is {came}, expected a tensor that broadcasts to {list(shape)}")
+        raise ArgumentError(f"attention: {name} is {shown(mask)}, expected a tensor that broadcasts to {list(shape)}")
     return (mask != 0).int().expand(shape).reshape(shape[:-1].numel(), shape[-1])
 
 

@@ -36,9 +36,9 @@ def fast_hash(
     for name, (mask, vector) in sides.items():
         if not (isinstance(vector, Tensor) and vector.dim() == 3 and vector.shape[::2] == query_vector.shape[::2]):
             wanted = "[B, N, D]" + " with the query's B and D" * (name == "key")
-            raise ArgumentError(f"fast_hash: {name}_vector is {_shown(vector)}, expected {wanted}")
+            raise ArgumentError(f"fast_hash: {name}_vector is {shown(vector)}, expected {wanted}")
         if not (isinstance(mask, Tensor) and mask.shape == vector.shape[:2]):
-            raise ArgumentError(f"fast_hash: {name}_mask is {_shown(mask)}, expected {list(vector.shape[:2])}")
+            raise ArgumentError(f"fast_hash: {name}_mask is {shown(mask)}, expected {list(vector.shape[:2])}")
     batch, _, size = query_vector.shape
     width = max(_NARROWEST_TRANSFORM, 1 << (int(size) - 1).bit_length())  # zeros keep the angles
     shape = batch, specs.ROUNDS, -(-hashes // (width // bits)), width
@@ -49,7 +49,7 @@ def fast_hash(
     ]
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return str(list(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 

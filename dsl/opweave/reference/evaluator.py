@@ -148,7 +148,7 @@ class Evaluator:
             store = replace(store, value=nodes.substitute(store.value, rounded))
         loops = store.all_loops
         facts, axes = Facts().within(*loops), self._axes(store)
-        most = [one.extent if _is_fixed(one.extent) else facts.ceiling(one.extent) or nodes.ONE for one in loops]
+        most = [one.extent if nodes.is_fixed(one.extent) else facts.ceiling(one.extent) or nodes.ONE for one in loops]
         counts = {loop.var: nodes.evaluate(count, self._sizes) for loop, count in zip(loops, most)}
         # An element that several iterations add to needs them all.
         is_empty = any(counts[loop.var] <= 0 for loop in store.loops)
@@ -313,10 +313,6 @@ class Evaluator:
         edges = values if is_offsets else torch.cat([values.new_zeros(1), values.cumsum(0)])
         segment = torch.searchsorted(edges.contiguous(), position.contiguous(), right=True) - 1
         return torch.where(segment < len(edges) - 1, segment, -1)
-
-
-def _is_fixed(extent: Node) -> bool:
-    return not extent.free and nodes.is_data_free(extent)
 
 
 def _chunks(

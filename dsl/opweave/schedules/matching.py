@@ -63,4 +63,4 @@ def row_count(stage: Stage, forms: Sequence[Match]) -> Node:
     if isinstance(following := next((form for form in forms if not isinstance(form, dict)), None), Chain):
         return following.row_count
     extents = [loop.extent for loop in stage.loops] if isinstance(stage, Store) else []
-    return next((size for size in extents if sizes_in(size) and not size.free and nodes.is_data_free(size)), ZERO)
+    return next((size for size in extents if sizes_in(size) and nodes.is_fixed(size)), ZERO)

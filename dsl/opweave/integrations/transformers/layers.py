@@ -88,8 +88,7 @@ class Product(Layer):
             x, key = x.to(slots.shape.dtype), None
         weight, rows, shape = self._weight(), x.reshape(tokens, -1), (*x.shape[:-1], self.outputs)
         rest = slots.a, slots.b, plan, (self.outputs,), bias, slots.ranks, slots.scales, slots.column_scales, slots.bias
-        is_dense = isinstance(weight, Tensor)
-        op, arguments = (specs.lora_linear, (rows, weight, *rest)) if is_dense else weight._lora_call(rows, *rest)  # type: ignore[union-attr]
+        op, arguments = lora._linear_call(rows, weight, rest)
         y: Tensor = op(*arguments)
         if key and key not in slots.repeats:
             slots.repeats.learn(key, op, arguments, shape)

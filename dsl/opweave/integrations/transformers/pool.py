@@ -63,8 +63,7 @@ class Pool:
         self.adapters[name] = Loaded(slot, frozenset(adapter))
 
     def wait(self) -> None:
-        for device in self.devices - {torch.device("cpu")}:
-            torch.accelerator.synchronize(device)
+        _wait_for(self.devices)
 
     def _grow(self, name: str, slot: int, adapter: Mapping[str, Weights]) -> None:
         limits, highest = self._limits, max(len(weights.a) for weights in adapter.values())
@@ -115,8 +114,12 @@ class Pool:
                 made[layer] = Slots.empty(shape, layer.inputs, layer.outputs)
                 if layer.slots:
                     made[layer].copy_from(layer.slots)
-        for device in {shape.device for shape in shapes.values()} - {torch.device("cpu")}:
-            torch.accelerator.synchronize(device)
+        _wait_for({shape.device for shape in shapes.values()})
         for layer, slots in made.items():
             self.retired += [layer.slots] if layer.slots else []
             layer.slots = slots
+
+
+def _wait_for(devices: set[torch.device]) -> None:
+    for device in devices - {torch.device("cpu")}:
+        torch.accelerator.synchronize(device)
