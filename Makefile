@@ -4,7 +4,7 @@ ICPX ?= icpx
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo demo-adapters test test-all lint bench peers tables samples build-cuda build-sycl sanitize
+.PHONY: demo demo-adapters test test-all test-hosts lint bench bench-hosts peers tables samples build-cuda build-sycl sanitize
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -32,13 +32,33 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/opweave bench all $(if $(wildcard build/peers),--vllm build/peers --sglang build/peers --yoso build/peers/yoso)
 
+# The hosts' needs conflict, so each has an environment. Its Python files go in without the compiled parts.
+HOSTS := vllm sglang
+VERSION_vllm := 0.35.0
+VERSION_sglang := 1.0.1
+DOWNLOAD := pip download --no-deps --only-binary :all: --dest build/wheels \
+	--python-version 3.12 --platform manylinux_2_34_x86_64 --platform manylinux_2_28_x86_64
+
+build/hosts/%/installed: pyproject.toml tests/hosts/common.txt tests/hosts/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --requirement tests/hosts/$*.txt --editable ".[cuda,sycl]"
+	$(@D)/bin/$(DOWNLOAD) $*==$(VERSION_$*)
+	unzip -q build/wheels/$*-$(VERSION_$*)-*.whl -x '*.so' -d $(@D)/lib/python*/site-packages
+	touch $@
+
+test-hosts: $(HOSTS:%=build/hosts/%/installed)
+	for host in $(HOSTS); do build/hosts/$$host/bin/pytest tests/hosts || exit; done
+
+bench-hosts: $(HOSTS:%=build/hosts/%/installed)
+	for host in $(HOSTS); do build/hosts/$$host/bin/python tests/hosts/speed.py || exit; done
+
 # vLLM's and SGLang's Triton kernels, FlashAttention-3 and YOSO's kernels, without the servers and most of their dependencies.
 peers: $(INSTALLED)
-	$(BIN)/pip download --no-deps --only-binary :all: --dest build/wheels vllm==0.35.0 sglang==1.0.1 transformers==4.46.3
+	$(BIN)/$(DOWNLOAD) vllm==$(VERSION_vllm) sglang==$(VERSION_sglang) transformers==4.46.3
 	unzip -qoj build/wheels/transformers-4.46.3-*.whl 'transformers/kernels/yoso/*' -d build/peers/yoso
 	$(BIN)/pip install pydantic msgspec
-	unzip -qo build/wheels/vllm-0.35.0-*.whl 'vllm/lora/ops/triton_ops/*' 'vllm/vllm_flash_attn/_vllm_fa3_C*' -d build/peers
-	unzip -qo build/wheels/sglang-1.0.1-*.whl 'sglang/kernels/ops/lora/common/*' 'sglang/srt/lora/dense/*' \
+	unzip -qo build/wheels/vllm-$(VERSION_vllm)-*.whl 'vllm/lora/ops/triton_ops/*' 'vllm/vllm_flash_attn/_vllm_fa3_C*' -d build/peers
+	unzip -qo build/wheels/sglang-$(VERSION_sglang)-*.whl 'sglang/kernels/ops/lora/common/*' 'sglang/srt/lora/dense/*' \
 		sglang/srt/lora/workspace.py sglang/srt/lora/utils.py -d build/peers
 
 # On an H100, after a change to a spec or a schedule.

@@ -62,7 +62,7 @@ template <class Op, class Config> struct StreamCpu {
             for (int j = 0; j < 4; ++j) {
               const Floats w = right(args, tile, column + j * TURNS + turn, k);
 #pragma unroll
-              for (int i = 0; i < ROWS; ++i) sums[i][j] = x[i].hi * w.hi + (x[i].lo * w.lo + sums[i][j]);
+              for (int i = 0; i < ROWS; ++i) sums[i][j] = fused(x[i].hi, w.hi, fused(x[i].lo, w.lo, sums[i][j]));
             }
           }
         }
@@ -125,6 +125,9 @@ template <class Op, class Config> struct StreamCpu {
     }
     return widen(narrow<typename Side::Sum>(total));
   }
+
+  // Left to itself, the compiler rounds another product first when ROWS is 1, and a row's bits would follow its neighbours.
+  OW_FN static Vector<float, 8> fused(Vector<float, 8> a, Vector<float, 8> b, Vector<float, 8> c) { return __builtin_elementwise_fma(a, b, c); }
 
   OW_FN static float across(Vector<float, 8> lanes) {
     const auto four = lanes.lo + lanes.hi;

@@ -10,8 +10,8 @@ from opweave import lora
 SLICES = (512, 256)
 
 
-def random(*shape, device):
-    return (torch.randn(*shape, device=device) * shape[-1] ** -0.25).bfloat16()
+def random(*shape, device, dtype=torch.bfloat16):
+    return (torch.randn(*shape, device=device) * shape[-1] ** -0.25).to(dtype)
 
 
 def run(name, x, weight, a, b, plan, y):
@@ -22,11 +22,11 @@ def run(name, x, weight, a, b, plan, y):
 
 
 @pytest.mark.parametrize("name", ["add_lora", "lora_linear"])
-@pytest.mark.parametrize("rank", [16, 64])
-def test_neighbours_do_not_change_a_rows_bits(device, name, rank):
+@pytest.mark.parametrize(("rank", "dtype"), [(16, torch.bfloat16), (64, torch.bfloat16), (16, torch.float32)])
+def test_neighbours_do_not_change_a_rows_bits(device, name, rank, dtype):
     width = 4096 if device == "cuda" else 512
     shapes = (2048, width), (768, width), (4, 2 * rank, width), (4, 768, rank), (2048, 768)
-    x, weight, a, b, y = (random(*shape, device=device) for shape in shapes)
+    x, weight, a, b, y = (random(*shape, device=device, dtype=dtype) for shape in shapes)
     slots, results = torch.randint(-1, 4, (2048,), device=device), []
     with opweave.batch_invariant():
         for tokens in (2048, 1, 7, 127, 128, 300):

@@ -1,41 +1,65 @@
 """`warm`: compile ahead whatever later calls with the same widths, dtypes and layouts can need."""
 
 import itertools
-import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 from ..codegen.target import Target
+from ..errors import ArgumentError
+from ..integrations.serving import variants
+from ..integrations.serving.models import model_layers
+from ..integrations.serving.variants import Host
 from ..ir.parameters import StaticParameter, TensorParameter
 from ..runtime import cache
-from ..runtime.backend import backend_for, compile_unit
+from ..runtime.backend import backend_for, compile_units
 from ..runtime.op import Op, program_for
 from ..runtime.routing import route_rows
 from ..schedules.choices import TYPICAL_ROWS, Overrides
 from ..testing.cases import Case, forms_of
-from .common import BatchInvariant, DeviceName, OpName, Settings, find_device, find_op, progress, read_settings
+from .common import BatchInvariant, DeviceName, find_device, find_op, progress, read_settings
 
 # A stage's rows may be a multiple of a size, and doubling that meets every bucket.
 _RUN_TIME_SIZES = [2**power for power in range(TYPICAL_ROWS[-1].bit_length())]
 
 
 def warm(
-    op: OpName, settings: Settings = None, device: DeviceName = None, batch_invariant: BatchInvariant = False
+    words: Annotated[list[str] | None, typer.Argument(metavar="[OP] [NAME=VALUE]...")] = None,
+    device: DeviceName = None,
+    batch_invariant: BatchInvariant = False,
+    host: Annotated[Host | None, typer.Option(help="In place of an OP: this server's LoRA layers.")] = None,
+    config: Annotated[Path | None, typer.Option(help="With --host: the model's config.json or folder.")] = None,
+    rank: Annotated[int | None, typer.Option(min=1, help="With --host: its --max-lora-rank.")] = None,
+    tensor_parallel: Annotated[
+        int | None, typer.Option("--tensor-parallel", "--tp", min=1, help="With --host.")
+    ] = None,
+    fully_sharded: Annotated[bool, typer.Option("--fully-sharded", help="As vLLM's --fully-sharded-loras.")] = False,
 ) -> None:
-    """Compile an op into the disk cache, for every token count.
+    """Compile an op, or a model's LoRA layers in vLLM or SGLang, into the disk cache, for every token count.
 
     Optional arguments, flags, plans and index dtypes that are not named are compiled in each of their forms.
     """
-    found, target = find_op(op), backend_for(find_device(device)).target
-    sources = list(
-        dict.fromkeys(_sources(found, read_settings(settings), target, Overrides(batch_invariant=batch_invariant)))
-    )
-    with progress(f"compiling {found.__name__}", len(sources)) as steps, ThreadPoolExecutor(os.cpu_count()) as pool:
-        for job in as_completed([pool.submit(compile_unit, source, target) for source in sources]):
-            job.result()
-            steps.advance()
-    print(f"{len(sources)} programs for {found.__name__} on {target.arch} are in {cache.folder()}")
+    names = [word for word in words or () if "=" not in word.rpartition(":")[2]][:1]
+    settings = read_settings([word for word in words or () if word not in names])
+    if bool(names) == bool(host):
+        raise ArgumentError("give either an OP with its sizes, or --host with a model's --config")
+    if host:
+        if config is None or rank is None:
+            raise ArgumentError("--host needs the model's --config and the pool's --rank")
+        layers = model_layers(host, config, rank, tensor_parallel or 1, fully_sharded, settings)
+        name, target = str(host), backend_for(find_device(device)).target
+        sources = variants.sources(layers, target, batch_invariant)
+    else:
+        if config or rank or tensor_parallel or fully_sharded:
+            raise ArgumentError("--config, --rank, --tensor-parallel and --fully-sharded need --host")
+        found, target = find_op(names[0]), backend_for(find_device(device)).target
+        name, overrides = found.__name__, Overrides(batch_invariant=batch_invariant)
+        sources = list(dict.fromkeys(_sources(found, settings, target, overrides)))
+    with progress(f"compiling {name}", len(sources)) as steps:
+        compile_units(sources, target, steps.advance)
+    print(f"{len(sources)} programs for {name} on {target.arch} are in {cache.folder()}")
 
 
 def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overrides) -> Iterator[str]:

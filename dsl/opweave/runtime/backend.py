@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,14 @@ def compile_unit(source: str, target: Target) -> None:
         compile_cuda(source, target.arch)
     else:
         compile_sycl(source)
+
+
+def compile_units(sources: Iterable[str], target: Target, after_each: Callable[[], None] = lambda: None) -> None:
+    """On all cores."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for job in as_completed([pool.submit(compile_unit, source, target) for source in sources]):
+            job.result()
+            after_each()
 
 
 _backends: dict[torch.device, Backend] = {}

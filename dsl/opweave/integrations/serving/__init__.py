@@ -1,0 +1,1 @@
+"""What the plug-ins for vLLM and SGLang share. Nothing here imports a host."""

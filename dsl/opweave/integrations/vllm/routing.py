@@ -1,0 +1,42 @@
+"""Follows the batches of one of vLLM's wrappers, which goes on serving the layers that are not ours."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm import envs
+from vllm.logger import init_logger
+
+from ...runtime.routing import route
+from ..serving.batch import Batch
+from ..serving.start import compile_ahead
+from ..serving.variants import Layer
+
+_logger = init_logger("vllm.opweave")  # vLLM prints only its own loggers
+
+
+class Routing:
+    def __init__(self, wrapper: Any, slots: int) -> None:
+        self.batch = Batch(is_invariant=bool(envs.VLLM_BATCH_INVARIANT))
+        self.uncompiled: list[Layer] = []
+        indices = wrapper._token_lora_indices
+        self._plan = route(indices[:0], slots, capacity=len(indices))
+        self.batch.follow(self._plan)
+        self._wrapper, self._update_wrapper = wrapper, wrapper.update_metadata
+        wrapper.update_metadata = self._update
+
+    @staticmethod
+    def of(wrapper: Any, slots: int) -> Routing:
+        if not hasattr(wrapper, "opweave_routing"):
+            wrapper.opweave_routing = Routing(wrapper, slots)
+        routing: Routing = wrapper.opweave_routing
+        return routing
+
+    def _update(self, mapping: Any, *arguments: Any, **keywords: Any) -> None:
+        self._update_wrapper(mapping, *arguments, **keywords)
+        if self.uncompiled:  # the first batch, so every layer is known and no graph is captured yet
+            plan = self._plan
+            _logger.info(compile_ahead(self.uncompiled, plan.device, self.batch.is_invariant, plan.capacity))
+            self.uncompiled.clear()
+        self._plan.update(self._wrapper.token_lora_indices)
+        self.batch.is_base_only = max(mapping.index_mapping, default=0) <= 0

@@ -1,0 +1,130 @@
+"""What is particular to the vLLM plug-in."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import vllm
+from vllm import envs
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers import linear
+
+import opweave
+from bare import DEVICE, DTYPE
+from block import assert_right, rows_of
+from checks import check, child, output_of, report_in
+from opweave.integrations.vllm import register
+
+
+@pytest.mark.parametrize(("value", "hooks"), [(None, False), ("0", False), ("", False), ("1", True), ("True", True)])
+def test_the_switch_hooks_and_keys_the_compile_cache(value, hooks, monkeypatch):
+    monkeypatch.delenv("VLLM_USE_OPWEAVE", raising=False)
+    if value is not None:
+        monkeypatch.setenv("VLLM_USE_OPWEAVE", value)
+    with mock.patch("opweave.integrations.vllm._hook_before_first_wrapper") as hook:
+        with mock.patch.dict(envs.environment_variables):
+            envs.environment_variables.pop("VLLM_USE_OPWEAVE", None)
+            register()
+            assert hook.called == bool(envs.compile_factors().get("VLLM_USE_OPWEAVE")) == hooks
+
+
+def test_a_bad_switch_or_version_stops_the_start(monkeypatch):
+    monkeypatch.setattr(vllm.plugins, "plugins_loaded", False)
+    monkeypatch.setenv("VLLM_USE_OPWEAVE", "fast")
+    with pytest.raises(opweave.ArgumentError, match="VLLM_USE_OPWEAVE is 'fast', expected 1 or 0"):
+        vllm.plugins.load_general_plugins()
+    monkeypatch.setattr(vllm.plugins, "plugins_loaded", False)
+    monkeypatch.setattr(vllm, "__version__", "0.36.0")
+    monkeypatch.setenv("VLLM_USE_OPWEAVE", "1")
+    with pytest.raises(opweave.BackendError, match=r"supports vLLM ~=0.35.0, and this is vLLM 0.36.0.*unset VLLM_USE"):
+        vllm.plugins.load_general_plugins()
+    monkeypatch.delenv("VLLM_USE_OPWEAVE")
+    register()
+
+
+def test_the_hosts_own_back_end_agrees(host, block, ran):
+    requests = [(block.adapter(16, 2), 9), (None, 2), (block.adapter(4), 3)]
+    check(host.Server(block, slots=2, rank=16, ours=False), requests)
+    assert not ran
+
+
+@pytest.mark.parametrize("form", ["plain", "quantized", "fully_sharded"])
+def test_a_batch_axis_in_inference_mode(host, block, form):
+    server = host.Server(block, slots=2, rank=16, **{} if form == "plain" else {form: True})
+    requests = [(block.adapter(16, 2), 4), (None, 2)]
+    with torch.inference_mode():
+        server.select(requests)
+        for name, layer in server.layers[0].items():
+            x = block.inputs(name, 6)
+            assert_right(layer(x[None])[0], block.expected(name, x, rows_of(requests))[None])
+
+
+class Router(linear.ReplicatedLinear):
+    def forward(self, x):
+        return 2 * super().forward(x)[0].double().float(), None
+
+
+@pytest.mark.parametrize(
+    ("kind", "gain", "spec"), [(linear.ReplicatedLinear, 1, "lora_linear"), (Router, 2, "add_lora")]
+)
+def test_a_replicated_layer_keeps_its_own_forward(host, block, kind, gain, spec, ran):
+    server, adapter = host.Server(block, slots=2, rank=16), block.adapter(8, parts=["up_proj"])
+    with set_current_vllm_config(server.config), torch.device(DEVICE):
+        base = kind(block.hidden, block.inner, bias=False, params_dtype=DTYPE)
+        layer = server.adapted(server.filled(base, block.weight("up_proj")), ["up_proj"])
+    server.select([(adapter, 3)])
+    x = block.inputs("gate_up_proj", 4)
+    expected = block.product("up_proj", x, [adapter] * 3) + (gain - 1) * block.product("up_proj", x, [])
+    assert_right(layer(x)[0], expected)
+    assert ran == [spec]
+
+
+def test_adapters_of_another_dtype(host, block):
+    server = host.Server(block, slots=2, rank=16, lora_dtype=torch.float16)
+    server.select(requests := [(block.adapter(8), 3), (None, 1)])
+    x = block.inputs("down_proj", 4)
+    got = server.layers[0]["down_proj"](x)[0]
+    assert got.dtype == DTYPE
+    torch.testing.assert_close(got.double(), block.expected("down_proj", x, rows_of(requests)), atol=0.06, rtol=0)
+
+
+def test_one_pair_for_several_slices(host, block):
+    """As a checkpoint has it whose q and k are one module."""
+    server, adapter = host.Server(block, slots=2, rank=16), block.adapter(8, parts=["q_proj", "k_proj"])
+    (a, of_q), (_, of_k) = adapter.pairs.values()
+    adapter.pairs["k_proj"] = a, of_k
+    server.select([(adapter, 3)])
+    layer, x = server.layers[0]["qkv_proj"], block.inputs("qkv_proj", 3)
+    layer.set_lora(server.slot_of(adapter), [a, None], [torch.cat([of_q, of_k]), None])
+    assert_right(layer(x)[0], block.expected("qkv_proj", x, [adapter] * 3))
+
+
+def test_a_model_may_ask_a_layer_for_some_of_its_slices(host, block):
+    server, adapter = host.Server(block, slots=2, rank=16), block.adapter(8)
+    server.select([(adapter, 3), (None, 1)])
+    layer, x = server.layers[0]["gate_up_proj"], block.inputs("gate_up_proj", 4)
+    y = x @ block.weight("up_proj").T
+    layer.punica_wrapper.add_lora_linear(y, x, layer.lora_a_stacked[1:], layer.lora_b_stacked[1:], 1.0, (block.inner,))
+    assert_right(y, block.product("up_proj", x, [adapter] * 3))
+
+
+@pytest.mark.usefixtures("gpu")
+def test_dual_stream_is_left_out_of_our_layers(host, block, ran):
+    with mock.patch.dict(os.environ, VLLM_LORA_ENABLE_DUAL_STREAM="1"):
+        check(host.Server(block, slots=2, rank=16, quantized=True), [(block.adapter(8), 3), (None, 1)])
+    assert ran == ["add_lora"] * 4
+
+
+@pytest.mark.usefixtures("gpu")  # on a CPU, vLLM does not compile a model with LoRA
+def test_off_on_and_off_again_with_a_warm_compile_cache(tmp_path):
+    def started(switch, number):
+        cache = {"VLLM_CACHE_ROOT": str(tmp_path), "VLLM_USE_OPWEAVE": switch}
+        return child("vllm_compiled.py", tmp_path / f"meeting-{number}", **cache)
+
+    off, on = (report_in(output_of(started(switch, switch))) for switch in "01")
+    off_again, on_again = (report_in(output_of(process)) for process in [started("0", 2), started("1", 3)])
+    assert off == {"ours": [], "the host's": True, "from the cache": False}
+    specs = ["add_lora", "bgmv_expand_slice", "bgmv_shrink", "lora_linear"]
+    assert on == {"ours": specs, "the host's": False, "from the cache": False}
+    assert (off_again, on_again) == (off | {"from the cache": True}, on | {"from the cache": True})
