@@ -28,7 +28,7 @@ def silu_and_mul(output, both):
 
 
 if HOST == "vllm" and ON_GPU:
-    sys.modules["vllm._C_stable_libtorch"] = MagicMock()
+    sys.modules["vllm._C_stable_libtorch"] = sys.modules["vllm.vllm_flash_attn._vllm_fa2_C"] = MagicMock()
     torch.ops._C.cutlass_scaled_mm_supports_fp8 = torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda _: False
     torch.ops._C.silu_and_mul = silu_and_mul
     torch.ops._moe_C.moe_sum = lambda parts, output, *_: torch.sum(parts, 1, out=output)

@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import torch
-
 from bare import DEVICE, DTYPE
+
+import torch
 
 PARTS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),

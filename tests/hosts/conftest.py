@@ -1,9 +1,10 @@
 from importlib import import_module
 
+import bare
+
 import pytest
 import torch
 
-import bare
 from block import Block
 from opweave.ops import lora as specs
 from opweave.runtime.op import Op, current_overrides

@@ -6,6 +6,8 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+from bare import DEVICE, DTYPE, ON_GPU
+
 import torch
 from sglang.srt import distributed
 from sglang.srt.configs.load_config import LoadConfig
@@ -23,7 +25,6 @@ from sglang.srt.server_args import ServerArgs
 from torch import nn
 from transformers import LlamaConfig
 
-from bare import DEVICE, DTYPE, ON_GPU
 from block import EXPERTS, PARTS, TOP_K, fill
 
 LOGGER = "sglang.opweave"

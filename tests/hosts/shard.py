@@ -6,9 +6,10 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import bare
+
 import torch
 
-import bare
 from block import Block
 from checks import check, programs_compiled, programs_used
 from opweave.cli import warm

@@ -11,9 +11,10 @@ from unittest import mock
 
 os.environ["VLLM_LORA_ENABLE_DUAL_STREAM"] = "1"  # vLLM defines that op only if this is set at its import
 
+import bare
+
 import torch
 
-import bare
 from block import PARTS, Block, assert_right, rows_of
 from opweave.bench.report import Report
 from opweave.bench.timing import graph_timer, in_turns

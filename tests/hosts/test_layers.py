@@ -4,11 +4,12 @@ import json
 import logging
 from functools import partial
 
+from bare import DEVICE, HOST
+
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from bare import DEVICE, HOST
 from block import EXPERT_PARTS, EXPERTS, LINEAR, PARTS, TOP_K, Block, assert_right, rows_of, signed
 from checks import check, child, output_of, programs_compiled, programs_used
 from opweave.cli import app

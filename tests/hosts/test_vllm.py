@@ -3,6 +3,8 @@
 import os
 from unittest import mock
 
+from bare import DEVICE, DTYPE
+
 import pytest
 import torch
 import vllm
@@ -11,7 +13,6 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import linear
 
 import opweave
-from bare import DEVICE, DTYPE
 from block import assert_right, rows_of
 from checks import check, child, output_of, report_in
 from opweave.integrations.vllm import register

@@ -1,7 +1,8 @@
+from bare import ON_GPU
+
 import pytest
 import torch
 
-from bare import ON_GPU
 from checks import child, output_of, report_in
 
 MODEL, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "Three things to take on a long walk are", 10

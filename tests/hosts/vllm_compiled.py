@@ -1,15 +1,20 @@
 """Runs LoRA layers through vLLM's torch.compile and its cache. Usage: vllm_compiled.py MEETING_FILE"""
 
+import inspect
 import json
+import operator
 import sys
+from unittest.mock import MagicMock
+
+import bare
 
 import torch
 from torch import nn
+from torch.fx.passes import split_module as splitting
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import CompilationConfig, CompilationMode, CUDAGraphMode, VllmConfig, set_current_vllm_config
 
-import bare
 import vllm_server
 from block import Block, assert_right, rows_of
 from opweave.runtime.op import Op
@@ -25,9 +30,28 @@ class Model(nn.Module):
         return torch.cat([layer(x)[0] for layer in self.layers], 1)
 
 
+def split_into_tuples(*arguments, tuple_return, split=splitting.split_module, **keywords):
+    """Older torch lacks `tuple_return`. This graph is one piece with one result."""
+    whole = split(*arguments, **keywords)
+    (piece,), last = whole.children(), whole.graph.output_node()
+    inner = piece.graph.output_node()
+    inner.args = (inner.args,)
+    with whole.graph.inserting_before(last):
+        (call,) = last.all_input_nodes
+        last.replace_input_with(call, whole.graph.call_function(operator.getitem, (call, 0)))
+    for module in (piece, whole):
+        module.recompile()
+    return whole
+
+
+if "tuple_return" not in inspect.signature(splitting.split_module).parameters:
+    splitting.split_module = split_into_tuples
 vllm_server.start(sys.argv[1])
+torch.ops._C = MagicMock()  # its graph passes name its compiled ops, none of which is in this graph
 torch.set_grad_enabled(False)
-settings = CompilationConfig(mode=CompilationMode.VLLM_COMPILE, cudagraph_mode=CUDAGraphMode.NONE, custom_ops=["none"])
+settings = CompilationConfig(
+    mode=CompilationMode.VLLM_COMPILE, cudagraph_mode=CUDAGraphMode.NONE, custom_ops=["none"], compile_sizes=[]
+)
 config, block = VllmConfig(compilation_config=settings), Block()
 plain = vllm_server.Server(block, slots=2, rank=16, config=config)
 quantized = vllm_server.Server(block, slots=2, rank=16, config=config, quantized=True)

@@ -10,11 +10,12 @@ from collections import Counter
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1")
 
+import bare  # noqa: F401
+
 import torch
 from vllm import LLM, SamplingParams, _cpu_ops
 from vllm.lora.request import LoRARequest
 
-import bare  # noqa: F401
 from opweave.runtime.op import Op
 
 

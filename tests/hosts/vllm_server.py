@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
+from bare import DEVICE, DTYPE
+
 import torch
 from vllm import distributed
 from vllm.config import LoRAConfig, VllmConfig, set_current_vllm_config
@@ -19,7 +21,6 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.plugins import load_general_plugins
 
-from bare import DEVICE, DTYPE
 from block import EXPERTS, PARTS, TOP_K, fill, rows_of
 
 LOGGER = "vllm.opweave"
