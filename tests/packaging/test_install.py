@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distributions
 
 import pytest
 
@@ -51,6 +52,9 @@ def test_install_and_run(cpu, source, tmp_path):
 
     where = "from opweave.shipped import shipped; print(shipped('templates'))"
     assert run(sys.executable, "-c", where, cwd=tmp_path, PYTHONPATH=str(site)).startswith(str(site))
+    (installed,) = distributions(path=[str(site)])
+    loaded = {point.group: point.load().__name__ for point in installed.entry_points}  # with no host installed
+    assert loaded["vllm.general_plugins"] == loaded["sglang.srt.plugins"] == "register"
     command = site / "bin/opweave", "run", "add_lora", "T=40", "K=256", "N=96", "--device", "cpu"
     assert "add_lora is right" in run(*command, cwd=tmp_path, PYTHONPATH=str(site))
     explained = run(site / "bin/opweave", "explain", "add_lora", "slices=4096", cwd=tmp_path, PYTHONPATH=str(site))

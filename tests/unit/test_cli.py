@@ -8,6 +8,8 @@ from helpers import ROOT
 from opweave.cli import main
 from opweave.ops.built_in import BUILT_IN
 
+WARM = ["warm", "--config", ROOT / "examples/llama-3-8b.json", "--rank", "16", "--host"]
+
 
 @pytest.fixture
 def command(monkeypatch, capsys):
@@ -64,6 +66,15 @@ def test_the_samples_are_current(command, tmp_path):
         (["explain", "add_lora", "--schedule", "fast"], "there is no schedule 'fast'"),
         (["gen", "add_lora", "--target", "hip"], "expected cuda or sycl"),
         (["gen", "add_lora", "--target", "sycl", "--arch", "sm_80"], "expected one of xpu, cpu"),
+        (["warm"], "give either an OP with its sizes, or --host"),
+        (["warm", "add_lora", "--host", "vllm"], "give either an OP with its sizes, or --host"),
+        (["warm", "add_lora", "--rank", "16"], "need --host"),
+        (["warm", "--host", "vllm", "--rank", "16"], "--host needs the model's --config"),
+        ([*WARM, "vllm", "T=8"], "T cannot be given with --host"),
+        ([*WARM, "vllm", "F=f64"], "F is 'f64', expected bf16 or f16 or f32"),
+        ([*WARM, "vllm", "--tp", "3"], "num_attention_heads is 32, which the tensor-parallel size 3 does not divide"),
+        ([*WARM, "vllm", "--tp", "32", "--fully-sharded"], "--rank is 16, which the tensor-parallel size 32"),
+        ([*WARM, "sglang", "--fully-sharded"], "--fully-sharded is a layout of vllm"),
         (["tune"], "give one OP with its sizes, or a model's --config"),
         (["tune", "add_lora", "T=8,-1"], "T is -1"),
         (["tune", "add_lora", "--ranks", "8"], "--ranks needs --config"),
