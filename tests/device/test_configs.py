@@ -1,5 +1,7 @@
 """Every shape of config that the cost model can choose is right, also when a block takes many tiles."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -42,3 +44,15 @@ def test_config_with_a_side_sum(few_processors, config):
     with overriding(choice=Choice(0, ((1, config),))):
         y = lora.lora_linear(x, weight, a, b, slots, slices=slices, **options)
     assert_exact(y, lora_linear_oracle(x, weight, a, b, slots, slices, **options))
+
+
+@pytest.mark.parametrize("reach", [64, 256])
+@pytest.mark.parametrize("config", CONFIGS[:3:2], ids=named)
+def test_blocks_that_reach_past_a_short_extent(few_processors, config, reach):
+    x, _, a, b, slots = linear_inputs(few_processors, 70, 264, slices := (40, 24), rank=200, slots=5)
+    ranks = torch.tensor([[200, 3], [0, 65], [33, 130], [8, 0], [200, 200]], device=x.device)
+    y = integers(70, sum(slices), device=x.device)
+    expected = add_lora_oracle(y, x, a, b, slots, slices, ranks)
+    with overriding(choice=Choice(0, ((0, replace(config, reach=reach)),))):
+        lora.add_lora(y, x, a, b, slots, slices=slices, ranks=ranks)
+    assert_exact(y, expected)

@@ -105,6 +105,12 @@ def test_scratch_is_tokens_by_slices_by_rank():
     assert [size.payload.name if size.op == "size" else size.payload for size in scratch.shape] == ["T", 3, 16]
 
 
+@pytest.mark.parametrize("tokens", [64, 2048])
+def test_a_side_sum_that_may_be_long_gets_a_kernel_of_its_own(tokens):
+    sizes = {"T": tokens, "K": 3584, "slices": (18944, 18944), "ranks": "given"}
+    assert [program(BUILT_IN["lora_linear"], R=rank, **sizes).choice.body for rank in (16, 256)] == [0, 1]
+
+
 def test_one_unaligned_tensor_leaves_the_others_wide():
     details = program(BUILT_IN["add_lora"], x="odd").kernels[0].details
     assert [line.split(", ")[-1] for line in details if line[:2] in ("x:", "a:")] == [

@@ -19,7 +19,7 @@ from ..codegen.target import Target
 from ..ir import groups as layout
 from ..ir.nodes import ONE, add, ceil_div, const, make, mul
 from .forms import C, Form
-from .problem import Problem, loads_along
+from .problem import USUAL_REACH, Problem, loads_along
 from .side import SideShape
 
 RowOrder = Literal["NATURAL", "WINDOW", "PLANNED"]
@@ -81,10 +81,11 @@ class MatrixSchedule(Form[Problem, C]):
         boxed: Mapping[str, Box] | None = None,
         stack: int = 1,
         staged: Sequence[StagedBox] = (),
+        reach: int = USUAL_REACH,
         **constants: int | bool,
     ) -> KernelSource:
         """`launch.blocks` is the most blocks to start; fewer start if the sizes leave no work for them."""
-        form, parts = problem.form, problem.parts(columns)
+        form, parts = problem.form, problem.parts(columns, reach)
         tiles = ceil_div(form.row.extent, rows * stack)
         if place.order == "WINDOW":
             tiles = form.row.extent

@@ -17,7 +17,7 @@ BYTES_PER_MICROSECOND = 3.05e6  # of an H100's memory, which all estimates are f
 OPERATIONS_PER_MICROSECOND = 780e6  # of its tensor cores, at the clocks that they keep up
 _UNKNOWN_SIZE = 1024  # the guess at a size that a cost model cannot see
 _USUAL_EXTENT = 16  # where the data decide
-_UNCERTAIN_COLUMNS_AT_ONCE = 32
+USUAL_REACH = 32  # columns that start at once, likewise
 
 
 @dataclass(frozen=True)
@@ -117,10 +117,10 @@ class Problem:
     def store_bytes(self) -> int:
         return access_bytes(self.form.store.target, self.form.column.var)
 
-    def parts(self, columns: int) -> Node:
-        """How many blocks share the columns. Columns that may not be in use get few, which loop over the rest."""
+    def parts(self, columns: int, reach: int) -> Node:
+        """How many blocks share the columns. If the data decide those, they cover `reach` and loop over the rest."""
         parts = make("max", ceil_div(self.form.column_ceiling, columns), ONE)
-        at_once = const(ceil(_UNCERTAIN_COLUMNS_AT_ONCE / columns))
+        at_once = const(ceil(reach / columns))
         return parts if is_certain(self.form.column.extent) else make("min", parts, at_once)
 
 

@@ -64,10 +64,13 @@ class SideShape:
         return rows * self.columns * self.problem.form.sum_dtype.size
 
     def rounds(self, rows: int) -> int:
-        """How often a warp waits for its loads, in a tile of so many rows."""
+        """How often a warp waits for its loads, in a tile of so many rows.
+
+        It expects the whole depth, since the rounds of a long sum cost far more than a short one saves.
+        """
         problem, rows = self.problem, min(rows, self.problem.rows)
         groups = max(ceil(rows / 16), min(rows, problem.groups) if problem.rows <= 512 else 1)
-        return ceil(groups * self.columns / self.chunk / self.warps) * ceil(problem.expected_depth(64) / self.round)
+        return ceil(groups * self.columns / self.chunk / self.warps) * ceil(problem.depth / self.round)
 
     @property
     def widths(self) -> Widths:

@@ -15,7 +15,7 @@ from ..codegen.target import Target
 from ..ir.nodes import const
 from .choices import Config
 from .matrix import MatrixSchedule, Placement, Wait, merge_bytes, resident_blocks, sumprod, usable_processors
-from .problem import Problem, access_bytes, groups_fit, is_certain, raw_words
+from .problem import USUAL_REACH, Problem, access_bytes, groups_fit, is_certain, raw_words
 from .side import SideShape
 
 _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
@@ -52,12 +52,13 @@ class StreamConfig(Config):
     split: int  # blocks of a cluster that share the depth
     crowd: int = 32  # the most blocks to start for each processor
     rows: int = 16
+    reach: int = USUAL_REACH  # more evens out long and short extents, and starts blocks that find no work
 
     FORM = "stream"
     SPACE = MappingProxyType({
         "run": (4, 8, 16, 32), "unroll": (1, 2, 4, 8), "blocks": (1, 2, 4), "groups": (1, 2),
         "column_warps": (1, 2, 4, 8), "depth_warps": (1, 2, 4, 8, 16), "split": (1, 2, 4, 8),
-        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16),
+        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16), "reach": (32, 64, 128, 256),
     })  # fmt: skip
 
     @property
@@ -94,6 +95,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             and (config.split == 1 or problem.target.is_hopper_or_later)
             and (config.run == 4 or problem.form.dtype.size == 2)
             and config.run <= _longest_run(problem)
+            and config.reach <= _longest_reach(problem)
             and (config.rows == 16 or _swaps(problem, config))
             and 4 * config.run * config.unroll <= (problem.form.exact_depth or config.depth)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
@@ -120,6 +122,8 @@ class Stream(MatrixSchedule[StreamConfig]):
             is_useful = config.depth < 2 * max(depth, 4 * run) and config.columns < 2 * max(columns, 8)
             if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
                 yield replace(config, crowd=self._usual_crowd(problem, config))
+                if _longest_reach(problem) > max(2 * USUAL_REACH, config.columns):
+                    yield replace(config, reach=_longest_reach(problem))
 
     def _usual_crowd(self, problem: Problem, config: StreamConfig) -> int:
         """The next kernel starts only once all of this one's blocks have."""
@@ -142,6 +146,7 @@ class Stream(MatrixSchedule[StreamConfig]):
         waves = blocks / (processors * min(config.crowd, self._resident(problem, config)))
         waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
         rounds, turns = ceil(depth / config.depth), ceil(blocks / processors)
+        idle = turns * (config.reach - USUAL_REACH) / problem.expected_columns()
         rows = min(config.rows, problem.rows / problem.row_tiles(config.rows))
         loads = config.unroll * (config.rows // 8 * ceil(config.run / 8) + config.blocks * config.groups)
         right = turns * config.columns * depth / config.split / 1024
@@ -156,7 +161,7 @@ class Stream(MatrixSchedule[StreamConfig]):
             turns * config.threads / 32,
             turns * config.threads / 32 * rounds * loads,
             waves * side.rounds(config.rows) if side else 0,
-            min(turns, config.crowd),
+            min(turns, config.crowd) + idle,
             turns * config.split * (config.split > 1),
             turns * rows / config.rows,
             problem.beside_next
@@ -187,8 +192,9 @@ class Stream(MatrixSchedule[StreamConfig]):
         launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), config.split, resident)
         return self._source(
             "Stream", problem, config, place, launch, config.rows, config.columns, self._side(problem, config),
-            UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups, DEPTH_WARPS=config.depth_warps,
-            HALVES=config.rows // 8, SWAPS=_swaps(problem, config), MERGES=self._merges(problem, config),
+            reach=config.reach, UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups,
+            DEPTH_WARPS=config.depth_warps, HALVES=config.rows // 8, SWAPS=_swaps(problem, config),
+            MERGES=self._merges(problem, config),
             SKIPS_STEPS=config.depth_warps == 1 and not is_certain(problem.form.depth.extent),
         )  # fmt: skip
 
@@ -235,6 +241,13 @@ class Stream(MatrixSchedule[StreamConfig]):
 def _swaps(problem: Problem, config: StreamConfig) -> bool:
     """Whether the right operand takes the matrix step's side of 16."""
     return problem.decodes_right and not problem.form.key and config.blocks > 1
+
+
+def _longest_reach(problem: Problem) -> int:
+    reaches = StreamConfig.SPACE["reach"]
+    if is_certain(problem.form.column.extent):
+        return USUAL_REACH
+    return int(next((reach for reach in reaches if reach >= problem.columns), reaches[-1]))
 
 
 def _merged_width(problem: Problem, config: StreamConfig) -> int:

@@ -149,7 +149,7 @@ class TiledWarpgroups(MatrixSchedule[WarpgroupConfig]):
             waves * (config.split > 1),
             turns * sums / 1024 * (config.split > 1),
             waves * slabs,
-            waves * side.rounds(config.rows) if side and not block.added_depth else 0,
+            waves * side.rounds(config.rows) if side and block.added_depth < side.problem.depth else 0,
             side_microseconds * (problem.rows > config.rows and not block.added_depth),
             bool(side) * is_crowded * (2 + problem.depth / 2048),
             config.cluster > 1,
