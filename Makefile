@@ -65,6 +65,8 @@ peers: $(INSTALLED)
 TUNE := $(BIN)/opweave tune --config examples/llama-3-8b.json --output generated/tuning
 tables: $(INSTALLED)
 	$(TUNE) --ranks 16,64
+	$(TUNE) lora_linear --tokens 1,8,32,128,256 b=transposed ranks=full scales=given
+	$(TUNE) lora_linear --ranks 256 b=transposed ranks=given scales=given
 	$(TUNE) lora_linear --unfused --tokens 1,8,32 b=transposed ranks=given scales=given
 	$(TUNE) lora_linear_int4 --tokens 1,8,32 G=128 W_SCALE=bf16
 	$(TUNE) linear_int4 --tokens 1,16,64 G=128 W_SCALE=bf16

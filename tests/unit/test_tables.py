@@ -19,6 +19,7 @@ from opweave.tune import model_cases
 
 H100 = TARGETS["sm_90a"]
 FIXTURE = (ROOT / "tests/fixtures/tuning_v1.json").read_text()
+WRITTEN = FIXTURE.replace('"crowd": 4, "rows": 16', '"crowd": 4, "rows": 16, "reach": 32')  # with the defaults
 SHIPPED = sorted((ROOT / "generated/tuning").glob("*.json"))
 T, K, N, F = ow.Size(runtime=True), ow.Size(example=1024), ow.Size(example=512), ow.DType()
 
@@ -49,7 +50,7 @@ def planned(op, target=H100, overrides=NO_OVERRIDES, **settings):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_table_of_version_1_opens_whole(folder, encoding):
     (folder / "any name.json").write_text(FIXTURE, encoding, newline="\r\n")
-    op, entries = declare(), json.loads(FIXTURE)["entries"]
+    op, entries = declare(), json.loads(WRITTEN)["entries"]
     for entry in entries:
         is_cpu = entry["stages"]["0"]["form"] == "stream_cpu"
         program = planned(
@@ -59,7 +60,7 @@ def test_a_table_of_version_1_opens_whole(folder, encoding):
         assert table_format.choice_record(program.choice)["stages"] == entry["stages"]
     forms = {stage["form"] for entry in entries for stage in entry["stages"].values()}
     assert forms == {"stream", "tiled", "tiled_warpgroups", "stream_cpu", "loops"}
-    assert table_format.encode(table_format.decode(FIXTURE.encode())).decode() == FIXTURE
+    assert table_format.encode(table_format.decode(FIXTURE.encode())).decode() == WRITTEN
 
 
 @pytest.mark.parametrize("other", [{"T": 20}, {"K": 2048}, {"F": "f16"}, {"x": "odd"}], ids=str)
@@ -133,12 +134,12 @@ def test_storing_keeps_other_entries_and_a_damaged_file(folder):
     table = table_format.decode(FIXTURE.encode())
     path = tables.store(folder, replace(table, entries=table.entries[:2]))
     assert tables.store(folder, replace(table, entries=table.entries[1:])) == path
-    assert path.read_text() == FIXTURE
+    assert path.read_text() == WRITTEN
 
     path.write_text(FIXTURE[:-9])
     with pytest.warns(ow.TuningWarning):
         tables.store(folder, table)
-    assert sorted(file.read_text() for file in folder.iterdir()) == [FIXTURE[:-9], FIXTURE]
+    assert {file.read_text() for file in folder.iterdir()} == {FIXTURE[:-9], WRITTEN}
 
 
 def test_a_failed_write_leaves_the_old_table(folder, monkeypatch):
@@ -150,7 +151,7 @@ def test_a_failed_write_leaves_the_old_table(folder, monkeypatch):
     monkeypatch.setattr(files.os, "fsync", fail)
     with pytest.raises(OSError, match="no space"):
         tables.store(folder, replace(table, entries=(replace(table.entries[0], note="new"),)))
-    assert (list(folder.iterdir()), path.read_text()) == ([path], FIXTURE)
+    assert (list(folder.iterdir()), path.read_text()) == ([path], WRITTEN)
 
 
 TUNED = {
@@ -162,7 +163,7 @@ TUNED = {
     "lora_linear": {},
     "lora_linear_int4": {"G": 128, "W_SCALE": "bf16"},
 }
-OF_ADAPTERS = {"b": "transposed", "ranks": "given", "scales": "given"}
+OF_POOLS = {"b": "transposed", "ranks": "given", "scales": "given"}
 
 
 def test_the_shipped_tables_are_for_todays_specs():
@@ -179,7 +180,8 @@ def test_every_shipped_entry_is_found_and_fits(path):
     options = {"ranks": [16, 64]} if is_whole else {"tokens": [1, 8, 16, 32, 64]}
     cases = model_cases(model, ops=[table.op], settings=TUNED[table.op], **options)
     if table.op == "lora_linear":
-        cases += model_cases(model, ops=[table.op], tokens=[1, 8, 32], fused=False, settings=OF_ADAPTERS)
+        cases += model_cases(model, ops=[table.op], tokens=[1, 8, 32], fused=False, settings=OF_POOLS)
+        cases += model_cases(model, ops=[table.op], ranks=[16, 256], settings=OF_POOLS)
     for case in cases:
         arguments = case.arguments("meta")
         variant = case.op._variants.get(bind(case.op._spec, arguments), H100, NO_OVERRIDES)
