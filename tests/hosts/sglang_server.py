@@ -1,7 +1,7 @@
 """SGLang's own LoRA manager and layers, on a model that is some blocks' linear layers."""
 
 import argparse
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -18,7 +18,7 @@ from sglang.srt.lora.backend.lora_registry import create_triton_v2_backend, regi
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
+from sglang.srt.model_executor.runner_utils.capture_mode import capture_lora_variant, model_capture_mode
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, get_context, get_exec, get_lora, get_parallel, publish
 from sglang.srt.server_args import ServerArgs
@@ -152,7 +152,7 @@ class Server:
                 "peft_type": "LORA",
             }
             reference = self._references[adapter] = LoRARef(
-                lora_name=f"{adapter.number}", lora_path="tensors", pinned=False
+                lora_name=f"{adapter.number}", lora_path=f"{adapter.number}", pinned=False
             )
             result = self.manager.load_lora_adapter_from_tensors(reference, tensors, config)
             assert result.success, result.error_message
@@ -172,8 +172,11 @@ class Server:
         )  # fmt: skip
         manager.prepare_lora_batch(batch)
 
-    def running(self, *, capturing=False):
-        return model_capture_mode() if capturing and ON_GPU else nullcontext()
+    @contextmanager
+    def running(self, *, capturing=False, base_only=False):
+        with model_capture_mode() if capturing and ON_GPU else nullcontext():
+            with capture_lora_variant("nolora" if base_only else None):
+                yield
 
     def pools(self, name):
         """A and B of each slice, as [L, R, K] and [L, N, R]."""

@@ -20,14 +20,17 @@ from opweave.bench.report import Report
 from opweave.bench.timing import graph_timer, in_turns
 
 MOST_DECODE_TOKENS, MOST_TOKENS = 256, 8192
-MIXED = [8 << number % 6 for number in range(50)]
+MIXED = sorted(8 << number % 6 for number in range(50))
+BASE_ONLY = "No adapter, base-only graph"  # vLLM's default, and a setting of SGLang
+IDLE = [BASE_ONLY] + ["No adapter"] * (bare.HOST == "sglang")
 # The pool's ranks, and its batches: their names in the summary, tokens and adapters.
 POOLS = [
     ([16], [("Decode", 1, 1)]),
     ([16] * 8, [("Decode", tokens, 8) for tokens in (8, 32, 128)] + [("Prefill", 2048, 8), ("Prefill", 8192, 8)]),
     ([16] * 32, [("Decode", tokens, 32) for tokens in (32, 128, 256)]),
     (MIXED, [("Ranks 8 to 256", tokens, 50) for tokens in (64, 128, 256)]),
-    ([16] * 8, [("No adapter", tokens, 0) for tokens in (1, 8, 32, 128, 256, 2048)]),
+    (MIXED, [("Rank 8 in that pool", tokens, 8) for tokens in (8, 32, 128)]),
+    ([16] * 8, [(kind, tokens, 0) for kind in IDLE for tokens in (1, 8, 32, 128, 256)] + [(IDLE[-1], 2048, 0)]),
 ]
 SETTINGS = {"vllm": ["vLLM", "Dual stream"], "sglang": ["triton_v2"]}
 
@@ -56,7 +59,7 @@ def requests_for(adapters, tokens):
     return random.Random(0).sample([(adapters[row % len(adapters)], 1) for row in range(tokens)], tokens)
 
 
-def measure(servers, block, requests):
+def measure(servers, block, requests, is_base_only):
     """Microseconds for one block."""
     rows = rows_of(requests)
     xs = {name: block.inputs(name, len(rows)) for name in PARTS}
@@ -73,7 +76,7 @@ def measure(servers, block, requests):
     timers = {"Without LoRA": graph_timer(partial(run, plain, {}))}
     for name, server in servers.items():
         server.select(requests, graph=True)
-        with setting(name), server.running(capturing=True):
+        with setting(name), server.running(capturing=True, base_only=is_base_only):
             timers[name] = graph_timer(partial(run, server.layers, ys := {}))
         timers[name]()
         for part, y in ys.items():
@@ -82,10 +85,9 @@ def measure(servers, block, requests):
 
 
 def summary(kind, rows):
-    if kind == "No adapter":
-        return (
-            f"- {kind}: at most {max(row['opweave'] / row['Without LoRA'] for row in rows):.2f}x the time without LoRA."
-        )
+    if kind in IDLE:
+        most = max(row["opweave"] / row["Without LoRA"] for row in rows)
+        return f"- {kind}: at most {most:.2f}x the time without LoRA."
     ours = sum(row["opweave"] - row["Without LoRA"] for row in rows)
     theirs = sum(min(row[name] for name in SETTINGS[bare.HOST]) - row["Without LoRA"] for row in rows)
     return f"- {kind}: our taxes sum to {ours:.0f}, which is {ours / theirs:.2f} of the host's {theirs:.0f}."
@@ -103,7 +105,7 @@ def main(pools=POOLS):
         adapters = [block.adapter(rank) for rank in ranks]
         servers = servers_for(host, block, ranks)
         for kind, tokens, count in batches:
-            times = measure(servers, block, requests_for(adapters[:count] or [None], tokens))
+            times = measure(servers, block, requests_for(adapters[:count] or [None], tokens), kind == BASE_ONLY)
             kinds.setdefault(kind, []).append({"Batch": kind, "Tokens": tokens, "Adapters": count, **times})
     report = Report(f"{bare.HOST}'s layers on {torch.cuda.get_device_name()}")
     for kind, rows in kinds.items():

@@ -37,6 +37,9 @@ def test_a_batch_without_adapters_runs_no_lora(host, block, quantized, ran):
     server = host.Server(block, slots=2, rank=16, quantized=quantized)
     server.select([(block.adapter(16), 3)])
     check(server, [(None, 1)] * 3)
+    server.select([(None, 1)] * 3, graph=True)
+    with server.running(capturing=True, base_only=True):
+        server.layers[0]["o_proj"](block.inputs("o_proj", 3))
     assert not ran
 
 
@@ -109,7 +112,8 @@ def test_batch_invariance(host, ran):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_graph_follows_batches_and_swaps(host, block, tokens, quantized):
     server, rows = host.Server(block, slots=3, rank=16, most_tokens=128, quantized=quantized), 4 * tokens
-    first, second, third = block.adapter(16, 2), block.adapter(8, 0.5), block.adapter(4, 4, ["k_proj", "up_proj"])
+    first, second = block.adapter(16, 2), block.adapter(8, 0.5)
+    third = block.adapter(4, 4, ["q_proj", "v_proj", "gate_proj"])
     # SGLang captures with base rows alone, and vLLM with made-up adapters.
     server.select([(None if HOST == "sglang" else first, tokens)] * 4, graph=True)
     xs, graph = {name: block.inputs(name, rows) for name in PARTS}, torch.cuda.CUDAGraph()

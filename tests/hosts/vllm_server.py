@@ -165,7 +165,7 @@ class Server:
         mapping = LoRAMapping(tokens, sampled, is_prefill=True)
         self.wrapper.update_metadata(mapping, list(numbers(self._loaded)), len(self._loaded) + 1, self.block.vocabulary)
 
-    def running(self, *, capturing=False):
+    def running(self, *, capturing=False, base_only=False):
         return set_forward_context(None, self.config)
 
     def pools(self, name):
