@@ -6,9 +6,11 @@ INSTALLED := .venv/installed
 
 .PHONY: demo demo-adapters test test-all test-hosts lint bench bench-hosts peers tables samples build-cuda build-sycl sanitize
 
+# pip would compile every file to bytecode on one core, and most are never imported.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[dev]"
+	-$(BIN)/python -m compileall -qq -j0 -x "/(tests?|testing|models)/" .venv/lib dsl
 	touch $@
 
 demo: $(INSTALLED)
@@ -97,10 +99,11 @@ ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather
 WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
 	attention chains lsh scatter $(WITH_CUBLAS)
-SANITIZE = for tool in memcheck racecheck; do compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
-	$(if $(filter $(1),$(WITH_CUBLAS)),,$(ONLY_OURS)) $(BIN)/pytest -m gpu tests/device/test_$(1).py -k "$(2)" || exit; done
-# The narrow operands' tests keep the allocator: under the sanitizer, their oracle's many temporaries would use up the GPU's memory.
+# A graph cannot be captured without the allocator, and at 4500 tokens racecheck reports a kernel of cuBLAS.
+UNSANITIZED := graph or captured or sweep or 4500
 sanitize: $(SANITIZED:%=sanitize-%)
-	$(call SANITIZE,warpgroups,narrow_operands)
+# The sanitizer's backtraces keep Python's frames alive, and their tensors fill the GPU.
 sanitize-%: $(INSTALLED)
-	export PYTORCH_NO_CUDA_MEMORY_CACHING=1; $(call SANITIZE,$*,not narrow_operands)
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no \
+		--show-backtrace no --error-exitcode 1 $(if $(filter $*,$(WITH_CUBLAS)),,$(ONLY_OURS)) \
+		$(BIN)/pytest -m gpu tests/device/test_$*.py -k "not ($(UNSANITIZED))" || exit; done

@@ -48,6 +48,7 @@ def test_importing_compiles_and_loads_nothing(start, folder):
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_eight_processes_at_once_and_then_damage(device, start, folder):
     for process in [start(CALL + "call()", device) for _ in range(8)]:
         finish(process)

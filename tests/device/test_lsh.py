@@ -91,7 +91,10 @@ def test_each_body(any_form, body):
 
 @pytest.mark.parametrize(
     ("capacity", "options"),
-    [(1, {"hashes": 1, "size": 1, "dtype": torch.float16}), (2**30, {"hashes": 64, "size": 300, "weights": 33})],
+    [
+        (1, {"hashes": 1, "size": 1, "dtype": torch.float16}),
+        pytest.param(2**30, {"hashes": 64, "size": 300, "weights": 33}, marks=pytest.mark.slow),
+    ],
 )
 def test_sizes_past_the_authors_limits(device, capacity, options):
     for queries, keys in ((9, 200), (0, 200), (9, 0)):

@@ -96,6 +96,7 @@ def test_a_candidate_that_crashes_hangs_or_is_wrong_is_dropped(device, tmp_path,
     assert result.finished and entry["stages"]["0"]["threads"] in (32, 256)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_leaves_the_old_table_and_resumes(cpu, tables, tmp_path, monkeypatch):
     monkeypatch.setenv("OPWEAVE_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "spec.py").write_text(SPEC)
