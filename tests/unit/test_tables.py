@@ -139,7 +139,7 @@ def test_storing_keeps_other_entries_and_a_damaged_file(folder):
     path.write_text(FIXTURE[:-9])
     with pytest.warns(ow.TuningWarning):
         tables.store(folder, table)
-    assert {file.read_text() for file in folder.iterdir()} == {FIXTURE[:-9], WRITTEN}
+    assert sorted(file.read_text() for file in folder.iterdir()) == sorted([FIXTURE[:-9], WRITTEN])
 
 
 def test_a_failed_write_leaves_the_old_table(folder, monkeypatch):
