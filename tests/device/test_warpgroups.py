@@ -1,5 +1,6 @@
 """The sm_90a form of `tiled`: every shape of config, and every way for an operand to reach it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -119,3 +120,12 @@ def test_narrow_operands(few_processors, call, config):
     with overriding(choice=with_last_config(case, config)):
         for are_integers in (True, False):
             check(case.op, *case.arguments(few_processors, integers=are_integers))
+
+
+def test_a_new_threads_first_call_encodes_its_tensor_maps(hopper):
+    x, other, weight = (integers(512, 512, device=hopper).bfloat16() for _ in range(3))
+    results = [matmul(x, weight) for _ in range(2)]
+    results.pop()  # so that the thread's result needs no new memory, which would give it a context
+    with ThreadPoolExecutor(1) as thread:
+        got = thread.submit(matmul, other, weight).result()
+    assert torch.equal(got, matmul(other, weight))

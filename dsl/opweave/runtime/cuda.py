@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,15 @@ except ImportError as error:
 
 _MOST_STREAMS = 64
 _TwoPointers = ctypes.c_char_p * 2
-_NO_CONTEXT = (driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, driver.CUresult.CUDA_ERROR_INVALID_HANDLE)
+
+
+class _Thread(threading.local):
+    """The driver's calls need a context, and a thread has none until it calls the runtime."""
+
+    device = -1  # whose context it has been given
+
+
+_thread = _Thread()
 
 
 class CudaBackend(Backend):
@@ -57,7 +66,7 @@ class CudaBackend(Backend):
         return functions
 
     def launcher(self, program: Program, kernels: Sequence[KernelSource], geometry: Geometry) -> Launcher:
-        loaded, index = self.functions(program), self._index
+        loaded, index, thread = self.functions(program), self._index, _thread
         functions = [loaded[kernel.name] for kernel in kernels]
         map_makers = [_map_maker(program, kernel, geometry) if kernel.takes_maps else None for kernel in kernels]
         has_other_devices = torch.cuda.device_count() > 1
@@ -77,13 +86,12 @@ class CudaBackend(Backend):
                 launches = by_stream[stream] = list(
                     zip(self._configs(kernels, geometry, stream), functions, map_makers)
                 )
+            if thread.device != index:
+                cupy.cuda.runtime.setDevice(index)
+                thread.device = index
             for config, function, make_maps in launches:
                 parameters = _TwoPointers(arguments, make_maps(addresses)) if make_maps else pointer_to(arguments)
-                status = launch_kernel(config, function, address_of(parameters), 0)[0]
-                if status:
-                    if status in _NO_CONTEXT:
-                        cupy.cuda.runtime.setDevice(index)  # a thread has no context until it calls the runtime
-                        status = launch_kernel(config, function, address_of(parameters), 0)[0]
+                if status := launch_kernel(config, function, address_of(parameters), 0)[0]:
                     _check(status, program.name)
 
         return launch
