@@ -9,6 +9,7 @@
 //   add_lora_embedding_stream_1: max(min(min(T, L + T // 16) * 24, 1056), 1) blocks, 128 threads, 16 bytes of shared memory
 
 using i64 = long long;
+using u64 = unsigned long long;
 using u32 = unsigned int;
 using u16 = unsigned short;
 enum class bf16 : u16 {};  // bits only: all arithmetic is in float
@@ -217,19 +218,23 @@ template <int I, int J, class T, int V> OW_FN Pack<T, 4> pairs(const Pack<T, V>&
   else return {pack[2 * I], pack[2 * I + 1], pack[2 * J], pack[2 * J + 1]};
 }
 
-// Arithmetic as a spec means it: Python's division, and NaN that spreads.
+// Arithmetic as a spec means it: Python's division, integers that wrap, and NaN that spreads.
+template <class T> using Wrapping = typename Choose<is_same<T, i64>, u64, T>::type;
 template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> OW_FN T absolute(T a) { return a <= 0 ? 0 - a : a; }
+template <class T> OW_FN T absolute(T a) {
+  if constexpr (is_same<T, i64>) return u64(a) * (a >> 63 | 1);  // ptxas takes abs.s64 to be never negative
+  else return a <= 0 ? 0 - a : a;
+}
 template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
-template <class T> OW_FN T floor_div(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
+template <class T> OW_FN T floor_div(T a, T b) { return b == 0 || b == -1 ? Wrapping<T>(a) * b : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : Wrapping<T>(a) - Wrapping<T>(floor_div(a, b)) * b; }
 template <class T> OW_FN T saturate(float x) {
   constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
   return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
 }
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
-struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
+struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
 struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
 

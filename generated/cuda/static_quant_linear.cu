@@ -10,6 +10,7 @@
 //     maps.codes[0]: w with its axes in the order (1, 0), in boxes of (128, 256), swizzle 128
 
 using i64 = long long;
+using u64 = unsigned long long;
 using u32 = unsigned int;
 using u16 = unsigned short;
 enum class bf16 : u16 {};  // bits only: all arithmetic is in float
@@ -218,19 +219,23 @@ template <int I, int J, class T, int V> OW_FN Pack<T, 4> pairs(const Pack<T, V>&
   else return {pack[2 * I], pack[2 * I + 1], pack[2 * J], pack[2 * J + 1]};
 }
 
-// Arithmetic as a spec means it: Python's division, and NaN that spreads.
+// Arithmetic as a spec means it: Python's division, integers that wrap, and NaN that spreads.
+template <class T> using Wrapping = typename Choose<is_same<T, i64>, u64, T>::type;
 template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> OW_FN T absolute(T a) { return a <= 0 ? 0 - a : a; }
+template <class T> OW_FN T absolute(T a) {
+  if constexpr (is_same<T, i64>) return u64(a) * (a >> 63 | 1);  // ptxas takes abs.s64 to be never negative
+  else return a <= 0 ? 0 - a : a;
+}
 template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
-template <class T> OW_FN T floor_div(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
+template <class T> OW_FN T floor_div(T a, T b) { return b == 0 || b == -1 ? Wrapping<T>(a) * b : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : Wrapping<T>(a) - Wrapping<T>(floor_div(a, b)) * b; }
 template <class T> OW_FN T saturate(float x) {
   constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
   return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
 }
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
-struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
+struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
 struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
 
@@ -302,6 +307,218 @@ struct Args {
 // Each is cuTensorMapEncodeTiled's result for the box that the launch recipe gives, with its swizzle.
 struct alignas(64) TensorMap { char bytes[128]; };
 struct TensorMaps { TensorMap left, right, out, codes[1]; };
+
+// The narrow types, one value at a time. Bits above a code's own may be anything.
+template <class Code> constexpr int BITS = is_same<Code, u2> ? 2 : is_same<Code, u4> || is_same<Code, i4> || is_same<Code, e2m1> ? 4 : 8;
+template <class Code> constexpr bool IS_WHOLE = !(is_same<Code, e4m3> || is_same<Code, e5m2> || is_same<Code, e2m1> || is_same<Code, e8m0>);
+template <class Code> constexpr u32 SIGN_BIT = is_same<Code, i8> || is_same<Code, i4> ? 1 << (BITS<Code> - 1) : 0;
+
+// A small float's fields, moved to where an f16 has them. That f16 is the value over HALF_SCALE. `ones` has a 1 at the
+// foot of each code in `bits`.
+template <class Code> constexpr float HALF_SCALE = is_same<Code, e2m1> ? 16384 : is_same<Code, e4m3> ? 256 : 1;
+template <class Code, class Bits> OW_FN Bits half_bits(Bits bits, u32 ones = 1) {
+  if constexpr (is_same<Code, e5m2>) return bits << 8 & 0xff00 * ones;
+  else if constexpr (is_same<Code, e2m1>) return (bits << 9 & 0x0e00 * ones) | (bits << 12 & 0x8000 * ones);
+  else {
+    const Bits size = bits & 0x7f * ones, is_nan = (size + ones) & 0x80 * ones;
+    return (size | is_nan) << 7 | (bits << 8 & 0x8000 * ones);
+  }
+}
+// E8M0 as a float's bits. Its ends, 2^-127 and NaN, both have the first bit of the mantissa.
+template <class Bits> OW_FN Bits power_bits(Bits bits) { return (bits & 255u) << 23 | ((((bits + 1u) & 255u) - 2u) & 256u) << 14; }
+
+template <class Code> OW_FN auto value_of(u32 bits) {
+  if constexpr (IS_WHOLE<Code>) return int((bits & ((1u << BITS<Code>) - 1)) ^ SIGN_BIT<Code>) - int(SIGN_BIT<Code>);
+  else if constexpr (is_same<Code, e8m0>) return float_of_bits(power_bits(bits));
+  else return widen(f16(half_bits<Code>(bits))) * HALF_SCALE<Code>;
+}
+OW_FN float widen(e4m3 x) { return value_of<e4m3>(u32(x)); }
+OW_FN float widen(e5m2 x) { return value_of<e5m2>(u32(x)); }
+OW_FN float widen(e2m1 x) { return value_of<e2m1>(u32(x)); }
+OW_FN float widen(e8m0 x) { return value_of<e8m0>(u32(x)); }
+
+// To the nearest, ties to even, and never past the largest. E8M0 takes the exponent.
+template <class Code> OW_FN Code encoded(float x) {
+  const u32 size = bits_of_float(x) & 0x7fffffff;
+  if constexpr (is_same<Code, e8m0>) return Code(size >> 23);
+  else {
+    constexpr u32 MANTISSA = is_same<Code, e4m3> ? 3 : is_same<Code, e5m2> ? 2 : 1, DROPPED = 23 - MANTISSA;
+    constexpr u32 BIAS = (1 << (BITS<Code> - 2 - MANTISSA)) - 1, LARGEST = is_same<Code, e4m3> ? 0x7e : is_same<Code, e5m2> ? 0x7b : 7;
+    // A float this large has the subnormals' step, so adding it rounds to one.
+    constexpr u32 CARRIER = (128 - BIAS + DROPPED) << 23;
+    const u32 subnormal = bits_of_float(float_of_bits(size) + float_of_bits(CARRIER)) - CARRIER;
+    const u32 normal = (size - ((127 - BIAS) << 23) + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED;
+    const u32 code = minimum(size < (128 - BIAS) << 23 ? subnormal : normal, LARGEST) | bits_of_float(x) >> 31 << (BITS<Code> - 1);
+    return Code(size <= 0x7f800000 ? code : is_same<Code, e2m1> ? 0 : 0x7f);
+  }
+}
+template <class Code, int V> OW_FN Pack<Code, V> encoded(const Pack<float, V>& values) {
+  Pack<Code, V> pack{};
+#pragma unroll
+  for (int i = 0; i < V; ++i) pack.set(i, encoded<Code>(values[i]));
+  return pack;
+}
+
+// Element i of a word lies in the field whose number is hexadecimal digit i of ORDER, both counted from the lowest.
+template <class Element, unsigned long long ORDER> struct Packing {
+  using Code = Element;
+  OW_FN static constexpr int shift(int i) { return BITS<Code> * int(ORDER >> 4 * i & 15); }
+  OW_FN static auto field(u32 word, int i) { return value_of<Code>(word >> shift(i)); }
+};
+
+// Narrow types in packs. Two codes go to the halves of a register, and are decoded there together.
+template <class T, int V> OW_FN Pack<T, V> splat(float x) {
+  Pack<T, V> pack;
+#pragma unroll
+  for (int i = 0; i < Pack<T, V>::WORDS; ++i) {
+    if constexpr (is_same<T, float>) pack.words[i] = x;
+    else pack.words[i] = narrow_pair<T>(x, x);
+  }
+  return pack;
+}
+// sm_80 has no other arithmetic on pairs of bf16 than this.
+template <class T> OW_FN u32 multiply_add(u32 a, u32 b, u32 c) {
+  if constexpr (is_same<T, bf16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+template <class T> constexpr u32 ONES = is_same<T, bf16> ? 0x3f803f80 : 0x3c003c00;
+#define OW_OPERATOR(SIGN, ON_PAIRS) \
+  template <class T, int V> OW_FN Pack<T, V> operator SIGN(Pack<T, V> left, const Pack<T, V>& right) { \
+    _Pragma("unroll") for (int i = 0; i < Pack<T, V>::WORDS; ++i) { \
+      const auto a = left.words[i], b = right.words[i]; \
+      if constexpr (is_same<T, float>) left.words[i] = a SIGN b; \
+      else left.words[i] = ON_PAIRS; \
+    } \
+    return left; \
+  }
+OW_OPERATOR(+, multiply_add<T>(b, ONES<T>, a))
+OW_OPERATOR(-, multiply_add<T>(b, ONES<T> | 0x80008000, a))
+OW_OPERATOR(*, multiply_add<T>(a, b, 0x80008000))
+#undef OW_OPERATOR
+// As `splat(widen(x))`, without the way through f32.
+template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) {
+  constexpr bool IS_POWER = is_same<Stored, e8m0> && is_same<T, bf16>;
+  if constexpr (IS_POWER || (is_same<Stored, T> && sizeof(T) == 2)) {
+    u32 pair = IS_POWER ? max(u32(x) * 0x00800080, 0x00400040) : __byte_perm(u32(x), 0, 0x1010);
+    if constexpr (IS_POWER) pair = multiply_add<T>(pair, 0, pair);  // the last code would be infinity, and is NaN
+    Pack<T, V> pack;
+#pragma unroll
+    for (u32& word : pack.words) word = pair;
+    return pack;
+  } else return splat<T, V>(widen(x));
+}
+template <int V> OW_FN Pack<float, V> multiply_add(Pack<float, V> pack, float factor, float term) {
+#pragma unroll
+  for (int i = 0; i < V; ++i) pack.words[i] = fmaf(pack.words[i], factor, term);
+  return pack;
+}
+
+// Each code is at the foot of a half, below anything.
+template <class Code, int V> struct Codes { u32 pairs[(V + 1) / 2]; };
+
+// Whether a word's elements 2i and 2i + 1 always lie 16 bits apart, so that one shift serves both.
+template <class Format, int COUNT> OW_FN constexpr bool lies_in_pairs() {
+  for (int i = 0; i < COUNT; i += 2)
+    if (Format::shift(i + 1) != Format::shift(i) + 16) return false;
+  return true;
+}
+// V elements from `words`, starting at element `first` of the first.
+template <class Format, int V, class Word, int W> OW_FN auto fields(const Pack<Word, W>& words, int first) {
+  constexpr int WIDTH = 8 * sizeof(Word), COUNT = WIDTH / BITS<typename Format::Code>;
+  Codes<typename Format::Code, V> codes;
+#pragma unroll
+  for (int i = 0; i < V; i += 2) {
+    const int start = i / COUNT * WIDTH, low = start % 32 + Format::shift(first + i % COUNT);
+    const u32 bits = words.words[start / 32];
+    if constexpr (V == 1 || lies_in_pairs<Format, COUNT>()) codes.pairs[i / 2] = bits >> low;
+    else {
+      const int high = start % 32 + Format::shift(first + i % COUNT + 1);
+      codes.pairs[i / 2] = __byte_perm(bits >> low % 8, bits >> high % 8, low / 8 | (4 + high / 8) << 8);
+    }
+  }
+  return codes;
+}
+// Element `index` of each word.
+template <class Format, class Word, int V> OW_FN auto field_of_each(const Pack<Word, V>& words, int index) {
+  Codes<typename Format::Code, V> codes;
+  auto shifted = [&](int word) { return u32(words.words[word]) >> Format::shift(index); };
+#pragma unroll
+  for (int i = 0; i < V; i += 2) {
+    if constexpr (sizeof(Word) == 1) codes.pairs[i / 2] = __byte_perm(shifted(i / 4), 0, i % 4 ? 0x4342 : 0x4140);
+    else codes.pairs[i / 2] = __byte_perm(shifted(i), shifted(V > 1 ? i + 1 : i), 0x5410);
+  }
+  return codes;
+}
+template <class Code, int V> OW_FN Codes<Code, V> codes_of(const Pack<Code, V>& bytes) {
+  return field_of_each<Packing<Code, 0>>(bytes, 0);
+}
+// (bits & mask) ^ flipped. The compiler would take two instructions, since one holds only one constant.
+OW_FN u32 mask_and_flip(u32 bits, u32 mask, u32 flipped) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flipped));
+  return bits;
+}
+
+// Whole numbers plus `shift`. In the mantissa of the float whose step is 1, a code needs no conversion.
+template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code, V>& codes, float shift) {
+  Pack<T, V> pack;
+  if constexpr (is_same<T, float>) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) pack.words[i] = value_of<Code>(codes.pairs[i / 2] >> i % 2 * 16) + shift;
+    return pack;
+  } else {
+    constexpr u32 CARRIER = is_same<T, bf16> ? 0x4300 : 0x6400, MASK = (1 << BITS<Code>) - 1;
+    static_assert(BITS<Code> < 8 || is_same<T, f16>, "a byte does not fit the mantissa of a bf16");
+#pragma unroll
+    for (int i = 0; i < V; i += 2) pack.words[i / 2] = mask_and_flip(codes.pairs[i / 2], MASK * 0x10001, (CARRIER | SIGN_BIT<Code>) * 0x10001);
+    return pack - splat<T, V>((is_same<T, bf16> ? 128 : 1024) + SIGN_BIT<Code> - shift);
+  }
+}
+template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code, V>& codes) {
+  auto each_pair = [&](auto bits_of) {
+    Pack<typename Choose<is_same<T, float>, f16, T>::type, V> pack;
+#pragma unroll
+    for (int i = 0; i < V; i += 2) pack.words[i / 2] = bits_of(codes.pairs[i / 2]);
+    return pack;
+  };
+  if constexpr (IS_WHOLE<Code> && BITS<Code> == 8 && is_same<T, bf16>) {  // the top bit goes to the exponent of a second term
+    constexpr bool SIGNED = SIGN_BIT<Code> > 0;
+    return each_pair([](u32 pair) { return mask_and_flip(pair, 0x007f007f, 0x43004300); }) -
+           each_pair([](u32 pair) { return SIGNED ? mask_and_flip(pair, 0x00800080, 0x43004300) : (~pair >> 7 & 0x10001) * 0x4300; });
+  } else if constexpr (IS_WHOLE<Code>) return decoded<T>(codes, -0.f);
+  else if constexpr (is_same<Code, e8m0>) {
+    Pack<float, V> pack;
+#pragma unroll
+    for (int i = 0; i < V; ++i) pack.words[i] = value_of<Code>(codes.pairs[i / 2] >> i % 2 * 16);
+    return narrow<T>(pack);
+  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>) {
+    Pack<T, V> pack;
+#pragma unroll
+    for (int i = 0; i < (V + 1) / 2; ++i) {
+      const int lift = i % 2 * 4;  // it undoes the shift that brought out a byte's high code
+      u32 twice;  // the compiler would put that shift back, if it saw this product
+      asm("mul.lo.u32 %0, %1, %2;" : "=r"(twice) : "r"(codes.pairs[i] << lift & 0x000f000f << lift), "r"(0x1040 >> lift));
+      pack.words[i] = twice & 0x81c081c0;
+    }
+    return pack * splat<T, V>(0x1p126f);
+  } else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
+  else {
+    const auto pack = each_pair([](u32 pair) { return half_bits<Code>(pair, 0x10001); });
+    return HALF_SCALE<Code> == 1 ? pack : pack * splat<T, V>(HALF_SCALE<Code>);
+  }
+}
+template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Pack<Code, V>& bytes) {
+#if __CUDA_ARCH__ >= 890
+  if constexpr (is_same<Code, e4m3>) {
+    Pack<f16, V> pack;
+#pragma unroll
+    for (int i = 0; i < V; i += 2) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pack.words[i / 2]) : "h"(u16(bytes.words[i / 4] >> i % 4 * 8)));
+    if constexpr (is_same<T, f16>) return pack;
+    else return narrow<T>(widen(pack));
+  } else
+#endif
+  return decoded<T>(codes_of(bytes));
+}
 
 // Rows sorted by a key, and the tiles that they make at each height. The layout is that of opweave/ir/groups.py.
 constexpr int NO_KEY = -1, BAD_KEY = -2;

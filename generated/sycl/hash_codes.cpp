@@ -15,6 +15,7 @@
 #include <sycl/group_barrier.hpp>
 
 using i64 = long long;
+using u64 = unsigned long long;
 using u32 = unsigned int;
 using u16 = unsigned short;
 enum class bf16 : u16 {};  // bits only: all arithmetic is in float
@@ -143,19 +144,23 @@ OW_FN float widen(f16 x) { return widen(Pack<f16, 1>{u16(x)})[0]; }
 OW_FN float widen(float x) { return x; }
 template <class T> OW_FN T narrow(float x) { return narrow<T>(Pack<float, 1>{x})[0]; }
 
-// Arithmetic as a spec means it: Python's division, and NaN that spreads.
+// Arithmetic as a spec means it: Python's division, integers that wrap, and NaN that spreads.
+template <class T> using Wrapping = typename Choose<is_same<T, i64>, u64, T>::type;
 template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> OW_FN T absolute(T a) { return a <= 0 ? 0 - a : a; }
+template <class T> OW_FN T absolute(T a) {
+  if constexpr (is_same<T, i64>) return u64(a) * (a >> 63 | 1);  // ptxas takes abs.s64 to be never negative
+  else return a <= 0 ? 0 - a : a;
+}
 template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
-template <class T> OW_FN T floor_div(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
+template <class T> OW_FN T floor_div(T a, T b) { return b == 0 || b == -1 ? Wrapping<T>(a) * b : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : Wrapping<T>(a) - Wrapping<T>(floor_div(a, b)) * b; }
 template <class T> OW_FN T saturate(float x) {
   constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
   return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
 }
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
-struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
+struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
 struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
 
@@ -605,7 +610,7 @@ struct Op {
         #pragma unroll
         for (int bit_ = 0; bit_ < 9; ++bit_) {
           const float y2222222222222222222222_ = widen(y2_[(slot_ * 9) + bit_]);
-          sum_ = Sum::combine<i64>(sum_, (0.0f < y2222222222222222222222_) ? (i64(1) << (bit_ & 63)) : 0);
+          sum_ = Sum::combine<i64>(sum_, (0.0f < y2222222222222222222222_) ? i64(u64(1) << (bit_ & 63)) : 0);
         }
         if (((part_ * 7) + slot_) < 32) args.codes_[b_ * args.codes_stride[0] + k_ * args.codes_stride[1] + ((part_ * 7) + slot_)] = int((mask_ != 0) ? sum_ : 0);
       }

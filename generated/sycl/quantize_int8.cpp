@@ -16,6 +16,7 @@
 #include <sycl/builtins.hpp>
 
 using i64 = long long;
+using u64 = unsigned long long;
 using u32 = unsigned int;
 using u16 = unsigned short;
 enum class bf16 : u16 {};  // bits only: all arithmetic is in float
@@ -145,19 +146,23 @@ OW_FN float widen(float x) { return x; }
 template <class T> OW_FN T narrow(float x) { return narrow<T>(Pack<float, 1>{x})[0]; }
 namespace math = sycl;
 
-// Arithmetic as a spec means it: Python's division, and NaN that spreads.
+// Arithmetic as a spec means it: Python's division, integers that wrap, and NaN that spreads.
+template <class T> using Wrapping = typename Choose<is_same<T, i64>, u64, T>::type;
 template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> OW_FN T absolute(T a) { return a <= 0 ? 0 - a : a; }
+template <class T> OW_FN T absolute(T a) {
+  if constexpr (is_same<T, i64>) return u64(a) * (a >> 63 | 1);  // ptxas takes abs.s64 to be never negative
+  else return a <= 0 ? 0 - a : a;
+}
 template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
-template <class T> OW_FN T floor_div(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
+template <class T> OW_FN T floor_div(T a, T b) { return b == 0 || b == -1 ? Wrapping<T>(a) * b : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : Wrapping<T>(a) - Wrapping<T>(floor_div(a, b)) * b; }
 template <class T> OW_FN T saturate(float x) {
   constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
   return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
 }
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
-struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
+struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
 struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
 
@@ -222,6 +227,106 @@ struct Args {
   i64 scales_stride[2];
   int T_;
 };
+
+// The narrow types, one value at a time. Bits above a code's own may be anything.
+template <class Code> constexpr int BITS = is_same<Code, u2> ? 2 : is_same<Code, u4> || is_same<Code, i4> || is_same<Code, e2m1> ? 4 : 8;
+template <class Code> constexpr bool IS_WHOLE = !(is_same<Code, e4m3> || is_same<Code, e5m2> || is_same<Code, e2m1> || is_same<Code, e8m0>);
+template <class Code> constexpr u32 SIGN_BIT = is_same<Code, i8> || is_same<Code, i4> ? 1 << (BITS<Code> - 1) : 0;
+
+// A small float's fields, moved to where an f16 has them. That f16 is the value over HALF_SCALE. `ones` has a 1 at the
+// foot of each code in `bits`.
+template <class Code> constexpr float HALF_SCALE = is_same<Code, e2m1> ? 16384 : is_same<Code, e4m3> ? 256 : 1;
+template <class Code, class Bits> OW_FN Bits half_bits(Bits bits, u32 ones = 1) {
+  if constexpr (is_same<Code, e5m2>) return bits << 8 & 0xff00 * ones;
+  else if constexpr (is_same<Code, e2m1>) return (bits << 9 & 0x0e00 * ones) | (bits << 12 & 0x8000 * ones);
+  else {
+    const Bits size = bits & 0x7f * ones, is_nan = (size + ones) & 0x80 * ones;
+    return (size | is_nan) << 7 | (bits << 8 & 0x8000 * ones);
+  }
+}
+// E8M0 as a float's bits. Its ends, 2^-127 and NaN, both have the first bit of the mantissa.
+template <class Bits> OW_FN Bits power_bits(Bits bits) { return (bits & 255u) << 23 | ((((bits + 1u) & 255u) - 2u) & 256u) << 14; }
+
+template <class Code> OW_FN auto value_of(u32 bits) {
+  if constexpr (IS_WHOLE<Code>) return int((bits & ((1u << BITS<Code>) - 1)) ^ SIGN_BIT<Code>) - int(SIGN_BIT<Code>);
+  else if constexpr (is_same<Code, e8m0>) return float_of_bits(power_bits(bits));
+  else return widen(f16(half_bits<Code>(bits))) * HALF_SCALE<Code>;
+}
+OW_FN float widen(e4m3 x) { return value_of<e4m3>(u32(x)); }
+OW_FN float widen(e5m2 x) { return value_of<e5m2>(u32(x)); }
+OW_FN float widen(e2m1 x) { return value_of<e2m1>(u32(x)); }
+OW_FN float widen(e8m0 x) { return value_of<e8m0>(u32(x)); }
+
+// To the nearest, ties to even, and never past the largest. E8M0 takes the exponent.
+template <class Code> OW_FN Code encoded(float x) {
+  const u32 size = bits_of_float(x) & 0x7fffffff;
+  if constexpr (is_same<Code, e8m0>) return Code(size >> 23);
+  else {
+    constexpr u32 MANTISSA = is_same<Code, e4m3> ? 3 : is_same<Code, e5m2> ? 2 : 1, DROPPED = 23 - MANTISSA;
+    constexpr u32 BIAS = (1 << (BITS<Code> - 2 - MANTISSA)) - 1, LARGEST = is_same<Code, e4m3> ? 0x7e : is_same<Code, e5m2> ? 0x7b : 7;
+    // A float this large has the subnormals' step, so adding it rounds to one.
+    constexpr u32 CARRIER = (128 - BIAS + DROPPED) << 23;
+    const u32 subnormal = bits_of_float(float_of_bits(size) + float_of_bits(CARRIER)) - CARRIER;
+    const u32 normal = (size - ((127 - BIAS) << 23) + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED;
+    const u32 code = minimum(size < (128 - BIAS) << 23 ? subnormal : normal, LARGEST) | bits_of_float(x) >> 31 << (BITS<Code> - 1);
+    return Code(size <= 0x7f800000 ? code : is_same<Code, e2m1> ? 0 : 0x7f);
+  }
+}
+template <class Code, int V> OW_FN Pack<Code, V> encoded(const Pack<float, V>& values) {
+  Pack<Code, V> pack{};
+#pragma unroll
+  for (int i = 0; i < V; ++i) pack.set(i, encoded<Code>(values[i]));
+  return pack;
+}
+
+// Element i of a word lies in the field whose number is hexadecimal digit i of ORDER, both counted from the lowest.
+template <class Element, unsigned long long ORDER> struct Packing {
+  using Code = Element;
+  OW_FN static constexpr int shift(int i) { return BITS<Code> * int(ORDER >> 4 * i & 15); }
+  OW_FN static auto field(u32 word, int i) { return value_of<Code>(word >> shift(i)); }
+};
+
+// Narrow types in packs. Each code has a lane of 32 bits, and is decoded to a float there.
+template <class T, int V> OW_FN Pack<T, V> splat(float x) { return narrow<T>(Pack<float, V>{Vector<float, V>(x)}); }
+template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) { return splat<T, V>(widen(x)); }
+#define OW_OPERATOR(SIGN) \
+  template <class T, int V> OW_FN Pack<T, V> operator SIGN(const Pack<T, V>& left, const Pack<T, V>& right) { \
+    return narrow<T>(Pack<float, V>{widen(left).lanes SIGN widen(right).lanes}); \
+  }
+OW_OPERATOR(+)
+OW_OPERATOR(-)
+OW_OPERATOR(*)
+#undef OW_OPERATOR
+template <int V> OW_FN Pack<float, V> multiply_add(const Pack<float, V>& pack, float factor, float term) { return {pack.lanes * factor + term}; }
+
+// Each code is at the foot of its lane, below anything.
+template <class Code, int V> struct Codes { Vector<u32, V> lanes; };
+
+// V elements from `words`, starting at element `first` of the first.
+template <class Format, int V, class Word, int W> OW_FN auto fields(const Pack<Word, W>& words, int first) {
+  constexpr int COUNT = 8 * sizeof(Word) / BITS<typename Format::Code>;
+  Pack<u32, V> repeated{}, shifts{};
+#pragma unroll
+  for (int i = 0; i < V; ++i) repeated.set(i, words[i / COUNT]), shifts.set(i, Format::shift(first + i % COUNT));
+  return Codes<typename Format::Code, V>{repeated.lanes >> shifts.lanes};
+}
+// Element `index` of each word.
+template <class Format, class Word, int V> OW_FN auto field_of_each(const Pack<Word, V>& words, int index) {
+  return Codes<typename Format::Code, V>{convert<u32, V>(words.lanes) >> u32(Format::shift(index))};
+}
+template <class Code, int V> OW_FN Codes<Code, V> codes_of(const Pack<Code, V>& bytes) { return {convert<u32, V>(bytes.lanes)}; }
+
+// Whole numbers plus `shift`.
+template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code, V>& codes, float shift) {
+  const auto from_least = convert<int, V>((codes.lanes & ((1u << BITS<Code>) - 1)) ^ SIGN_BIT<Code>);
+  return narrow<T>(Pack<float, V>{convert<float, V>(from_least) + (shift - SIGN_BIT<Code>)});
+}
+template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code, V>& codes) {
+  if constexpr (IS_WHOLE<Code>) return decoded<T>(codes, -0.f);
+  else if constexpr (is_same<Code, e8m0>) return narrow<T>(Pack<float, V>{__builtin_bit_cast(Vector<float, V>, power_bits(codes.lanes))});
+  else return narrow<T>(Pack<float, V>{widen(Pack<f16, V>{convert<u16, V>(half_bits<Code>(codes.lanes))}).lanes * HALF_SCALE<Code>});
+}
+template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Pack<Code, V>& bytes) { return decoded<T>(codes_of(bytes)); }
 
 // Any loop nest. A team of threads takes one point of the outer loops, and shares its reductions and inner loops.
 template <class Op, class Config> struct Loops {

@@ -18,6 +18,7 @@
 #include <sycl/group_barrier.hpp>
 
 using i64 = long long;
+using u64 = unsigned long long;
 using u32 = unsigned int;
 using u16 = unsigned short;
 enum class bf16 : u16 {};  // bits only: all arithmetic is in float
@@ -146,19 +147,23 @@ OW_FN float widen(f16 x) { return widen(Pack<f16, 1>{u16(x)})[0]; }
 OW_FN float widen(float x) { return x; }
 template <class T> OW_FN T narrow(float x) { return narrow<T>(Pack<float, 1>{x})[0]; }
 
-// Arithmetic as a spec means it: Python's division, and NaN that spreads.
+// Arithmetic as a spec means it: Python's division, integers that wrap, and NaN that spreads.
+template <class T> using Wrapping = typename Choose<is_same<T, i64>, u64, T>::type;
 template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> OW_FN T absolute(T a) { return a <= 0 ? 0 - a : a; }
+template <class T> OW_FN T absolute(T a) {
+  if constexpr (is_same<T, i64>) return u64(a) * (a >> 63 | 1);  // ptxas takes abs.s64 to be never negative
+  else return a <= 0 ? 0 - a : a;
+}
 template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
-template <class T> OW_FN T floor_div(T a, T b) { return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : a - floor_div(a, b) * b; }
+template <class T> OW_FN T floor_div(T a, T b) { return b == 0 || b == -1 ? Wrapping<T>(a) * b : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : Wrapping<T>(a) - Wrapping<T>(floor_div(a, b)) * b; }
 template <class T> OW_FN T saturate(float x) {
   constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
   return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
 }
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
-struct Sum { template <class T> OW_FN static T combine(T a, T b) { return a + b; } };
+struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
 struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
 
@@ -514,7 +519,7 @@ struct Op {
   OW_FN static int points(const Args& args) { return i64(i64(i64(args.B_) * 32) * ((1024 < args.K_) ? 8 : 0)) * 32; }
   OW_FN static int chunks(const Args& args) { return 8; }
 
-  struct Point { bool live; int lists; int b_; int h_; i64 slot_; int w_; bool key_codes_ok_; int starts_; int starts2_; };
+  struct Point { bool live; int lists; int b_; int h_; int slot_; int w_; bool key_codes_ok_; int starts_; int starts2_; };
   OW_FN static Point point(const Args& args, int index) {
     const int b_ = index / (i64(i64(32) * ((1024 < args.K_) ? 8 : 0)) * 32);
     const int h_ = index / (i64((1024 < args.K_) ? 8 : 0) * 32) % 32;
@@ -538,7 +543,7 @@ struct Op {
     const int starts3_ = starts_ok3_ ? starts_raw3_ : 0;
     const bool le_ = ((1024 < args.K_) ? (((args.K_ + 8) - 1) >> 3) : (args.K_ + 1)) <= (starts2_ - starts3_);
     const i64 mul2_ = i64(slot_) * ((1024 < args.K_) ? (((args.K_ + 8) - 1) >> 3) : (args.K_ + 1));
-    return {0 <= (i64(mul_) - 1) && (i64(mul_) - 1) < starts_ && le_ && mul2_ <= starts3_ && key_codes_ok_, int(1), int(b_), int(h_), i64(slot_), int(w_), bool(key_codes_ok_), int(starts2_), int(starts3_)};
+    return {0 <= (i64(mul_) - 1) && (i64(mul_) - 1) < starts_ && le_ && mul2_ <= starts3_ && key_codes_ok_, int(1), int(b_), int(h_), int(slot_), int(w_), bool(key_codes_ok_), int(starts2_), int(starts3_)};
   }
   OW_FN static int length(const Args& args, const Point& point, int list) {
     const i64 mul_ = i64(i64(point.slot_) + 1) * ((1024 < args.K_) ? (((args.K_ + 8) - 1) >> 3) : (args.K_ + 1));
@@ -703,12 +708,12 @@ struct Op {
   OW_FN static int points(const Args& args) { return i64(args.B_) * ((1024 < args.K_) ? args.Q_ : 0); }
   OW_FN static int chunks(const Args& args) { return 16; }
 
-  struct Point { bool live; int lists; int b_; i64 q_; };
+  struct Point { bool live; int lists; int b_; int q_; };
   OW_FN static Point point(const Args& args, int index) {
     const int b_ = index / ((1024 < args.K_) ? args.Q_ : 0);
     const int q_ = index % ((1024 < args.K_) ? args.Q_ : 0);
     const i64 query_mask_ = args.query_mask_[b_ * args.query_mask_stride[0] + q_];
-    return {query_mask_ != 0, int(32), int(b_), i64(q_)};
+    return {query_mask_ != 0, int(32), int(b_), int(q_)};
   }
   OW_FN static int length(const Args& args, const Point& point, int list) {
     const int query_codes_raw_ = args.query_codes_[point.b_ * args.query_codes_stride[0] + point.q_ * args.query_codes_stride[1] + list * args.query_codes_stride[2]];
@@ -721,12 +726,12 @@ struct Op {
     const bool starts_ok2_ = 0 <= starts_raw2_ && starts_raw2_ <= args.K_;
     const int starts2_ = starts_ok2_ ? starts_raw2_ : 0;
     const bool le_ = ((1024 < args.K_) ? (((args.K_ + 8) - 1) >> 3) : (args.K_ + 1)) <= (starts_ - starts2_);
-    const i64 floordiv_ = floor_div<i64>(starts2_, (1024 < args.K_) ? (((args.K_ + 8) - 1) >> 3) : (args.K_ + 1));
+    const int floordiv_ = floor_div<i64>(starts2_, (1024 < args.K_) ? (((args.K_ + 8) - 1) >> 3) : (args.K_ + 1));
     const bool and_ = (le_ && (0 <= floordiv_)) && (floordiv_ < ((1024 < args.K_) ? 8 : 0));
     return maximum<int>(query_codes_ok_ ? (and_ ? 32 : 0) : 0, 0);
   }
 
-  struct Item { bool live; float weight; int h_; i64 floordiv_; int w_; };
+  struct Item { bool live; float weight; int h_; int floordiv_; int w_; };
   OW_FN static Item item(const Args& args, const Point& point, int list, int at) {
     const int query_codes_raw_ = args.query_codes_[point.b_ * args.query_codes_stride[0] + point.q_ * args.query_codes_stride[1] + list * args.query_codes_stride[2]];
     const bool query_codes_ok_ = 0 <= query_codes_raw_ && query_codes_raw_ < 512;
@@ -734,11 +739,11 @@ struct Op {
     const int starts_raw_ = 0 <= query_codes_ ? args.starts_[point.b_ * args.starts_stride[0] + list * args.starts_stride[1] + query_codes_] : 0;
     const bool starts_ok_ = 0 <= starts_raw_ && starts_raw_ <= args.K_;
     const int starts_ = starts_ok_ ? starts_raw_ : 0;
-    const i64 floordiv_ = floor_div<i64>(starts_, (1024 < args.K_) ? (((args.K_ + 8) - 1) >> 3) : (args.K_ + 1));
+    const int floordiv_ = floor_div<i64>(starts_, (1024 < args.K_) ? (((args.K_ + 8) - 1) >> 3) : (args.K_ + 1));
     const bool and_ = (query_codes_ok_ && (0 <= floordiv_)) && (floordiv_ < ((1024 < args.K_) ? 8 : 0));
     if (!(and_)) return {};
     const float query_weight_ = widen(args.query_weight_[point.b_ * args.query_weight_stride[0] + point.q_ * args.query_weight_stride[1] + at]);
-    return {true, float(query_weight_), int(list), i64(floordiv_), int(at)};
+    return {true, float(query_weight_), int(list), int(floordiv_), int(at)};
   }
   OW_FN static Item item_of(const Item& own, int lane, bool live) { return {live, shuffle(own.weight, lane), shuffle(own.h_, lane), shuffle(own.floordiv_, lane), shuffle(own.w_, lane)}; }
 

@@ -16,9 +16,9 @@ FACTS = Facts().within(Loop(I, T), Loop(J, const(3)))
 POINTS = [{T.payload: t, I.payload: i, J.payload: j} for t in range(7) for i in range(t) for j in range(3)]
 
 expressions = st.recursive(
-    st.sampled_from([T, I, J, *map(const, range(-2, 5))]),
+    st.sampled_from([T, I, J, *map(const, [*range(-2, 5), 2**62, 2**63 - 1, -(2**63)])]),
     lambda inner: st.builds(
-        make, st.sampled_from(["add", "sub", "mul", "floordiv", "mod", "min", "max", "and"]), inner, inner
+        make, st.sampled_from(["add", "sub", "mul", "floordiv", "mod", "min", "max", "and", "shr"]), inner, inner
     ),
     max_leaves=5,
 )
@@ -50,6 +50,20 @@ def test_a_determined_variable_never_differs_at_one_element(indices):
         for point in (point for point in POINTS if point[T.payload] == size):
             element = tuple(evaluate(index, point) for index in indices)
             assert seen.setdefault(element, point[variable.payload]) == point[variable.payload]
+
+
+@seed(0)
+@settings(max_examples=1000, deadline=None, database=None)
+@given(st.sampled_from(["add", "sub", "mul", "floordiv", "mod", "or", "xor", "shl"]), expressions, expressions)
+def test_a_value_stays_within_its_limits(op, left, right):
+    low, high = FACTS.limits.of(value := make(op, left, right))
+    assert all(low <= evaluate(value, point) <= high for point in POINTS)
+
+
+def test_nothing_is_proved_of_what_may_wrap():
+    assert FACTS.proves(make("le", const(0), nodes.mul(I, const(2**31))))
+    assert not FACTS.proves(make("le", const(0), nodes.mul(I, const(2**40))))
+    assert determined([nodes.mul(I, const(2**62))], FACTS) == set()
 
 
 def test_the_usual_flat_index_is_proved():

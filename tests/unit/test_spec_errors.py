@@ -124,6 +124,27 @@ def overwritten_value(y, x):
         y[t, 1] = old  # here
 
 
+def stale_running_sum(y, x):
+    for t in ow.span(T):
+        old = y[t, 0]
+        for n in ow.span(N):
+            y[t, 0] = old + x[t, n]  # here
+
+
+def old_and_new_value(y, x):
+    for t in ow.span(T):
+        old = y[t, 0]
+        for _ in ow.span(N):
+            y[t, 0] += old - y[t, 0]  # here
+
+
+def partial_sum(y, x):
+    total = ow.zeros(F[T])
+    for t, n in ow.grid(T, N):
+        total[t] += x[t, n]
+        y[t, n] = total[t]  # here
+
+
 def unwritten_temp(y, x):
     h = ow.temp(F[T])
     y[0, 0] = h[0]  # here
@@ -164,6 +185,9 @@ MISTAKES = {
     neighbour_read: "is read while other iterations write y",
     cross_iteration: "different iterations",
     overwritten_value: "overwritten it since",
+    stale_running_sum: "an earlier iteration has overwritten it",
+    old_and_new_value: "an earlier iteration has overwritten it",
+    partial_sum: "different iterations",
     unwritten_temp: "h is read before",
     misspelt_name: "NameError",
     unrolled: "too large",

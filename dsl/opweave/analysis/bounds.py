@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, TypeVar
 
-from ..ir.dtypes import DType
-from ..ir.nodes import ONE, ZERO, Node, const, flatten, make
-from ..ir.program import Loop, Tensor
+from ..ir.nodes import LOWEST, ZERO, Node, const, flatten, is_fixed, make
+from ..ir.program import Loop
+from .limits import MOST_SIZE, Limits, declared_range, fits, is_last, range_of
 from .polynomial import Polynomial
 
-MOST_SIZE = 2**31 - 2**16  # leaves an int32 loop counter room to step past the end
 _STEPS, _DEPTH = 400, 24  # the search for one proof gives up here
+_LOOSE = 2**30  # a bound with such a constant says less than one with a size
+_MODEST_DATA = -(2**47), 2**47
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -23,34 +27,50 @@ class Facts:
 
     ranges: dict[Node, tuple[Node, Node]] = field(default_factory=dict)  # both ends included
     nonnegative: tuple[Polynomial, ...] = ()
+    limits: Limits = field(default_factory=lambda: Limits({}), compare=False)
+    _answers: dict[Any, Any] = field(default_factory=dict, compare=False)  # shared by all with these ranges
 
     def within(self, *loops: Loop) -> Facts:
-        ranges = {loop.var: (ZERO, make("sub", loop.extent, ONE)) for loop in loops}
-        return Facts(self.ranges | ranges, self.nonnegative)
+        return self._with_ranges(self.ranges | {loop.var: range_of(loop) for loop in loops})
 
     def ranging(self, variable: Node, low: Node, high: Node) -> Facts:
-        return Facts(self.ranges | {variable: (low, high)}, self.nonnegative)
+        return self._with_ranges(self.ranges | {variable: (low, high)})
+
+    def _with_ranges(self, ranges: dict[Node, tuple[Node, Node]]) -> Facts:
+        return replace(_of_ranges(tuple(ranges.items())), nonnegative=self.nonnegative)
+
+    def _once(self, question: tuple[Any, ...], answer: Callable[[], Answer]) -> Answer:
+        """Expressions share their parts, so the same question comes many times."""
+        if (key := (self.nonnegative, *question)) not in self._answers:
+            self._answers[key] = answer()
+        found: Answer = self._answers[key]
+        return found
+
+    def exact(self, node: Node) -> Polynomial:
+        """A polynomial with the node's value. Arithmetic that may wrap is an atom, of which nothing is known."""
+        return Polynomial.atom(node) if self.limits.may_wrap(node) else Polynomial.of(node)
 
     def given(self, conditions: Iterable[Node]) -> Facts:
         known = self
         for condition in (leaf for whole in conditions for leaf in flatten(whole, "and")):
             if condition.op not in ("lt", "le", "eq", "ne") or condition.args[0].kind != "int":
                 continue
-            gap = Polynomial.of(condition.args[1]) - Polynomial.of(condition.args[0])
+            gap = self.exact(condition.args[1]) - self.exact(condition.args[0])
             learned = {"lt": [gap - 1], "le": [gap], "eq": [gap, -gap]}.get(condition.op)
             if learned is None:
                 learned = [side - 1 for side in (gap, -gap) if known.proves_nonnegative(side)]
-            known = Facts(self.ranges, (*known.nonnegative, *learned))
+            known = replace(self, nonnegative=tuple(dict.fromkeys([*known.nonnegative, *learned])))
         return known
 
     def proves(self, condition: Node) -> bool:
         if condition.op == "const":
             return bool(condition.payload)
         if condition.op in ("and", "or"):
-            return (all if condition.op == "and" else any)(map(self.proves, condition.args))
+            combined = all if condition.op == "and" else any
+            return self._once((condition,), lambda: combined(map(self.proves, condition.args)))
         if condition.op not in ("lt", "le", "ne") or condition.args[0].kind != "int":
             return False
-        gap = Polynomial.of(condition.args[1]) - Polynomial.of(condition.args[0])
+        gap = self.exact(condition.args[1]) - self.exact(condition.args[0])
         if condition.op == "ne":
             return self.proves_nonnegative(gap - 1) or self.proves_nonnegative(-gap - 1)
         return self.proves_nonnegative(gap - (condition.op == "lt"))
@@ -78,20 +98,28 @@ class Facts:
                     return any(prove(factor * end + rest, facts, depth + 1) for end in self._ends(atom, upper))
             return False
 
-        return prove(value, self.nonnegative, 0)
+        return self._once((value,), lambda: prove(value, self.nonnegative, 0))
 
     def ceiling(self, node: Node) -> Node | None:
         """An upper bound made of sizes alone."""
-        bound = self._bound(Polynomial.of(node), upper=True)
-        return None if bound is None else bound.node()
+        bound = self._bound(self.exact(node), upper=True)
+        return bound.node() if bound is not None and fits(self.limits.of_polynomial(bound)) else None
+
+    def ceiling_of_extent(self, extent: Node) -> Node | None:
+        """A spec promises that a loop's bounds do not wrap, whatever the types of the data in them allow."""
+        modest = Facts(self.ranges, self.nonnegative, Limits(self.ranges, data=_MODEST_DATA))
+        return self.ceiling(extent) or modest.ceiling(extent)
 
     def interval(self, node: Node) -> tuple[int, int] | None:
         """Constant bounds, both included."""
-        low, high = (end and end.constant for end in (self._bound(Polynomial.of(node), side) for side in (False, True)))
+        low, high = (end and end.constant for end in (self._bound(self.exact(node), side) for side in (False, True)))
         return (low, high) if isinstance(low, int) and isinstance(high, int) else None
 
     def _bound(self, value: Polynomial, upper: bool) -> Polynomial | None:
-        atom = next((atom for atom in sorted(value.atoms, key=_order, reverse=True) if not _is_of_sizes(atom)), None)
+        return self._once((value, upper), lambda: self._find_bound(value, upper))
+
+    def _find_bound(self, value: Polynomial, upper: bool) -> Polynomial | None:
+        atom = next((atom for atom in sorted(value.atoms, key=_order, reverse=True) if not is_fixed(atom)), None)
         if atom is None:
             return value
         factor, rest = value.split(atom)
@@ -100,42 +128,52 @@ class Facts:
             return None
         bounds = (self._bound(factor * end + rest, upper) for end in self._ends(atom, upper == grows))
         found = [bound for bound in bounds if bound is not None]
-        return min(found, key=lambda bound: len(bound.atoms), default=None)
+
+        def looseness(bound: Polynomial) -> tuple[bool, int, int]:
+            offset = bound.terms.get((), 0) * (1 if upper else -1)
+            return offset > _LOOSE, len(bound.atoms), offset
+
+        return min(found, key=looseness, default=None)
 
     def _ends(self, atom: Node, upper: bool) -> Iterator[Polynomial]:
         """Bounds of an atom, each true by itself."""
         op, args = atom.op, atom.args
         if any(atom in fact.atoms for fact in self.nonnegative):  # or proofs about its operands would come back here
             others = tuple(fact for fact in self.nonnegative if atom not in fact.atoms)
-            yield from Facts(self.ranges, others)._ends(atom, upper)
+            yield from replace(self, nonnegative=others)._ends(atom, upper)
         elif ends := self.ranges.get(atom) or declared_range(atom):
-            yield Polynomial.of(ends[upper])
+            yield self.exact(ends[1].args[0]) - 1 if upper and is_last(ends[1]) else self.exact(ends[upper])
         elif op == ("min" if upper else "max"):
-            yield from map(Polynomial.of, args)
+            yield from map(self.exact, args)
         elif op in ("min", "max", "where"):
             yield from self._common_bound(args[-2:], upper)
         elif op == "lookup":
             yield Polynomial.of((max if upper else min)(atom.payload))
         elif op == "int" and args[0].kind == "bool":
             yield Polynomial.of(int(upper))
-        elif op == "abs" and not upper:
+        elif op == "abs" and not upper and self.limits.of(args[0])[0] > LOWEST:
             yield Polynomial.of(0)
         elif op == "and":
-            masks = [mask for mask in map(Polynomial.of, args) if self.proves_nonnegative(mask)]
+            masks = [mask for mask in map(self.exact, args) if self.proves_nonnegative(mask)]
             yield from (mask if upper else Polynomial.of(0) for mask in masks)
         elif op == "mod" and self.proves(make("lt", ZERO, args[1])):
-            yield Polynomial.of(args[1]) - 1 if upper else Polynomial.of(0)
+            yield self.exact(args[1]) - 1 if upper else Polynomial.of(0)
         elif op == "floordiv" and self.proves(make("le", ZERO, args[1])):
-            end = self._bound(Polynomial.of(args[0]), upper)
-            if end is not None and end.constant is not None and args[1].op == "const":
-                yield Polynomial.of(make("floordiv", end.node(), args[1]))
-            elif upper and end is not None and (quotient := _quotient(end, args[1])):
-                yield quotient
-            elif self.proves(make("le", ZERO, args[0])):
-                yield Polynomial.of(args[0] if upper else 0)
+            yield from self._quotient_ends(*args, upper=upper)
+        elif op == "shr" and args[1].op == "const" and 0 <= args[1].payload < 63:
+            yield from self._quotient_ends(args[0], const(1 << args[1].payload), upper=upper)
+
+    def _quotient_ends(self, value: Node, divisor: Node, *, upper: bool) -> Iterator[Polynomial]:
+        end = self._bound(self.exact(value), upper)
+        if end is not None and end.constant is not None and divisor.op == "const":
+            yield Polynomial.of(divisor.payload and end.constant // divisor.payload)
+        elif upper and end is not None and (quotient := _quotient(end, divisor)):
+            yield quotient
+        elif self.proves(make("le", ZERO, value)):
+            yield self.exact(value) if upper else Polynomial.of(0)
 
     def _common_bound(self, values: tuple[Node, ...], upper: bool) -> Iterator[Polynomial]:
-        ends = [self._bound(Polynomial.of(value), upper) for value in values]
+        ends = [self._bound(self.exact(value), upper) for value in values]
         for end in ends:
             if end is not None and all(
                 other is not None and self.proves_nonnegative(end - other if upper else other - end) for other in ends
@@ -144,7 +182,7 @@ class Facts:
 
     def fits_int32(self, node: Node) -> bool:
         for upper in (False, True):
-            bound = self._bound(Polynomial.of(node), upper)
+            bound = self._bound(self.exact(node), upper)
             if bound is None or any(atom.op != "size" for atom in bound.atoms):
                 return False
             if sum(abs(factor) * MOST_SIZE ** len(monomial) for monomial, factor in bound.terms.items()) >= 2**31:
@@ -152,22 +190,11 @@ class Facts:
         return True
 
 
-def declared_range(node: Node) -> tuple[Node, Node] | None:
-    """The values that a refined load, a segment number or a code can take in a kernel; a bad index reads as -1."""
-    if node.op == "segment":
-        if isinstance(node.payload, Tensor):
-            return const(-1), make("sub", node.payload.segment_count, ONE)
-        return ZERO, const(len(node.payload) - 1)
-    if node.op == "load" and (refinement := node.payload.refinement):
-        if refinement.kind == "index":
-            return const(-1), make("sub", refinement.limit, ONE)
-        return ZERO, refinement.limit
-    if node.op == "bits":
-        return ZERO, const(2**node.payload.bits - 1)
-    dtype = node.payload.dtype if node.op in ("load", "field") else node.payload
-    if node.op in ("load", "field", "cast") and isinstance(dtype, DType) and dtype.is_narrow and dtype.kind == "int":
-        return const(dtype.ends[0]), const(dtype.ends[1])
-    return None
+@lru_cache(256)
+def _of_ranges(ranges: tuple[tuple[Node, tuple[Node, Node]], ...]) -> Facts:
+    """Every pass asks about the same loops, and gets the answers that the others have found."""
+    outer = _of_ranges(ranges[:-1]).limits if ranges else Limits({})
+    return Facts(dict(ranges), (), outer.within(dict(ranges)))
 
 
 def _quotient(value: Polynomial, count: Node) -> Polynomial | None:
@@ -176,12 +203,6 @@ def _quotient(value: Polynomial, count: Node) -> Polynomial | None:
     if step < 1 or any(factor % step for monomial, factor in value.terms.items() if monomial):
         return None
     return Polynomial({monomial: factor // step for monomial, factor in value.terms.items() if factor // step})
-
-
-def _is_of_sizes(node: Node) -> bool:
-    return node.op in ("size", "const") or (
-        node.op not in ("load", "segment", "reduce", "bits") and bool(node.args) and all(map(_is_of_sizes, node.args))
-    )
 
 
 def _order(atom: Node) -> tuple[int, int]:

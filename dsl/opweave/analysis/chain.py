@@ -22,10 +22,11 @@ from .conflicts import colliding_loops
 from .contraction import NoMatch
 from .exactness import holds
 from .gather import masks_and_factors
+from .keys import numbered
+from .limits import MOST_SIZE
 from .nests import boxed, in_storage_order
 from .safety import store_validity
 
-FARTHEST_KEY = 2**30  # from zero, where the bounds' types say nothing
 _NOTHING = const(0.0)
 
 
@@ -39,6 +40,7 @@ class Chain:
     first: Node
     last: Node
     most_keys: Node | None  # a ceiling of `last`
+    reach: tuple[Node, ...]  # see `Keys`
     left: Node
     right: Node
     value: Node
@@ -97,8 +99,8 @@ def chain_form(store: Store, owns_output: bool) -> Chain:
     softmax = as_softmax(unrounded, keys)
     if not softmax and any(as_softmax(node, keys) for node in walk(weight)):
         raise NoMatch("a softmax's weight is changed before it meets the values; change the scores instead")
-    key, first, (score, value) = _from_first_key(keys, softmax.score if softmax else unrounded, value)
-    last = keys.extent.args[0] if keys.extent.op == "sub" and keys.extent.args[1] is first else add(first, keys.extent)
+    counted = numbered(keys, Facts().within(*store.loops), softmax.score if softmax else unrounded, value)
+    key, first, last, (score, value) = counted.var, counted.first, counted.last, counted.roots
     product, left, right = _first_product(score, key)
     depth, dot = Loop(*product.args[:2]), nodes.var("dot", "float")
 
@@ -108,8 +110,10 @@ def chain_form(store: Store, owns_output: bool) -> Chain:
     rows = sorted((loop for loop in box if loop not in batch), key=lambda loop: loop.var not in first.free | last.free)
     facts = Facts().within(*box, column, depth)
     most_keys = facts.ceiling(last)
-    lowest = ZERO if facts.proves(make("le", ZERO, first)) else const(-FARTHEST_KEY)
-    facts = facts.ranging(key, lowest, make("sub", most_keys or const(FARTHEST_KEY), ONE))
+    if most_keys and most_keys.op == "const":
+        most_keys = const(min(most_keys.payload, MOST_SIZE))
+    lowest = ZERO if facts.proves(make("le", ZERO, first)) else const(-MOST_SIZE)
+    facts = facts.ranging(key, lowest, make("sub", most_keys or const(MOST_SIZE), ONE))
 
     guards = [leaf for guard in (*box_guards, *store.guards) for leaf in flatten(guard, "and")]
     checks = store_validity(store, Facts())
@@ -126,6 +130,7 @@ def chain_form(store: Store, owns_output: bool) -> Chain:
         first=first,
         last=last,
         most_keys=most_keys,
+        reach=(*counted.reach, most_keys or ZERO),
         left=left,
         right=right,
         value=value,
@@ -187,17 +192,6 @@ def _factors(total: Node, column: Loop) -> tuple[list[Node], Node, Node]:
     if (mask := all_of(masks)) is not TRUE:
         weight = make("where", mask, weight, _NOTHING)
     return outside, weight, value
-
-
-def _from_first_key(keys: Loop, *roots: Node) -> tuple[Node, Node, list[Node]]:
-    """span(first, last) counts from zero and adds `first`. This gives a variable for that sum, which rows can share."""
-    users = [node for node in walk(*roots) if keys.var in node.args]
-    if len(users) != 1 or users[0].op != "add" or keys.var in users[0].args[0].free:
-        return keys.var, ZERO, list(roots)
-    first, key = users[0].args[0], nodes.var(keys.var.payload.name or "key")
-    if not first.free <= frozenset().union(*(root.free for root in roots)):  # it varies along a sum inside
-        return keys.var, ZERO, list(roots)
-    return key, first, [substitute(root, {users[0]: key}) for root in roots]
 
 
 def _first_product(score: Node, key: Node) -> tuple[Node, Node, Node]:

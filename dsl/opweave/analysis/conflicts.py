@@ -3,11 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from math import gcd
 
-from ..ir.nodes import ZERO, Node, Symbol, evaluate, find, is_data_free, make, rewriter, substitute, var
+from ..ir.nodes import ZERO, Node, Symbol, evaluate, is_data_free, make, rewriter, var, walk
 from ..ir.program import Loop, Store, sizes_in
 from ..ir.text import text
 from .bounds import Facts
+from .limits import fits
 from .polynomial import Polynomial
 
 _SAMPLE_SIZE = 3
@@ -35,7 +38,7 @@ def determined(indices: Sequence[Node], facts: Facts) -> set[Node]:
 def _digits(index: Polynomial, facts: Facts, is_known: Callable[[Node], bool]) -> Iterable[Node]:
     """The atoms that can be read off an index as digits off a number, such as s and r off s * R + r."""
     rest = Polynomial({m: c for m, c in index.terms.items() if not all(map(is_known, m))})
-    for atom in rest.atoms:
+    for atom in rest.atoms if fits(facts.limits.of_polynomial(rest)) else ():
         weight, lower = rest.split(atom)
         if is_known(atom) or not all(map(is_known, weight.atoms)):
             continue
@@ -45,11 +48,12 @@ def _digits(index: Polynomial, facts: Facts, is_known: Callable[[Node], bool]) -
     return []
 
 
-def colliding_loops(store: Store) -> list[Loop]:
+@lru_cache(1024)
+def colliding_loops(store: Store) -> tuple[Loop, ...]:
     """The loops in which two iterations may store to one element."""
     facts = Facts().within(*store.loops).given(store.guards)
     apart = determined(store.indices, facts)
-    return [loop for loop in store.loops if loop.var not in apart and not facts.proves(make("le", loop.var, ZERO))]
+    return tuple(loop for loop in store.loops if loop.var not in apart and not facts.proves(make("le", loop.var, ZERO)))
 
 
 def accumulated(store: Store) -> Node | None:
@@ -61,12 +65,21 @@ def accumulated(store: Store) -> Node | None:
     return None
 
 
-def sum_collisions(store: Store) -> Store:
-    """Turn `out[t] += x[t, k]` into a sum over k, so that both spellings get one schedule."""
+def addend(store: Store) -> Node | None:
+    """The term of a `+=` whose iterations may go in any order, because only the running sum reads the element."""
+    term = accumulated(store)
+    return None if term is None or store.target in walk(*store.inputs[:-1], term) else term
+
+
+def sum_collisions(store: Store, read_inside: Sequence[Loop] = ()) -> Store:
+    """Turn `out[t] += x[t, k]` into a sum over k, so that both spellings get one schedule.
+
+    The loops that the term or a guard reads the element inside of stay, since each iteration sees another value.
+    """
     term = accumulated(store)
     if term is None:
         return store
-    used = frozenset().union(*(index.free for index in store.indices))
+    used = frozenset(loop.var for loop in read_inside).union(*(index.free for index in store.indices))
     kept: list[Loop] = []
     guards = list(store.guards)
     for loop in reversed(store.loops):
@@ -83,7 +96,7 @@ def sum_collisions(store: Store) -> Store:
     return replace(store, loops=tuple(kept), guards=tuple(guards), value=make("add", store.target, term))
 
 
-def check_store(store: Store, earlier: Sequence[Store]) -> None:
+def check_store(store: Store) -> None:
     """Raise where the result would depend on the order of an unordered loop."""
     colliding = colliding_loops(store)
     if colliding and accumulated(store) is None and (witness := _find_collision(store)):
@@ -96,40 +109,55 @@ def check_store(store: Store, earlier: Sequence[Store]) -> None:
             raise store.line.error(
                 f"{text(read)} is read while other iterations write {store.tensor.name}. Store it in a temp() first"
             )
-    for other in earlier:
-        pairs = [(other.indices, read.args) for read in _loads_of(other, store)]
-        pairs += [(read.args, store.indices) for read in _loads_of(store, other)]
-        pairs += [(other.indices, store.indices)] * (other.tensor is store.tensor)
-        if any(_may_cross(other, theirs, store, ours) for theirs, ours in pairs):
-            raise store.line.error(
-                f"this and line {other.line.number} may touch one element from different iterations of their loop, "
-                "which has no order. Give each its own loop"
-            )
+
+
+def check_order(first: Store, second: Store) -> None:
+    """Each store runs to its end before the next, so they may meet only within one iteration of their loops."""
+    pairs = [(first.indices, read.args) for read in _loads_of(first, second)]
+    pairs += [(read.args, second.indices) for read in _loads_of(second, first)]
+    pairs += [(first.indices, second.indices)] * (first.tensor is second.tensor)
+    if any(_may_cross(first, theirs, second, ours) for theirs, ours in dict.fromkeys(pairs)):
+        raise second.line.error(
+            f"this and line {first.line.number} may touch one element from different iterations of their loop, "
+            "which has no order. Give each its own loop"
+        )
 
 
 def _loads_of(writer: Store, reader: Store) -> list[Node]:
-    return [node for node in find("load", *reader.inputs) if node.payload is writer.tensor]
+    return [node for node in reader.loads if node.payload is writer.tensor]
+
+
+@lru_cache(1024)
+def _determined_within(indices: tuple[Node, ...], loops: tuple[Loop, ...]) -> set[Node]:
+    return determined(indices, Facts().within(*loops))
 
 
 def _may_cross(first: Store, first_at: Sequence[Node], second: Store, second_at: Sequence[Node]) -> bool:
     """Whether the two accesses may meet from different iterations of the loops that they share."""
-    facts = Facts().within(*first.all_loops)
     shared = {loop.var for loop in first.loops if loop in second.loops}
-    same = [a for a, b in zip(first_at, second_at) if a is b]
-    if shared <= determined(same, facts):
+    same = tuple(a for a, b in zip(first_at, second_at) if a is b)
+    if not shared or shared <= _determined_within(same, first.all_loops):
         return False
-    theirs = Facts().within(*second.all_loops).ranges
-    twins = {variable: var() for variable in theirs}
-    for variable, (low, high) in theirs.items():
-        facts = facts.ranging(twins[variable], low, substitute(high, twins))
-    for a, b in zip(first_at, second_at):
-        b = substitute(b, twins)
-        gap = Polynomial.of(a) - Polynomial.of(b)
-        offset = gap.terms.get((), 0)
-        step = (gap - offset).divisor({})
-        if facts.proves(make("ne", a, b)) or (step and offset % step):
-            return False
-    return True
+    facts, of_twins = _beside(first.all_loops, second.all_loops)
+    gaps = (Polynomial.of(a) - Polynomial.of(of_twins(b)) for a, b in zip(first_at, second_at))
+    return not any(_is_never_zero(gap, facts) for gap in gaps)
+
+
+@lru_cache(256)
+def _beside(first: tuple[Loop, ...], second: tuple[Loop, ...]) -> tuple[Facts, Callable[[Node], Node]]:
+    """Facts about two iterations at once, and a rewrite that gives the second one variables of its own."""
+    twins = {loop.var: var() for loop in second}
+    of_twins = rewriter(lambda node, _: twins.get(node))
+    return Facts().within(*first, *(Loop(twins[loop.var], of_twins(loop.extent)) for loop in second)), of_twins
+
+
+def _is_never_zero(gap: Polynomial, facts: Facts) -> bool:
+    """Modulo 2^64, as the difference of two indices is."""
+    offset, is_exact = gap.terms.get((), 0), fits(facts.limits.of_polynomial(gap))
+    step = gcd((gap - offset).divisor({}), 0 if is_exact else 2**64)
+    if step and offset % step:
+        return True
+    return is_exact and (facts.proves_nonnegative(gap - 1) or facts.proves_nonnegative(-gap - 1))
 
 
 def _find_collision(store: Store) -> str | None:

@@ -19,10 +19,11 @@ from ..ir.dtypes import BF16, F16, F32, FP8, I8, I32, DType
 from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, find, flatten, make, mul, neutral, rewriter, substitute, walk
 from ..ir.program import Loop, Store, Tensor
 from ..ir.text import text
-from .bounds import Facts, declared_range
+from .bounds import Facts
 from .conflicts import colliding_loops
 from .exactness import holds, magnitude, reads_codes
 from .factors import hoist_factors
+from .limits import declared_range
 from .nests import boxed, ceiling_of, in_storage_order
 from .safety import checked_key, store_validity, validity
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache, lru_cache
+
 import torch
 
 from ..ir.dtypes import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, DType
@@ -29,6 +31,7 @@ def reads_codes(root: Node) -> bool:
     return any(node.op == "field" or (node.op == "load" and node.payload.element.is_narrow) for node in walk(root))
 
 
+@lru_cache(4096)
 def as_integer(node: Node) -> Node | None:
     """The integer expression that a float one equals, but for roundings."""
     if node.kind != "float":
@@ -39,7 +42,8 @@ def as_integer(node: Node) -> Node | None:
         return const(int(node.payload)) if node.payload.is_integer() and abs(node.payload) < 2**24 else None
     if node.op in ("add", "sub", "mul", "neg", "where"):
         args = list(map(as_integer, node.args))
-        return make(node.op, *filter(None, args)) if all(args) else None
+        whole = make(node.op, *filter(None, args)) if all(args) else None
+        return None if whole and whole.op == "const" and abs(whole.payload) >= 2**24 else whole
     return None
 
 
@@ -49,13 +53,17 @@ def magnitude(node: Node, facts: Facts) -> int | None:
     return max(map(abs, ends)) if ends else None
 
 
-def holds(dtype: DType, node: Node, facts: Facts) -> bool:
-    if whole := as_integer(node):
-        low, high = dtype.ends if dtype.kind == "int" else (-WHOLE_NUMBERS.get(dtype, 0), WHOLE_NUMBERS.get(dtype, 0))
-        ends = facts.interval(whole)
-        return bool(ends and low <= ends[0] and ends[1] <= high)
-    if node.op == "const":
-        return dtype in WHOLE_NUMBERS and torch.tensor(node.payload).to(dtype.torch).item() == node.payload
-    if node.op in ("neg", "abs", "where", "min", "max"):
-        return all(holds(dtype, value, facts) for value in node.args[node.op == "where" :])
-    return dtype == F32 or stored_dtype(node) in (dtype, *_SMALLER.get(dtype, ()))
+def holds(dtype: DType, root: Node, facts: Facts) -> bool:
+    @cache
+    def has(node: Node) -> bool:
+        if whole := as_integer(node):
+            most = WHOLE_NUMBERS.get(dtype, 0)
+            (low, high), ends = dtype.ends if dtype.kind == "int" else (-most, most), facts.interval(whole)
+            return bool(ends and low <= ends[0] and ends[1] <= high)
+        if node.op == "const":
+            return dtype in WHOLE_NUMBERS and torch.tensor(node.payload).to(dtype.torch).item() == node.payload
+        if node.op in ("neg", "abs", "where", "min", "max"):
+            return all(map(has, node.args[node.op == "where" :]))
+        return dtype == F32 or stored_dtype(node) in (dtype, *_SMALLER.get(dtype, ()))
+
+    return has(root)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ir.dtypes import F32, DType
-from ..ir.nodes import TRUE, ZERO, Node, const, make, mul, neutral
+from ..ir.nodes import MOST_OPERANDS, TRUE, ZERO, Node, const, make, mul, neutral
 from .bounds import Facts
 from .exactness import holds
 
@@ -45,11 +45,20 @@ def hoist_factors(node: Node, args: tuple[Node, ...]) -> Node | None:
 
 
 def factors(term: Node) -> list[Node]:
-    if term.op == "neg":
-        return [const(-1.0 if term.kind == "float" else -1), *factors(term.args[0])]
-    if term.op == "float" and term.args[0].op == "mul" and holds(F32, term, Facts()):
-        return [make("float", factor) for factor in factors(term.args[0])]
-    return [factor for arg in term.args for factor in factors(arg)] if term.op == "mul" else [term]
+    """Shared parts can make a product huge, so a long one stays in pieces."""
+    found: list[Node] = []
+    waiting = [term]
+    while waiting and len(found) + len(waiting) < MOST_OPERANDS:
+        last = waiting.pop()
+        if last.op == "neg":
+            waiting += last.args[0], const(-1.0 if last.kind == "float" else -1)
+        elif last.op == "float" and last.args[0].op == "mul" and holds(F32, last, Facts()):
+            found += [make("float", factor) for factor in factors(last.args[0])]
+        elif last.op == "mul":
+            waiting += last.args[::-1]
+        else:
+            found.append(last)
+    return found + waiting[::-1]
 
 
 def _is_wide_rounding(node: Node) -> bool:

@@ -9,7 +9,7 @@ from .polynomial import Polynomial
 
 def ceiling_of(loop: Loop, store: Store) -> Node:
     """The most iterations that a loop can have, from sizes alone."""
-    ceiling = Facts().within(*store.loops).ceiling(loop.extent)
+    ceiling = Facts().within(*store.loops).ceiling_of_extent(loop.extent)
     if ceiling is None:
         raise store.line.error(
             f"the loop bound {text(loop.extent)} has no ceiling. Give its tensor the type extent(...), or use minimum()"

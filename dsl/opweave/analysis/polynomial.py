@@ -1,14 +1,18 @@
-"""Integer expressions as polynomials over their non-polynomial parts, the atoms."""
+"""Integer expressions as polynomials over their non-polynomial parts, the atoms.
+
+An expression equals its polynomial modulo 2^64. `Facts.exact` gives one that it equals outright.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import gcd
 
 from ..ir.nodes import ZERO, Node, const, make, mul
 
 Monomial = tuple[Node, ...]
-_MOST_TERMS = 64  # a larger product stays an atom
+_MOST_TERMS, _MOST_DEGREE = 64, 16  # a larger product stays an atom
 
 
 @dataclass(frozen=True)
@@ -17,19 +21,14 @@ class Polynomial:
 
     @staticmethod
     def of(node: Node | int) -> Polynomial:
-        if isinstance(node, int):
-            return Polynomial({(): node} if node else {})
-        if node.op == "const":
-            return Polynomial.of(int(node.payload))
-        if node.op == "neg":
-            return -Polynomial.of(node.args[0])
-        if node.op in ("add", "sub", "mul") and node.depth < 16:
-            left, right = map(Polynomial.of, node.args)
-            if node.op != "mul":
-                return left + (right if node.op == "add" else -right)
-            if len(left.terms) * len(right.terms) <= _MOST_TERMS:
-                return left * right
+        return Polynomial({(): node} if node else {}) if isinstance(node, int) else _expanded(node)
+
+    @staticmethod
+    def atom(node: Node) -> Polynomial:
         return Polynomial({(node,): 1})
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
 
     def __add__(self, other: Polynomial | int) -> Polynomial:
         terms = dict(self.terms)
@@ -53,6 +52,10 @@ class Polynomial:
     @property
     def atoms(self) -> list[Node]:
         return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+
+    @property
+    def degree(self) -> int:
+        return max(map(len, self.terms), default=0)
 
     @property
     def constant(self) -> int | None:
@@ -88,3 +91,18 @@ class Polynomial:
         for monomial, factor in sorted(self.terms.items(), key=lambda term: (term[1] < 0, not term[0])):
             total = make("add" if factor > 0 else "sub", total, mul(*monomial, const(abs(factor))))
         return total
+
+
+@lru_cache(8192)
+def _expanded(node: Node) -> Polynomial:
+    if node.op == "const":
+        return Polynomial.of(int(node.payload))
+    if node.op == "neg":
+        return -_expanded(node.args[0])
+    if node.op in ("add", "sub", "mul"):
+        left, right = map(_expanded, node.args)
+        if node.op != "mul":
+            return left + (right if node.op == "add" else -right)
+        if len(left.terms) * len(right.terms) <= _MOST_TERMS and left.degree + right.degree <= _MOST_DEGREE:
+            return left * right
+    return Polynomial.atom(node)

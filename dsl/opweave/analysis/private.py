@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from math import prod
 
-from ..ir.nodes import find, is_fixed
+from ..ir.nodes import Node, is_fixed
 from ..ir.program import Loop, Stage, Store, Tensor, tensors_read
 from .conflicts import colliding_loops
 
@@ -26,32 +27,40 @@ class PrivateRun:
 
 def private_run(waiting: Sequence[Store], stages: Sequence[Stage]) -> PrivateRun | None:
     """The longest one at the start of `waiting`. Tracing has made sure that stores meet only within one point."""
-    runs = (_as_run(tuple(waiting[:count]), stages) for count in range(len(waiting), _FEWEST_TEMPS, -1))
-    return next(filter(None, runs), None)
-
-
-def _as_run(stores: tuple[Store, ...], stages: Sequence[Stage]) -> PrivateRun | None:
-    outer = tuple(loop for loop in stores[0].loops if all(loop in store.loops for store in stores))
-    if not outer or not all(is_fixed(loop.extent) for loop in outer):
+    first = waiting[0]
+    if first.tensor.role != "temp":
         return None
-    for store in stores:
-        inner = [loop.extent for loop in store.all_loops if loop not in outer]
-        if any(size.op != "const" for size in inner) or prod(size.payload for size in inner) > _MOST_ELEMENTS:
-            return None
-        if set(colliding_loops(store)) & set(outer):
-            return None
-    elsewhere = {
-        tensor for stage in stages if stage not in stores for tensor in (stage.tensor, *tensors_read(*stage.inputs))
-    }
-    temps = dict.fromkeys(store.tensor for store in stores if store.tensor.role == "temp")
-    found = {tensor: _inner_axes(tensor, stores, outer) for tensor in temps if tensor not in elsewhere}
+    runs = (_sharing(first.loops[:depth], waiting, stages) for depth in range(1, len(first.loops) + 1))
+    return max(filter(None, runs), key=lambda run: (len(run.stores), len(run.outer)), default=None)
+
+
+def _sharing(outer: tuple[Loop, ...], waiting: Sequence[Store], stages: Sequence[Stage]) -> PrivateRun | None:
+    stores = tuple(takewhile(lambda store: _is_small_within(outer, store), waiting))
+    if len(stores) <= _FEWEST_TEMPS or not all(is_fixed(loop.extent) for loop in outer):
+        return None
+    if any(all(loop in store.loops for store in stores) for loop in stores[0].loops[len(outer) :]):
+        return None
+    inside = set(map(id, stores))
+    others = [stage for stage in stages if id(stage) not in inside]
+    elsewhere = {*(stage.tensor for stage in others), *tensors_read(*(node for one in others for node in one.inputs))}
+    loads: dict[Tensor, list[Node]] = {store.tensor: [] for store in stores if store.tensor.role == "temp"}
+    for load in (load for store in stores for load in (store.target, *store.loads) if load.payload in loads):
+        loads[load.payload].append(load)
+    found = {tensor: _inner_axes(own, outer) for tensor, own in loads.items() if tensor not in elsewhere}
     kept = {tensor: axes for tensor, axes in found.items() if axes is not None}
     return PrivateRun(stores, outer, kept) if len(kept) >= _FEWEST_TEMPS and stores[0].tensor in kept else None
 
 
-def _inner_axes(tensor: Tensor, stores: Sequence[Store], outer: Sequence[Loop]) -> tuple[int, ...] | None:
-    roots = [node for store in stores for node in (store.target, *store.inputs)]
-    first, *others = (load.args for load in find("load", *roots) if load.payload is tensor)
+def _is_small_within(outer: Sequence[Loop], store: Store) -> bool:
+    inner = [loop.extent for loop in store.all_loops if loop not in outer]
+    if not set(outer) <= set(store.loops) - set(colliding_loops(store)):
+        return False
+    return all(size.op == "const" for size in inner) and prod(size.payload for size in inner) <= _MOST_ELEMENTS
+
+
+def _inner_axes(loads: Sequence[Node], outer: Sequence[Loop]) -> tuple[int, ...] | None:
+    tensor: Tensor = loads[0].payload
+    first, *others = (load.args for load in loads)
     variables = {loop.var for loop in outer}
     decided = [axis for axis, index in enumerate(first) if index in variables]
     if {first[axis] for axis in decided} != variables or any(at[a] is not first[a] for at in others for a in decided):

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 
 from ..ir.nodes import ZERO, Node, const, find, make, substitute
 from ..ir.program import Store, tensors_read
-from .chain import FARTHEST_KEY, Chain
+from .chain import Chain
+from .conflicts import colliding_loops
+from .limits import MOST_SIZE
 from .polynomial import Polynomial
 
 
@@ -22,6 +24,8 @@ def can_run_first(stores: Sequence[Store], form: Chain) -> bool:
         shares_batch = form.tile_vars <= {loop.var for loop in store.loops}
         if not shares_batch or {*written, form.store.tensor}.intersection(tensors_read(*store.inputs)):
             return False
+        if colliding_loops(store):  # one block could read what another's earlier iteration has just written
+            return False
     # What a tile or a row loads for itself, it loads before these stores have run.
     inner = {form.key, form.depth.var, form.column.var}
     roots = form.first, form.last, form.left, form.right, form.value, form.score, form.sink or ZERO
@@ -31,13 +35,13 @@ def can_run_first(stores: Sequence[Store], form: Chain) -> bool:
 
 def first_written_key(stores: Sequence[Store], form: Chain) -> Node:
     """The operands of all earlier keys may be fetched before the stores have run."""
-    least = const(FARTHEST_KEY)
+    least = const(MOST_SIZE)
     for store in stores:
         for load in (load for load in find("load", form.right, form.value) if load.payload is store.tensor):
             index = next((index for index, read in zip(store.indices, load.args) if read is form.key), None)
             inner = (index.free if index else frozenset()) - form.tile_vars
             slopes = [Polynomial.of(index or ZERO).slope(variable) for variable in inner]
             if index is None or any(slope is None or slope < 0 for slope in slopes):
-                return const(-FARTHEST_KEY)
+                return const(-MOST_SIZE)
             least = make("min", least, substitute(index, dict.fromkeys(inner, ZERO)))
     return least

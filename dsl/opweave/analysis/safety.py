@@ -3,11 +3,16 @@
 Memory safety does not rest on these: generated code guards every load that it cannot prove in range.
 """
 
+from functools import cache
+
 from ..ir.groups import BAD_KEY
 from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, const, find, make, substitute
 from ..ir.program import Body, Loop, Store, Tensor
 from .bounds import Facts
 from .polynomial import Polynomial
+from .reach import Steps, loads_reached
+
+_LONGEST_RUN = 2**62  # of an index along a loop, so that it cannot wrap and come back in range
 
 
 def in_range(tensor: Tensor, indices: tuple[Node, ...]) -> list[Node]:
@@ -16,34 +21,38 @@ def in_range(tensor: Tensor, indices: tuple[Node, ...]) -> list[Node]:
 
 def validity(root: Node, facts: Facts) -> list[Node]:
     """Conditions that all hold if computing `root` meets no bad value. Those that `facts` prove are left out."""
-    done: dict[Node, list[Node]] = {}
 
-    def visit(node: Node) -> list[Node]:
-        if node not in done:
-            done[node] = list(dict.fromkeys(conditions(node)))
-        return done[node]
+    @cache
+    def facts_after(steps: Steps) -> Facts:
+        if not steps:
+            return facts
+        before, last = facts_after(steps[:-1]), steps[-1]
+        return before.within(last) if isinstance(last, Loop) else before.given([last])
 
-    def under(test: Node, node: Node) -> list[Node]:
-        needed = [condition for condition in validity(node, facts.given([test])) if condition not in visit(test)]
-        return [make("or", make("not", test), condition) for condition in needed]
+    needed: dict[Node, list[set[Node | Loop]]] = {}
+    found = []
+    for load, steps in loads_reached(root):
+        for condition in _load_validity(load, facts_after(steps)):
+            if any(earlier <= set(steps) for earlier in needed.setdefault(condition, [])):
+                continue
+            needed[condition].append(set(steps))
+            wholes = [condition]
+            for at, step in reversed(list(enumerate(steps))):
+                if isinstance(step, Loop):
+                    wholes = [end for one in wholes for end in _for_all(step, one, facts_after(steps[: at + 1]))]
+                else:
+                    wholes = [make("or", make("not", step), one) for one in wholes]
+            found += wholes
+    return [condition for condition in dict.fromkeys(found) if condition is not TRUE]
 
-    def conditions(node: Node) -> list[Node]:
-        if node.op == "where":
-            test, chosen, otherwise = node.args
-            return visit(test) + under(test, chosen) + under(make("not", test), otherwise)
-        if node.op == "and" and node.kind == "bool":
-            return visit(node.args[0]) + under(*node.args)
-        if node.op == "reduce":
-            loop = Loop(*node.args[:2])
-            return visit(loop.extent) + [_for_all(loop, each) for each in validity(node.args[2], facts.within(loop))]
-        found = [condition for arg in node.args for condition in visit(arg)]
-        if node.op == "load":
-            trusted = facts.given(make("le", ZERO, load) for load in find("load", *node.args) if _never_none(load))
-            found += [end for end in in_range(node.payload, node.args) if not trusted.proves(end)]
-            found += [make("valid", node)] * bool(node.payload.refinement and node.payload.role != "temp")
-        return found
 
-    return [condition for condition in visit(root) if condition is not TRUE]
+def _load_validity(load: Node, facts: Facts) -> list[Node]:
+    trusted = facts.given(make("le", ZERO, index) for index in find("load", *load.args) if _never_none(index))
+    ends = [end for end in in_range(load.payload, load.args) if not trusted.proves(end)]
+    # An index such as j % N is in range unless its axis is empty, which one test shows for all iterations.
+    sizes = [make("lt", ZERO, size) for size in load.payload.shape if size.op != "const"]
+    ends = [next((size for size in sizes if end.free and trusted.given([size]).proves(end)), end) for end in ends]
+    return ends + [make("valid", load)] * bool(load.payload.refinement and load.payload.role != "temp")
 
 
 def store_validity(store: Store, facts: Facts) -> list[Node]:
@@ -81,19 +90,26 @@ def _never_none(load: Node) -> bool:
     return bool(refinement and refinement.kind == "index" and not refinement.has_none)
 
 
-def _for_all(loop: Loop, condition: Node) -> Node:
+def _for_all(loop: Loop, condition: Node, facts: Facts) -> list[Node]:
+    if condition.op == "or" and loop.var not in condition.args[0].free:
+        return [make("or", condition.args[0], one) for one in _for_all(loop, condition.args[1], facts)]
+    conditions = [condition]
     if loop.var in condition.free:
-        condition = _at_worst_end(loop, condition) or make(
-            "le", make("reduce", loop.var, loop.extent, make("int", make("not", condition)), payload="sum"), ZERO
-        )
-    return make("or", make("le", loop.extent, ZERO), condition)
+        failures = make("reduce", loop.var, loop.extent, make("int", make("not", condition)), payload="sum")
+        conditions = _at_the_ends(loop, condition, facts) or [make("le", failures, ZERO)]
+    return [make("or", make("le", loop.extent, ZERO), one) for one in conditions]
 
 
-def _at_worst_end(loop: Loop, condition: Node) -> Node | None:
-    """A bound on something linear in the loop's variable holds throughout if it holds at one end."""
+def _at_the_ends(loop: Loop, condition: Node, facts: Facts) -> list[Node]:
+    """A bound on something linear in the loop's variable holds throughout if it holds at the worse end.
+
+    If that may wrap on the way, the other end shows it.
+    """
     if condition.op not in ("lt", "le"):
-        return None
+        return []
     slope = (Polynomial.of(condition.args[1]) - Polynomial.of(condition.args[0])).slope(loop.var)
-    if slope is None:
-        return None
-    return substitute(condition, {loop.var: ZERO if slope > 0 else make("sub", loop.extent, ONE)})
+    may_wrap = any(map(facts.limits.may_wrap, condition.args))
+    if slope is None or (may_wrap and abs(slope) * facts.limits.of(loop.var)[1] > _LONGEST_RUN):
+        return []
+    ends = [ZERO, make("sub", loop.extent, ONE)][:: 1 if slope > 0 else -1]
+    return [substitute(condition, {loop.var: end}) for end in ends[: 1 + may_wrap]]

@@ -8,7 +8,7 @@ from ..ir import nodes
 from ..ir.nodes import ONE, ZERO, Node, add, all_of, const, make, mul, substitute
 from ..ir.program import Loop, Sorting, Stage, Store
 from .bounds import Facts
-from .conflicts import accumulated, colliding_loops, determined
+from .conflicts import accumulated, addend, colliding_loops, determined
 from .contraction import NoMatch
 from .gather import Gather, gather_form
 from .nests import boxed
@@ -28,6 +28,8 @@ def scatter_form(store: Store, ahead: Stage | None, name: str) -> Scatter:
     """`name` sets the sort's tensors apart from others."""
     if not colliding_loops(store) or (term := accumulated(store)) is None:
         raise NoMatch("no two iterations add to one element")
+    if not addend(store):
+        raise NoMatch("an iteration reads what earlier ones have added, so they run in order")
     if term.kind != "float":
         raise NoMatch("it adds integers")
     loops, box_guards = boxed(list(store.loops), store)

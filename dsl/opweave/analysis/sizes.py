@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+import torch
+
 from ..ir.nodes import Node, Symbol, evaluate, size
 from ..ir.program import sizes_in
 from .polynomial import Polynomial
@@ -31,5 +33,5 @@ def solve(expression: Node, value: int, known: Mapping[Symbol, int]) -> tuple[Sy
     if form := _linear_form(expression, known):
         symbol, factor, rest = form
         step = evaluate(factor, known)
-        return symbol, max(0, (value - evaluate(rest, known)) // step) if step else 0
+        return symbol, torch.sym_max(0, (value - evaluate(rest, known)) // step) if step else 0
     return None

@@ -8,9 +8,10 @@ from math import gcd
 
 from ..ir import nodes
 from ..ir.dtypes import F32, I64, DType, DTypeVariable, resolve
-from ..ir.nodes import ZERO, Node, Symbol, const, make, rewriter
+from ..ir.nodes import HIGHEST, ZERO, Node, Symbol, const, make, rewriter
 from ..ir.program import Body, Layout, Sorting, Store, Tensor
 from .bounds import Facts
+from .conflicts import addend, sum_collisions
 from .exactness import stored_dtype
 from .polynomial import Polynomial
 
@@ -77,7 +78,10 @@ def specialize(body: Body, how: Specialization) -> Body:
     return Body(
         tuple(tensors.values()),
         body.scalars,
-        tuple(_simplify_quotients(_simplify_parts(stage)) if isinstance(stage, Store) else stage for stage in stages),
+        tuple(
+            _summed(_simplify_quotients(_simplify_parts(stage))) if isinstance(stage, Store) else stage
+            for stage in stages
+        ),
         tuple(tensors[output] for output in body.outputs),
         tuple(replace(one, condition=rewrite(one.condition)) for one in body.requirements),
     )
@@ -91,6 +95,12 @@ def contiguous_layout(tensor: Tensor) -> Layout:
     return Layout(len(tensor.shape) - 1, gcd(widest, row))
 
 
+def _summed(store: Store) -> Store:
+    """An index may have lost its loop, as k // G does where one group is all. No sum may skip a code's roundings."""
+    is_code = store.tensor.element.is_narrow and store.value.kind == "float"
+    return sum_collisions(store) if addend(store) and not is_code else store
+
+
 def _simplify_parts(store: Store) -> Store:
     """Among parts of width R, the position s * R + r lies in part s."""
     facts = Facts().within(*store.all_loops)
@@ -98,7 +108,7 @@ def _simplify_parts(store: Store) -> Store:
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
         if node.op != "segment" or not isinstance(node.payload, tuple) or len(set(node.payload)) != 1:
             return None
-        width, position = max(node.payload[0], 1), Polynomial.of(args[0])
+        width, position = max(node.payload[0], 1), facts.exact(args[0])
         for atom in position.atoms:
             inside = position - Polynomial.of(atom) * Polynomial.of(width)
             ends = inside, -inside + (width - 1), Polynomial.of(atom), -Polynomial.of(atom) + (len(node.payload) - 1)
@@ -119,7 +129,7 @@ def _simplify_quotients(store: Store) -> Store:
         if facts.proves(make("and", make("le", ZERO, args[0]), make("lt", *args))):
             return ZERO if node.op == "floordiv" else args[0]
         inner = args[0].args[1] if args[0].op == node.op == "floordiv" else ZERO
-        if inner.op == "const" and inner.payload > 0:
+        if inner.op == "const" and 0 < inner.payload * args[1].payload <= HIGHEST:
             return make("floordiv", args[0].args[0], make("mul", inner, args[1]))
         return None
 

@@ -183,7 +183,7 @@ class _Hooks:
         unflatten(function, form.batch, "batch")
         first, last = self._columns(function)
         depth = make("where", form.needed, form.depth.extent, ZERO)
-        values = [first, last, f"int({bare(function.value(depth))})", function.holds(self.tile_guards)]
+        values = [first, last, f"int({function.count(depth)})", function.holds(self.tile_guards)]
         values += [f"{function.type_of(node)}({bare(function.value(node))})" for node in self.tile_fields]
         function.line(f"return {{{', '.join(values)}}};")
         return [
@@ -195,7 +195,7 @@ class _Hooks:
     def _columns(self, function: Function) -> tuple[str, str]:
         segments, extent = self.form.segments, self.form.column.extent
         if segments is None:
-            return "0", f"int({bare(function.value(extent))})"
+            return "0", f"int({function.count(extent)})"
         if isinstance(segments.source, Tensor):
             function.line(f"const Segment found = {function.segment_call('segment_from', segments.source, 'column')};")
             function.line("if (found.index < 0) return {};")
@@ -208,7 +208,7 @@ class _Hooks:
             first, last = (
                 bare(function.value(make("lookup", segments.var, payload=table))) for table in (edges[:-1], edges[1:])
             )
-        return first, f"minimum<int>({last}, {bare(function.value(extent))})"
+        return first, f"minimum<int>({last}, {function.count(extent)})"
 
     def _function(self, *, has_row: bool) -> Function:
         """Skeletons call the later hooks only for live tiles."""

@@ -16,8 +16,9 @@ from itertools import accumulate
 
 from ..analysis.access import local_indices, local_shape
 from ..analysis.bounds import Facts
+from ..analysis.limits import MOST_SIZE, RING_OPS
 from ..analysis.safety import in_range
-from ..ir.nodes import COMPARISONS, MATH, ONE, ZERO, Node, make, neutral
+from ..ir.nodes import COMPARISONS, MATH, ONE, ZERO, Node, const, is_fixed, make, neutral, walk
 from ..ir.program import Loop, Tensor
 from .arguments import Arguments
 from .names import Names, c_type, narrowed, packing_type
@@ -35,6 +36,10 @@ class _Block:
     lines: list[str] = field(default_factory=list)
     values: dict[Node, str] = field(default_factory=dict)
     is_fence: bool = False  # nothing is hoisted out of it
+    rewrites: Node | None = None  # an element that its iterations store again and again
+
+    def pins(self, node: Node) -> bool:
+        return self.rewrites is not None and self.rewrites in walk(node)
 
 
 def bare(expression: str) -> str:
@@ -73,7 +78,7 @@ class Function:
 
     def define(self, variable: Node, text: str, live: str | None = None) -> str:
         name = self.names.fresh(variable.payload.name or "i")
-        self.line(f"const int {name} = {text};")
+        self.line(f"const {self.type_of(variable)} {name} = {text};")
         self.know(variable, name, live)
         return name
 
@@ -83,7 +88,9 @@ class Function:
     @contextmanager
     def block(self, header: str, *, pragma: str = "", fence: bool = False) -> Iterator[None]:
         self._blocks.append(_Block(is_fence=fence))
+        facts = self.facts
         yield
+        self.facts = facts if fence else self.facts  # the loops inside a fence are of no use after it
         lines = self._blocks.pop().lines
         self._blocks[-1].lines += [f"#pragma {pragma}"] * bool(pragma) + [
             f"{header} {{".strip(),
@@ -104,19 +111,35 @@ class Function:
             self.know(loop.var, name)
             yield
 
+    def rewriting(self, target: Node) -> None:
+        """The open loop may store to this element more than once, so what reads it stays inside."""
+        self._blocks[-1].rewrites = target
+
     def type_of(self, node: Node) -> str:
-        return node.kind if node.kind != "int" or self.facts.fits_int32(node) else "i64"
+        is_short = node.kind != "int" or self.facts.fits_int32(node)
+        is_short = is_short or (node.op in ("var", "floordiv", "mod") and self.facts.limits.is_small(node))
+        return node.kind if is_short else "i64"
 
     def value(self, node: Node) -> str:
         for block in reversed(self._blocks):
             if node in block.values:
                 return block.values[node]
+            if block.pins(node):
+                break
         with self._in_home_of(node):
             text = self._expression(node)
             if len(text) > _LONGEST_INLINE or node.op in ("segment", *MATH):
                 text = self._local(self.type_of(node), node.op, text)
             self._blocks[-1].values[node] = text
         return text
+
+    def count(self, extent: Node) -> str:
+        """A loop's length, in the range of an int. A call checks one that sizes give; data must not give a longer."""
+        if not self.facts.fits_int32(extent):
+            low, high = self.facts.limits.of(extent)
+            extent = make("max", extent, ZERO) if low < -(2**31) else extent
+            extent = make("min", extent, const(MOST_SIZE)) if high > MOST_SIZE and not is_fixed(extent) else extent
+        return bare(self.value(extent))
 
     def holds(self, conditions: Iterable[Node], *others: str) -> str:
         return conjunction([*others, *(self.value(test) for test in conditions if not self.facts.proves(test))])
@@ -168,8 +191,10 @@ class Function:
 
     @contextmanager
     def _in_home_of(self, node: Node) -> Iterator[None]:
-        homes = (at for at, block in enumerate(self._blocks) if block.is_fence or node.free & block.values.keys())
-        home = max(homes, default=0)
+        def must_hold(block: _Block) -> bool:
+            return block.is_fence or any(variable in block.values for variable in node.free) or block.pins(node)
+
+        home = max((at for at, block in enumerate(self._blocks) if must_hold(block)), default=0)
         inner, self._blocks = self._blocks[home + 1 :], self._blocks[: home + 1]
         yield
         self._blocks += inner
@@ -240,10 +265,14 @@ class Function:
             return f"({args[0]} {'/' if op == 'floordiv' else '%'} {args[1]})"
         if op in _CALLS:
             return f"{_CALLS[op]}<{'i64' if 'i64' in operand_kinds else kind}>({', '.join(map(bare, args))})"
-        if op in ("shl", "shr"):
-            return f"(i64({bare(args[0])}) {'<<' if op == 'shl' else '>>'} ({args[1]} & 63))"
-        first = f"i64({bare(args[0])})" if kind == "i64" else args[0]
-        return f"(-{first})" if op == "neg" else f"({first} {_SIGNS[op]} {args[1]})"
+        if op == "shr":
+            return f"(i64({bare(args[0])}) >> ({args[1]} & 63))"
+        if op == "shl":
+            return f"i64(u64({bare(args[0])}) << ({args[1]} & 63))"
+        # C++ leaves a signed overflow undefined, and its compilers reason as if there were none.
+        wraps = node.kind == "int" and op in RING_OPS and self.facts.limits.may_overflow(node)
+        first = f"{'u64' if wraps else 'i64'}({bare(args[0])})" if wraps or kind == "i64" else args[0]
+        return "i64" * wraps + (f"(-{first})" if op == "neg" else f"({first} {_SIGNS[op]} {args[1]})")
 
     def _load(self, node: Node) -> str:
         tensor: Tensor = node.payload

@@ -9,7 +9,7 @@ from ..analysis.gather import Gather
 from ..analysis.polynomial import Polynomial
 from ..ir import nodes
 from ..ir.dtypes import F32
-from ..ir.nodes import ONE, TRUE, ZERO, Node, find, make, substitute
+from ..ir.nodes import ONE, TRUE, ZERO, Node, find, make, substitute, walk
 from .arguments import Arguments
 from .function import Function, bare
 from .loop_hooks import write_reduction
@@ -35,11 +35,10 @@ def gather_hooks(form: Gather, arguments: Arguments, width: int, chunks: Node) -
 
 def _of_one_item(value: Node, column: Node, own: frozenset[Node]) -> list[Node]:
     """The largest parts of a value that vary with the item and not with the column. They are worked out once."""
-    if not value.free & own:
-        return []
-    if column not in value.free:
-        return [value]
-    return list(dict.fromkeys(part for arg in value.args for part in _of_one_item(arg, column, own)))
+    parts = (
+        [arg for node in walk(value) if column in node.free for arg in node.args] if column in value.free else [value]
+    )
+    return [node for node in walk(value) if node in parts and node.free & own and column not in node.free]
 
 
 class _Hooks:
@@ -65,14 +64,14 @@ class _Hooks:
     def point(self) -> Iterator[str]:
         form, function = self.form, Function(self.arguments, self.form.facts)
         unflatten(function, form.points, "index")
-        values = [function.holds(self.guards), f"int({bare(function.value(form.lists.extent))})"]
+        values = [function.holds(self.guards), f"int({function.count(form.lists.extent)})"]
         values += [f"{function.type_of(node)}({bare(function.value(node))})" for node in self.point_fields]
         function.line(f"return {{{', '.join(values)}}};")
         yield struct("Point", ["bool live", "int lists", *declared(self.point_fields, function.type_of)])
         yield function.render("Point point(const Args& args, int index)")
         function = self._function()
         function.know(form.lists.var, "list")
-        function.line(f"return {bare(function.value(make('max', form.items.extent, ZERO)))};")
+        function.line(f"return {function.count(make('max', form.items.extent, ZERO))};")
         yield function.render(f"int length({_COMMON}, int list)")
 
     def item(self) -> Iterator[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..analysis.bounds import Facts
 from ..analysis.polynomial import Polynomial
 from ..ir import nodes
-from ..ir.nodes import Node, ceil_div, mul, neutral
+from ..ir.nodes import Node, ceil_div, find, mul, neutral
 from ..ir.program import Loop, Store
 from .arguments import Arguments
 from .function import Function, bare
@@ -63,6 +63,9 @@ def _vector_code(function: Function, loop: Loop, width: int, base: str) -> Vecto
 def write_reduction(function: Function, reduction: Node, team: int, width: int) -> None:
     loop, term, how = Loop(*reduction.args[:2]), reduction.args[2], reduction.payload.title()
     kind = "float" if reduction.kind == "float" else "i64"
+    # Each lane and each unrolled step would be a copy of an inner loop, which takes the compilers minutes.
+    has_inner_loop = any(loop.var in inner.free for inner in find("reduce", term))
+    width = 1 if has_inner_loop else width
     function.facts = function.facts.within(loop)
     lanes, base = function.names.fresh("lanes"), function.names.fresh(loop.var.payload.name or "i")
     function.line(f"Pack<{kind}, {width}> {lanes}{{}};")
@@ -71,7 +74,7 @@ def write_reduction(function: Function, reduction: Node, team: int, width: int) 
         function.line(f"for (int i = 0; i < {width}; ++i) {lanes}.set(i, {start});")
     counter, extent = function.type_of(loop.extent), function.value(loop.extent)
     header = f"for ({counter} {base} = team.member * {width}; {base} < {extent}; {base} += {team * width})"
-    with function.block(header, pragma="unroll 4"):
+    with function.block(header, pragma="unroll 1" if has_inner_loop else "unroll 4"):
         code = _vector_code(function, loop, width, base)
         term = code.settled(term)
         with code.each(code.fetch_all(term)) as live:
@@ -90,14 +93,16 @@ def write_point(function: Function, nest: Nest, flat: str) -> None:
         with ExitStack() as stack:
             for loop in nest.serial:
                 stack.enter_context(function.loop(loop))
+                function.rewriting(store.target)
             stack.enter_context(function.guarded(store.guards))
             write_element(function, store, ())
         return
     *others, last = nest.parallel
     vector = Loop(nodes.var(f"{last.var.payload.name}_vector"), ceil_div(last.extent, nest.width))
+    function.facts = function.facts.ranging(vector.var, *function.facts.ranges[last.var])
     unflatten(function, [*others, vector], flat)
     base = function.names.fresh(last.var.payload.name or "i")
-    function.line(f"const int {base} = {function.value(vector.var)} * {nest.width};")
+    function.line(f"const {function.type_of(last.var)} {base} = {function.value(vector.var)} * {nest.width};")
     with function.guarded(store.guards):
         code = _vector_code(function, last, nest.width, base)
         code.store(store, (), code.fetch_all(store.value))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from ..analysis.bounds import Facts
+from ..analysis.conflicts import colliding_loops
 from ..analysis.private import PrivateRun
 from ..analysis.safety import store_validity
 from ..ir.nodes import ZERO, Node, add, find, mul
@@ -70,9 +71,12 @@ def _write_store(function: _PrivateFunction, store: Store, width: int) -> None:
     guards, last = [*store.guards, *store_validity(store, Facts())], inner[-1] if inner else None
     loads = [load for load in find("load", store.value) if load.payload not in function.arrays]
     is_wide = last and width > 1 and last.extent.payload % width == 0 and any(last.var in one.free for one in loads)
+    is_wide = is_wide and last not in colliding_loops(store)
     with ExitStack() as stack:
         for loop in inner[:-1] if is_wide else inner:
             stack.enter_context(function.loop(loop))
+            if loop in colliding_loops(store):
+                function.rewriting(store.target)
         if not (last and is_wide):
             write_element(function, store, guards)
             return

@@ -40,13 +40,14 @@ class Symbol:
 
 
 class Node:
-    __slots__ = ("__weakref__", "args", "depth", "free", "kind", "op", "payload", "serial")
+    __slots__ = ("__weakref__", "args", "depth", "free", "is_data_free", "kind", "op", "payload", "serial")
     op: str
     args: tuple[Node, ...]
     payload: Any
     kind: Kind
     free: frozenset[Node]  # the loop variables that it depends on
     depth: int
+    is_data_free: bool
     serial: int  # orders nodes by creation
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,18 +69,28 @@ def _intern(op: str, args: tuple[Node, ...], payload: Any, kind: Kind) -> Node:
             node.serial = next(_serials)
             node.depth = 1 + max((arg.depth for arg in args), default=0)
             node.free = frozenset([node] if op == "var" else []).union(*(arg.free for arg in args))
+            is_simple = op in ("const", "size", "var") or op in INTEGER_OPS
+            node.is_data_free = is_simple and kind != "float" and all(arg.is_data_free for arg in args)
             if op == "reduce":
                 node.free -= {args[0]}
     return node
 
 
+LOWEST, HIGHEST = -(2**63), 2**63 - 1
+
+
+def _wrapped(value: Any) -> Any:
+    return (value - LOWEST) % 2**64 + LOWEST if type(value) is int else value
+
+
 def const(value: bool | int | float) -> Node:
     kind: Kind = "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "float"
-    return _intern("const", (), value, kind)
+    return _intern("const", (), _wrapped(value), kind)
 
 
 TRUE, FALSE, ZERO, ONE = const(True), const(False), const(0), const(1)
 
+MOST_OPERANDS = 32
 COMPARISONS = ("lt", "le", "eq", "ne")
 MATH = ("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "floor", "rint")
 INTEGER_OPS: dict[str, Callable[..., Any]] = {
@@ -104,6 +115,7 @@ INTEGER_OPS: dict[str, Callable[..., Any]] = {
     "ne": operator.ne,
     "int": int,
     "float": float,
+    "where": lambda test, chosen, otherwise: chosen if test else otherwise,
 }
 
 
@@ -151,7 +163,7 @@ def _fold(op: str, args: tuple[Node, ...], payload: Any) -> Node | None:
         return make({"lt": "le", "le": "lt", "eq": "ne", "ne": "eq"}[args[0].op], right, left)
     if len(args) != 2:
         return None
-    if op == "mod" and args[1] is ONE:
+    if (op == "mod" and args[1] is ONE) or (op in ("floordiv", "mod") and args[1] is ZERO):
         return ZERO
     if (op == "sub" and args[1] is ZERO) or (op == "floordiv" and args[1] is ONE):
         return args[0]
@@ -179,7 +191,7 @@ def ceil_div(value: Node, divisor: int) -> Node:
 
 def neutral(reduction: str, kind: Kind) -> Node:
     """What a reduction over nothing gives."""
-    values = (0.0, -math.inf, math.inf) if kind == "float" else (0, -(2**63), 2**63 - 1)
+    values = (0.0, -math.inf, math.inf) if kind == "float" else (0, LOWEST, HIGHEST)
     return const(values[("sum", "max", "min").index(reduction)])
 
 
@@ -188,23 +200,31 @@ def all_of(conditions: Iterable[Node]) -> Node:
 
 
 def flatten(node: Node, op: str) -> list[Node]:
-    """The operands of a chain of one associative op."""
-    return [leaf for arg in node.args for leaf in flatten(arg, op)] if node.op == op else [node]
+    """The operands of a chain of one associative op. Shared parts can make one huge, so a long one stays in pieces."""
+    leaves: list[Node] = []
+    waiting = [node]
+    while waiting:
+        last = waiting.pop()
+        if last.op == op and len(leaves) + len(waiting) < MOST_OPERANDS:
+            waiting += last.args[::-1]
+        else:
+            leaves.append(last)
+    return leaves
 
 
 def walk(*roots: Node) -> Iterator[Node]:
     """Every node once, operands before their users."""
-    seen: set[Node] = set()
+    seen: dict[Node, None] = {}
 
-    def visit(node: Node) -> Iterator[Node]:
-        if node not in seen:
-            seen.add(node)
-            for arg in node.args:
-                yield from visit(arg)
-            yield node
+    def visit(node: Node) -> None:
+        for arg in node.args:
+            if arg not in seen:
+                visit(arg)
+        seen[node] = None
 
     for root in roots:
-        yield from visit(root)
+        visit(root)
+    return iter(seen)
 
 
 def find(op: str, *roots: Node) -> list[Node]:
@@ -231,21 +251,23 @@ def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
     return rewriter(lambda node, _: replacements.get(node))(root)
 
 
-def evaluate(node: Node, sizes: Mapping[Symbol, int]) -> int:
+def evaluate(root: Node, sizes: Mapping[Symbol, int], ops: Mapping[str, Callable[..., Any]] = INTEGER_OPS) -> int:
     """The value of an integer expression whose symbols are all in `sizes`."""
-    if node.op in ("size", "var"):
-        return sizes[node.payload]
-    args = [evaluate(arg, sizes) for arg in node.args]
-    if node.op == "where":
-        return args[1] if args[0] else args[2]
-    value: int = node.payload if node.op == "const" else INTEGER_OPS[node.op](*args)
+    if root.op in ("size", "var"):
+        return sizes[root.payload]
+    values: dict[Node, Any] = {}
+    for node in walk(root):
+        if node.args:
+            values[node] = _wrapped(ops[node.op](*(values[arg] for arg in node.args)))
+        else:
+            values[node] = node.payload if node.op == "const" else sizes[node.payload]
+    value: int = values[root]
     return value
 
 
 def is_data_free(*roots: Node) -> bool:
     """Whether `evaluate` can give these from sizes and loop variables alone."""
-    simple = ("const", "size", "var", "where", *INTEGER_OPS)
-    return all(node.op in simple and node.kind != "float" for node in walk(*roots))
+    return all(root.is_data_free for root in roots)
 
 
 def is_fixed(node: Node) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from ..errors import SpecError
@@ -103,7 +104,11 @@ class Store:
     def inputs(self) -> tuple[Node, ...]:
         return (*(loop.extent for loop in self.loops), *self.guards, *self.indices, self.value)
 
-    @property
+    @cached_property
+    def loads(self) -> list[Node]:
+        return find("load", *self.inputs)
+
+    @cached_property
     def all_loops(self) -> tuple[Loop, ...]:
         """Its own loops, then those of its reductions."""
         return (*self.loops, *(Loop(*node.args[:2]) for node in find("reduce", *self.inputs)))

@@ -7,20 +7,31 @@ INFIX = {
     "lt": ("<", 1), "le": ("<=", 1), "eq": ("==", 1), "ne": ("!=", 1),
     "add": ("+", 6), "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7), "floordiv": ("//", 7), "mod": ("%", 7),
 }  # fmt: skip
+_MOST_PARTS = 200  # an expression that shares its parts may be endless when written out
 
 
-def text(node: Node, binding: int = 0) -> str:
-    if node.op == "const":
-        return str(node.payload)
-    if node.op in ("size", "var", "scalar"):
-        return str(node.payload.name or "i")
-    if node.op in INFIX:
-        sign, strength = INFIX[node.op]
-        joined = f"{text(node.args[0], strength)} {sign} {text(node.args[1], strength + 1)}"
-        return f"({joined})" if strength < binding else joined
-    if node.op in ("int", "float"):
-        return text(node.args[0], binding)
-    args = [text(arg) for arg in node.args]
+def text(root: Node) -> str:
+    budget = iter(range(_MOST_PARTS))
+
+    def part(node: Node, binding: int = 0) -> str:
+        if node.op == "const":
+            return str(node.payload)
+        if node.op in ("size", "var", "scalar"):
+            return str(node.payload.name or "i")
+        if next(budget, None) is None:
+            return "..."
+        if node.op in INFIX:
+            sign, strength = INFIX[node.op]
+            joined = f"{part(node.args[0], strength)} {sign} {part(node.args[1], strength + 1)}"
+            return f"({joined})" if strength < binding else joined
+        if node.op in ("int", "float"):
+            return part(node.args[0], binding)
+        return _call(node, [part(arg) for arg in node.args])
+
+    return part(root)
+
+
+def _call(node: Node, args: list[str]) -> str:
     if node.op == "load":
         return f"{node.payload.name}[{', '.join(args[: len(node.payload.shape)])}]"
     if node.op == "reduce":

@@ -1,10 +1,11 @@
 """Functions of single values. Floats compute in f32."""
 
+from ..analysis.bounds import Facts
 from ..ir.dtypes import DType
-from ..ir.nodes import make
+from ..ir.nodes import ZERO, make
 from .trace import active, mistake
 from .types import Element
-from .values import Number, Value, apply, convert, derive, lift
+from .values import Number, Value, apply, convert, derive, integer, lift
 
 
 def cast(dtype: Element, value: Number) -> Value:
@@ -35,7 +36,13 @@ def maximum(a: Number, b: Number) -> Value:
 
 def cdiv(a: Value | int, b: Value | int) -> Value:
     """Division that rounds up."""
-    return (lift(a) + b - 1) // b
+    trace, plain = active.get(), lift(a) + b - 1
+    facts = trace.facts if trace else Facts()
+    if plain._node.kind == "float" or (
+        facts.proves(make("le", ZERO, integer(b, "a divisor")._node)) and not facts.limits.may_wrap(plain._node)
+    ):
+        return plain // b  # the prover can bound this form
+    return lift(a) // b + (lift(a) % b != 0)
 
 
 def exp(x: Number) -> Value:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from ..analysis.conflicts import check_store, sum_collisions
+from ..analysis.conflicts import accumulated, addend, check_order, check_store, colliding_loops, sum_collisions
 from ..analysis.dense import dense_product
+from ..errors import SpecError
 from ..ir import nodes
 from ..ir.dtypes import choices
 from ..ir.nodes import ZERO, Node, make
 from ..ir.parameters import Packed, TensorType
-from ..ir.program import Loop, Store, Tensor
+from ..ir.program import Line, Loop, Store, Tensor
 from ..ir.text import shape_text, text
 from .trace import Trace, current, here, mistake, user_frame
-from .values import Value, convert, derive, integer, lift
+from .values import Read, Value, convert, derive, integer, lift
 
 
 class TensorValue:
@@ -48,7 +49,7 @@ class TensorValue:
             raise mistake(f"{tensor.name} is read before anything is stored in it. Start from zeros() to accumulate")
         loaded = derive(make("load", *(index._node for index in indices), payload=tensor), *indices)
         if tensor.role != "in":
-            loaded._reads |= {(tensor, len(trace.writes.get(tensor, ())), here())}
+            loaded._reads |= {Read(loaded._node, len(trace.writes.get(tensor, ())), here(), tuple(trace.loops))}
         return loaded
 
     def __setitem__(self, where: object, stored: object) -> None:
@@ -66,8 +67,11 @@ class TensorValue:
         store = Store(
             tuple(trace.loops), tuple(trace.guards), tensor, at, convert(value._node, tensor.dtype.kind), here()
         )
-        check_store(store, [stage for stage in trace.stages if isinstance(stage, Store)])
-        _record(trace, _for_library(trace, sum_collisions(store)))
+        check_store(store)
+        _check_against_earlier(trace, store)
+        summed = _summed(store, value, trace.held)
+        trace.as_written += [store] * (summed is not store)
+        _record(trace, _for_library(trace, summed))
 
     def _indices(self, trace: Trace, where: object) -> list[Value]:
         _name_after_locals(trace, self._tensor)
@@ -107,12 +111,48 @@ class PackedValue(TensorValue):
 
 def check_fresh(trace: Trace, *values: Value) -> None:
     """A value is an expression, not a copy, so what it read must not have changed since."""
-    for tensor, version, line in (read for value in values for read in value._reads):
-        if len(writes := trace.writes.get(tensor, [])) > version:
-            raise mistake(
-                f"this uses {tensor.name} as read at line {line.number}, but line {writes[version].number} has "
-                "overwritten it since. Keep the old value in a temp()"
-            )
+    for load, version, line, _ in (read for value in values for read in value._reads):
+        if len(writes := trace.writes.get(load.payload, [])) > version:
+            raise _stale(load.payload, line, f"line {writes[version].number}")
+
+
+def _stale(tensor: Tensor, read_at: Line, writer: str) -> SpecError:
+    return mistake(
+        f"this uses {tensor.name} as read at line {read_at.number}, but {writer} has overwritten it since. "
+        "Keep the old value in a temp()"
+    )
+
+
+def _check_against_earlier(trace: Trace, store: Store) -> None:
+    for earlier in (stage for stage in trace.stages if isinstance(stage, Store)):
+        check_order(earlier, store)
+    # What a sum has reached part of the way through its loop matters to all but another sum into the same tensor.
+    for earlier in trace.as_written:
+        if not (earlier.tensor is store.tensor and _only_adds(earlier) and _only_adds(store)):
+            check_order(earlier, store)
+
+
+def _only_adds(store: Store) -> bool:
+    return bool(addend(store)) and [load for load in store.loads if load.payload is store.tensor] == [store.target]
+
+
+def _summed(store: Store, value: Value, held: Sequence[Value]) -> Store:
+    """With the loops of a `+=` turned into sums. It matters in which of them Python read the stored element."""
+    if accumulated(store) is None:
+        return store
+    while any(operand._node is store.value for operand in value._operands):  # such as `1 * ` folds away
+        value = next(operand for operand in value._operands if operand._node is store.value)
+    running = next((operand for operand in value._operands if operand._node is store.target), value)
+    others = [*held, *(operand for operand in value._operands if operand is not running)]
+    own, rereads = (
+        [read for one in side for read in one._reads if read.load is store.target] for side in ([running], others)
+    )
+    summed = sum_collisions(store, [loop for read in rereads for loop in read.loops])
+    for reads, loops in ((own, colliding_loops(store)), (rereads, colliding_loops(summed))):
+        for read in reads:
+            if not set(loops) <= set(read.loops):
+                raise _stale(store.tensor, read.line, "an earlier iteration")
+    return summed
 
 
 def _for_library(trace: Trace, store: Store) -> Store:

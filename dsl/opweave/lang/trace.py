@@ -13,7 +13,7 @@ from ..analysis.bounds import Facts
 from ..errors import SpecError
 from ..ir.dtypes import DType, DTypeVariable
 from ..ir.nodes import ZERO, Node, make
-from ..ir.program import Line, Loop, Requirement, Stage, Tensor
+from ..ir.program import Line, Loop, Requirement, Stage, Store, Tensor
 
 if TYPE_CHECKING:
     from .values import Value
@@ -48,6 +48,7 @@ def mistake(message: str) -> SpecError:
 class Trace:
     tensors: list[Tensor] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
+    as_written: list[Store] = field(default_factory=list)  # the stores whose `+=` has become a sum
     requirements: list[Requirement] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     guards: list[Node] = field(default_factory=list)

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ..ir import nodes
 from ..ir.nodes import Node, make
-from ..ir.program import Line, Tensor
+from ..ir.program import Line, Loop
 from ..ir.text import text
 from .trace import active, here, mistake
 
-Read = tuple[Tensor, int, Line]  # a tensor, the stores to it so far, and where it was read
 _INTEGER_ONLY = {"floordiv": "//", "mod": "%", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+
+
+class Read(NamedTuple):
+    """A load from a tensor that the spec writes."""
+
+    load: Node
+    version: int  # the stores to its tensor so far
+    line: Line
+    loops: tuple[Loop, ...]  # those that were open
 
 
 def _binary(op: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
@@ -24,6 +32,7 @@ class Value:
 
     def __init__(self, node: Node, reads: frozenset[Read] = frozenset()) -> None:
         self._node, self._reads = node, reads
+        self._operands: tuple[Value, ...] = ()
         if trace := active.get():
             trace.count(node)
 
@@ -110,7 +119,9 @@ def lift(value: object) -> Value:
 
 
 def derive(node: Node, *sources: Value) -> Value:
-    return Value(node, frozenset().union(*(source._reads for source in sources)))
+    value = Value(node, frozenset().union(*(source._reads for source in sources)))
+    value._operands = sources
+    return value
 
 
 def convert(node: Node, kind: str) -> Node:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from ..analysis.bounds import Facts
-from ..analysis.conflicts import accumulated, colliding_loops
+from ..analysis.conflicts import accumulated, addend, colliding_loops
+from ..analysis.reach import Steps, loads_reached
 from ..errors import BadValueError
 from ..ir import nodes
 from ..ir.dtypes import F32, FP8, DType, DTypeVariable, resolve
@@ -32,10 +33,14 @@ class _Place:
     axes: Mapping[Node, int]
     variables: Mapping[Node, torch.Tensor]
     masks: tuple[torch.Tensor, ...] = ()
-    values: dict[Node, Bounded] = field(default_factory=dict)
+    scopes: tuple[tuple[Node | None, dict[Node, Bounded]], ...] = field(default_factory=lambda: ((None, {}),))
 
     def given(self, mask: torch.Tensor) -> _Place:
-        return replace(self, masks=(*self.masks, mask), values=dict(self.values))
+        return replace(self, masks=(*self.masks, mask))
+
+    def values_beside(self, node: Node) -> dict[Node, Bounded]:
+        """No value depends on a mask, so it is kept with the innermost of its variables."""
+        return next(values for variable, values in reversed(self.scopes) if variable is None or variable in node.free)
 
     def reached(self, among: torch.Tensor) -> torch.Tensor:
         """The points of `among` that some iteration reaches."""
@@ -90,25 +95,18 @@ class Evaluator:
                 self.run()
                 return
         for store in self._body.stores:
-            place = self._enter(store, self._axes(store), {})
-            for node in (store.target, store.value):
-                self._visit_accesses(node, place, set())
+            self._enter(store, self._axes(store), {})
 
-    def _visit_accesses(self, node: Node, place: _Place, seen: set[Node]) -> None:
-        if node in seen:
-            return
-        seen.add(node)
-        if node.op == "load":
-            self._indices(node, place)
-        elif node.op == "where":
-            test = self._value(node.args[0], place).value
-            self._visit_accesses(node.args[1], place.given(test), set())
-            self._visit_accesses(node.args[2], place.given(~test), set())
-        elif node.op == "reduce":
-            self._visit_accesses(node.args[2], self._open(Loop(*node.args[:2]), place), set())
-        else:
-            for arg in node.args:
-                self._visit_accesses(arg, place, seen)
+    def _check_loads(self, root: Node, place: _Place) -> None:
+        @functools.cache
+        def after(steps: Steps) -> _Place:
+            if not steps:
+                return place
+            before, last = after(steps[:-1]), steps[-1]
+            return self._open(last, before) if isinstance(last, Loop) else before.given(self._value(last, before).value)
+
+        for load, steps in loads_reached(root):
+            self._check_load(load, after(steps))
 
     @staticmethod
     def _axes(store: Store) -> dict[Node, int]:
@@ -125,14 +123,24 @@ class Evaluator:
         shape[place.axes[loop.var]] = -1
         # An empty loop keeps one masked point, so that no axis has size zero.
         steps = (torch.arange(max(int(extent.max()), 1)) if steps is None else steps).to(self._device).view(shape)
-        return replace(place.given(steps < extent), variables={**place.variables, loop.var: steps})
+        variables, scopes = {**place.variables, loop.var: steps}, (*place.scopes, (loop.var, {}))
+        return replace(place.given(steps < extent), variables=variables, scopes=scopes)
 
     def _enter(self, store: Store, axes: Mapping[Node, int], steps: Mapping[Loop, torch.Tensor]) -> _Place:
-        place, waiting = _Place(axes, {}), list(store.guards)
-        for loop in (None, *store.loops):
-            place = self._open(loop, place, steps.get(loop)) if loop else place
-            while waiting and waiting[0].free <= place.variables.keys():
-                place = place.given(self._value(waiting.pop(0), place).value)
+        """Raises if an access leaves its tensor. A guard covers each bound and each later guard that it may enclose."""
+        place = _Place(axes, {})
+        for loop in store.loops:
+            guards = [guard for guard in store.guards if guard.free <= place.variables.keys()]
+            masks = (*place.masks, *(self._value(guard, place).value for guard in guards))
+            self._check_loads(loop.extent, replace(place, masks=masks))
+            place = self._open(loop, place, steps.get(loop))
+        for guard in store.guards:
+            self._check_loads(guard, place)
+            place = place.given(self._value(guard, place).value)
+        for index in store.indices:
+            self._check_loads(index, place)
+        self._check_load(store.target, place, is_read=False)
+        self._check_loads(store.value, place)
         return place
 
     def _run_sorting(self, stage: Sorting) -> None:
@@ -148,7 +156,10 @@ class Evaluator:
             store = replace(store, value=nodes.substitute(store.value, rounded))
         loops = store.all_loops
         facts, axes = Facts().within(*loops), self._axes(store)
-        most = [one.extent if nodes.is_fixed(one.extent) else facts.ceiling(one.extent) or nodes.ONE for one in loops]
+        most = [
+            one.extent if nodes.is_fixed(one.extent) else facts.ceiling_of_extent(one.extent) or nodes.ONE
+            for one in loops
+        ]
         counts = {loop.var: nodes.evaluate(count, self._sizes) for loop, count in zip(loops, most)}
         # An element that several iterations add to needs them all.
         is_empty = any(counts[loop.var] <= 0 for loop in store.loops)
@@ -157,7 +168,8 @@ class Evaluator:
             loop: some for loop in sampled if sample and (some := sample(store, loop, counts[loop.var])) is not None
         }
         counts |= {loop.var: len(some) for loop, some in steps.items()}
-        chunks = _chunks(store, counts, steps)
+        is_ordered = accumulated(store) and not addend(store) and colliding_loops(store) and not is_empty
+        chunks = _one_by_one(colliding_loops(store), counts) if is_ordered else _chunks(store, counts, steps)
         stored = torch.cat([self._store(store, self._enter(store, axes, steps | chunk)) for chunk in chunks])
         if steps:
             errors = self._written[store.tensor].slack.view(-1)
@@ -201,6 +213,8 @@ class Evaluator:
         errors.index_add_(0, flat, terms.slack)
         if dtype.kind == "float":  # each visit rounds
             errors[elements] += visits * torch.finfo(dtype.torch).eps * (reach + errors[elements])
+        else:
+            values[elements] = values[elements].to(dtype.torch).long()
         return flat
 
     def _dtype(self, dtype: DType | DTypeVariable) -> DType:
@@ -223,8 +237,11 @@ class Evaluator:
         return self._decoded.get(tensor, given)
 
     def _indices(self, load: Node, place: _Place) -> list[torch.Tensor]:
-        """Checked where the access happens, and clamped elsewhere."""
-        indices = []
+        """Clamped, for the points at which the access does not happen."""
+        sizes = (nodes.evaluate(size, self._sizes) for size in load.payload.shape)
+        return [self._value(node, place).value.clamp(0, max(size - 1, 0)) for node, size in zip(load.args, sizes)]
+
+    def _check_load(self, load: Node, place: _Place, *, is_read: bool = True) -> None:
         for axis, (node, size_node) in enumerate(zip(load.args, load.payload.shape)):
             index, size = self._value(node, place).value, nodes.evaluate(size_node, self._sizes)
             outside = (index < 0) | (index >= size)
@@ -235,13 +252,17 @@ class Evaluator:
                     f"{load.payload.name}: the index {text(node)} reaches {first}, and axis {axis} has size {size}"
                     + (f"; check the values of {sources}" if sources else "")
                 )
-            indices.append(index.clamp(0, max(size - 1, 0)))
-        return indices
+        if is_read and self._read and load.payload.name in self._read and self._read[load.payload.name].numel():
+            anywhere, *indices = torch.broadcast_tensors(
+                self._constant(True, "bool").value, *self._indices(load, place)
+            )
+            live, *indices = torch.broadcast_tensors(place.reached(anywhere), *indices)
+            self._read[load.payload.name][tuple(index[live] for index in indices)] = True
 
     def _value(self, node: Node, place: _Place) -> Bounded:
-        if node not in place.values:
-            place.values[node] = self._compute(node, place)
-        return place.values[node]
+        if node not in (values := place.values_beside(node)):
+            values[node] = self._compute(node, place)
+        return values[node]
 
     def _constant(self, value: float, kind: str) -> Bounded:
         dtype = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}[kind]
@@ -274,13 +295,7 @@ class Evaluator:
             dtype = self._dtype(node.payload)
             return (arithmetic.rounded if dtype.kind == args[0].kind else arithmetic.truncated)(first, dtype)
         if op == "where":
-            chosen, otherwise = (
-                self._value(args[1], place.given(first.value)),
-                self._value(args[2], place.given(~first.value)),
-            )
-            return arithmetic.select(first, chosen, otherwise)
-        if op == "and" and node.kind == "bool":
-            place = place.given(first.value)
+            return arithmetic.select(first, self._value(args[1], place), self._value(args[2], place))
         return arithmetic.apply(op, first, *(self._value(arg, place) for arg in args[1:]))
 
     def _multiplies_fp8(self, total: Node) -> bool:
@@ -292,10 +307,6 @@ class Evaluator:
         contents, at = self._contents(node.payload), tuple(self._indices(node, place))
         if not contents.value.numel():
             return self._constant(0, node.kind)
-        if self._read and node.payload.name in self._read:
-            anywhere, *indices = torch.broadcast_tensors(self._constant(True, "bool").value, *at)
-            live, *indices = torch.broadcast_tensors(place.reached(anywhere), *indices)
-            self._read[node.payload.name][tuple(index[live] for index in indices)] = True
         value = contents.value[at].to(torch.float64 if node.kind == "float" else torch.int64)
         error = None if contents.error is None else contents.error[at]
         return Bounded(
@@ -313,6 +324,11 @@ class Evaluator:
         edges = values if is_offsets else torch.cat([values.new_zeros(1), values.cumsum(0)])
         segment = torch.searchsorted(edges.contiguous(), position.contiguous(), right=True) - 1
         return torch.where(segment < len(edges) - 1, segment, -1)
+
+
+def _one_by_one(loops: Sequence[Loop], counts: Mapping[Node, int]) -> Iterator[dict[Loop, torch.Tensor]]:
+    steps = (torch.arange(counts[loop.var]).split(1) for loop in loops)
+    return (dict(zip(loops, point)) for point in itertools.product(*steps))
 
 
 def _chunks(

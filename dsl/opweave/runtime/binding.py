@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from ..analysis.bounds import MOST_SIZE
+from ..analysis.limits import MOST_SIZE
 from ..analysis.sizes import solve
 from ..analysis.specialize import capacity_symbol
 from ..errors import ArgumentError
 from ..ir import nodes
 from ..ir.dtypes import BY_TORCH, I32, DType, DTypeVariable, choices, is_mixed, resolve
-from ..ir.nodes import Node, Symbol, evaluate
+from ..ir.nodes import Node, Symbol
 from ..ir.parameters import (
     DTypeParameter,
     ScalarParameter,
@@ -31,6 +31,7 @@ from ..ir.program import Body, sizes_in
 from ..ir.text import shape_text, text
 from ..lang.spec import Spec
 from .sorted_rows import SortedRows
+from .symbolic import evaluate, is_broken
 
 
 @dataclass(frozen=True)
@@ -324,7 +325,7 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
 
     bodies = spec.bodies(tuple(statics))
     for requirement in (requirement for body in bodies for requirement in body.requirements):
-        if not evaluate(requirement.condition, binder.sizes):
+        if is_broken(requirement.condition, binder.sizes):
             names = " and ".join(dict.fromkeys(binder.origins[symbol] for symbol in sizes_in(requirement.condition)))
             raise binder.error(
                 names or "the arguments",

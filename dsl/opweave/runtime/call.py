@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ..analysis.bounds import MOST_SIZE
 from ..analysis.dense import DenseProduct
+from ..analysis.limits import MOST_SIZE
 from ..codegen.module import KernelSource
 from ..errors import ArgumentError
 from ..ir.nodes import evaluate
@@ -65,8 +65,10 @@ class Call:
         outputs = [tensor.name for tensor in made if tensor.role == "out"]
         self._output_order = [outputs.index(tensor.name) for tensor in program.outputs]
 
-        if any(evaluate(kernel.launch.tiles, binding.sizes) > MOST_SIZE for kernel in program.sources):
-            raise ArgumentError(f"{spec.name}: these sizes make more than {MOST_SIZE} tiles; split the call")
+        if (most := max((evaluate(count, binding.sizes) for count in program.counts), default=0)) > MOST_SIZE:
+            raise ArgumentError(
+                f"{spec.name}: these sizes make {most} tiles or iterations, and the most is {MOST_SIZE}; split the call"
+            )
         self._pack, self._tail = program.arguments.head.pack, program.arguments.tail(strides, binding.sizes)
         geometry = Geometry(binding.sizes, strides)
         # Each run of kernels is one launcher, and a library's product comes between two runs.

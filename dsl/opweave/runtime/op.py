@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
+import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from math import gcd
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -64,6 +67,20 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<opweave op {self.__name__}({', '.join(self._defaults)})>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By its place in its module, as a function is."""
+        module = self._spec.module
+        for path, value in _contents(sys.modules.get(module)):
+            if value is self:
+                return _imported, (module, *path)
+        raise pickle.PicklingError(f"cannot pickle the op {self.__name__}, since {module} has no global name for it")
+
+    def __copy__(self) -> Op:
+        return self
+
+    def __deepcopy__(self, _: object) -> Op:
+        return self
 
     @property
     def torch_op(self) -> Any:
@@ -148,8 +165,26 @@ class Op:
         binding, overrides = bind(self._spec, arguments), _overrides.get() or NO_OVERRIDES
         backend = backend_for(binding.device)
         variant = self._variants.get(binding, target_on(binding.device, overrides), overrides)
+        variant.check_sizes(binding.sizes)
         program = variant.program(variant.rows(binding.sizes), overrides.choice)
         return Call(self._spec, binding, backend, program, variant.needs_access_check)
+
+
+def _contents(module: object) -> Iterator[tuple[tuple[Any, ...], object]]:
+    """Its globals, and then what its classes, dicts, lists and tuples hold."""
+    scope = dict(getattr(module, "__dict__", {}))
+    yield from (((name,), value) for name, value in scope.items())
+    for name, holder in scope.items():
+        holder = vars(holder) if isinstance(holder, type) else holder
+        holder = dict(enumerate(holder)) if isinstance(holder, list | tuple) else holder
+        if isinstance(holder, dict | MappingProxyType):
+            yield from (((name, key), value) for key, value in list(holder.items()))
+
+
+def _imported(module: str, name: str, *key: Any) -> Any:
+    """Pickles name this function, so it keeps its name and its arguments."""
+    found = getattr(importlib.import_module(module), name)
+    return (vars(found) if isinstance(found, type) else found)[key[0]] if key else found
 
 
 def target_on(device: torch.device, overrides: Overrides) -> Target:

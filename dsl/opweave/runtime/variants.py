@@ -10,15 +10,17 @@ from math import gcd
 from pathlib import Path
 from typing import Any
 
+from ..analysis.limits import MOST_SIZE, wrapping_at
 from ..analysis.rewrites import rewritten
 from ..analysis.safety import has_unproved_access
 from ..analysis.specialize import VECTOR_BYTES, ArgumentClass, Specialization, specialize
 from ..codegen.target import Target
-from ..errors import ScheduleError
+from ..errors import ArgumentError, ScheduleError
 from ..ir.fingerprint import fingerprint
-from ..ir.nodes import Symbol
+from ..ir.nodes import Node, Symbol
 from ..ir.parameters import DTypeParameter, TensorParameter
 from ..ir.program import Layout, Tensor, sizes_in
+from ..ir.text import text
 from ..lang.spec import Spec
 from ..schedules.choices import NO_OVERRIDES, Choice, Overrides
 from ..schedules.planner import Planner
@@ -41,6 +43,21 @@ class Variant:
         self.needs_access_check = any(map(has_unproved_access, bodies))
         self.key = call_key(spec, binding, how)
         self._programs: dict[tuple[Rows, Choice | None], Program] = {}
+        self._bodies = [*binding.bodies, *bodies]
+        self._safe_bits: set[tuple[int, ...]] = set()
+
+    def check_sizes(self, sizes: Mapping[Symbol, int]) -> None:
+        """Kernels take it that products of sizes do not wrap; see `analysis/limits.py`. One look serves many sizes."""
+        bits = tuple((size.bit_length() + 3) // 4 * 4 for size in sizes.values())
+        if bits in self._safe_bits:
+            return
+        if not self._wrapping({symbol: min(1 << count, MOST_SIZE) for symbol, count in zip(sizes, bits)}):
+            self._safe_bits.add(bits)
+        elif node := self._wrapping(sizes):
+            raise ArgumentError(f"{self._spec.name}: at these sizes {text(node)} may overflow; split the call")
+
+    def _wrapping(self, sizes: Mapping[Symbol, int]) -> Node | None:
+        return next(filter(None, (wrapping_at(body, sizes) for body in self._bodies)), None)
 
     def rows(self, sizes: Mapping[Symbol, int]) -> Rows:
         return tuple(planner.rows(sizes) for planner in self.planners)

@@ -66,7 +66,7 @@ def chain_kernels(
     derived = {Symbol("filling_parts"): filling_parts, Symbol("parts"): parts, Symbol("band"): problem.band}
     main = Kernel(
         "chain", tuple(stores), partial(render, False), selection.microseconds, number, selection, details, refusals,
-        scratch=(partials,), derived=derived,
+        scratch=(partials,), derived=derived, reach=problem.form.reach,
     )  # fmt: skip
     if parts is ONE:
         return [main]

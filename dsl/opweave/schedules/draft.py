@@ -108,7 +108,7 @@ class Draft:
             if run := private_run(stores, self.stages):
                 self._add_private(run)
                 continue
-            count = next((n for n in range(len(stores), 1, -1) if loops.can_share_kernel(stores[:n])), 1)
+            count = loops.sharing_a_kernel(stores)
             number, _, rows, refusals = self.waiting[0]
             planned = loops.plan(stores[:count], self.target, self.configs.get(number))
             render, details = partial(loops.render, planned), loops.describe_accesses(planned)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import log2, prod
 from types import MappingProxyType
 
@@ -19,7 +20,7 @@ from ..codegen.loop_hooks import Nest, loop_hooks
 from ..codegen.module import KernelSource, Launch
 from ..codegen.private_hooks import private_hooks
 from ..codegen.target import Target
-from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul
+from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul, walk
 from ..ir.program import Loop, Store
 from ..ir.text import text
 from .choices import Config
@@ -68,13 +69,16 @@ class LoopsPlan:
         return [sorted(((distance(config), config) for config in configs), key=lambda pair: pair[0])]
 
 
-def can_share_kernel(stores: Sequence[Store]) -> bool:
-    """Stores that sit in the loops of a shared reduction can run as one team, with a barrier between them.
+def sharing_a_kernel(stores: Sequence[Store]) -> int:
+    """How many of the first stores sit in the loops of a shared reduction, and so can run as one team, with barriers.
 
     Tracing has made sure that they meet only within one iteration of the loops that they share.
     """
-    outer = _outer_variables(stores)
-    return outer is not None and all(outer <= {loop.var for loop in store.loops} for store in stores)
+    count, common = 1, {loop.var for loop in stores[0].loops}
+    for at, (store, outer) in enumerate(zip(stores, _outer_variables(stores))):
+        common &= {loop.var for loop in store.loops}
+        count = at + 1 if outer is not None and outer <= common else count
+    return count
 
 
 def plan(stores: Sequence[Store], target: Target, given: Config | None) -> LoopsPlan:
@@ -88,7 +92,7 @@ def plan(stores: Sequence[Store], target: Target, given: Config | None) -> Loops
 
 
 def _usual_plan(stores: Sequence[Store], target: Target) -> LoopsPlan:
-    variables = _outer_variables(stores)
+    *_, variables = _outer_variables(stores)
     width = 16 if target.is_cpu else 16 // max(_element_size(store) for store in stores)
     if variables is None:
         # On a CPU the device's own compiler vectorises across work-items.
@@ -107,7 +111,7 @@ def microseconds(stores: Sequence[Store], rows: int) -> float:
     """As if each iteration moved four bytes through memory. Loops of an unknown length count as `rows`."""
 
     def iterations(loops: Sequence[Loop], store: Store) -> int:
-        ceilings = [Facts().within(*store.loops).ceiling(loop.extent) for loop in loops]
+        ceilings = [Facts().within(*store.loops).ceiling_of_extent(loop.extent) for loop in loops]
         return prod(size.payload if size and size.op == "const" else rows for size in ceilings)
 
     total = 0
@@ -177,6 +181,7 @@ def _extent(reduction: Node, store: Store) -> int:
     return int(ceiling.payload) if ceiling and ceiling.op == "const" else _UNKNOWN_EXTENT
 
 
+@lru_cache(1024)
 def _worth_sharing(store: Store) -> list[Node]:
     """Long reductions, unless neighbouring threads would read neighbouring elements by each doing its own."""
     apart = {loop.var for loop in store.loops if loop not in colliding_loops(store)}
@@ -191,16 +196,19 @@ def _worth_sharing(store: Store) -> list[Node]:
     ]
 
 
-def _outer_variables(stores: Sequence[Store]) -> frozenset[Node] | None:
-    """The loops outside the team: those of the shared reduction that is computed least often."""
-    found = [(reduction.free, store) for store in stores for reduction in _worth_sharing(store)]
-    if not found:
-        return None
-    variables, store = min(found, key=lambda pair: len(pair[0]))
-    for loop in reversed(store.loops):
-        variables |= loop.extent.free if loop.var in variables else frozenset()
-    colliding = {loop.var for store in stores for loop in colliding_loops(store)}
-    return None if variables & colliding else variables
+def _outer_variables(stores: Sequence[Store]) -> Iterator[frozenset[Node] | None]:
+    """For the stores up to each, the loops outside the team: those of the shared reduction computed least often."""
+    least: Node | None = None
+    variables: frozenset[Node] = frozenset()
+    colliding: set[Node] = set()
+    for store in stores:
+        colliding.update(loop.var for loop in colliding_loops(store))
+        for reduction in _worth_sharing(store):
+            if least is None or len(reduction.free) < len(least.free):
+                least, variables = reduction, reduction.free
+                for loop in reversed(store.loops):
+                    variables |= loop.extent.free if loop.var in variables else frozenset()
+        yield None if least is None or variables & colliding else variables
 
 
 def nest_of(store: Store, outer: frozenset[Node], width: int, *, has_team: bool) -> Nest:
@@ -211,7 +219,8 @@ def nest_of(store: Store, outer: frozenset[Node], width: int, *, has_team: bool)
     serial = tuple(extents[loop.var] for loop in colliding)
     parallel = tuple(loop for loop in box if loop.var not in outer and loop not in serial)
     reductions = find("reduce", *guards, *store.indices, store.value)
-    shared = tuple(reduction for reduction in reductions if has_team and reduction.free <= outer)
+    steady = [one for one in reductions if not (serial and store.target in walk(one))]
+    shared = tuple(reduction for reduction in steady if has_team and reduction.free <= outer)
     lane = parallel[-1].var if parallel else None
     run = lane and run_along(store.target, lane)
     is_vector = run and run.contiguous and not serial and not any(lane in node.free for node in (*guards, *reductions))

@@ -13,8 +13,8 @@ from ..codegen.arguments import Arguments
 from ..codegen.module import KernelSource
 from ..codegen.names import ascii_name
 from ..codegen.target import Target
-from ..ir.nodes import Node, Symbol
-from ..ir.program import Stage, Tensor
+from ..ir.nodes import Node, Symbol, is_fixed
+from ..ir.program import Sorting, Stage, Store, Tensor
 from .choices import Choice, Config
 
 
@@ -43,11 +43,21 @@ class Kernel:
     scratch: tuple[Tensor, ...] = ()  # besides what its stages store
     private: tuple[Tensor, ...] = ()  # temps that it keeps out of memory
     derived: Mapping[Symbol, Node] = field(default_factory=dict)  # see Arguments
+    reach: tuple[Node, ...] = ()  # positions that it keeps in 32 bits
     releases_next: bool = False  # the next kernel may start before the one ahead of this one has ended
 
     @property
     def config(self) -> Config | None:
         return self.options.config if self.options else None
+
+    @property
+    def counts(self) -> list[Node]:
+        """The sizes that must fit 32 bits. Only `loops` and a library count further."""
+        if self.schedule in ("loops", "library"):
+            return []
+        stores = [stage.of_keys if isinstance(stage, Sorting) else stage for stage in self.stages]
+        extents = [loop.extent for store in stores if isinstance(store, Store) for loop in store.all_loops]
+        return [*filter(is_fixed, extents), *self.reach]
 
     def step(self, name: str, arguments: Arguments) -> KernelSource | DenseProduct:
         if not callable(self.work):
@@ -73,6 +83,12 @@ class Program:
     @property
     def microseconds(self) -> float:
         return sum(kernel.microseconds for kernel in self.kernels)
+
+    @cached_property
+    def counts(self) -> list[Node]:
+        """What a call's sizes must keep to 32 bits: its kernels' tiles, and the lengths of their loops."""
+        counts = [count for kernel in self.kernels for count in kernel.counts]
+        return list(dict.fromkeys([*counts, *(source.launch.tiles for source in self.sources)]))
 
     @cached_property
     def steps(self) -> list[KernelSource | DenseProduct]:
