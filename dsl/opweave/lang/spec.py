@@ -12,6 +12,7 @@ from ..analysis.sizes import solvable
 from ..errors import OpweaveError
 from ..ir import nodes
 from ..ir.dtypes import DTypeVariable, is_mixed
+from ..ir.fingerprint import fingerprint
 from ..ir.nodes import Symbol
 from ..ir.parameters import (
     DTypeParameter,
@@ -23,6 +24,7 @@ from ..ir.parameters import (
     size_expressions,
 )
 from ..ir.program import Body, Line, Tensor, sizes_in
+from .captured import Captured
 from .declaration import Declaration, definition_line, name_symbols, sample_static, seen_argument
 from .tensors import TensorValue
 from .trace import Trace, active, mistake
@@ -36,6 +38,7 @@ class Spec:
     def __init__(self, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self.name, self.doc, self.module = function.__name__, inspect.getdoc(function) or "", function.__module__
         self.functions, self._declared = [function], Declaration(function, scope)
+        self._captured = [Captured(function)]
         self.line = self._declared.line
         self._splices: dict[str, Splice] = {}
         self._analyse()
@@ -56,6 +59,7 @@ class Spec:
     def with_views(self, name: str, views: Mapping[str, View], module: str) -> Spec:
         spec, own = copy.copy(self), {parameter.name: parameter for parameter in self._declared.parameters}
         spec.name, spec.module, spec.functions, spec._splices = name, module, [*self.functions], {**self._splices}
+        spec._captured = [*self._captured]
         taken = [parameter.name for parameter in self.parameters if parameter.name not in views]
         for key, used in views.items():
             replaced = own.get(key)
@@ -88,7 +92,7 @@ class Spec:
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets the bodies traced so far, since it may not be able to import the functions."""
-        return vars(self) | {"functions": [], "_splices": {}}
+        return vars(self) | {"functions": [], "_captured": [], "_splices": {}}
 
     @property
     def sample_bodies(self) -> tuple[Body, ...]:
@@ -97,8 +101,19 @@ class Spec:
     def bodies(self, statics: Statics) -> tuple[Body, ...]:
         """Ways to compute one thing, of which the first is the op's own."""
         if statics not in self._bodies:
-            self._bodies[statics] = self._trace_all(self.functions, statics)
+            self._check_unchanged()
+            self._bodies[statics] = self._trace_all(self._captured, statics)
         return self._bodies[statics]
+
+    def _check_unchanged(self) -> None:
+        if not any(one.may_change for one in (*self._captured, *(one.captured for one in self._splices.values()))):
+            return
+        for statics, bodies in list(self._bodies.items()):
+            if fingerprint(self._trace_all(self._captured, statics)) != fingerprint(bodies):
+                raise self.line.error(
+                    f"{self.name} reads an object that has changed since it was first traced, so its kernels would "
+                    "disagree. Make that value an argument, or declare the op again"
+                )
 
     def add_body(self, function: Callable[..., Any]) -> None:
         names = [parameter.name for parameter in self._declared.parameters]
@@ -107,11 +122,14 @@ class Spec:
                 f"another body of {self.name} takes its parameters: {', '.join(names)}"
             )
         name_symbols(function.__globals__)
-        self._trace_all([*self.functions, function], tuple(map(sample_static, self.parameters)))
+        self._check_unchanged()
+        captured = [*self._captured, Captured(function)]
+        statics = tuple(map(sample_static, self.parameters))
+        self._bodies, self._captured = {statics: self._trace_all(captured, statics)}, captured
         self.functions.append(function)
-        self._bodies.clear()
 
-    def _trace_all(self, functions: Sequence[Callable[..., Any]], statics: Statics) -> tuple[Body, ...]:
+    def _trace_all(self, captured: Sequence[Captured], statics: Statics) -> tuple[Body, ...]:
+        functions = [one.function for one in captured]
         bodies = tuple(self._trace(function, statics) for function in functions)
         results = [[(tensor.dtype, tensor.shape) for tensor in body.outputs] for body in bodies]
         for function, result in zip(functions, results):

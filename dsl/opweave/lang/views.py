@@ -13,6 +13,7 @@ from ..ir.dtypes import DTypeVariable, is_mixed
 from ..ir.nodes import Node, make, rewriter
 from ..ir.parameters import Parameter, SizeParameter, TensorParameter, TensorType, Widths
 from ..ir.program import Loop, Tensor
+from .captured import Captured
 from .declaration import Declaration
 from .functions import cast
 from .tensors import TensorValue
@@ -25,7 +26,7 @@ class View:
     """A format that can stand in for a dense `In` argument; see `Op.with_views`."""
 
     def __init__(self, kind: TensorType, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
-        self._kind, self._function, self._declared = kind, function, Declaration(function, scope)
+        self._kind, self._captured, self._declared = kind, Captured(function), Declaration(function, scope)
         self.__name__, self.__doc__ = function.__name__, function.__doc__
         for parameter in self._declared.parameters:
             is_input = isinstance(parameter, TensorParameter) and not parameter.written
@@ -47,7 +48,7 @@ class Splice:
     """A view in the place of one parameter, whose sizes and dtype it takes."""
 
     def __init__(self, used: View, replaced: TensorParameter) -> None:
-        self._view, self._replaced = used, replaced
+        self._view, self._replaced, self.captured = used, replaced, used._captured
         self._sizes = dict(zip(used._kind.shape, replaced.type.shape))
         self.parameters = tuple(map(self._renamed_parameter, used._declared.parameters))
 
@@ -83,7 +84,7 @@ class Splice:
 
     def seen(self, arguments: Sequence[Any]) -> TensorValue:
         with self._in_own_terms():
-            element = self._view._function(*arguments)
+            element = self.captured.function(*arguments)
         if not callable(element):
             raise self._view._declared.line.error("a view returns a function of the indices, as in `lambda n, k: ...`")
         return _ViewValue(self._replaced, lambda indices: self._element(element, indices))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,9 +25,7 @@ class TorchOp:
         self._spec, self._op_name = spec, spec.name
         self._forms = [_form(parameter) for parameter in spec.parameters]
         self._names = [parameter.name for parameter in spec.parameters]
-        stem = ascii_name(spec.name)
-        name = next(name for n in itertools.count(1) if (name := stem if n == 1 else f"{stem}_{n}") not in _names)
-        _names.add(name)
+        name = _free_name(ascii_name(spec.name))
         fields = ", ".join(_schema(parameter, at) for at, parameter in enumerate(spec.parameters))
         returns = "Tensor" if spec.output_count == 1 else f"({', '.join(['Tensor'] * (spec.output_count or 0))})"
         _library.define(f"{name}({fields}) -> {returns}")
@@ -77,6 +76,17 @@ class TorchOp:
             for tensor in binding.body.outputs
         )
         return outputs[0] if len(outputs) == 1 else outputs or None
+
+
+def _free_name(stem: str) -> str:
+    """A name that is neither another op's, nor an attribute of torch's namespace, nor a keyword of its schemas."""
+    for name in itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2))):
+        with suppress(RuntimeError):
+            torch._C.parse_schema(f"opweave::{name}() -> ()")
+            if name not in _names and not hasattr(torch.ops.opweave, name):
+                break
+    _names.add(name)
+    return name
 
 
 def _is_partial_view(tensor: torch.Tensor | None) -> bool:
