@@ -1,0 +1,56 @@
+"""Seeded and short. `make fuzz-specs` runs longer."""
+
+import re
+
+import pytest
+
+from opweave.codegen import function
+from opweave.testing import MismatchError
+from specs.search import search
+from specs.statements import STATEMENTS, integers
+from specs.trial import FORMS, Trial
+
+
+def by_name(statement):
+    return statement.__name__
+
+
+@pytest.mark.parametrize("statement", STATEMENTS, ids=by_name)
+@pytest.mark.parametrize("count", [6, pytest.param(40, marks=pytest.mark.slow)])
+def test_generated_specs_agree_with_plain_python(device, statement, count):
+    assert search(device, count, count, shrink=False, statements=(statement,))["passed"] >= count // 6
+
+
+def test_a_miscompile_shrinks_to_a_trial_that_can_be_pasted(cpu, monkeypatch):
+    monkeypatch.setitem(function._CALLS, "floordiv", "floor_mod")
+    with pytest.raises(MismatchError, match="element") as raised:
+        search(cpu, 0, 100, statements=(integers,), forms=("cpu",))
+    script = re.search(r"(?s)from specs.*?\.run\(.*?\)\)", "\n".join(raised.value.__notes__))[0]
+    assert len(script.splitlines()) < 20
+    with pytest.raises(MismatchError):
+        exec(script, {})
+    monkeypatch.undo()
+    exec(script, {})
+
+
+FOUND = {
+    "the least of two ceilings": Trial("""
+@ow.op
+def spec(wild: ow.In = ow.i32[N], y: ow.InOut = ow.f32[N, K]):
+    for n in ow.span(N):
+        for k in ow.span(ow.maximum(n - 2**60, 0), ow.minimum(wild[n], K)):
+            y[n, k] += 1
+""", sizes={"N": 8, "K": 4}),
+    "keys after a large constant": Trial("""
+@ow.op
+def spec(q: ow.In = ow.f32[T, K], kv: ow.In = ow.f32[U, K], y: ow.InOut = ow.f32[T, K]):
+    for t, d in ow.grid(T, K):
+        score = lambda j: ow.sum(q[t, k] * kv[j % U, k] for k in ow.span(K)) / 8
+        y[t, d] = ow.sum(p * kv[j % U, d] for j, p in ow.softmax(score, t + 2147483644, t + 2147483648))
+""", sizes={"T": 3, "U": 5, "K": 8}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_a_spec_that_once_failed(device, name):
+    assert FOUND[name].run(FORMS[device])["passed"]

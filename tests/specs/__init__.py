@@ -1,0 +1,1 @@
+"""Specs that Hypothesis writes, and plain Python to say what they should compute."""
