@@ -31,7 +31,7 @@ def tune(
     tokens: Annotated[str | None, typer.Option(help="With --config: token counts. By default, one a bucket.")] = None,
     tensor_parallel: Annotated[int | None, typer.Option("--tensor-parallel", "--tp", help="With --config.")] = None,
     device: DeviceName = None,
-    unfused: Annotated[bool, typer.Option("--unfused", help="With --config: q, k, v, gate and up apart.")] = False,
+    unfused: Annotated[bool, typer.Option("--unfused", help="With --config: transformers' own layers.")] = False,
     budget: Annotated[float | None, typer.Option(help="Stop after so many seconds. Run again to go on.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The tables' folder.")] = None,
     width: Annotated[int, typer.Option(help="Candidates to try at each step of the search.")] = 6,

@@ -1,10 +1,11 @@
-"""A transformer's dtype and projections, from its Hugging Face config.json."""
+"""A transformer's Hugging Face config.json, with errors that name its fields."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,19 @@ from ..errors import ArgumentError
 from ..runtime.files import read_json
 
 _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
-_UNGATED = ("falcon", "gpt_neox", "nemotron", "persimmon", "phi", "starcoder2")  # their MLP has no gate projection
 
 
 @dataclass(frozen=True)
 class Fields:
     source: str
-    values: Mapping[str, Any]
+    whole: Mapping[str, Any]
+
+    @cached_property
+    def values(self) -> Mapping[str, Any]:
+        """The language model's, where the model also takes images."""
+        text = self.whole.get("text_config")
+        own = {name: value for name, value in text.items() if value is not None} if isinstance(text, Mapping) else {}
+        return {**self.whole, **own}
 
     def error(self, name: str, message: str) -> ArgumentError:
         return ArgumentError(f"{self.source}: {name} {message}")
@@ -54,31 +61,4 @@ def read_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> Fields:
         raise ArgumentError(f"{source} holds a {type(values).__name__}, expected an object with hidden_size")
     if "peft_type" in values:
         raise ArgumentError(f"{source} has peft_type, so it is an adapter's config; give its base model's")
-    text = values.get("text_config")  # of a model that also takes images
-    return Fields(
-        source, {**values, **{k: v for k, v in text.items() if v is not None}} if isinstance(text, Mapping) else values
-    )
-
-
-def projections(fields: Fields, shards: int) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """The input width and the slices of one shard's qkv, o, gate_up and down."""
-    if fields.values.get("kv_lora_rank"):
-        raise fields.error(
-            "kv_lora_rank", "is set, and latent attention has other projections; tune them by their sizes"
-        )
-    hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
-    if fields.values.get("head_dim") is None and hidden % heads:
-        raise fields.error(
-            "num_attention_heads", f"is {heads}, which does not divide hidden_size, and head_dim is missing"
-        )
-    head, key_heads = fields.size("head_dim", hidden // heads), fields.size("num_key_value_heads", heads)
-    if heads % key_heads:
-        raise fields.error("num_key_value_heads", f"is {key_heads}, which does not divide num_attention_heads")
-    query = head * fields.share("num_attention_heads", heads, shards)
-    # With more shards than key heads, each shard has a copy of one.
-    key = head * (1 if shards % key_heads == 0 else fields.share("num_key_value_heads", key_heads, shards))
-    inner = fields.share("intermediate_size", fields.size("intermediate_size"), shards)
-    yield hidden, (query, key, key)
-    yield query, (hidden,)
-    yield hidden, (inner,) if fields.values.get("model_type") in _UNGATED else (inner, inner)
-    yield inner, (hidden,)
+    return Fields(source, values)

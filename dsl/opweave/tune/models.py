@@ -12,7 +12,8 @@ from ..ops import quant_weights
 from ..ops.built_in import BUILT_IN
 from ..schedules.choices import TYPICAL_ROWS
 from ..testing import Case
-from .model_config import projections, read_config
+from .model_config import read_config
+from .projections import projections
 
 _OPS = ("lora_linear", "add_lora")
 _WITHOUT_ADAPTERS = [op.__name__ for op in quant_weights.LINEAR.values()]
@@ -30,9 +31,9 @@ def model_cases(
     ops: Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> list[Case]:
-    """Cases for one shard's qkv, o, gate_up and down projections. `config` is the file, its folder or its contents.
+    """Cases for one shard of the language model's linear layers. `config` is the file, its folder or its contents.
 
-    Unless they are `fused`, q, k, v, gate and up are products of their own, as in transformers' models.
+    Layers such as q, k and v are `fused` into one product, as in the servers, or else are as in transformers' model.
     By default there is one token count from each bucket. `settings` go to every case, as in `{"b": "transposed"}`.
     `ops` are lora_linear and add_lora, unless the model is quantized. For the quantized ops, G=-1 is one group a row.
     """
@@ -50,8 +51,9 @@ def model_cases(
     settings = {"F": settings.get("F") or fields.dtype()} | settings
     if ops is None and fields.values.get("quantization_config"):
         raise fields.error("quantization_config", "is set, so name the ops, as in linear_int4 G=128 W_SCALE=f16")
-    whole, cases = list(projections(fields, tensor_parallel)), []
-    shapes = dict.fromkeys(whole if fused else [(width, (one,)) for width, slices in whole for one in slices])
+    found, cases = projections(fields, tensor_parallel), []
+    unfused = [(one.width, (columns,)) for one in found for columns in one.layers]
+    shapes = dict.fromkeys([(one.width, one.slices) for one in found] if fused else unfused)
     for name in _OPS if ops is None else ops:
         for rank, count, (width, slices) in product(ranks[: 1 if name in _WITHOUT_ADAPTERS else None], tokens, shapes):
             own = settings | ({"G": width} if settings.get("G") == -1 else {})

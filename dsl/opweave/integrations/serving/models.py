@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ...errors import ArgumentError
-from ...tune.model_config import projections, read_config
+from ...tune.model_config import read_config
+from ...tune.projections import projections
 from .variants import Host, Layer, Sharded, Whole
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
@@ -27,14 +28,19 @@ def model_layers(
     fields = read_config(config)
     if (dtype := _DTYPES.get(name := str(settings.get("F") or fields.dtype()))) is None:
         raise ArgumentError(f"F is {name!r}, expected {' or '.join(_DTYPES)}")
-    shapes = list(projections(fields, shards))
+    # vLLM often gives one slice to a layer that the checkpoint holds whole, such as Phi-3's qkv_proj.
+    shapes = dict.fromkeys(
+        (one.width, slices, one.split)
+        for one in projections(fields, shards)
+        for slices in (one.slices, one.layers if host == "vllm" and len(one.layers) == 1 else one.slices)
+    )
     layers: list[Layer] = []
-    if not fully_sharded or shards == 1:  # with one shard, vLLM keeps gate_up whole
-        layers += [Whole(host, dtype, width, slices, rank, *form) for width, slices in shapes for form in _FORMS]
-    if fully_sharded:
-        for width, slices in shapes[0::2]:  # split by columns
+    for width, slices, split in shapes:
+        if not fully_sharded or shards == 1 or split == "none":  # with one shard, vLLM keeps gate_up whole
+            layers += [Whole(host, dtype, width, slices, rank, *form) for form in _FORMS]
+        if fully_sharded and split == "columns":
             layers.append(Sharded(dtype, width, slices, rank, rank // shards, 0, sum(slices)))
-        for width, (hidden,) in shapes[1::2]:  # split by rows
-            own = fields.share("hidden_size", hidden, shards)
+        if fully_sharded and split == "rows":
+            own = fields.share("hidden_size", hidden := sum(slices), shards)
             layers += [Sharded(dtype, width, (own,), rank, rank, shard * own, hidden) for shard in range(shards)]
     return layers
