@@ -13,10 +13,13 @@ import torch
 import opweave as ow
 from helpers import add_lora_oracle, assert_exact, lora_inputs
 from opweave import lora, tune
+from opweave.codegen.target import TARGETS
 from opweave.ops.built_in import BUILT_IN
 from opweave.runtime.backend import backend_for
 from opweave.runtime.op import program_for
 from opweave.testing import Case
+from opweave.tune.cells import cells_of
+from opweave.tune.journal import Journal
 
 SPEC = """
 import opweave as ow
@@ -146,3 +149,12 @@ def test_bad_input_is_named_and_nothing_is_written(cpu, tables, settings, option
     with pytest.raises(ow.ArgumentError, match=message):
         tune.sweep(Case(BUILT_IN["add_lora"], **settings), cpu, **options)
     assert not tables.exists()
+
+
+def test_a_journal_skips_a_line_that_is_nested_too_deeply(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPWEAVE_CACHE_DIR", str(tmp_path))
+    (cell,) = cells_of([Case(BUILT_IN["add_lora"], T=8, K=64, N=96)], TARGETS["cpu"])
+    Journal(cell, "cpu").add("measured", 1.5)
+    (path,) = (tmp_path / "sweeps").iterdir()
+    path.write_text("[" * 100_000 + path.read_text())
+    assert Journal(cell, "cpu").get("measured") == 1.5

@@ -72,6 +72,11 @@ def test_a_file_or_its_folder_as_editors_save_it(tmp_path, encoding):
         ({"hidden_size": None}, {}, "hidden_size is missing"),
         ({"hidden_size": "4096"}, {}, "hidden_size is '4096', expected a whole number"),
         ({"intermediate_size": -5}, {}, "intermediate_size is -5"),
+        ({"model_type": "llama", "intermediate_size": 0}, {}, "intermediate_size is 0"),
+        ({"model_type": "llama", "hidden_size": "4096"}, {}, "hidden_size is '4096', expected a whole number"),
+        ({"model_type": "llama", "num_key_value_heads": 5}, {}, "num_key_value_heads is 5"),
+        ({"model_type": "llama"}, {"tensor_parallel": 3}, "num_attention_heads is 32, which the tensor-parallel"),
+        ({"intermediate_size": 1001}, {"tensor_parallel": 2}, "intermediate_size is 1001, which the tensor-parallel"),
         ({"num_attention_heads": 0}, {}, "num_attention_heads is 0"),
         ({"num_attention_heads": 24}, {}, "num_attention_heads is 24, which does not divide hidden_size"),
         ({"num_key_value_heads": 5}, {}, "num_key_value_heads is 5"),
@@ -92,7 +97,14 @@ def test_a_bad_field_is_named(change, options, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [(None, "cannot read"), ('{"hidden_size": 4', "not JSON"), ("[]", "holds a list")]
+    ("text", "message"),
+    [
+        (None, "cannot read"),
+        ('{"hidden_size": 4', "not JSON"),
+        ("[]", "holds a list"),
+        pytest.param("[" * 100_000, "nested too deeply", id="too deep to parse"),
+        pytest.param('{"dtype": ' * 500 + "1" + "}" * 500, "nested too deeply", id="too deep to copy"),
+    ],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     if text:

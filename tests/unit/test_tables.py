@@ -101,6 +101,7 @@ def test_names_and_loop_variables_are_no_part_of_a_spec():
     [
         (FIXTURE[200:], "", "it is not JSON"),
         (FIXTURE, "[]", "format is missing"),
+        ('"details": [', '"details": [' + "[" * 500 + "]" * 500 + ", ", "nested too deeply"),
         ('"version": 1', '"version": 2', "its version is 2"),
         ("H100 80GB HBM3", "A100", "it is for NVIDIA A100"),
         ('"unroll": 2', '"unroll": 3', "in entry 1, unroll is 3"),

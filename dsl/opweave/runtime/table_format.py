@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from ..schedules.choices import Choice, Config
 from ..schedules.loops import LoopsConfig
 from ..schedules.selection import FORMS
+from .files import parse_json
 
 FORMAT, VERSION = "opweave-tuning", 1
 _KINDS: list[type[Config]] = [LoopsConfig, *(form.config_type for form in FORMS)]
@@ -70,8 +71,8 @@ def encode(table: Table) -> bytes:
 
 def decode(data: bytes) -> Table:
     try:
-        record = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        record = parse_json(data)
+    except ValueError as error:
         raise Unreadable(f"it is not JSON: {error}") from None
     if _field(record, "format", str) != FORMAT:
         raise Unreadable(f"its format is not {FORMAT}")

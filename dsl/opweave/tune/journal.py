@@ -11,6 +11,7 @@ from typing import Any
 from .. import __version__
 from ..ir.fingerprint import fingerprint
 from ..runtime import cache
+from ..runtime.files import parse_json
 from .cells import Cell
 
 
@@ -24,7 +25,7 @@ class Journal:
         with suppress(OSError):
             for line in self._path.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # a killed sweep may leave half a line
-                    key, result = json.loads(line)
+                    key, result = parse_json(line)
                     self._results[json.dumps(key)] = result
 
     def get(self, key: object) -> Any:
