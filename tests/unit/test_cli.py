@@ -1,11 +1,16 @@
 """The commands that need no device."""
 
+import signal
+import subprocess
 import sys
+import tomllib
+from functools import partial
 
 import pytest
 
 from helpers import ROOT
 from opweave.cli import main
+from opweave.cli.common import progress
 from opweave.ops.built_in import BUILT_IN
 
 WARM = ["warm", "--config", ROOT / "examples/llama-3-8b.json", "--rank", "16", "--host"]
@@ -20,6 +25,13 @@ def command(monkeypatch, capsys):
         return stop.value.code or capsys.readouterr().out
 
     return run
+
+
+def test_version(command):
+    assert (
+        command("--version")
+        == f"opweave {tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}\n"
+    )
 
 
 def test_list(command):
@@ -84,6 +96,7 @@ def test_the_samples_are_current(command, tmp_path):
         (["tune", "bgmv_shrink", "--config", ROOT / "examples/llama-3-8b.json"], "ops holds 'bgmv_shrink'"),
         (["bench", "host", "--plot"], "--plot needs a suite with tokens"),
         (["bench", "--plot", "-o", "bench.txt"], "--output is bench.txt"),
+        (["explain", "add_lora", "T=" + "-" * 10_000 + "1"], "expected a whole number"),
         (["gen"], "give either an OP"),
         (["run", "add_lora", "--device", "tpu"], "torch has no device tpu"),
     ],
@@ -92,3 +105,58 @@ def test_bad_input_is_one_line(command, words, message):
     error = command(*words)
     assert error.startswith("error: ")
     assert message in error
+
+
+@pytest.mark.parametrize(
+    ("encoding", "added", "message"),
+    [
+        ("utf-16", "", "If it is saved as UTF-16, save it as UTF-8"),
+        ("utf-16-be", "", "If it is saved as UTF-16, save it as UTF-8"),
+        ("latin-1", "name = 'caf\xe9'", "can't decode byte 0xe9"),
+        ("utf-8", "def (", "invalid syntax"),
+    ],
+)
+def test_a_spec_file_that_python_cannot_read(command, tmp_path, encoding, added, message):
+    (tmp_path / "spec.py").write_text((ROOT / "examples/moe_gelu.py").read_text() + added, encoding)
+    for words in (["list", tmp_path / "spec.py"], ["explain", f"{tmp_path}/spec.py:moe_gelu"]):
+        error = command(*words)
+        assert error.startswith(f"error: {tmp_path}/spec.py is not Python source in UTF-8") and message in error
+
+
+def test_a_spec_file_as_windows_saves_it(command, tmp_path):
+    (tmp_path / "spec.py").write_text((ROOT / "examples/moe_gelu.py").read_text(), "utf-8-sig", newline="\r\n")
+    assert command("list", tmp_path / "spec.py") == command("list", ROOT / "examples/moe_gelu.py")
+
+
+@pytest.mark.parametrize("name", ["quarter[/4]", "x[bold]", ":smile:"])
+def test_a_terminal_shows_names_as_they_are(name, monkeypatch, capsys):
+    for variable, value in {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "200"}.items():
+        monkeypatch.setenv(variable, value)
+    with progress(f"compiling {name}", 2) as steps:
+        steps.show(1, 2, name)
+    assert f"compiling {name}, {name}" in capsys.readouterr().err
+
+
+SLOW_WARM = """
+import time
+from opweave.cli import main
+from opweave.runtime import backend
+
+backend.compile_unit = lambda source, target: print(flush=True) or time.sleep(60)
+main()
+"""
+
+
+def test_ctrl_c_stops_warm_without_waiting_for_the_compilers(device):
+    words = [sys.executable, "-c", SLOW_WARM, "warm", "hash_codes", "--device", device]
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as process:
+        try:
+            assert process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=10) == 130
+        finally:
+            process.kill()
+        assert process.stderr.read().endswith("interrupted; what is compiled stays in the cache\n")

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import torch
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ..codegen.target import TARGETS, Target
 from ..errors import ArgumentError, BackendError
@@ -41,9 +41,19 @@ ArchName = Annotated[
 ]
 
 
+def _check_source(file: Path) -> None:
+    try:
+        ast.parse(file.read_bytes(), file)
+    except (SyntaxError, ValueError) as error:
+        # Python blames no line when it cannot take the file for text at all.
+        advice = "" if getattr(error, "lineno", None) else ". If it is saved as UTF-16, save it as UTF-8"
+        raise ArgumentError(f"{file} is not Python source in UTF-8: {error}{advice}") from None
+
+
 def ops_in(file: Path) -> dict[str, Op]:
     if not file.is_file():
         raise ArgumentError(f"there is no file {file}")
+    _check_source(file)
     sys.path.insert(0, str(file.parent.resolve()))  # as when Python runs it
     return {
         name: value for name, value in runpy.run_path(str(file), run_name=file.stem).items() if isinstance(value, Op)
@@ -70,7 +80,7 @@ def read_settings(words: Sequence[str] | None) -> dict[str, Any]:
             raise ArgumentError(f"expected NAME=VALUE, got {word!r}")
         try:
             settings[name] = ast.literal_eval(value.title() if value in ("true", "false") else value)
-        except (ValueError, SyntaxError):
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):  # all that it raises for no literal
             settings[name] = value
     return settings
 
@@ -134,6 +144,7 @@ class Steps:
 @contextmanager
 def progress(what: str, total: int | None) -> Iterator[Steps]:
     console = Console(stderr=True)
-    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+    description = TextColumn("{task.description}", markup=False)  # it holds the user's names
+    columns = description, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         yield Steps(bar, what, total)

@@ -1,6 +1,8 @@
 """`warm`: compile ahead whatever later calls with the same widths, dtypes and layouts can need."""
 
 import itertools
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -57,8 +59,12 @@ def warm(
         found, target = find_op(names[0]), backend_for(find_device(device)).target
         name, overrides = found.__name__, Overrides(batch_invariant=batch_invariant)
         sources = list(dict.fromkeys(_sources(found, settings, target, overrides)))
-    with progress(f"compiling {name}", len(sources)) as steps:
-        compile_units(sources, target, steps.advance)
+    try:
+        with progress(f"compiling {name}", len(sources)) as steps:
+            compile_units(sources, target, steps.advance)
+    except KeyboardInterrupt:
+        print("interrupted; what is compiled stays in the cache", file=sys.stderr, flush=True)
+        os._exit(130)  # an ordinary exit would wait for the compilers' threads, which nothing can stop
     print(f"{len(sources)} programs for {name} on {target.arch} are in {cache.folder()}")
 
 

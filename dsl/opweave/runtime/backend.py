@@ -70,11 +70,14 @@ def compile_unit(source: str, target: Target) -> None:
 
 
 def compile_units(sources: Iterable[str], target: Target, after_each: Callable[[], None] = lambda: None) -> None:
-    """On all cores."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    """On all cores. An error or Ctrl-C drops those that have not started, and does not wait for the others."""
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
         for job in as_completed([pool.submit(compile_unit, source, target) for source in sources]):
             job.result()
             after_each()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 _backends: dict[torch.device, Backend] = {}
