@@ -1,4 +1,7 @@
-"""torch.compile freezes the Python values that it traces, so an opaque op finds its object by a number in a tensor."""
+"""torch.compile freezes the Python values that it traces, so an opaque op finds its object by a number in a tensor.
+
+That tensor is on the CPU, and comes last among an op's arguments: Inductor takes the op's device from its first tensor.
+"""
 
 import itertools
 from typing import Any

@@ -53,13 +53,13 @@ class Projection:
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """The layer's whole result, where it `is_fused`."""
         if torch.compiler.is_compiling():
-            return _opaque_linear(self._handle, x, bias, self._width)  # type: ignore[no-any-return]
+            return _opaque_linear(x, bias, self._width, self._handle)  # type: ignore[no-any-return]
         return self._linear(x, bias)
 
     def add(self, y: Tensor, x: Tensor) -> None:
         """Add the LoRA term to the host's own product."""
         if torch.compiler.is_compiling():
-            _opaque_add(self._handle, y, x)
+            _opaque_add(y, x, self._handle)
         else:
             self._add(y, x)
 
@@ -89,16 +89,16 @@ class Projection:
 
 
 @torch.library.custom_op("opweave_serving::linear", mutates_args=())
-def _opaque_linear(handle: Tensor, x: Tensor, bias: Tensor | None, width: int) -> Tensor:
+def _opaque_linear(x: Tensor, bias: Tensor | None, width: int, handle: Tensor) -> Tensor:
     projection: Projection = owner_of(handle)
     return projection._linear(x, bias)
 
 
 @_opaque_linear.register_fake
-def _fake_linear(handle: Tensor, x: Tensor, bias: Tensor | None, width: int) -> Tensor:
+def _fake_linear(x: Tensor, bias: Tensor | None, width: int, handle: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], width)
 
 
 @torch.library.custom_op("opweave_serving::add", mutates_args=("y",))
-def _opaque_add(handle: Tensor, y: Tensor, x: Tensor) -> None:
+def _opaque_add(y: Tensor, x: Tensor, handle: Tensor) -> None:
     owner_of(handle)._add(y, x)

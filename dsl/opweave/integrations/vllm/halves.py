@@ -24,7 +24,7 @@ class Halves:
         return getattr(self.__dict__.get("_wrapper"), name)
 
     def add_shrink(self, y: Tensor, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **_: Any) -> None:
-        _shrink(self._handle, y, x, list(lora_a_stacked), scale)
+        _shrink(y, x, list(lora_a_stacked), scale, self._handle)
 
     def add_expand(
         self,
@@ -36,7 +36,7 @@ class Halves:
         add_inputs: bool = True,
         **_: Any,
     ) -> None:
-        _expand(self._handle, y, x, list(lora_b_stacked), offset_start, add_inputs)
+        _expand(y, x, list(lora_b_stacked), offset_start, add_inputs, self._handle)
 
     def add_lora_linear(
         self,
@@ -54,7 +54,7 @@ class Halves:
 
 
 @torch.library.custom_op("opweave_serving::shrink", mutates_args=("h",))
-def _shrink(handle: Tensor, h: Tensor, x: Tensor, a: list[Tensor], scale: float) -> None:
+def _shrink(h: Tensor, x: Tensor, a: list[Tensor], scale: float, handle: Tensor) -> None:
     batch: Batch = owner_of(handle)
     if not batch.is_base_only:
         with batch.mode():
@@ -63,7 +63,7 @@ def _shrink(handle: Tensor, h: Tensor, x: Tensor, a: list[Tensor], scale: float)
 
 
 @torch.library.custom_op("opweave_serving::expand", mutates_args=("y",))
-def _expand(handle: Tensor, y: Tensor, h: Tensor, b: list[Tensor], start: int, adds: bool) -> None:
+def _expand(y: Tensor, h: Tensor, b: list[Tensor], start: int, adds: bool, handle: Tensor) -> None:
     batch: Batch = owner_of(handle)
     if not batch.is_base_only:
         with batch.mode():
