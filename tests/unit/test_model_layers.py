@@ -130,10 +130,18 @@ def test_a_model_that_is_not_built_is_guessed_aloud(change, message):
         assert shapes(LLAMA | change) == OF_LLAMA
 
 
-def test_a_default_size_is_taken_aloud():
-    config = {name: value for name, value in LLAMA.items() if name != "intermediate_size"}
-    with pytest.warns(UserWarning, match="intermediate_size is missing, so it is llama's default, 11008"):
-        assert (11008, (4096,)) in shapes(config | {"model_type": "llama"})
+@pytest.mark.parametrize(
+    ("kind", "missing", "default", "shape"),
+    [
+        ("llama", "intermediate_size", 11008, (11008, (4096,))),
+        ("mistral", "num_key_value_heads", 8, (4096, (4096, 1024, 1024))),
+        ("gemma", "head_dim", 256, (8192, (4096,))),
+    ],
+)
+def test_a_default_size_is_taken_aloud(kind, missing, default, shape):
+    config = {name: value for name, value in LLAMA.items() if name != missing}
+    with pytest.warns(UserWarning, match=f"{missing} is missing, so it is {kind}'s default, {default}"):
+        assert shape in shapes(config | {"model_type": kind})
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "phi", "phi3", "gpt_neox", "arcee", "qwen3_moe", "mixtral"])

@@ -45,14 +45,24 @@ def built_layers(fields: Fields) -> list[Siblings]:
     heads, key_heads = _size(text, "num_attention_heads"), _size(text, "num_key_value_heads")
     if heads and key_heads and heads % key_heads:  # as when a trimmed config gets a default
         raise NotBuilt(f"{library} gives this {kind} {key_heads} key heads for {heads} heads")
-    is_nested = type(text) is not type(config)
-    for name in _MAIN_SIZES:
-        size = _size(text, name) if name in vars(text) else None
-        if size and is_nested and fields.values.get(name, size) != size and "text_config" not in values:
-            raise NotBuilt(f"{library} does not read this {kind}'s {name} outside a text_config")
-        if size and not is_nested and name not in values:  # transformers itself leaves defaults out of a nested config
-            warnings.warn(f"{fields.source}: {name} is missing, so it is {kind}'s default, {size}", stacklevel=1)
+    if type(text) is type(config):  # transformers itself leaves defaults out of a nested config
+        _warn_of_defaults(fields, text)
+    elif "text_config" not in values:
+        for name in _MAIN_SIZES:
+            if (size := _size(text, name)) and fields.values.get(name, size) != size:
+                raise NotBuilt(f"{library} does not read this {kind}'s {name} outside a text_config")
     return list(_siblings(model, "", type(text), heads, is_text=False, in_block=False))
+
+
+def _warn_of_defaults(fields: Fields, config: Any) -> None:
+    """A default is the size of one model of a family, and a trimmed config may be another's."""
+    hidden, heads = _size(config, "hidden_size") or 0, _size(config, "num_attention_heads") or 1
+    implied = {"num_key_value_heads": heads, "head_dim": hidden // heads}
+    for name in (*_MAIN_SIZES, *implied):
+        default = _size(type(config), name)
+        if name not in fields.values and default not in (None, implied.get(name)) and default == _size(config, name):
+            message = f"{fields.source}: {name} is missing, so it is {config.model_type}'s default, {default}"
+            warnings.warn(message, stacklevel=1)
 
 
 def _is_known(kind: object) -> bool:

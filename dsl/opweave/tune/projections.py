@@ -21,11 +21,8 @@ _QKV: list[Names] = [
     ("qkv_proj",), ("query_key_value",), ("c_attn",), ("Wqkv",),
 ]  # fmt: skip
 _GATE_UP: list[Names] = [("gate_proj", "up_proj"), ("w1", "w3"), ("wi_0", "wi_1"), ("gate_up_proj",), ("input_linear",)]
-_LATENTS, _DELTA_QKVZ, _DELTA_BA = (
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
+_LATENTS = "q_a_proj", "kv_a_proj_with_mqa"
+_DELTA_QKVZ, _DELTA_BA = ("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")  # of Qwen3.5's gated delta net
 _FUSED = [*_QKV, *_GATE_UP, _LATENTS, _DELTA_QKVZ, _DELTA_BA]
 
 # By a product's first layer, alone or after its module's name.
@@ -71,8 +68,8 @@ def projections(fields: Fields, shards: int) -> list[Projection]:
 
 
 def _layers(fields: Fields) -> list[Siblings]:
-    if fields.values.get("intermediate_size") == 0 and not has_experts(fields):
-        fields.size("intermediate_size")  # transformers would build it
+    if fields.values.get("intermediate_size") == 0 and not has_experts(fields):  # transformers would build it
+        raise fields.error("intermediate_size", "is 0, expected a whole number above 0")
     if (kind := fields.values.get("model_type")) is None:
         reason = "it has no model_type"
     else:
