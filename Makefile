@@ -36,14 +36,14 @@ bench: $(INSTALLED)
 
 # The hosts' needs conflict, so each has an environment. Its Python files go in without the compiled parts.
 HOSTS := vllm sglang
-VERSION_vllm := 0.35.0
+VERSION_vllm := 0.36.0
 VERSION_sglang := 1.0.1
 DOWNLOAD := pip download --no-deps --only-binary :all: --dest build/wheels \
 	--python-version 3.12 --platform manylinux_2_34_x86_64 --platform manylinux_2_28_x86_64
 
 build/hosts/%/installed: pyproject.toml tests/hosts/common.txt tests/hosts/%.txt
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --requirement tests/hosts/$*.txt --editable ".[cuda,sycl]"
+	$(@D)/bin/pip install --no-compile --requirement tests/hosts/$*.txt --editable ".[cuda,sycl]"
 	$(@D)/bin/$(DOWNLOAD) $*==$(VERSION_$*)
 	unzip -q build/wheels/$*-$(VERSION_$*)-*.whl -x '*.so' -d $(@D)/lib/python*/site-packages
 	touch $@
@@ -55,6 +55,7 @@ bench-hosts: $(HOSTS:%=build/hosts/%/installed)
 	for host in $(HOSTS); do build/hosts/$$host/bin/python tests/hosts/speed.py || exit; done
 
 # vLLM's and SGLang's Triton kernels, FlashAttention-3 and YOSO's kernels, without the servers and most of their dependencies.
+peers: VERSION_vllm := 0.35.0# as in docs/benchmarks.md
 peers: $(INSTALLED)
 	$(BIN)/$(DOWNLOAD) vllm==$(VERSION_vllm) sglang==$(VERSION_sglang) transformers==4.46.3
 	unzip -qoj build/wheels/transformers-4.46.3-*.whl 'transformers/kernels/yoso/*' -d build/peers/yoso

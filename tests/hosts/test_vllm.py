@@ -13,8 +13,8 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import linear
 
 import opweave
-from block import assert_right, rows_of
-from checks import check, child, output_of, report_in
+from block import Block, assert_right, rows_of
+from checks import check, child, output_of, programs_compiled, programs_used, report_in
 from opweave.integrations.vllm import register
 
 
@@ -36,9 +36,9 @@ def test_a_bad_switch_or_version_stops_the_start(monkeypatch):
     with pytest.raises(opweave.ArgumentError, match="VLLM_USE_OPWEAVE is 'fast', expected 1 or 0"):
         vllm.plugins.load_general_plugins()
     monkeypatch.setattr(vllm.plugins, "plugins_loaded", False)
-    monkeypatch.setattr(vllm, "__version__", "0.36.0")
+    monkeypatch.setattr(vllm, "__version__", "0.37.0")
     monkeypatch.setenv("VLLM_USE_OPWEAVE", "1")
-    with pytest.raises(opweave.BackendError, match=r"supports vLLM ~=0.35.0, and this is vLLM 0.36.0.*unset VLLM_USE"):
+    with pytest.raises(opweave.BackendError, match=r"vLLM >=0.35.0,<0.37, and this is vLLM 0.37.0.*unset VLLM_USE"):
         vllm.plugins.load_general_plugins()
     monkeypatch.delenv("VLLM_USE_OPWEAVE")
     register()
@@ -48,6 +48,16 @@ def test_the_hosts_own_back_end_agrees(host, block, ran):
     requests = [(block.adapter(16, 2), 9), (None, 2), (block.adapter(4), 3)]
     check(host.Server(block, slots=2, rank=16, ours=False), requests)
     assert not ran
+
+
+def test_the_language_models_first_batch_compiles_for_the_tower_too(host, block):
+    """vLLM gives a tower a wrapper of its own, for more rows, and no batch until an image comes."""
+    language = host.Server(block, slots=2, rank=16, most_tokens=8)
+    tower = host.Server(Block(hidden=192, inner=320), slots=2, rank=16, most_tokens=40)
+    at_the_start, _ = programs_compiled(lambda: language.select([(None, 1)]))
+    image = [(tower.block.adapter(8), 40)]
+    later, used = programs_compiled(lambda: programs_used(lambda: check(tower, image)))
+    assert used <= at_the_start and not later
 
 
 @pytest.mark.parametrize("form", ["plain", "quantized", "fully_sharded"])

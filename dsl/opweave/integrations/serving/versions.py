@@ -2,7 +2,7 @@
 
 from ...errors import BackendError
 
-_SUPPORTED = {"vLLM": "~=0.35.0", "SGLang": "~=1.0.1"}
+_SUPPORTED = {"vLLM": ">=0.35.0,<0.37", "SGLang": "~=1.0.1"}
 
 
 def require_supported(host: str, version: str, way_out: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakSet
 
 from vllm import envs
 from vllm.logger import init_logger
@@ -13,6 +14,7 @@ from ..serving.start import compile_ahead
 from ..serving.variants import Layer
 
 _logger = init_logger("vllm.opweave")  # vLLM prints only its own loggers
+_routings: WeakSet[Routing] = WeakSet()
 
 
 class Routing:
@@ -24,6 +26,7 @@ class Routing:
         self.batch.follow(self._plan)
         self._wrapper, self._update_wrapper = wrapper, wrapper.update_metadata
         wrapper.update_metadata = self._update
+        _routings.add(self)
 
     @staticmethod
     def of(wrapper: Any, slots: int) -> Routing:
@@ -35,8 +38,15 @@ class Routing:
     def _update(self, mapping: Any, *arguments: Any, **keywords: Any) -> None:
         self._update_wrapper(mapping, *arguments, **keywords)
         if self.uncompiled:  # the first batch, so every layer is known and no graph is captured yet
-            plan = self._plan
-            _logger.info(compile_ahead(self.uncompiled, plan.device, self.batch.is_invariant, plan.capacity))
-            self.uncompiled.clear()
+            self._compile_for_all_wrappers()
         self._plan.update(self._wrapper.token_lora_indices)
         self.batch.is_base_only = max(mapping.index_mapping, default=0) <= 0
+
+    def _compile_for_all_wrappers(self) -> None:
+        """A tower and a connector have their own, which get no batch until a request brings an image."""
+        waiting = [routing for routing in _routings if routing.uncompiled]
+        layers = [layer for routing in waiting for layer in routing.uncompiled]
+        most_rows = max(routing._plan.capacity for routing in waiting)
+        _logger.info(compile_ahead(layers, self._plan.device, self.batch.is_invariant, most_rows))
+        for routing in waiting:
+            routing.uncompiled.clear()
