@@ -13,6 +13,7 @@ from .. import __version__
 from ..errors import OpweaveError
 from ..runtime import cache, nvrtc, spirv
 from .common import available_devices
+from .mismatches import mismatches
 
 _SELF_TEST = ["run", "add_lora", "T=40", "K=256", "N=96"]
 
@@ -20,7 +21,9 @@ _SELF_TEST = ["run", "add_lora", "T=40", "K=256", "N=96"]
 def doctor() -> None:
     """Show the back ends, test each device, and say how to mend what is missing."""
     print(f"opweave {__version__}, Python {platform.python_version()}, torch {torch.__version__}")
-    _report("CUDA compiler", nvrtc.version)
+    for mismatch in mismatches():
+        print(f"mismatch: {mismatch}")
+    _report("CUDA compiler", lambda: nvrtc.shortcoming() or nvrtc.version())
     _report("SYCL compiler", lambda: spirv.compiler()[1])
     folder = next(path for path in (cache.folder().absolute(), *cache.folder().absolute().parents) if path.exists())
     is_writable = folder.is_dir() and os.access(folder, os.W_OK)

@@ -3,10 +3,18 @@
 from functools import cache
 from typing import Any
 
+import torch
+
 from ..errors import BackendError, CompileError
 from .cache import cached
 
-INSTALL = 'install it with `pip install ".[cuda]"` in an opweave checkout'
+
+def install_advice() -> str:
+    extra = "cuda12" if (torch.version.cuda or "").startswith("12.") else "cuda"
+    return f'install it with `pip install ".[{extra}]"` in an opweave checkout'
+
+
+INSTALL = install_advice()
 
 
 @cache
@@ -22,6 +30,13 @@ def _nvrtc() -> Any:
 
 def version() -> str:
     return "NVRTC {1}.{2}".format(*_nvrtc().nvrtcVersion())
+
+
+def shortcoming() -> str | None:
+    """What an old NVRTC, as torch's builds for CUDA 12.6 bring it, cannot compile."""
+    if _nvrtc().nvrtcVersion()[1:] >= (12, 8):
+        return None
+    return f"{version()} is too old for the kernels of sm_90 and later GPUs; use a torch for CUDA 12.8 or later"
 
 
 def build(source: str, arch: str) -> tuple[bytes, str]:
@@ -41,7 +56,8 @@ def build(source: str, arch: str) -> tuple[bytes, str]:
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"NVRTC failed for {arch} ({status.name}):\n{log.decode()}")
+            cause = f"{old}. " if (old := shortcoming()) and not arch.startswith("sm_8") else ""
+            raise CompileError(f"{cause}NVRTC failed for {arch} ({status.name}):\n{log.decode()}")
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
     finally:
