@@ -111,7 +111,7 @@ class Spec:
         for statics, bodies in list(self._bodies.items()):
             if fingerprint(self._trace_all(self._captured, statics)) != fingerprint(bodies):
                 raise self.line.error(
-                    f"{self.name} reads an object that has changed since it was first traced, so its kernels would "
+                    f"{self.name} reads something that has changed since it was first traced, so its kernels would "
                     "disagree. Make that value an argument, or declare the op again"
                 )
 
