@@ -4,7 +4,7 @@ ICPX ?= icpx
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo demo-adapters test test-all test-hosts lint bench bench-hosts peers tables samples build-cuda build-sycl sanitize
+.PHONY: demo demo-adapters test test-slow test-all test-hosts fuzz-specs lint bench bench-hosts peers tables samples build-cuda build-sycl sanitize
 
 # pip would compile every file to bytecode on one core, and most are never imported.
 $(INSTALLED): pyproject.toml constraints.txt
@@ -23,8 +23,16 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
 test: lint
 	$(PYTEST) -m "not slow"
 
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
+
 test-all: lint
 	$(PYTEST)
+
+# FUZZ="--help" lists the other options.
+MINUTES ?= 10
+fuzz-specs: $(INSTALLED)
+	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m specs --minutes $(MINUTES) $(FUZZ)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -99,12 +107,16 @@ build/sycl/%.o: generated/sycl/%.cpp
 ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather|loops)_[0-9]'
 WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
-	attention chains lsh scatter $(WITH_CUBLAS)
+	attention chains lsh scatter collisions $(WITH_CUBLAS)
 # A graph cannot be captured without the allocator, and at 4500 tokens racecheck reports a kernel of cuBLAS.
 UNSANITIZED := graph or captured or sweep or 4500
-sanitize: $(SANITIZED:%=sanitize-%)
+sanitize: $(SANITIZED:%=racecheck-%) $(SANITIZED:%=memcheck-%)
 # The sanitizer's backtraces keep Python's frames alive, and their tensors fill the GPU.
-sanitize-%: $(INSTALLED)
-	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --report-api-errors no \
-		--show-backtrace no --error-exitcode 1 $(if $(filter $*,$(WITH_CUBLAS)),,$(ONLY_OURS)) \
-		$(BIN)/pytest -m gpu tests/device/test_$*.py -k "not ($(UNSANITIZED))" || exit; done
+SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no --show-backtrace no --error-exitcode 1 \
+	$(if $(filter $*,$(WITH_CUBLAS)),,$(ONLY_OURS))
+ITS_TESTS = $(BIN)/python -m pytest -q -m gpu tests/device/test_$*.py -k "not ($(UNSANITIZED))"
+memcheck-%: $(INSTALLED)
+	$(SANITIZER) --tool memcheck $(ITS_TESTS)
+racecheck-%: $(INSTALLED)
+	$(SANITIZER) --tool racecheck $(ITS_TESTS)
+sanitize-%: memcheck-% racecheck-% ;

@@ -58,7 +58,7 @@ def test_a_changed_object_is_refused(monkeypatch):
     amplify = amplifier(lambda times: SETTINGS.gain * times if times > 1 else 1)
     assert [amplify(2), amplify(3)] == [4, 6]
     monkeypatch.setattr(SETTINGS, "gain", 5.0)
-    with pytest.raises(ow.SpecError, match="reads an object that has changed"):
+    with pytest.raises(ow.SpecError, match="reads something that has changed"):
         amplify(4)
 
 

@@ -21,7 +21,9 @@ def run_round(options, seed):
         journal = Path(folder, "journal")
         code = f"from specs.search import search; search{options.device, seed, _ROUND, options.shrink, str(journal)}"
         settings = {"OMP_NUM_THREADS": "1", "OPWEAVE_CACHE_DIR": folder}
-        run = subprocess.run([sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True)
+        run = subprocess.run(
+            [sys.executable, "-c", code], env=settings | dict(os.environ), capture_output=True, text=True
+        )
         entries = [json.loads(line) for line in journal.read_text().splitlines()] if journal.exists() else []
     report = run.stderr[-8000:]
     if run.returncode < 0 or "Falsifying" not in run.stderr:

@@ -99,7 +99,7 @@ def _operand(w, *axes):
     shape, at = [w.loops[name] for name in axes], ", ".join(axes)
 
     def codes():
-        dtype = w.pick("i8", "u8", "u4", "i4", "e4m3")
+        dtype = w.pick("i8", "u8", "u4", "i4", "e4m3", "i8")
         wrapper = f"ow.packed({{}}, axis={w.pick(len(axes) - 1, 0)})" if dtype in ("u4", "i4") else "{}"
         code = f"{w.argument('codes', dtype, *shape, wrapper=wrapper)}[{at}]"
         if dtype != "e4m3":
@@ -116,7 +116,7 @@ def _operand(w, *axes):
         )
 
     def per_group(dtype):
-        group = w.pick(None, "G", "8", "32")
+        group = w.pick(None, "G", "8", "8", "32")
         if group is None:
             return f"{w.argument('scale', dtype, *shape[:-1])}[{', '.join(axes[:-1])}]"
         return f"{w.argument('scale', dtype, *shape[:-1], f'ow.cdiv({shape[-1]}, {group})')}[{at} // {group}]"
