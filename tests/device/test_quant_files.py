@@ -1,6 +1,9 @@
 """Checkpoint folders, and opweave's own files."""
 
+import copy
+import itertools
 import json
+import pickle
 
 import pytest
 import torch
@@ -10,6 +13,8 @@ import quantized
 from helpers import ROOT, assert_exact
 from opweave import ArgumentError, quant
 from opweave.quant import QuantWeight
+from opweave.quant.checkpoint import _compressed_group
+from opweave.quant.given import Given
 from opweave.runtime import files
 
 LAYER = "model.layers.1.mlp.down_proj"
@@ -53,6 +58,50 @@ def test_block_fp8_takes_its_block_from_the_config(cpu, tmp_path):
     assert_exact(QuantWeight.from_checkpoint(tmp_path, LAYER).dequantize(), dense)
 
 
+@pytest.mark.parametrize(
+    ("scale", "input_scale"),
+    [("weight_scale_inv", "activation_scale"), ("scale", "input_scale"), ("qscale_weight", "qscale_act")],
+)
+def test_fp8_under_its_makers_names(cpu, tmp_path, scale, input_scale):
+    tensors, dense = quantized.fp8(200, 96, (128, 128))
+    named = {"weight": tensors["weight"], scale: tensors["scale"], input_scale: torch.tensor(0.25)}
+    w = QuantWeight.from_checkpoint(checkpoint(tmp_path, {"quant_method": "fp8"}, named), LAYER)
+    assert_exact(w.dequantize(), dense)
+    assert w._stored.tensors["input_scale"].tolist() == [0.25]
+    checkpoint(tmp_path, {"quant_method": "fp8"}, named | {"weight_scale": 2 * tensors["scale"]})
+    with pytest.raises(ArgumentError, match="names for one tensor"):
+        QuantWeight.from_checkpoint(tmp_path, LAYER)
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.uint8, torch.float8_e8m0fnu], ids=str)
+@pytest.mark.parametrize("kind", ["fp8", "mxfp8", "fp4"])
+def test_scales_that_are_exponents(cpu, tmp_path, kind, scale_dtype):
+    powers = torch.randint(124, 130, (1, 1) if kind == "fp8" else (96, 4), dtype=torch.uint8)
+    scales = (powers - 127.0).exp2().expand(96, 4).repeat_interleave(32, 1)
+    if kind == "fp4":
+        codes = torch.randint(16, (96, 128), dtype=torch.uint8)
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes.long() % 8] * torch.where(codes < 8, 1, -1)
+        weight = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int8)
+    else:
+        values = (weight := (20 * torch.randn(96, 128)).to(torch.float8_e4m3fn)).float()
+    method, block = ("mxfp8", [1, 32]) if kind == "mxfp8" else ("fp8", [128, 128])
+    config = {"quant_method": method, "weight_block_size": block, "scale_fmt": "ue8m0"}
+    checkpoint(tmp_path, config, {"weight": weight, "scale": powers.view(scale_dtype)})
+    assert_exact(QuantWeight.from_checkpoint(tmp_path, LAYER).dequantize(), values * scales)
+
+
+def test_one_expert_of_fp8(cpu, tmp_path):
+    experts = [quantized.fp8(200, 96, (128, 128)) for _ in range(3)]
+    ends = {"": "weight", "_scale_inv": "scale"}
+    stacked = {end: torch.stack([tensors[name] for tensors, _ in experts]) for end, name in ends.items()}
+    checkpoint(tmp_path, {"quant_method": "fp8"}, stacked | {"_activation_scale": torch.tensor([1.0, 2, 4])}, "")
+    w = QuantWeight.from_checkpoint(tmp_path, LAYER, expert=1)
+    assert_exact(w.dequantize(), experts[1][1])
+    assert w._stored.tensors["input_scale"].tolist() == [2]
+    with pytest.raises(ArgumentError, match="expert is None, expected 0 to 2"):
+        QuantWeight.from_checkpoint(tmp_path, LAYER)
+
+
 def test_one_expert_of_mxfp4(cpu, tmp_path):
     experts = [quantized.mxfp4() for _ in range(3)]
     stacked = {name: torch.stack([tensors[name] for tensors, _ in experts]) for name in ("blocks", "scales")}
@@ -73,6 +122,7 @@ def test_one_expert_of_mxfp4(cpu, tmp_path):
         ("float-quantized", {"type": "float", "strategy": "tensor"}),
         ("float-quantized", {"type": "float", "strategy": "channel"}),
         ("float-quantized", {"type": "float", "strategy": "block", "block_structure": [64, 128]}),
+        ("mxfp8-quantized", {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}),
         (
             "mxfp4-pack-quantized",
             {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8},
@@ -102,6 +152,21 @@ def test_compressed_tensors_beside_its_own_packer(cpu, tmp_path, layout, weights
     assert w.nbytes <= 1.05 * sum(tensor.nbytes for tensor in tensors.values())
 
 
+def test_overlapping_groups_beside_compressed_tensors_own_choice():
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    targets = ["Linear", "mlp.up", "re:mlp", "re:.*up$", r"re:.*\.up", "re:.*down"]
+    for lists in itertools.product(itertools.combinations(targets, 2), [[one] for one in targets]):
+        for order in (lists, lists[::-1]):
+            groups = {
+                str(bits): {"targets": list(own), "weights": {"num_bits": bits}} for bits, own in zip((4, 8), order)
+            }
+            model = torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({"up": torch.nn.Linear(8, 8)})})
+            apply_quantization_config(model, QuantizationConfig(config_groups=groups))
+            chosen = _compressed_group(Given("test"), {"config_groups": groups}, "mlp.up")
+            assert chosen["weights"]["num_bits"] == model.mlp.up.quantization_scheme.weights.num_bits, order
+
+
 def compressed(**changes):
     group = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64}}
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": group}} | changes
@@ -129,6 +194,16 @@ def test_what_is_not_read_is_named(tmp_path, config, extra, message):
         QuantWeight.from_checkpoint(tmp_path, LAYER)
 
 
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json", "metadata", "pattern"])
+def test_deep_nesting_is_named(tmp_path, name):
+    deep, dynamic = "[" * 100_000 + "]" * 100_000, {"(" * 5000 + ")" * 5000: {}} if name == "pattern" else {}
+    checkpoint(tmp_path, GPTQ | {"dynamic": dynamic}, quantized.gptq()[0])
+    (tmp_path / name).write_text(deep)
+    save_file({}, tmp_path / "w", {"opweave-quant-weight": deep})
+    with pytest.raises(ArgumentError, match=r"nest|recursion"):
+        QuantWeight.load(tmp_path / "w") if name == "metadata" else QuantWeight.from_checkpoint(tmp_path, LAYER)
+
+
 def test_a_wrong_layer_or_a_damaged_shard_is_named(tmp_path):
     shard = checkpoint(tmp_path, GPTQ, quantized.gptq()[0]) / "model-2.safetensors"
     for layer, message in ((LAYER[6:], f"did you mean {LAYER}"), (f"{LAYER}_2", "it is not quantized")):
@@ -145,6 +220,9 @@ def test_a_wrong_layer_or_a_damaged_shard_is_named(tmp_path):
 def test_a_file_of_version_1_opens_whole(device, name, tmp_path):
     w = QuantWeight.load(FIXTURES / f"{name}.safetensors", device)
     assert_exact(w.dequantize(), load_file(FIXTURES / "values.safetensors")[name])
+    for copied in (copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
+        assert_exact(copied.dequantize(), w.dequantize())
+        assert copied._addresses != w._addresses
     w.save(tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == (FIXTURES / f"{name}.safetensors").read_bytes()
 

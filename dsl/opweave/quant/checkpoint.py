@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,30 @@ from ..errors import ArgumentError
 from ..runtime.files import read_json
 from . import readers
 from .files import opened
-from .given import Given
+from .given import Given, refusing_deep_nesting
 from .stored import Stored
 
 Config = Mapping[str, Any]
 _OLDER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _COMPRESSED_FORMATS = {
     "int": ("pack-quantized", "int-quantized", "naive-quantized"),
-    "float": ("float-quantized", "naive-quantized", "mxfp4-pack-quantized"),
+    "float": ("float-quantized", "naive-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 }
 # These belong to the layer, and do not change its weight.
 _BESIDE_THE_WEIGHT = ("bias", "output_scale", "output_zero_point", "k_scale", "v_scale", "kv_scale")
+# The names that makers of FP8 files give one tensor. All of the scales multiply.
+_FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight", "scale_inv")
+_FP8_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
+_USUAL_FP8_BLOCK = (128, 128)  # transformers' default
+_STACKED_AXES = {"blocks": 4, "scales": 3, "weight": 3, "scale_inv": 3, "activation_scale": 1}
 
 
 def read(folder: Path, layer: str, expert: int | None, device: torch.device | str) -> Stored:
+    with refusing_deep_nesting(f"config.json or another JSON file in {folder}"):
+        return _read(folder, layer, expert, device)
+
+
+def _read(folder: Path, layer: str, expert: int | None, device: torch.device | str) -> Stored:
     source, config = _config(folder)
     Given(str(source)).choice("quant_method", method := config.get("quant_method"), list(_METHODS))
     given, tensors = Given(f"{layer} in {folder}"), _tensors(folder, layer, expert, device)
@@ -68,10 +78,12 @@ def _tensors(folder: Path, layer: str, expert: int | None, device: torch.device 
     """The layer's tensors, by what follows its name."""
     files, names = _files(folder), {}
     for key in files:
-        if found := re.fullmatch(rf"{re.escape(layer)}(?:\.(\w+)|_(blocks|scales))", key):
+        if found := re.fullmatch(rf"{re.escape(layer)}(?:\.(\w+)|_(blocks|scales|scale_inv|activation_scale))", key):
             names[key] = found[1] or found[2]
+    if layer in files and not layer.endswith(".weight"):  # a stack of experts is a parameter of its own
+        names[layer] = "weight"
     if not names:
-        layers = {re.sub(r"_(blocks|scales)$|\.\w+$", "", key) for key in files}
+        layers = {re.sub(r"_(blocks|scales|scale_inv)$|\.\w+$", "", key) for key in files}
         near = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(layer, layers, n=1))
         raise ArgumentError(f"{folder} has no layer {layer}{near}")
     tensors, given = {}, Given(f"{layer} in {folder}")
@@ -82,9 +94,8 @@ def _tensors(folder: Path, layer: str, expert: int | None, device: torch.device 
             )
         with opened(files[key][0]) as file:
             shape = file.get_slice(key).get_shape()
-            has_experts = (
-                name in ("blocks", "scales") and "blocks" in names.values() and len(shape) == 3 + (name == "blocks")
-            )
+            is_stacked = not key.startswith(f"{layer}.") or "blocks" in names.values()
+            has_experts = is_stacked and len(shape) == _STACKED_AXES.get(name)
             if name not in _BESIDE_THE_WEIGHT and (has_experts or expert is not None):
                 if not (has_experts and type(expert) is int and 0 <= expert < shape[0]):
                     raise given.error(f"expert is {expert}, expected {f'0 to {shape[0] - 1}' if has_experts else None}")
@@ -146,11 +157,22 @@ def _awq(given: Given, config: Config, tensors: dict[str, Tensor], _: str) -> St
 
 
 def _fp8(given: Given, config: Config, tensors: dict[str, Tensor], _: str) -> Stored:
-    name = "weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"  # both multiply
-    weight, scale, input_scale = _take(tensors, "weight", name, "input_scale")
-    block = config.get("weight_block_size")
+    name, input_name = _name_in_use(given, tensors, _FP8_SCALES), _name_in_use(given, tensors, _FP8_INPUT_SCALES)
+    weight, scale, input_scale = _take(tensors, "weight", name, input_name)
+    if weight is not None and weight.dtype in readers.FP4_PAIRS:  # DeepSeek-V4's experts, whatever the config's block
+        if input_scale is not None:
+            raise given.error(f"it has {input_name}, which opweave does not read for FP4 weights")
+        return readers.mxfp4_pairs(given, weight, scale, name)
+    block = config.get("weight_block_size", _USUAL_FP8_BLOCK if readers.has_blocks(weight, scale) else None)
     stored = readers.fp8(given, weight, scale, block and given.block("weight_block_size", block), name)
-    return readers.with_input_scale(given, stored, input_scale)
+    return readers.with_input_scale(given, stored, input_scale, input_name)
+
+
+def _name_in_use(given: Given, tensors: Mapping[str, Tensor], names: tuple[str, ...]) -> str:
+    found = [name for name in names if name in tensors]
+    if len(found) > 1:
+        raise given.error(f"it has both {found[0]} and {found[1]}, which are names for one tensor")
+    return (found or names)[0]
 
 
 def _mxfp4(given: Given, _: Config, tensors: dict[str, Tensor], __: str) -> Stored:
@@ -159,21 +181,20 @@ def _mxfp4(given: Given, _: Config, tensors: dict[str, Tensor], __: str) -> Stor
 
 
 def _compressed_group(given: Given, config: Config, layer: str) -> Config:
-    """A layer's own name counts before a pattern, and that before its class."""
-    groups = [
-        _mapping(given, name, group)
-        for name, group in _mapping(given, "config_groups", config.get("config_groups")).items()
-    ]
-    tests: list[Callable[[str], bool]] = [
-        layer.__eq__,
-        lambda target: target.startswith("re:") and _matches(given, target[3:], layer),
-        "Linear".__eq__,
-    ]
-    for test in tests:
-        if found := [group for group in groups if any(test(str(target)) for target in group.get("targets") or ())]:
-            if any(group.get("weights") != found[0].get("weights") for group in found):
-                raise given.error("it is a target of several config_groups, which differ")
-            return found[0]
+    """compressed-tensors ranks the targets: the layer's own name, then patterns as they sort, then its class.
+
+    A target that several groups list belongs to the last.
+    """
+    by_target: dict[str, Config] = {}
+    for name, group in _mapping(given, "config_groups", config.get("config_groups")).items():
+        targets = _mapping(given, name, group).get("targets") or []
+        if not (isinstance(targets, list) and all(isinstance(target, str) for target in targets)):
+            raise given.error(f"the targets of {name} are {targets!r:.40}, expected a list of names")
+        by_target |= dict.fromkeys(targets, group)
+    patterns = sorted(one for one in by_target if one.startswith("re:") and _matches(given, one[3:], layer))
+    for target in (layer, *patterns, "Linear"):
+        if target in by_target:
+            return by_target[target]
     raise given.error("it is a target of none of the config_groups")
 
 
@@ -208,4 +229,4 @@ def _compressed(given: Given, config: Config, tensors: dict[str, Tensor], layer:
     )
 
 
-_METHODS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "fp8": _fp8, "mxfp4": _mxfp4}
+_METHODS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "fp8": _fp8, "mxfp8": _fp8, "mxfp4": _mxfp4}

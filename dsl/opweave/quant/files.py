@@ -14,7 +14,7 @@ from ..errors import ArgumentError, BackendError
 from ..ops import quant_weights
 from ..runtime.binding import bind
 from ..runtime.files import write_atomically
-from .given import Given
+from .given import Given, refusing_deep_nesting
 from .stored import Stored
 
 FORMAT, VERSION = "opweave-quant-weight", 1
@@ -55,6 +55,11 @@ def save(stored: Stored, path: Path) -> None:
 
 
 def load(path: Path) -> Stored:
+    with refusing_deep_nesting(f"the metadata of {path}"):
+        return _load(path)
+
+
+def _load(path: Path) -> Stored:
     given = Given(str(path))
     if path.is_dir():
         raise given.error("this is a folder; read a model's with from_checkpoint")

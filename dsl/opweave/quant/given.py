@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,15 @@ INDICES = (torch.int32, torch.int64)
 
 def cdiv(count: int, step: int) -> int:
     return -(-count // step)
+
+
+@contextmanager
+def refusing_deep_nesting(source: object) -> Iterator[None]:
+    """Around all of a reader: a value that just parses may still be too deep to print, or to compile as a pattern."""
+    try:
+        yield
+    except RecursionError:
+        raise ArgumentError(f"{source} is nested too deeply") from None
 
 
 @dataclass

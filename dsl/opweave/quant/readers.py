@@ -14,13 +14,14 @@ from .given import FLOATS, FP8, INDICES, Given, cdiv
 from .stored import Stored, of_integers, of_mxfp4, owned, unpacked
 
 BITS = (2, 4, 8)
+FP4_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 _WORDS, _BYTES = [torch.int32], [torch.uint8]
 _POWERS = (torch.uint8, torch.float8_e8m0fnu)
 
 
 class QuantWarning(UserWarning):
-    """A checkpoint holds something that its readers disagree on."""
+    """A checkpoint holds something that its readers disagree on, or a model's weight is not run quantized."""
 
 
 def gptq(
@@ -62,11 +63,23 @@ def mxfp4(given: Given, blocks: Any, scales: Any) -> Stored:
     return of_mxfp4(blocks.flatten(1), given.tensor("scales", scales, _POWERS, [columns, groups]), 32 * groups)
 
 
+def mxfp4_pairs(given: Given, weight: Any, scale: Any, name: str) -> Stored:
+    columns, pairs = given.tensor("weight", weight, FP4_PAIRS, ["N", "K / 2"]).shape
+    powers = given.tensor(name, scale, _POWERS, [columns, cdiv(2 * pairs, 32)])
+    return of_mxfp4(weight.view(torch.uint8), powers, 2 * pairs)
+
+
+def has_blocks(weight: Any, scale: Any) -> bool:
+    """As opposed to one scale in all, or one a row."""
+    are_tensors = isinstance(weight, Tensor) and isinstance(scale, Tensor)
+    return are_tensors and scale.dim() == 2 and scale.shape not in ((1, 1), (*weight.shape[:1], 1))
+
+
 def fp8(given: Given, weight: Any, scale: Any, block_size: Any, name: str = "scale") -> Stored:
     columns, depth = given.tensor("weight", weight, FP8, ["N", "K"]).shape
-    dtypes = (*FLOATS, torch.float8_e8m0fnu)
+    dtypes = (*FLOATS, *_POWERS)
     if block_size is None:
-        if isinstance(scale, Tensor) and scale.dim() == 2 and scale.shape not in ((1, 1), (columns, 1)):
+        if has_blocks(weight, scale):
             raise given.error(
                 f"{name} has shape {list(scale.shape)}, and blocks' scales do not tell their size; give block_size"
             )
@@ -75,14 +88,15 @@ def fp8(given: Given, weight: Any, scale: Any, block_size: Any, name: str = "sca
     else:
         block, group = given.block("block_size", block_size)
         scale = given.tensor(name, scale, dtypes, [cdiv(columns, block), cdiv(depth, group)])
-    tensors = {"codes": owned(weight), "weight_scales": owned(scale.T if scale.dtype in FLOATS else scale.bfloat16().T)}
+    scale = scale if scale.dtype in FLOATS else scale.view(torch.float8_e8m0fnu).bfloat16()
+    tensors = {"codes": owned(weight), "weight_scales": owned(scale.T)}
     return Stored("fp8", columns, depth, min(group, depth), min(block, columns), tensors)
 
 
-def with_input_scale(given: Given, stored: Stored, input_scale: Any) -> Stored:
+def with_input_scale(given: Given, stored: Stored, input_scale: Any, name: str = "input_scale") -> Stored:
     if input_scale is None:
         return stored
-    scale = owned(given.tensor("input_scale", input_scale, FLOATS, [], [1]).float().reshape(1))
+    scale = owned(given.tensor(name, input_scale, FLOATS, [], [1]).float().reshape(1))
     return replace(stored, tensors={**stored.tensors, "input_scale": scale})
 
 
@@ -99,7 +113,6 @@ def compressed_tensors(
 ) -> Stored:
     """The weight's dtype tells the format."""
     weight = given.tensor("weight", weight, (torch.int32, torch.int8, torch.uint8, *FP8), ["N", "K"])
-    columns = len(weight)
     if isinstance(g_idx, Tensor) and (g_idx == -1).all():  # as it is before a calibration sets it
         g_idx = None
     if weight.dtype in (torch.int32, torch.int8):
@@ -111,8 +124,7 @@ def compressed_tensors(
     ):
         raise given.error("opweave reads weight_zero_point and weight_g_idx only of integer weights")
     if weight.dtype == torch.uint8:
-        depth = 2 * weight.shape[1]
-        return of_mxfp4(weight, given.tensor("weight_scale", scale, _POWERS, [columns, cdiv(depth, 32)]), depth)
+        return mxfp4_pairs(given, weight, scale, "weight_scale")
     has_groups = block_size is None and group_size not in (None, -1)
     return fp8(given, weight, scale, (1, group_size) if has_groups else block_size, "weight_scale")
 

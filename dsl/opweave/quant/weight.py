@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -97,7 +98,7 @@ class QuantWeight:
     ) -> QuantWeight:
         """From a folder with config.json and safetensors files, as in `layer="model.layers.0.mlp.down_proj"`.
 
-        `expert` picks one of the experts that an MXFP4 checkpoint stacks. A bias is no part of the weight.
+        `expert` picks one of the experts that an MXFP4 or FP8 checkpoint stacks. A bias is no part of the weight.
         """
         return cls(checkpoint.read(Path(folder), layer, expert, device))
 
@@ -163,5 +164,15 @@ class QuantWeight:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._stored.tensors.values())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has addresses of its own. Its tensors go as bytes, since `pickle` cannot read back torch's FP8."""
+        tensors = self._stored.tensors
+        as_bytes = {name: one.view(torch.uint8) if one.itemsize == 1 else one for name, one in tensors.items()}
+        return _copy, (replace(self._stored, tensors=as_bytes), {name: one.dtype for name, one in tensors.items()})
+
     def __repr__(self) -> str:
         return f"<QuantWeight {self.scheme} {list(self.shape)} in groups of {self.group_size} on {self.device}>"
+
+
+def _copy(stored: Stored, dtypes: Mapping[str, torch.dtype]) -> QuantWeight:
+    return QuantWeight(replace(stored, tensors={name: one.view(dtypes[name]) for name, one in stored.tensors.items()}))
