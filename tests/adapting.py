@@ -2,11 +2,15 @@
 
 import copy
 import json
+import re
 import warnings
 
 import peft
+import safetensors.torch
 import torch
 import transformers
+
+from opweave.integrations.transformers import Adapters
 
 VOCABULARY = 96  # as wide as the MLPs, so that a head needs no kernels of its own
 LLAMA = {
@@ -20,6 +24,15 @@ MODELS = {
     "opt": {"hidden_size": 32, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 2, "init_std": 0.2},
     "falcon": {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
 }
+
+
+def built(kind, config, device="cpu"):
+    torch.manual_seed(0)
+    model = kind(config).eval().requires_grad_(False)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.normal_(std=module.in_features**-0.5)
+    return model.to(device)
 
 
 def tiny(kind="llama", device="cpu", **changes):
@@ -42,6 +55,44 @@ def saved_adapter(model, folder, safe_serialization=True, **config):
                 parameter.data.uniform_(0.5, 1.5) if "magnitude" in name else parameter.data.normal_(std=0.15)
         adapted.save_pretrained(str(folder), safe_serialization=safe_serialization)
     return folder
+
+
+def merged_adapter(model, folder, pattern, rename=str):
+    """Saves an adapter for the linear layers that match, and returns a copy of the model with it merged in."""
+    merged, tensors, names = copy.deepcopy(model), {}, []
+    for name, layer in merged.named_modules():
+        if isinstance(layer, torch.nn.Linear) and re.search(pattern, name):
+            a, b = 0.2 * torch.randn(4, layer.in_features), 0.2 * torch.randn(layer.out_features, 4)
+            layer.weight = torch.nn.Parameter(layer.weight + 2 * (b @ a).to(layer.weight), requires_grad=False)
+            names.append(rename(name))
+            tensors |= {f"base_model.model.{names[-1]}.lora_{part}.weight": one for part, one in zip("AB", (a, b))}
+    assert names, pattern
+    folder.mkdir(exist_ok=True)
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": "|".join(map(re.escape, names))}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return merged
+
+
+def with_two_adapters(model, folder, pattern):
+    """`Adapters` with "a" and "b", and the merged model for each name."""
+    merged = {name: merged_adapter(model, folder / name, pattern) for name in "ab"} | {None: copy.deepcopy(model)}
+    adapters = Adapters(model)
+    for name in "ab":
+        adapters.load(name, folder / name)
+    return adapters, merged
+
+
+def check_rows(model, folder, pattern, batch, names=("a", "b"), run=lambda model, batch: model(**batch)[0]):
+    """Each row is what its merged model gives for the same batch."""
+    adapters, merged = with_two_adapters(model, folder, pattern)
+    batch = {name: value.to(next(model.parameters()).device) for name, value in batch.items()}
+    with torch.no_grad(), adapters:
+        results = {name: run(one, batch).chunk(len(names)) for name, one in merged.items()}
+        expected = torch.cat([results[name][row] for row, name in enumerate(names)])
+        assert (expected - torch.cat(results[None])).abs().max() > 2e-3, "the adapters change too little"
+        with adapters.use(list(names)):
+            assert_same_logits(run(model, batch), expected)
 
 
 def edit_config(folder, **changes):

@@ -146,6 +146,8 @@ def test_damaged_and_missing_files(folder):
     refused("is not a folder", folder / "adapter_config.json")
     (folder / "adapter_config.json").write_text('{"r": 8,}')
     refused("is not JSON")
+    (folder / "adapter_config.json").write_text('{"r": ' + "[" * 100_000 + "]" * 100_000 + "}")
+    refused(r"adapter_config\.json.*(nest|recursion)")
 
 
 @pytest.mark.parametrize(

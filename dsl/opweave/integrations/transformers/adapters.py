@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,8 +15,11 @@ from torch import Tensor, nn
 from ...errors import ArgumentError
 from .batches import Batch, is_capturing
 from .config import ends_with_any
+from .continuous import Served, managing
+from .entries import Entries
 from .layers import Layer, Lookup, layers_of
-from .patches import ATTACHED, Patch
+from .passes import Context, Pass
+from .patches import ATTACHED, Patches
 from .pool import Limits, Pool
 from .reading import read_adapter
 
@@ -44,20 +45,21 @@ class Adapters:
             if value is not None and not (type(value) is int and value > 0):
                 raise ArgumentError(f"Adapters: {name} is {value!r:.40}, expected a whole number above 0")
         self._model: Any = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
-        self._batch: ContextVar[Batch | None] = ContextVar("opweave_batch", default=None)
-        self._mirror = _Mirror()
+        self._context = Context()
         self._lock, self._running = threading.RLock(), list[Batch]()
         self._graphs: dict[tuple[int, int], Batch] = {}  # by the thread that captured them, and their rows
-        self._layers = {layer.name: layer for layer in layers_of(self._model, self._current)}
+        self._layers = {layer.name: layer for layer in layers_of(self._model, self._context)}
         if any(layer.module in ATTACHED for layer in self._layers.values()):
             raise ArgumentError("Adapters: this model has Adapters already; remove() them first")
         first = _first_layers(self._model, self._layers, targets)
         self._pool: Pool | None = Pool(self._layers, first, Limits(slots, rank, None if targets is None else first))
-        self._patches = [layer.patch for layer in self._layers.values()]
-        if hasattr(self._model, "generate"):
-            self._patches.append(Patch(self._model, "generate", self._generating(self._model.generate)))
-        for patch in self._patches:
-            patch.apply()
+        self._entries, self._patches = Entries(self._model, self._layers, self._context), Patches()
+        self._entries.install(self._patches)
+        for layer in self._layers.values():
+            layer.install(self._patches)
+        for one in self._model.modules():
+            if hasattr(one, "init_continuous_batching"):
+                self._patches.put(one, "init_continuous_batching", managing(one, self._context, self._serve))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -107,27 +109,23 @@ class Adapters:
 
         It holds in the thread or task that entered it, and for the CUDA graphs which that thread has captured.
         """
-        outer, batch = self._batch.get(), self._start(names)
-        try:
-            with self._inside(batch):
-                self._steer_graphs(batch)
+        outer = self._context.eager.get()
+        with self._holding(names) as run, self._context.inside(run):
+            try:
+                self._steer_graphs(run.batch)
                 yield
-        finally:
-            with self._locked() as pool:
-                self._running.remove(batch)
+            finally:
                 if outer:
-                    self._steer_graphs(outer)
-                self._free_retired(pool)
+                    self._steer_graphs(outer.batch)
 
     def remove(self) -> None:
         """Give the model back as it was, and free the pool. Graphs that were captured inside `use` end here too."""
         with self._lock:
             if self._running:
-                raise ArgumentError("cannot remove Adapters while use() is active")
+                raise ArgumentError("cannot remove Adapters while use() is active, or continuous batching runs")
             if self._pool:
                 self._pool.wait()
-                for patch in self._patches:
-                    patch.undo()
+                self._patches.undo()
                 for layer in self._layers.values():
                     layer.slots = None
             self._pool, self._graphs = None, {}
@@ -156,7 +154,8 @@ class Adapters:
                 f"{caller}: no adapter is named {name!r:.60}; those loaded are {list(pool.adapters)!r:.200}"
             )
 
-    def _start(self, names: Sequence[str | None] | str) -> Batch:
+    @contextmanager
+    def _holding(self, names: Sequence[str | None] | str) -> Iterator[Pass]:
         if not (isinstance(names, Sequence) and len(names)):
             raise ArgumentError(f"use: names is {names!r:.40}, expected a name or None for each row, or one string")
         if is_capturing():
@@ -167,41 +166,38 @@ class Adapters:
                 if name is not None:
                     self._check_loaded("use", pool, name)
             slots = {device: _slots_of(pool, rows).to(device) for device in pool.devices}
-            targets = [pool.adapters[name].targets for name in set(rows) if name is not None]
+            targets = {name: pool.adapters[name].targets for name in rows if name is not None}
             self._running.append(batch := Batch(rows, slots, targets, self._for_graphs, isinstance(names, str)))
-        return batch
-
-    @contextmanager
-    def _inside(self, batch: Batch) -> Iterator[None]:
-        token, mirrored, self._mirror.batch = self._batch.set(batch), self._mirror.batch, batch
         try:
-            yield
+            yield self._entries.outermost(batch)
         finally:
-            self._batch.reset(token)
-            self._mirror.batch = mirrored
+            with self._locked() as pool:
+                self._running.remove(batch)
+                self._free_retired(pool)
 
-    def _current(self) -> Batch | None:
-        return self._mirror.batch if torch.compiler.is_compiling() else self._batch.get()
+    def _serve(self, name: str) -> Served:
+        """For a continuous batching manager, whose graphs no later `use` may steer."""
+        with self._locked() as pool:
+            loaded, kept = pool.adapters[name], dict[torch.device, Tensor]()
 
-    def _generating(self, generate: Callable[..., Any]) -> Callable[..., Any]:
-        """Only there may a batch have a multiple of the rows: it repeats each for its beams or returned sequences."""
+        def for_graphs(batch: Batch) -> Mapping[torch.device, Tensor]:
+            with self._locked():
+                pool.captors.add(hold)
+                return {device: kept.setdefault(device, slots) for device, slots in batch.slots.items()}
 
-        @functools.wraps(generate)
-        def with_repeats(*arguments: Any, **keywords: Any) -> Any:
-            if (batch := self._batch.get()) is None:
-                return generate(*arguments, **keywords)
-            given = *arguments[:1], *map(keywords.get, ("inputs", "input_ids", "inputs_embeds", "input_features"))
-            rows = next((len(one) for one in given if isinstance(one, Tensor)), batch.rows)
-            if rows != batch.rows and not batch.is_for_all:
-                raise ArgumentError(f"use() got {batch.rows} names, and generate() got {rows} rows")
-            with self._inside(replace(batch, may_repeat=True)):
-                return generate(*arguments, **keywords)
+        @contextmanager
+        def hold() -> Iterator[Pass]:
+            with self._holding(name) as run:
+                if pool.adapters[name] is not loaded:
+                    raise ArgumentError(f"{name!r} was replaced after this continuous batching manager was made")
+                run.batch.for_graphs = for_graphs
+                yield run
 
-        return with_repeats
+        return Served(name, loaded, hold, lambda: pool.captors.discard(hold))
 
     def _for_graphs(self, batch: Batch) -> Mapping[torch.device, Tensor]:
         with self._locked() as pool:
-            pool.is_captured = True
+            pool.captors.add(self)
             return self._graphs.setdefault((threading.get_ident(), batch.rows), replace(batch)).slots
 
     def _steer_graphs(self, batch: Batch) -> None:
@@ -216,19 +212,13 @@ class Adapters:
             _write_slots(pool, captured)
         if self._graphs:
             pool.wait()
+        self._entries.note_loaded({name for loaded in pool.adapters.values() for name in loaded.targets})
         self._free_retired(pool)
 
     def _free_retired(self, pool: Pool) -> None:
         if pool.retired and not self._running:
             pool.wait()
             pool.retired.clear()
-
-
-class _Mirror(threading.local):
-    """torch.compile cannot read a context variable."""
-
-    def __init__(self) -> None:
-        self.batch: Batch | None = None
 
 
 def _slots_of(pool: Pool, names: Sequence[str | None]) -> Tensor:

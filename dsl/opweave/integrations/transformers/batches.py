@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import prod
 
 import torch
 from torch import Tensor
@@ -18,38 +17,21 @@ from .slots import Slots
 class Batch:
     names: Sequence[str | None]
     slots: Mapping[torch.device, Tensor]  # each row's, or -1
-    targets: Sequence[Collection[str]]  # the layers of each adapter in use
+    targets: Mapping[str, frozenset[str]]  # the layers of each adapter in use
     for_graphs: Callable[[Batch], Mapping[torch.device, Tensor]]  # slots that later uses will overwrite
     is_for_all: bool = False  # its one name serves any input
-    may_repeat: bool = False  # each row may come several times in a run, as beams do
+    idle_layers: set[str] = field(default_factory=set)  # a pass left them out, and they are still the model's
     _plans: dict[tuple[object, ...], lora.Plan] = field(default_factory=dict)
-    _counts: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.rows = len(self.names)  # if torch.compile saw the names, it would compile again for others
+        self.is_uniform = len(set(self.names)) == 1
+        self.layers = frozenset[str]().union(*self.targets.values())
 
-    def tokens(self, shape: Sequence[int], is_flat: bool) -> int | None:
-        """Of an input with these leading axes, if they come in a run of one length for each row."""
-        rows, tokens = self.rows, prod(shape)
-        if self.is_for_all:
-            return tokens
-        if not shape or shape[0] % rows:
-            return None
-        if torch.compiler.is_compiling():
-            return tokens
-        if shape[0] == rows or (self.may_repeat and not is_flat):
-            self._counts.update((shape[0], tokens))
-            return tokens
-        # An input of flattened sequences has a length that we have seen, and one of image patches need not.
-        return tokens if is_flat and tokens in self._counts else None
-
-    def refuse_if_needed(self, layer: str, shape: Sequence[int]) -> None:
-        """A graph would go on leaving the layer out, whatever adapters came later."""
-        if torch.compiler.is_compiling() or is_capturing() or any(layer in targets for targets in self.targets):
-            raise ArgumentError(
-                f"use() got {self.rows} names, and {layer} got an input that starts with the axes {list(shape)}; "
-                "expected one name for each row, in a layer that sees the rows along its first axis"
-            )
+    def of_row(self, row: int) -> Batch:
+        """That row's adapter, for any input."""
+        name, slots = self.names[row], {device: own[row : row + 1] for device, own in self.slots.items()}
+        return Batch([name], slots, {name: self.targets[name]} if name else {}, self.for_graphs, is_for_all=True)
 
     def plan(self, tokens: int, slots: Slots) -> lora.Plan | Tensor:
         device, count = slots.shape.device, slots.shape.count
@@ -65,6 +47,7 @@ class Batch:
 
 
 def _for_tokens(rows: Tensor, tokens: int) -> Tensor:
+    rows = rows[:1] if tokens % rows.shape[0] else rows  # only where all have one adapter
     return rows[:, None].expand(-1, tokens // rows.shape[0]).reshape(tokens)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,10 @@ from ...errors import ArgumentError
 from ...ops import lora as specs
 from ...quant import QuantWeight
 from ...runtime.repeats import Repeats
-from .batches import Batch
-from .patches import Patch
+from .passes import Context
+from .patches import Patches, forward_name
 from .quant_linear import QuantLinear
 from .slots import Slots
-
-CurrentBatch = Callable[[], Batch | None]
 
 
 class Layer(ABC):
@@ -28,11 +26,33 @@ class Layer(ABC):
     trailing_axes = 1  # of its input, after those that count tokens
     gain = 1.0  # of its result, which the delta gets too
 
-    def __init__(self, name: str, module: Any, inputs: int, outputs: int, current: CurrentBatch) -> None:
-        self.name, self.module, self.inputs, self.outputs, self._current = name, module, inputs, outputs, current
+    def __init__(self, name: str, module: Any, inputs: int, outputs: int, context: Context) -> None:
+        self.name, self.module, self.inputs, self.outputs = name, module, inputs, outputs
         self.slots: Slots | None = None
-        self.patch = Patch(module, "forward", self.forward)
-        self._base: Callable[..., Tensor] = self.patch.original
+        self.has_adapters = False
+        self.is_in_tower = False  # it may see images or audio in place of the rows
+        self.has_placeholders = False  # then the prompts say whose they are
+        self.is_called_in_a_trace = self.is_read_in_a_trace = False
+        self._current = context.current
+        self._base: Callable[..., Tensor] = getattr(module, forward_name(module))
+
+    def install(self, patches: Patches) -> None:
+        patches.put(self.module, forward_name(self.module), self.forward)
+        if isinstance(self.module, QuantLinear):
+            patches.put(self.module, "_note_read", self._note_read)
+        else:
+            patches.watch_weight(self.module, self._note_read)
+
+    def _note_read(self) -> None:
+        if (run := self._current()) is not None:
+            run.note_read(self)
+
+    def check_weight(self) -> None:
+        is_compressed = getattr(self.module, "quantization_status", None) == "compressed"
+        if is_compressed or not hasattr(self.module, "weight"):
+            advice = "; load the model with quantization_config=CompressedTensorsConfig(dequantize=True)"
+            cause = "is packed by compressed-tensors" + advice if is_compressed else "has no weight"
+            raise ArgumentError(f"{self.name} {cause}")
 
     @property
     def device(self) -> torch.device:
@@ -44,15 +64,12 @@ class Layer(ABC):
         return dtype
 
     def forward(self, input: Tensor, *rest: Any, **options: Any) -> Tensor:
-        if (batch := self._current()) is None:
+        if (run := self._current()) is None:
             return self._base(input, *rest, **options)
-        slots, shape = self.slots, input.shape[: input.dim() - self.trailing_axes]
-        tokens = batch.tokens(shape, is_flat=self.trailing_axes == 1 and len(shape) == 1)
-        if slots is not None and tokens is None:
-            batch.refuse_if_needed(self.name, shape)
+        slots, tokens = self.slots, run.tokens(self, input)
         if slots is None or not tokens:
             return self._base(input, *rest, **options)
-        return self._adapted(input, tokens, slots, batch.plan(tokens, slots), *rest, **options)
+        return self._adapted(input, tokens, slots, run.batch.plan(tokens, slots), *rest, **options)
 
     @abstractmethod
     def _adapted(self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /) -> Tensor: ...
@@ -72,6 +89,8 @@ class Product(Layer):
         return self.module.dtype if isinstance(self.module, QuantLinear) else super().dtype
 
     def _weight(self) -> Tensor | QuantWeight:
+        if isinstance(self.module, QuantLinear):
+            return self.module.packed
         weight: Tensor = self.module.weight
         return weight.T if isinstance(self.module, Conv1D) else weight
 
@@ -96,7 +115,8 @@ class Product(Layer):
 
     def _weight_facts(self) -> Hashable:
         if (weight := self.module._parameters.get("weight")) is None:
-            return cast(QuantWeight, self.module.weight)._addresses
+            addresses: Hashable = self.module.packed._addresses
+            return addresses
         return weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
 
 
@@ -114,6 +134,13 @@ class Foreign(Layer):
         self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /, *rest: Any, **options: Any
     ) -> Tensor:
         result, dtype = self._base(x, *rest, **options), slots.shape.dtype
+        if not (isinstance(result, Tensor) and result.shape == (*x.shape[:-1], self.outputs)):  # a router's, say
+            if self.has_adapters:
+                kind = type(self.module).__name__
+                raise ArgumentError(
+                    f"{self.name} has an adapter, and that {kind} returns more or less than its product"
+                )
+            return result
         y, x = result.reshape(tokens, -1).to(dtype), x.reshape(tokens, -1).to(dtype)
         lora.add_lora(y, x, slots.a, slots.b, plan, ranks=slots.ranks, scales=slots.scales)
         return y.to(result.dtype).view(result.shape)
@@ -141,11 +168,11 @@ class Lookup(Layer):
         return y.view(*x.shape, -1)
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    weight = getattr(module, "weight", None)
+def is_plain_linear(module: nn.Module, forwards: tuple[object, ...] = (nn.Linear.forward, Conv1D.forward)) -> bool:
+    """The instance's `forward` counts: compressed-tensors puts one there that rounds the input."""
     return (
-        type(module).forward in (nn.Linear.forward, Conv1D.forward)
-        and type(weight) is nn.Parameter
+        getattr(getattr(module, forward_name(module)), "__func__", None) in forwards
+        and type(module._parameters.get("weight")) is nn.Parameter
         and "bias" in module._parameters
     )
 
@@ -156,27 +183,27 @@ def called_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name, module) for name, module in model.named_modules() if name and module not in skipped)
 
 
-def layers_of(model: nn.Module, current: CurrentBatch) -> Iterator[Layer]:
+def layers_of(model: nn.Module, context: Context) -> Iterator[Layer]:
     for name, module in called_modules(model):
         if hasattr(module, "lora_A"):
             raise ArgumentError(f"{name} has PEFT's LoRA in it; give Adapters the base model")
         if "experts" in name.split("."):  # an expert sees tokens of any row
             continue
         if isinstance(module, Conv1D) and is_plain_linear(module):
-            yield Product(name, module, module.weight.shape[0], module.nf, current)
+            yield Product(name, module, module.weight.shape[0], module.nf, context)
         elif isinstance(module, nn.Linear | QuantLinear):
             kind = Product if isinstance(module, QuantLinear) or is_plain_linear(module) else Foreign
-            layer = kind(name, module, module.in_features, module.out_features, current)
+            layer = kind(name, module, module.in_features, module.out_features, context)
             if isinstance(layer, Foreign):
                 layer.activations = getattr(model, "dtype", torch.float32)
             yield layer
         elif isinstance(module, nn.Embedding) and module.max_norm is None and _embeds_tokens(model, module):
-            yield Lookup(name, module, module.num_embeddings, module.embedding_dim, current)
+            yield Lookup(name, module, module.num_embeddings, module.embedding_dim, context)
 
 
 def _embeds_tokens(model: Any, module: nn.Embedding) -> bool:
     """Those of positions get one input for all rows."""
     try:
-        return module.weight is model.get_input_embeddings().weight
+        return module is (own := model.get_input_embeddings()) or module.weight is own.weight
     except (AttributeError, NotImplementedError):  # it is no model of transformers
         return type(module) is nn.Embedding

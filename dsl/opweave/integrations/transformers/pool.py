@@ -33,10 +33,14 @@ class Pool:
     def __init__(self, layers: Mapping[str, Layer], first_layers: Collection[str], limits: Limits) -> None:
         self.adapters: dict[str, Loaded] = {}
         self.count, self.rank = limits.slots or _FIRST_SLOTS, limits.rank or _FIRST_RANK
-        self.is_captured = False  # a graph holds the slots' addresses
+        self.captors: set[object] = set()  # whoever has a graph that holds the slots' addresses
         self.retired: list[Slots] = []  # those that a running batch may still read
         self._layers, self._limits = layers, limits
         self._reshape({name: self._shape(layers[name], self.count, self.rank, None) for name in first_layers})
+
+    @property
+    def is_captured(self) -> bool:
+        return bool(self.captors)
 
     @property
     def devices(self) -> set[torch.device]:
@@ -96,6 +100,7 @@ class Pool:
 
     @staticmethod
     def _shape(layer: Layer, count: int, rank: int, weights: Weights | None) -> Shape:
+        layer.check_weight()
         if layer.device.type == "meta" or layer.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise ArgumentError(
                 f"{layer.name} is {layer.dtype} on {layer.device}, expected fp32, fp16 or bf16 that is not offloaded"

@@ -2,38 +2,128 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ... import quant
+from ...errors import ArgumentError
 
 
 class QuantLinear(nn.Module):
     def __init__(
-        self, weight: quant.QuantWeight, bias: nn.Parameter | None, dtype: torch.dtype, was_conv: bool
+        self, name: str, dense: Tensor, bias: nn.Parameter | None, was_conv: bool, rounding: Mapping[str, Any]
     ) -> None:
         super().__init__()
-        self.weight, self.bias, self.dtype, self._was_conv = weight, bias, dtype, was_conv
-        self.out_features, self.in_features = weight.shape
+        self._name, self._was_conv, self._rounding = name, was_conv, rounding
+        self.packed, self.bias, self.dtype = self._rounded(dense), bias, dense.dtype
+        self.out_features, self.in_features = self.packed.shape
+
+    @property
+    def weight(self) -> quant.QuantWeight:
+        return _AsTensor(self)
+
+    @weight.setter
+    def weight(self, weight: quant.QuantWeight) -> None:
+        self.packed = quant.QuantWeight(weight._stored)
 
     def forward(self, input: Tensor) -> Tensor:
-        return quant.linear(input, self.weight, self.bias)
+        return quant.linear(input, self.packed, self.bias)
 
     def extra_repr(self) -> str:
-        return repr(self.weight)
+        return repr(self.packed)
+
+    def _note_read(self) -> None:
+        """`Adapters` stands in for this."""
+
+    def _rounded(self, dense: Tensor) -> quant.QuantWeight:
+        return quant.QuantWeight.quantize(dense.T if self._was_conv else dense, **self._rounding)
+
+    def _dense(self) -> Tensor:
+        """As the module that this one replaced held it."""
+        dense = self.packed.dequantize(self.dtype)
+        return dense.T.contiguous() if self._was_conv else dense
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `half` and their like."""
-        like = fn(torch.empty(0, dtype=self.dtype, device=self.weight.device))
-        self.weight, self.dtype = self.weight.to(like.device), like.dtype
+        like = fn(torch.empty(0, dtype=self.dtype, device=self.packed.device))
+        self.packed, self.dtype = self.packed.to(like.device), like.dtype
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A saved model is the dense one, with the values as they were rounded."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        dense = self.weight.dequantize(self.dtype)
-        destination[f"{prefix}weight"] = dense.T.contiguous() if self._was_conv else dense
+        destination[f"{prefix}weight"] = self._dense()
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, strict: bool, missing_keys: list[str],
+        unexpected_keys: list[str], error_msgs: list[str],
+    ) -> None:  # fmt: skip
+        key = f"{prefix}weight"
+        rest = {name: value for name, value in state_dict.items() if name != key}
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        if key not in state_dict:
+            missing_keys += [key] if strict else []
+            return
+        given, own = state_dict[key], self._dense()
+        if not (isinstance(given, Tensor) and given.shape == own.shape):
+            error_msgs.append(f"{key} is not a tensor of shape {list(own.shape)}")
+        elif not torch.equal(given := given.to(own), own):  # rounding again could move them
+            try:
+                self.packed = self._rounded(given)
+            except ArgumentError as error:
+                error_msgs.append(f"{key}: {error}")
+
+
+class _AsTensor(quant.QuantWeight):
+    """Some modules read a layer's weight and do not call it, as Mamba does. What they compute with gets its values."""
+
+    def __init__(self, layer: QuantLinear) -> None:
+        self._layer, self._stored, self._addresses = layer, layer.packed._stored, layer.packed._addresses
+        self.dtype, self.ndim, self.requires_grad = layer.dtype, 2, False
+
+    def _values(self, use: str) -> Tensor:
+        layer = self._layer
+        advice = f"quantize(model, skip=[{layer._name.rpartition('.')[2]!r}]) keeps it dense"
+        if use in ("__setitem__", "__iadd__", "__imul__") or (use.endswith("_") and not use.endswith("__")):
+            raise ArgumentError(f"the weight of {layer._name} is quantized, and {use} would change it; {advice}")
+        layer._note_read()
+        message = f"a weight that is read from outside its layer is decoded at each read; {advice}"
+        warnings.warn(message, quant.QuantWarning, stacklevel=1)
+        return layer._dense().to(self.device)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: object, arguments: Any = (), keywords: Any = None) -> Any:
+        target = arguments[0] if arguments else (keywords or {}).get("tensor")
+
+        def values(weight: _AsTensor) -> Tensor:
+            return weight._values(function.__name__ if weight is target else "")
+
+        arguments, keywords = tree_map_only(cls, values, (arguments, keywords or {}))
+        return function(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return self if name == "data" else getattr(self._values(name), name)
+
+    def to(self, *arguments: Any, **keywords: Any) -> Any:
+        place, *others = *arguments, *keywords.values()
+        if others or isinstance(place, torch.dtype | Tensor):
+            return self._values("to").to(*arguments, **keywords)
+        moved = _AsTensor(self._layer)
+        quant.QuantWeight.__init__(moved, self._stored.on(place))
+        return moved
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    return lambda weight, *others: getattr(weight._values(name), name)(*others)
+
+
+for _name in ("getitem", "setitem", "neg", "matmul", "mul", "rmul", "add", "radd", "sub", "truediv", "iadd", "imul"):
+    setattr(_AsTensor, f"__{_name}__", _operator(f"__{_name}__"))

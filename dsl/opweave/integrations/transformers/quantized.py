@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch import nn
+from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
 from ...errors import ArgumentError
-from ...quant import QuantWeight
+from ...quant import QuantWarning
 from .config import ends_with_any
 from .layers import called_modules, is_plain_linear
 from .patches import ATTACHED
 from .quant_linear import QuantLinear
+
+_PRODUCTS = nn.Linear.forward, Conv1D.forward, FalconLinear.forward  # each is x W^T + b and no more
+_NUMBER = re.compile(r"(?<=\.)\d+\b")
+_NOT_PRODUCTS = nn.Embedding, nn.modules.conv._ConvNd
 
 
 def quantize(
@@ -22,7 +29,8 @@ def quantize(
 ) -> list[str]:  # fmt: skip
     """Round the linear layers' weights to `QuantWeight`s in place, all or none, and return the layers' names.
 
-    The head stays dense, as do layers whose names end in one of `skip`. The rest is as in `QuantWeight.quantize`.
+    The head stays dense, as do layers whose names end in one of `skip`. A `QuantWarning` names any other
+    matrices that do. The rest is as in `QuantWeight.quantize`.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"quantize: model is a {type(model).__name__}, expected a torch module")
@@ -30,27 +38,42 @@ def quantize(
         raise ArgumentError("quantize: the model has adapters; quantize the base first")
     if isinstance(skip, str):
         raise ArgumentError(f"quantize: skip is {skip!r}, expected a list of names")
-    linears: dict[str, Any] = {name: module for name, module in called_modules(model) if is_plain_linear(module)}
-    for name in (name for name in skip if not any(ends_with_any(layer, [name]) for layer in linears)):
+    linears: dict[str, Any] = {name: one for name, one in called_modules(model) if is_plain_linear(one, _PRODUCTS)}
+    others = {name: one for name, one in model.named_modules() if name not in linears and _matrices(one)}
+    for name in (name for name in skip if not any(ends_with_any(layer, [name]) for layer in (*linears, *others))):
         raise ArgumentError(f"quantize: skip holds {name!r}, and no dense linear layer's name ends in that")
     head = getattr(model, "get_output_embeddings", lambda: None)()
+    rounding = {"scheme": scheme, "group_size": group_size, "block_size": block_size, "symmetric": symmetric}
     made: dict[nn.Module, QuantLinear] = {}
     for name, module in linears.items():
         if module is head or ends_with_any(name, list(skip)):
             continue
         if hasattr(module, "_hf_hook"):
             raise ArgumentError(f"quantize: accelerate has hooked {name}; load the model on one device")
-        is_conv, dense = isinstance(module, Conv1D), module.weight.detach()
         try:
-            weight = QuantWeight.quantize(
-                dense.T if is_conv else dense, scheme, group_size=group_size, block_size=block_size, symmetric=symmetric
-            )
+            layer = QuantLinear(name, module.weight.detach(), module.bias, isinstance(module, Conv1D), rounding)
         except ArgumentError as error:
             raise ArgumentError(f"{name}: {error}") from None
-        made[module] = QuantLinear(weight, module.bias, dense.dtype, is_conv).train(module.training)
+        made[module] = layer.train(module.training)
+    unasked = {
+        f"{_NUMBER.sub('*', name)}.{parameter}".lstrip("."): None
+        for name, module in others.items()
+        if module is not head and not ends_with_any(name, list(skip))
+        for parameter in _matrices(module)
+    }
+    told = f"these weights are in no plain linear layer, and stay as they are: {', '.join(unasked)}"
     if not made:
-        raise ArgumentError(f"quantize: this {type(model).__name__} has no dense linear layers to quantize")
+        cause = f"; {told}" if unasked else ""
+        raise ArgumentError(f"quantize: this {type(model).__name__} has no dense linear layers to quantize{cause}")
+    if unasked:
+        warnings.warn(f"quantize left some dense: {told}", QuantWarning, stacklevel=2)
     places = {name: made[module] for name, module in model.named_modules(remove_duplicate=False) if module in made}
     for name, module in places.items():
         model.set_submodule(name, module)
     return list(places)
+
+
+def _matrices(module: nn.Module) -> list[str]:
+    """Such as stacked experts, a router's weight, or that of a linear layer with a `forward` of its own."""
+    own = () if isinstance(module, _NOT_PRODUCTS) else module.named_parameters(recurse=False)
+    return [name for name, parameter in own if sum(size > 1 for size in parameter.shape) > 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 from collections import defaultdict
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ArgumentError
+from ...quant.given import refusing_deep_nesting
 from . import files
 from .config import Config
 from .layers import Layer, Lookup
+from .naming import names_today
 from .slots import Weights
 
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
@@ -23,6 +26,14 @@ _NORM_ROWS = 4096  # at a time, which bounds DoRA's scratch
 
 
 def read_adapter(
+    source: str | os.PathLike[str], model: nn.Module, layers: Mapping[str, Layer], any_base: bool,
+    hub_options: Mapping[str, Any],
+) -> dict[str, Weights]:  # fmt: skip
+    with refusing_deep_nesting(f"{files.CONFIG[0]} in {source}"):
+        return _read_adapter(source, model, layers, any_base, hub_options)
+
+
+def _read_adapter(
     source: str | os.PathLike[str], model: nn.Module, layers: Mapping[str, Layer], any_base: bool,
     hub_options: Mapping[str, Any],
 ) -> dict[str, Weights]:  # fmt: skip
@@ -36,10 +47,13 @@ def read_adapter(
             parts[found[1]][f"lora_{found[2]}{found[3] or ''}"] = tensor.detach()
         else:
             others[key] = tensor
-    _check_layers(path, config, model, layers, parts)
-    for key, tensor in others.items():
-        _check_base_tensor(path, model, key, tensor)
-    adapter = {name: _weights(path, config, layers[name], own) for name, own in parts.items()}
+    holders = {key: key.replace(".base_layer.", ".").rpartition(".") for key in others}
+    today = names_today(path, model, dict.fromkeys([*parts, *(module for module, _, _ in holders.values())]))
+    saved_as = {today[name]: name for name in parts}
+    _check_layers(path, config, model, layers, saved_as)
+    for key, (module, dot, parameter) in holders.items():
+        _check_base_tensor(path, model, key, f"{today[module]}{dot}{parameter}", others[key])
+    adapter = {name: _weights(path, config, layers[name], saved, parts[saved]) for name, saved in saved_as.items()}
     are_finite = [weights.is_finite() for weights in adapter.values()]  # all are started before the first is awaited
     for name, is_finite in zip(adapter, are_finite):
         if not is_finite:
@@ -56,11 +70,11 @@ def _check_base_name(config: Config, own: str) -> None:
 
 
 def _check_layers(
-    path: Path, config: Config, model: nn.Module, layers: Mapping[str, Layer], parts: Mapping[str, object]
+    path: Path, config: Config, model: nn.Module, layers: Mapping[str, Layer], saved_as: Mapping[str, str]
 ) -> None:
-    if not parts:
+    if not saved_as:
         raise ArgumentError(f"{path} holds no LoRA weights")
-    for name in parts:
+    for name in saved_as:
         if name not in layers:
             module = dict(model.named_modules()).get(name)
             cause = (
@@ -69,18 +83,24 @@ def _check_layers(
                 else f"that {type(module).__name__} is no linear layer or token embedding that sees whole rows"
             )
             raise ArgumentError(f"{path} has weights for {name}, and {cause}")
+    # Under today's names the config may take in layers that it did not mean, so only the adapted ones' siblings count.
+    kinds = None if all(map(operator.eq, saved_as, saved_as.values())) else set(map(_without_numbers, saved_as))
     for name in layers if config.lists_its_targets else ():
-        if name in parts and not config.targets(name):
+        if name in saved_as and not (config.targets(name) or config.targets(saved_as[name])):
             raise config.error("target_modules", f"and the fields that narrow it leave out {name}, which has weights")
-        if name not in parts and config.targets(name):
+        if name not in saved_as and config.targets(name) and (kinds is None or _without_numbers(name) in kinds):
             cause = "the adapter was made for another model, or was not saved whole"
             raise config.error("target_modules", f"takes in {name}, which has no weights in {path.name}: {cause}")
 
 
-def _check_base_tensor(path: Path, model: nn.Module, key: str, saved: Tensor) -> None:
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name)
+
+
+def _check_base_tensor(path: Path, model: nn.Module, key: str, name: str, saved: Tensor) -> None:
     """PEFT saves the embeddings beside their LoRA, in case they were resized or trained."""
     try:
-        own = model.get_parameter(key.replace(".base_layer.", "."))
+        own = model.get_parameter(name)
     except AttributeError:
         raise ArgumentError(f"{path} holds {key}, which is neither LoRA nor a dense weight of this model") from None
     if own.shape != saved.shape:
@@ -93,8 +113,8 @@ def _check_base_tensor(path: Path, model: nn.Module, key: str, saved: Tensor) ->
             )
 
 
-def _weights(path: Path, config: Config, layer: Layer, parts: Mapping[str, Tensor]) -> Weights:
-    rank, scale, infix = config.rank(layer.name), config.scale(layer.name), "embedding_" * isinstance(layer, Lookup)
+def _weights(path: Path, config: Config, layer: Layer, saved_as: str, parts: Mapping[str, Tensor]) -> Weights:
+    rank, scale, infix = config.rank(saved_as), config.scale(saved_as), "embedding_" * isinstance(layer, Lookup)
     shapes = {f"lora_{infix}A": [rank, layer.inputs], f"lora_{infix}B": [layer.outputs, rank]}
     for field, part, is_set in (
         ("use_dora", "lora_magnitude_vector", config.has_dora),

@@ -1,0 +1,203 @@
+"""Stand-ins for the methods by which a model is entered. They start the passes, and check each as it ends."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+from ...errors import ArgumentError
+from .batches import Batch
+from .layers import Layer, Lookup
+from .media import KINDS, Inputs, media_in, picked, placeholders_of, towers_of
+from .passes import Context, Pass, UnknownRows
+from .patches import Patches, forward_name
+
+Method = Callable[..., Any]
+
+
+class Entries:
+    def __init__(self, model: nn.Module, layers: Mapping[str, Layer], context: Context) -> None:
+        self._model, self._layers, self._context = model, layers, context
+        self._models = [one for one in model.modules() if one is model or isinstance(one, PreTrainedModel)]
+        self._placeholders = {kind: token for one in self._models for kind, token in placeholders_of(one).items()}
+        self._towers = towers_of(model)
+        self._tower_layers = {name for name, layer in layers.items() if layer.module in self._towers}
+        for name in self._tower_layers:
+            layers[name].is_in_tower, layers[name].has_placeholders = True, bool(self._placeholders)
+        self._towers_have_adapters = False
+
+    def install(self, patches: Patches) -> None:
+        for model in self._models:
+            patches.put(model, name := forward_name(model), self._forwarding(model, getattr(model, name)))
+            if generate := getattr(model, "generate", None):
+                patches.put(model, "generate", self._generating(model, generate))
+            for kind in KINDS if placeholders_of(model) else ():
+                if encode := getattr(model, name := f"get_{kind}_features", None):
+                    patches.put(model, name, self._encoding(kind, encode))
+
+    def note_loaded(self, names: set[str]) -> None:
+        """The layers that any loaded adapter has."""
+        for name, layer in self._layers.items():
+            layer.has_adapters = name in names
+        self._towers_have_adapters = bool(self._placeholders and names & self._tower_layers)
+
+    def outermost(self, batch: Batch) -> Pass:
+        return Pass(batch, Inputs({}, self._placeholders), (batch.rows,), is_forward=False, is_generating=False)
+
+    def _forwarding(self, model: nn.Module, forward: Method) -> Method:
+        names, modules = _positional_names(forward), set(model.modules())
+        own_layers = [layer for layer in self._layers.values() if layer.module in modules]
+
+        def eagerly(*arguments: Any, **keywords: Any) -> Any:
+            if (outer := self._context.eager.get()) is None:
+                return forward(*arguments, **keywords)
+            inputs = Inputs(dict(zip(names, arguments)) | keywords, self._placeholders)
+            if outer.is_forward:
+                if inputs.given.get("input_ids") is not None and model not in self._towers and inputs.media:
+                    outer.take(inputs)  # a wrapper around the model may have other names for them
+                return forward(*arguments, **keywords)
+            # A row that ends early may leave Whisper's batch, and then its neighbour's beams would pass for rows.
+            heights = outer.heights[-1:] if model in outer.expanded else outer.heights
+            inputs = outer.inputs if model in self._towers and outer.inputs.media else inputs
+            run = Pass(outer.batch, inputs, heights, is_forward=True, is_generating=outer.is_generating)
+            result = self._run(run, forward, arguments, keywords)
+            if len(heights) > 1 and heights[-1] in run.heights_seen:
+                outer.expanded.add(model)
+            if model is self._model:
+                self._check_reached(run)
+            return result
+
+        uncompiled = torch.compiler.disable(eagerly)
+
+        @functools.wraps(forward)
+        def in_a_pass(*arguments: Any, **keywords: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                return eagerly(*arguments, **keywords)
+            if (traced := self._context.current()) is None:
+                return forward(*arguments, **keywords)
+            has_media = self._placeholders and media_in({**dict(zip(names, arguments)), **keywords})
+            if has_media and self._towers_have_adapters and not traced.batch.is_for_all:
+                return uncompiled(*arguments, **keywords)  # whose they are depends on the prompts' values
+            result = forward(*arguments, **keywords)
+            for layer in own_layers:
+                if not layer.is_called_in_a_trace and layer.is_read_in_a_trace and layer.has_adapters:
+                    raise ArgumentError(f"an adapter was skipped on {layer.name}: {_READ}")
+            return result
+
+        return in_a_pass
+
+    def _generating(self, model: Any, generate: Method) -> Method:
+        """Only there may a batch have a multiple of the rows: it repeats each for its beams or returned sequences."""
+        names = _positional_names(generate)
+
+        @functools.wraps(generate)
+        def with_repeats(*arguments: Any, **keywords: Any) -> Any:
+            if (outer := self._context.eager.get()) is None:
+                return generate(*arguments, **keywords)
+            batch, given = outer.batch, dict(zip(names, arguments)) | keywords
+            firsts = *arguments[:1], *map(keywords.get, ("inputs", "input_ids", "inputs_embeds", "input_features"))
+            rows = next((len(one) for one in firsts if isinstance(one, Tensor)), batch.rows)
+            if rows != batch.rows and not (batch.is_for_all or outer.is_generating):
+                raise ArgumentError(f"use() got {batch.rows} names, and generate() got {rows} rows")
+            if given.get("inputs") is not None:
+                given[getattr(model, "main_input_name", "input_ids")] = given.pop("inputs")
+            heights = tuple(sorted({batch.rows, batch.rows * _repeats(model, given)}))
+            run = Pass(batch, Inputs(given, self._placeholders), heights, is_forward=False, is_generating=True)
+            with self._context.inside(run):
+                return generate(*arguments, **keywords)
+
+        return with_repeats
+
+    def _encoding(self, kind: str, encode: Method) -> Method:
+        """Towers lay out tiles, windows and patches as they like, but their results fill the prompts' placeholders."""
+        names = _positional_names(encode)
+
+        @functools.wraps(encode)
+        def for_their_rows(*arguments: Any, **keywords: Any) -> Any:
+            outer = None if torch.compiler.is_compiling() else self._context.eager.get()
+            if outer is None or self._tower_layers.isdisjoint(outer.batch.layers):
+                return encode(*arguments, **keywords)
+            batch, inputs = outer.batch, outer.inputs
+            if not inputs.given:
+                inputs = Inputs(dict(zip(names, arguments)) | keywords, self._placeholders)
+
+            def encoded(own: Batch) -> Any:
+                run = Pass(own, inputs, outer.heights, is_forward=True, is_generating=outer.is_generating)
+                return self._run(run, encode, arguments, keywords)
+
+            counts = None if batch.is_for_all else inputs.placeholders_by_row(kind)
+            if not counts or len(counts) not in outer.heights:
+                return encoded(batch)
+            if inputs.rows_with_one_each:
+                with suppress(UnknownRows):  # one run will do, unless the tower cuts or joins them
+                    return encoded(batch)
+            repeats, runs, choices = len(counts) // batch.rows, dict[str | None, int](), list[int]()
+            for row, count in enumerate(counts):
+                if count:
+                    name = batch.names[row // repeats]
+                    key = None if name is None or self._tower_layers.isdisjoint(batch.targets[name]) else name
+                    runs.setdefault(key, row // repeats)
+                    choices += [list(runs).index(key)] * count
+            results = [encoded(batch.of_row(row)) for row in runs.values()]
+            return results[0] if len(results) == 1 else picked(results, torch.tensor(choices, device="cpu"))
+
+        return for_their_rows
+
+    def _run(self, run: Pass, method: Method, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+        with self._context.inside(run):
+            result = method(*arguments, **keywords)
+        batch = run.batch
+        for name in sorted(batch.layers - run.called):
+            layer = self._layers[name]
+            is_embedded = isinstance(layer, Lookup) and run.inputs.given.get("inputs_embeds") is not None
+            if (name in run.read or layer.is_read_in_a_trace) and not (layer.is_called_in_a_trace or is_embedded):
+                raise _skipped(batch, name, _READ)
+            if name not in batch.idle_layers and not self._is_in_place(layer):
+                raise _skipped(batch, name, "it was replaced after Adapters(model), which must come last")
+            batch.idle_layers.add(name)
+        return result
+
+    def _is_in_place(self, layer: Layer) -> bool:
+        with suppress(AttributeError):
+            return layer.module in self._model.get_submodule(layer.name).modules()
+        return False
+
+    def _check_reached(self, run: Pass) -> None:
+        """A whole pass of a model in one part has no reason to leave out all of an adapter's linear layers."""
+        given = run.inputs.given
+        for names in run.batch.targets.values():
+            if not names.isdisjoint(run.called) or self._towers or not isinstance(self._model, PreTrainedModel):
+                continue
+            is_resumed = any(isinstance(one, Cache) for one in given.values()) or given.get("encoder_outputs")
+            is_excused = any(
+                isinstance(one := self._layers[name], Lookup) or one.is_called_in_a_trace for name in names
+            )
+            if not (is_resumed or is_excused):
+                raise _skipped(run.batch, min(names), "the model called none of the adapter's layers")
+
+
+_READ = "another module reads its weight and does not call it; merge the adapter into the model instead"
+
+
+def _skipped(batch: Batch, layer: str, cause: str) -> ArgumentError:
+    adapter = next(name for name, layers in batch.targets.items() if layer in layers)
+    return ArgumentError(f"adapter {adapter!r} was skipped on {layer}: {cause}")
+
+
+def _positional_names(method: Method) -> tuple[str, ...]:
+    return tuple(inspect.signature(method).parameters)
+
+
+def _repeats(model: Any, given: Mapping[str, Any]) -> int:
+    configs = given.get("generation_config"), getattr(model, "generation_config", None)
+    return max(
+        next(filter(None, (given.get(name), *(getattr(config, name, None) for config in configs))), 1)
+        for name in ("num_beams", "num_return_sequences")
+    )
