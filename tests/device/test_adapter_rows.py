@@ -60,6 +60,19 @@ def test_one_image_in_each_row_runs_the_tower_once(device, tmp_path):
     assert len(runs) == 1
 
 
+def test_a_wrapper_with_its_own_arguments_and_head(device, tmp_path):
+    class Scorer(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model, self.score = model, torch.nn.Linear(32, 32)
+
+        def forward(self, batch):
+            return self.score(self.model(**batch)[0])
+
+    model, batch = family("llava", (2, 0), device)
+    check_rows(Scorer(model.model).to(device), tmp_path, ".", batch, run=lambda model, batch: model(batch))
+
+
 def test_the_inner_model_maps_images_too(device, tmp_path):
     model, batch = family("llava", (2, 0), device)
     check_rows(model, tmp_path, ".", batch, run=lambda model, batch: model.model(**batch)[0])

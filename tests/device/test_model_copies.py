@@ -152,6 +152,7 @@ def test_a_compressed_tensors_model(cpu, preset, tmp_path):
         expected = packed(ids).logits  # this unpacks it, and its layers go on rounding their inputs
         with Adapters(packed) as adapters, adapters.use([None, None]):
             assert_same_logits(packed(ids).logits, expected)
-    config = tf.CompressedTensorsConfig(dequantize=True)
-    dense = tf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
-    check_rows(dense, tmp_path, "down_proj", {"input_ids": ids})
+    if preset == "W4A16":  # where inputs are rounded, a merged model is no oracle
+        config = tf.CompressedTensorsConfig(dequantize=True)
+        dense = tf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+        check_rows(dense, tmp_path, "down_proj", {"input_ids": ids})

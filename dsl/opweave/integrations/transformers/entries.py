@@ -60,7 +60,9 @@ class Entries:
                 return forward(*arguments, **keywords)
             inputs = Inputs(dict(zip(names, arguments)) | keywords, self._placeholders)
             if outer.is_forward:
-                if inputs.given.get("input_ids") is not None and model not in self._towers and inputs.media:
+                if model in self._towers:
+                    outer.take(outer.inputs)
+                elif inputs.given.get("input_ids") is not None and inputs.media:
                     outer.take(inputs)  # a wrapper around the model may have other names for them
                 return forward(*arguments, **keywords)
             # A row that ends early may leave Whisper's batch, and then its neighbour's beams would pass for rows.
@@ -86,9 +88,8 @@ class Entries:
             if has_media and self._towers_have_adapters and not traced.batch.is_for_all:
                 return uncompiled(*arguments, **keywords)  # whose they are depends on the prompts' values
             result = forward(*arguments, **keywords)
-            for layer in own_layers:
-                if not layer.is_called_in_a_trace and layer.is_read_in_a_trace and layer.has_adapters:
-                    raise ArgumentError(f"an adapter was skipped on {layer.name}: {_READ}")
+            if skipped := [layer.name for layer in own_layers if layer.is_skipped_in_a_trace()]:
+                _refuse_outside_the_graph(skipped[0])
             return result
 
         return in_a_pass
@@ -189,6 +190,11 @@ _READ = "another module reads its weight and does not call it; merge the adapter
 def _skipped(batch: Batch, layer: str, cause: str) -> ArgumentError:
     adapter = next(name for name, layers in batch.targets.items() if layer in layers)
     return ArgumentError(f"adapter {adapter!r} was skipped on {layer}: {cause}")
+
+
+@torch.compiler.disable  # a `raise` in the trace would stop Dynamo from compiling that function for any model
+def _refuse_outside_the_graph(layer: str) -> None:
+    raise ArgumentError(f"an adapter was skipped on {layer}: {_READ}")
 
 
 def _positional_names(method: Method) -> tuple[str, ...]:

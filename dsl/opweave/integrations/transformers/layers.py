@@ -47,6 +47,9 @@ class Layer(ABC):
         if (run := self._current()) is not None:
             run.note_read(self)
 
+    def is_skipped_in_a_trace(self) -> bool:
+        return not self.is_called_in_a_trace and self.is_read_in_a_trace and self.has_adapters
+
     def check_weight(self) -> None:
         is_compressed = getattr(self.module, "quantization_status", None) == "compressed"
         if is_compressed or not hasattr(self.module, "weight"):

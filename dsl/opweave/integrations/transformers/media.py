@@ -38,7 +38,8 @@ def towers_of(model: nn.Module) -> set[nn.Module]:
         if text is not whole.config:
             own = [one for one in whole.modules() if getattr(one, "config", None) is text]
             own += filter(None, [whole.get_output_embeddings()])  # type: ignore[no-untyped-call]
-            towers |= set(whole.modules()) - {whole, *(inner for one in own for inner in one.modules())}
+            inside = {inner for one in own for inner in one.modules()}
+            towers.update(one for one in whole.modules() if inside.isdisjoint(one.modules()))
             continue
         for parent in whole.modules():
             for child in parent.children():

@@ -53,6 +53,7 @@ class Pass:
         self.take(inputs)
 
     def take(self, inputs: Inputs) -> None:
+        """Towers may run next, whatever has run before."""
         self.inputs, self._text_has_run = inputs, False
         self._tokens_by_shape: dict[Sequence[int], int] = {}
 
@@ -103,7 +104,7 @@ class Pass:
             self._counts.add(prod(shape))
         is_text = layer.trailing_axes == 1 and not layer.is_in_tower  # an embedding runs ahead of the towers
         self._text_has_run |= is_text
-        is_square = len(shape) > 1 and shape[1] in self.heights
+        is_square = len(shape) > 1 and shape[1] > 1 and shape[1] in self.heights
         if is_square and not self._any_order_will_do():
             self._is_time_first = self._is_time_first or self._is_transposed(x)
             return not self._is_time_first
