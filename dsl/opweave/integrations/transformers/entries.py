@@ -192,9 +192,12 @@ def _skipped(batch: Batch, layer: str, cause: str) -> ArgumentError:
     return ArgumentError(f"adapter {adapter!r} was skipped on {layer}: {cause}")
 
 
-@torch.compiler.disable  # a `raise` in the trace would stop Dynamo from compiling that function for any model
-def _refuse_outside_the_graph(layer: str) -> None:
+def _refuse_read(layer: str) -> None:
     raise ArgumentError(f"an adapter was skipped on {layer}: {_READ}")
+
+
+# A `raise` in the trace would stop Dynamo from compiling that function again, for any model.
+_refuse_outside_the_graph = torch.compiler.disable(_refuse_read)
 
 
 def _positional_names(method: Method) -> tuple[str, ...]:
