@@ -108,8 +108,8 @@ ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather
 WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
 	attention chains lsh scatter collisions $(WITH_CUBLAS)
-# A graph cannot be captured without the allocator, and at 4500 tokens racecheck reports a kernel of cuBLAS.
-UNSANITIZED := graph or captured or sweep or 4500
+# A graph cannot be captured without the allocator, and in two large products racecheck reports a kernel of cuBLAS.
+UNSANITIZED := graph or captured or sweep or 4500 or cuda-1-2048
 sanitize: $(SANITIZED:%=racecheck-%) $(SANITIZED:%=memcheck-%)
 # The sanitizer's backtraces keep Python's frames alive, and their tensors fill the GPU.
 SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no --show-backtrace no --error-exitcode 1 \

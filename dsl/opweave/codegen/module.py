@@ -162,7 +162,8 @@ def render(
 ) -> str:
     hooks = "".join(kernel.hooks for kernel in kernels)
     uses_clusters = any(kernel.launch.cluster > 1 and not kernel.takes_maps for kernel in kernels)
-    uses_codes = re.search(r"\b(e[245]m\d|e8m0|[iu]8|Packing)\b", hooks + "".join(arguments.declarations()))
+    has_codes = any(tensor.element.is_narrow for tensor in arguments.tensors)
+    uses_codes = has_codes or re.search(r"\b(e[245]m\d|e8m0|Packing|decoded|splat)\b", hooks)
     headers = [header.format(target.dialect) for header in _CODES if uses_codes]
     headers += ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\()", hooks))
     headers += ["common/groups.h"] * ("Groups{" in hooks) + ["cuda/cluster.h"] * uses_clusters
