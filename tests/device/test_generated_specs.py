@@ -41,6 +41,19 @@ def spec(wild: ow.In = ow.i32[N], y: ow.InOut = ow.f32[N, K]):
         for k in ow.span(ow.maximum(n - 2**60, 0), ow.minimum(wild[n], K)):
             y[n, k] += 1
 """, sizes={"N": 8, "K": 4}),
+    "a ceiling with a large factor": Trial("""
+@ow.op
+def spec(y: ow.InOut = ow.i32[T, U]):
+    for t in ow.span(T - 3):
+        for u in ow.span(ow.minimum(t * 2**32, U)):
+            y[t, u] += t
+""", sizes={"T": 16, "U": 40}),
+    "an empty loop from anywhere": Trial("""
+@ow.op
+def spec(x: ow.In = ow.f32[N], back: ow.In = ow.i64[T], y: ow.InOut = ow.f32[T, D], u: ow.Int = U):
+    for t, d in ow.grid(T, D):
+        y[t, d] = ow.sum(x[j] for j in ow.span(ow.maximum(U - back[t], 0), ow.minimum(d, N)))
+""", sizes={"T": 1, "U": 16, "N": 0, "D": 32}),
     "keys after a large constant": Trial("""
 @ow.op
 def spec(q: ow.In = ow.f32[T, K], kv: ow.In = ow.f32[U, K], y: ow.InOut = ow.f32[T, K]):

@@ -129,9 +129,10 @@ class Facts:
         bounds = (self._bound(factor * end + rest, upper) for end in self._ends(atom, upper == grows))
         found = [bound for bound in bounds if bound is not None]
 
-        def looseness(bound: Polynomial) -> tuple[bool, int, int]:
+        def looseness(bound: Polynomial) -> tuple[bool, int, int, int]:
             offset = bound.terms.get((), 0) * (1 if upper else -1)
-            return offset > _LOOSE, len(bound.atoms), offset
+            weight = sum(abs(factor) for monomial, factor in bound.terms.items() if monomial)
+            return offset > _LOOSE, len(bound.atoms), weight, offset
 
         return min(found, key=looseness, default=None)
 

@@ -186,13 +186,16 @@ def wrapping_at(body: Body, sizes: Mapping[Symbol, int]) -> Node | None:
     shapes = [size for tensor in body.tensors for size in tensor.shape]
     for store in body.stores:
         ranges = {loop.var: range_of(loop) for loop in store.all_loops}
-        assumed, actual = Limits(ranges), Limits(ranges, sizes)
+        assumed, actual, always = Limits(ranges), Limits(ranges, sizes), Limits(ranges, {})
         for node in walk(*store.inputs, *shapes):
-            if node.kind == "int" and (
-                actual.may_wrap(node) > assumed.may_wrap(node) or actual.is_small(node) < assumed.is_small(node)
-            ):
+            if node.kind == "int" and _room(assumed, node) < min(_room(actual, node), _room(always, node)):
                 return node
     return None
+
+
+def _room(limits: Limits, node: Node) -> int:
+    """The bits that it needs, as far as kernels tell them apart."""
+    return 128 if limits.may_wrap(node) else 32 if limits.is_small(node) else 64
 
 
 def _product(*factors: Ends) -> Ends:
