@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -126,9 +126,35 @@ class Evaluator:
         variables, scopes = {**place.variables, loop.var: steps}, (*place.scopes, (loop.var, {}))
         return replace(place.given(steps < extent), variables=variables, scopes=scopes)
 
-    def _enter(self, store: Store, axes: Mapping[Node, int], steps: Mapping[Loop, torch.Tensor]) -> _Place:
-        """Raises if an access leaves its tensor. A guard covers each bound and each later guard that it may enclose."""
+    def _turns(self, store: Store, axes: Mapping[Node, int], steps: Mapping[Loop, torch.Tensor]) -> Iterator[_Place]:
+        """An update that reads what earlier ones left goes in turns: each element's first visit, then its second."""
+        if not (accumulated(store) and not addend(store) and colliding_loops(store)):
+            yield self._enter(store, axes, steps)
+            return
         place = _Place(axes, {})
+        for loop in store.loops:
+            place = self._open(loop, place, steps.get(loop))
+        flat, live = self._elements(store, place)
+        elements, order = torch.where(live, flat, -1).flatten().sort(stable=True)
+        visits = torch.arange(len(order), device=self._device) - torch.searchsorted(elements, elements)
+        turns = torch.empty_like(order).scatter_(0, order, visits * (elements >= 0)).view(flat.shape)
+        for turn in range(int(turns.max()) + 1):
+            yield self._enter(store, axes, steps, turns == turn)
+
+    def _elements(self, store: Store, place: _Place) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each point's flat index into the stored tensor, and whether the point is reached."""
+        live = functools.reduce(torch.logical_and, place.masks, self._constant(True, "bool").value)
+        flat = torch.zeros((), dtype=torch.int64, device=self._device)
+        for index, size in zip(self._indices(store.target, place), store.tensor.shape):
+            flat = flat * nodes.evaluate(size, self._sizes) + index
+        flat, live = torch.broadcast_tensors(flat, live)
+        return flat, live
+
+    def _enter(
+        self, store: Store, axes: Mapping[Node, int], steps: Mapping[Loop, torch.Tensor], *masks: torch.Tensor
+    ) -> _Place:
+        """Raises if an access leaves its tensor. A guard covers each bound and each later guard that it may enclose."""
+        place = _Place(axes, {}, masks)
         for loop in store.loops:
             guards = [guard for guard in store.guards if guard.free <= place.variables.keys()]
             masks = (*place.masks, *(self._value(guard, place).value for guard in guards))
@@ -168,9 +194,8 @@ class Evaluator:
             loop: some for loop in sampled if sample and (some := sample(store, loop, counts[loop.var])) is not None
         }
         counts |= {loop.var: len(some) for loop, some in steps.items()}
-        is_ordered = accumulated(store) and not addend(store) and colliding_loops(store) and not is_empty
-        chunks = _one_by_one(colliding_loops(store), counts) if is_ordered else _chunks(store, counts, steps)
-        stored = torch.cat([self._store(store, self._enter(store, axes, steps | chunk)) for chunk in chunks])
+        places = (place for chunk in _chunks(store, counts, steps) for place in self._turns(store, axes, steps | chunk))
+        stored = torch.cat([self._store(store, place) for place in places])
         if steps:
             errors = self._written[store.tensor].slack.view(-1)
             known = errors[stored]
@@ -183,11 +208,7 @@ class Evaluator:
             wide = target.value.to(torch.float64 if store.tensor.dtype.kind == "float" else torch.int64)
             target = Bounded(wide.clone(memory_format=torch.contiguous_format), target.slack.expand(wide.shape).clone())
             self._written[store.tensor] = target
-        live = functools.reduce(torch.logical_and, place.masks, self._constant(True, "bool").value)
-        flat = torch.zeros((), dtype=torch.int64, device=self._device)
-        for index, size in zip(self._indices(store.target, place), target.value.shape):
-            flat = flat * size + index
-        flat, live = torch.broadcast_tensors(flat, live)
+        flat, live = self._elements(store, place)
         flat = torch.masked_select(flat, live)
         if not len(flat):
             return flat
@@ -324,11 +345,6 @@ class Evaluator:
         edges = values if is_offsets else torch.cat([values.new_zeros(1), values.cumsum(0)])
         segment = torch.searchsorted(edges.contiguous(), position.contiguous(), right=True) - 1
         return torch.where(segment < len(edges) - 1, segment, -1)
-
-
-def _one_by_one(loops: Sequence[Loop], counts: Mapping[Node, int]) -> Iterator[dict[Loop, torch.Tensor]]:
-    steps = (torch.arange(counts[loop.var]).split(1) for loop in loops)
-    return (dict(zip(loops, point)) for point in itertools.product(*steps))
 
 
 def _chunks(
