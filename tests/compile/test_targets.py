@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import opweave as ow
 from add_rms_norm import add_rms_norm
 from moe_gelu import moe_gelu
 from opweave import lora
@@ -78,3 +79,19 @@ def test_the_cuda_back_end_imports_without_a_gpu():
     from opweave.runtime import cuda, tensor_maps
 
     assert cuda.encoder is tensor_maps.encoder
+
+
+def test_rows_that_two_run_time_sizes_count():
+    """Their number needs 64 bits as far as the types tell, and a block keeps each row's in shared memory."""
+    B, S, K = ow.Size(runtime=True), ow.Size(runtime=True), ow.Size()
+
+    @ow.op
+    def linear(x: ow.In = ow.bf16[B * S, K], w: ow.In = ow.bf16[K, K], batch: ow.Int = B) -> ow.Out:
+        y = ow.empty(ow.bf16[B * S, K])
+        for m, n in ow.grid(B * S, K):
+            y[m, n] = ow.sum(x[m, k] * w[n, k] for k in ow.span(K))
+        return y
+
+    arguments = Case(linear, B=4, S=2048, K=4096).arguments("meta")
+    (source,) = program_for(linear, arguments, TARGETS["sm_90a"]).units
+    assert nvrtc.build(source, "sm_90a")[0]

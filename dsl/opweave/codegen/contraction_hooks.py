@@ -225,10 +225,15 @@ class _Hooks:
         function = self._function(has_row=False)
         function.know(self.form.row.var, "index", "live")
         values = [function.holds(self.row_guards, "live")]
-        values += [f"{function.type_of(node)}({bare(function.value(node))})" for node in self.row_fields]
+
+        def type_of(node: Node) -> str:
+            """A call has checked that its rows fit an int, and `most_row_bytes` counts on it."""
+            return "int" if node is self.form.row.var else function.type_of(node)
+
+        values += [f"{type_of(node)}({bare(function.value(node))})" for node in self.row_fields]
         function.line(f"return {{{', '.join(values)}}};")
         return [
-            struct("Row", ["bool live", *declared(self.row_fields, function.type_of)]),
+            struct("Row", ["bool live", *declared(self.row_fields, type_of)]),
             function.render(f"Row row({_COMMON}, int index, bool live)"),
         ]
 
