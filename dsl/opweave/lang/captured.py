@@ -13,7 +13,8 @@ from typing import Any
 
 _PACKAGE = __name__.partition(".")[0]
 _PURE = ("builtins", "math", "functools", "_functools", "itertools", "_operator")
-Read, Write = Callable[[], Any], Callable[[Any], None]
+Read = Callable[[], Any]
+Write = Callable[[Any], None]
 
 
 class Captured:
