@@ -30,6 +30,16 @@ def test_a_hash_that_wraps_stays_in_its_table(any_form, factor):
     assert hashed(table, 100).tolist() == [wrapped(t * factor) % 1000 for t in range(100)]
 
 
+def test_a_position_divided_by_more_than_32_bits(any_form):
+    @ow.op
+    def high_word(y: ow.InOut = i64[T]):
+        for t in ow.span(T):
+            y[t] = t // 2**32 + T // 2**33
+
+    high_word(y := torch.ones(9, dtype=torch.int64, device=any_form))
+    assert not y.any()
+
+
 def test_arithmetic_at_the_ends(any_form):
     @ow.op
     def several(a: ow.In = i64[T], b: ow.In = i64[T]) -> ow.Out:

@@ -26,7 +26,7 @@ def run_round(options, seed):
         )
         entries = [json.loads(line) for line in journal.read_text().splitlines()] if journal.exists() else []
     report = run.stderr[-8000:]
-    if run.returncode < 0 or "Falsifying" not in run.stderr:
+    if "To see it again" not in run.stderr:
         report += f"\nThe process ended with status {run.returncode}, in:\n{entries[-1]['trial'] if entries else ''}"
     return {entry["source"]: entry["seen"] for entry in entries if "seen" in entry}, run.returncode and report
 

@@ -1,5 +1,6 @@
 """Tries generated specs until one fails, and shrinks that one."""
 
+import faulthandler
 import json
 import os
 from collections import Counter
@@ -10,9 +11,11 @@ from hypothesis import HealthCheck, Phase
 from .statements import STATEMENTS, trials
 from .trial import FORMS
 
+_MOST_SECONDS = 300  # for one trial
+
 
 def search(device, seed, count, shrink=True, journal=os.devnull, statements=tuple(STATEMENTS), forms=None):
-    """Counts what happened. The journal has each trial before it runs, so that a crash has a name."""
+    """Counts what happened. The journal has each trial before it runs, so that a crash or a hang has a name."""
     seen, sources = Counter(), set()
 
     @hypothesis.seed(seed)
@@ -29,6 +32,8 @@ def search(device, seed, count, shrink=True, journal=os.devnull, statements=tupl
         if trial.source in sources and not seen["failed"]:  # Hypothesis often varies the sizes alone
             return
         print(json.dumps({"trial": repr(trial)}), file=lines, flush=True)
+        if journal != os.devnull:  # a kernel that never ends would not let Python raise
+            faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
         try:
             outcome = trial.run(forms or FORMS[device])
         except Exception as error:

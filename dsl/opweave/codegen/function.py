@@ -258,7 +258,7 @@ class Function:
             make("and", make("le", ZERO, node.args[0]), make("lt", ZERO, node.args[1]))
         ):
             divisor = node.args[1].payload if node.args[1].op == "const" else 0
-            if divisor.bit_count() == 1:  # a compiler does not know that the value has no sign
+            if divisor.bit_count() == 1 and divisor < 2**32:  # a compiler does not know that the value has no sign
                 return (
                     f"({args[0]} >> {divisor.bit_length() - 1})" if op == "floordiv" else f"({args[0]} & {divisor - 1})"
                 )
