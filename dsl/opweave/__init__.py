@@ -5,7 +5,16 @@ The names here, in `opweave.lora`, `opweave.quant`, `opweave.attention`, `opweav
 Every other module is private.
 """
 
-from .errors import ArgumentError, BackendError, BadValueError, CompileError, OpweaveError, ScheduleError, SpecError
+from .errors import (
+    ArgumentError,
+    BackendError,
+    BadValueError,
+    CompileError,
+    OpweaveError,
+    ScheduleError,
+    SlowKernelWarning,
+    SpecError,
+)
 from .lang.control import amax, amin, bucket_sort, grid, library, ragged, require, softmax, span, sum, when, where
 from .lang.functions import (
     bits,
@@ -65,7 +74,7 @@ from .lang.types import (
 )
 from .lang.values import Size, Value
 from .lang.views import View, view
-from .runtime.op import Op, batch_invariant, op
+from .runtime.op import Op, batch_invariant, op, strict
 from .runtime.routing import Plan, route
 from .runtime.tables import TuningWarning
 
@@ -73,10 +82,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError", "BackendError", "BadValueError", "CompileError", "DType", "Float", "In", "InOut", "Int", "Op",
-    "OpweaveError", "Out", "Plan", "ScheduleError", "Size", "SpecError", "Static", "TuningWarning", "Value", "View",
-    "amax", "amin", "batch_invariant", "bf16", "bits", "broadcast", "bucket_sort", "cast", "cdiv", "cos", "e2m1",
-    "e4m3", "e5m2", "e8m0", "empty", "erf", "exp", "extent", "f16", "f32", "fill", "floor", "frozen", "grid", "grouped",
-    "i4", "i8", "i32", "i64", "index", "lengths", "library", "log", "maximum", "minimum", "offsets", "one_of", "op",
-    "optional", "packed", "ragged", "require", "rint", "route", "rsqrt", "sigmoid", "sin", "softmax", "span", "split",
-    "sqrt", "sum", "tanh", "temp", "u2", "u4", "u8", "unit_axis", "view", "when", "where", "widths", "zeros",
+    "OpweaveError", "Out", "Plan", "ScheduleError", "Size", "SlowKernelWarning", "SpecError", "Static", "TuningWarning",
+    "Value", "View", "amax", "amin", "batch_invariant", "bf16", "bits", "broadcast", "bucket_sort", "cast", "cdiv",
+    "cos", "e2m1", "e4m3", "e5m2", "e8m0", "empty", "erf", "exp", "extent", "f16", "f32", "fill", "floor", "frozen",
+    "grid", "grouped", "i4", "i8", "i32", "i64", "index", "lengths", "library", "log", "maximum", "minimum", "offsets",
+    "one_of", "op", "optional", "packed", "ragged", "require", "rint", "route", "rsqrt", "sigmoid", "sin", "softmax",
+    "span", "split", "sqrt", "strict", "sum", "tanh", "temp", "u2", "u4", "u8", "unit_axis", "view", "when", "where",
+    "widths", "zeros",
 ]  # fmt: skip

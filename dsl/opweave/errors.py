@@ -1,4 +1,4 @@
-"""Every error that opweave raises on purpose."""
+"""Every error and warning that opweave raises on purpose."""
 
 
 class OpweaveError(Exception):
@@ -26,4 +26,8 @@ class CompileError(BackendError):
 
 
 class ScheduleError(OpweaveError):
-    """A schedule was asked for by name and does not fit the op."""
+    """A schedule was asked for by name and does not fit the op, or a plan is slow under `strict()`."""
+
+
+class SlowKernelWarning(UserWarning):
+    """A call runs far slower than it could. The message shows the spec's line, the cause and what mends it."""

@@ -214,6 +214,10 @@ template <int ALIGN, class T, int V> OW_FN void store_part(T* to, const Pack<T, 
   if (first <= 0 && last >= V) store<ALIGN>(to, pack);
   else store_strided(to, 1, pack, first, last);
 }
+template <int ALIGN, class T, int V> OW_FN void store_any(T* to, const Pack<T, V>& pack, int first, int last) {
+  if (reinterpret_cast<i64>(to) % (ALIGN * sizeof(T)) == 0) store_part<ALIGN>(to, pack, first, last);
+  else store_strided(to, 1, pack, first, last);
+}
 
 // Strides count elements.
 struct Args {

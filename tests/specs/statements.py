@@ -280,7 +280,7 @@ def gather(w):
 
 
 def scatter(w):
-    columns = {"d": "D"} if not w.one_in(3) else {}
+    columns = {"d": w.pick("D", "16")} if not w.one_in(3) else {}
     table = w.sum_target("N", *columns.values(), dtype=w.pick("f32", w.dtype, "f32", "i32"))
     if table.name.startswith("y") and w.one_in(2):
         with w.block(f"for n in ow.span({w.pick('N', 'N', 'N - 1')})"), w.grid(**columns) if columns else w.inside():
@@ -315,6 +315,85 @@ def passed_along(w):
     w.finish(out)
 
 
+def layer(w):
+    """Products over axes that are not flattened, beside statistics and other products."""
+    rows = {"b": w.pick("U", "2", "1"), "t": "T"} if not w.one_in(3) else {"t": "T"}
+    columns = {"h": w.pick("2", "G"), "n": "N"} if w.one_in(3) else {"n": w.pick("N", "16")}
+    depth = w.pick({"k": "K"}, {"g": "G", "k": "K"}, {"k": "272"}, {"g": "2", "k": "64"})
+    over_depth = f"for {', '.join(depth)}, in ow.grid({', '.join(depth.values())})"
+    x, keyed = w.floats(*(rows | depth).values()), w.one_in(4)
+
+    def of(tensor, *loops):
+        return f"{tensor}[{', '.join(name for some in loops for name in some)}]"
+
+    def statistic():
+        return f"ow.{w.pick('sum', 'amax')}(abs({of(x, rows, depth)}) {over_depth})"
+
+    def total():
+        key = {of(w.argument("ids", "index(3)", *rows.values()), rows): "3"} if keyed else {}
+        weight = of(w.argument("x", w.dtype, *(key | columns | depth).values()), key, columns, depth)
+        left = of(x, rows, depth)
+        if "g" in depth and w.one_in(2):  # as a convolution's taps are
+            tap = of(w.floats(*rows.values(), depth["k"]), [*rows][:-1], ["t + g", "k"])
+            left = f"ow.where(t + g < T, {tap}, 0.0)"
+        return f"ow.sum({left} * {weight} {over_depth})"
+
+    def stored(value, *loops):
+        out = w.target(*(size for some in loops for size in some.values()), dtype="f32")
+        w.line(f"{of(out.name, *loops)} = {value}")
+
+    with w.grid(**rows), w.maybe_guarded(6):
+        if w.one_in(5):
+            each = f"for {', '.join(columns)}, in ow.grid({', '.join(columns.values())})"
+            return stored(f"ow.amax({(z := total())} {each}) + ow.sum(abs({z}) {each})", rows)
+        with w.grid(**columns), w.maybe_guarded(8):
+            z = total()
+            stored(
+                w.some(lambda: z, lambda: f"{z} * {statistic()}", lambda: f"ow.tanh({z}) * {total()}"), rows, columns
+            )
+            if w.one_in(3):
+                stored(f"abs({z})", rows, columns)
+
+
+def statistics(w):
+    """Reductions along different axes, one inside another."""
+    x, group = w.floats("T", "K"), w.pick(4, 16)
+    row = f"ow.{w.pick('sum', 'amax')}({x}[t, r] for r in ow.span(K))"
+    with w.grid(t="T"), w.maybe_guarded(6):
+        if w.one_in(2):
+            with w.grid(k="K"), w.maybe_guarded(6):
+                w.line(f"{w.sum_target('K').name}[k] += {x}[t, k] * {w.pick(row, 1, w.real(0))}")
+        if w.one_in(3):
+            with w.grid(k="K"):
+                w.line(f"{x if x[0] in 'yo' else w.target('T', 'K').name}[t, k] = {w.floats('K')}[k]")
+        with w.grid(g=f"K // {group}", i=str(group)):
+            own = f"ow.amax({x}[t, g * {group} + m] + {row} for m in ow.span({group}))"
+            w.line(f"{w.target('T', 'K').name}[t, g * {group} + i] = {x}[t, g * {group} + i] - {w.pick(own, row)}")
+
+
+def maps(w):
+    """Elementwise stores in one nest, which may read across the axes or a short window."""
+    loops = {**({"b": "2"} if w.one_in(3) else {}), "t": "T", "k": w.pick("K", "40")}
+    at, shape = ", ".join(loops), loops.values()
+
+    def turned():
+        return (
+            f"{w.argument('x', w.pick(w.dtype, 'i8', 'e4m3', 'i64'), *reversed(shape))}[{', '.join(reversed(loops))}]"
+        )
+
+    def window():
+        inside = f"{w.floats(*shape)}[{at.replace('t', 't - r')}]"
+        return f"ow.{w.pick('sum', 'amax')}(ow.where(t >= r, {inside}, 0.0) * {w.floats('3')}[r] for r in ow.span(3))"
+
+    with w.grid(**loops), w.maybe_guarded(6):
+        last = "1.0"
+        for _ in range(w.pick(2, 1, 3)):
+            out = w.sum_target(*shape)
+            value = w.some(turned, turned, window, lambda: w.real(1))
+            w.line(f"{out.name}[{at}] {w.pick('=', '+=')} {value} * {last}")
+            last = w.pick(f"{out.name}[{at}]", last)
+
+
 STATEMENTS = {
     any_nest: [None],
     integers: [None],
@@ -324,6 +403,9 @@ STATEMENTS = {
     gather: [None],
     scatter: [None, "scatter"],
     passed_along: [None],
+    layer: [None, "tiled"],
+    statistics: [None],
+    maps: [None],
 }
 
 

@@ -6,21 +6,26 @@ import math
 import random
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 import opweave as ow
 from opweave.codegen.target import TARGETS
+from opweave.reference.evaluator import Evaluator
 from opweave.runtime.backend import compile_unit
+from opweave.runtime.binding import bind
 from opweave.runtime.op import current_overrides, program_for, target_on
+from opweave.schedules.choices import NO_OVERRIDES
 from opweave.testing import MismatchError, evaluate, forcing
+from opweave.transforms.codes import multiply_codes
+from opweave.transforms.pipeline import PASSES, SPREADING_PASSES
 
 from .arithmetic import Real, Undecided
 from .plain import Array, OutOfRange, TooLong, Type, plain_function
 
 RUNTIME_SIZES, FIXED_SIZES = ("T", "U"), ("N", "K", "G", "D")
-FORMS = {"cpu": ("cpu", "emulated", "compiled"), "cuda": ("cuda",)}
+FORMS = {"cpu": ("passes", "cpu", "emulated", "compiled"), "cuda": ("cuda",)}
 DTYPES = {
     "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn,
     "i64": torch.int64, "i32": torch.int32, "i8": torch.int8, "u8": torch.uint8,
@@ -95,6 +100,8 @@ class Trial:
             for name, value in given.items()
         }
         values = list(arguments.values())
+        if form == "passes":
+            return Counter() if wanted is None else _check_passes(op, values, wanted)
         target = TARGETS["sm_90a"] if form == "compiled" else target_on(torch.device(device), current_overrides())
         with forcing(self._schedule_that_fits(op, values, target), gpu_forms=form == "emulated"):
             program = program_for(op, values, target, current_overrides())
@@ -187,12 +194,35 @@ def _call(op, arguments, parameters):
     )
 
 
-def _check_evaluator(expected, wanted):
+def _check_passes(op, values, wanted):
+    """The evaluator runs what each pass makes: of the spec itself, and of what the passes before it have made."""
+    binding, seen = bind(op._spec, values), Counter()
+    first = before = op._variants.get(binding, TARGETS["sm_90a"], NO_OVERRIDES).specialized[0]
+    for run in (multiply_codes, *PASSES, *SPREADING_PASSES):
+        for source in dict.fromkeys([first, before]):
+            if (body := run(source)) != source:
+                seen[f"pass {run.__name__}"] = 1
+                _check_evaluator(_evaluated(body, binding), wanted, f"after {run.__name__}")
+        before = body
+    return seen
+
+
+def _evaluated(body, binding):
+    tensors, given = {tensor.name: tensor for tensor in body.tensors}, binding.logical_tensors()
+    given = {name: one.reshape(binding.shape(tensors[name].shape)) for name, one in given.items()}
+    results = Evaluator(body, binding.sizes, binding.dtypes, given, binding.scalars, binding.device).run()
+    return {
+        name: replace(one, value=one.value.view(binding.shape(tensors[name].given_shape)))
+        for name, one in results.items()
+    }
+
+
+def _check_evaluator(expected, wanted, what="the evaluator"):
     """Users check their kernels against the evaluator, so it must be right too."""
     for name, result in expected.items():
         key = int(name[3:]) if name.startswith("out") and name[3:].isdigit() else name
         if key in wanted:
-            _compare(f"the evaluator: {name}", result.value, wanted[key])
+            _compare(f"{what}: {name}", result.value, wanted[key])
 
 
 def _compare(name, got, array):

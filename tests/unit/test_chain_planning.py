@@ -69,13 +69,14 @@ def squared_weights(q: ow.In = F[M, K], keys: ow.In = F[J, K], values: ow.In = F
     return out
 
 
-@pytest.mark.parametrize(
-    ("case", "reason"),
-    [(Case(squared_weights), "change the scores instead"), (Case(banded, K=264), "1 to 256 long, and are (264, 24)")],
-)
-def test_a_refusal_says_why(case, reason):
-    (kernel,) = program_for(case.op, case.arguments("meta"), H100).kernels
-    assert kernel.schedule == "loops" and reason in kernel.refusals["chain"]
+def test_a_changed_weight_has_its_maximum_and_its_total_stored_first():
+    kernels = program_for(squared_weights, Case(squared_weights, J=2**19).arguments("meta"), H100).kernels
+    assert [kernel.schedule for kernel in kernels[:3]] == ["loops", "loops", "chain"]
+
+
+def test_a_refusal_says_why():
+    (kernel,) = program_for(banded, Case(banded, K=264).arguments("meta"), H100).kernels
+    assert kernel.schedule == "loops" and "1 to 256 long, and are (264, 24)" in kernel.refusals["chain"]
 
 
 def test_warming_meets_every_count_of_tokens():

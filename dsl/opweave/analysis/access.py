@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from math import gcd
 
-from ..ir.nodes import Node, const, find, is_data_free, make, mul, var
-from ..ir.program import Tensor
+from ..ir.nodes import Node, const, find, is_data_free, make, mul, rewriter, var
+from ..ir.program import Store, Tensor
 from ..ir.text import text
 from .polynomial import Polynomial
+
+WIDEST_VECTOR = 64  # lanes: 16 bytes of 2-bit codes
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,37 @@ def local_shape(load: Node) -> list[Node]:
 
 def run_along(load: Node, lane: Node) -> Run | None:
     tensor: Tensor = load.payload
-    moving = [axis for axis, index in enumerate(load.args) if lane in index.free]
+    moving = [axis for axis, index in enumerate(load.args) if _varies_within_a_vector(index, lane)]
     if len(moving) != 1 or moving[0] >= len(tensor.shape) or tensor.refinement:
         return None
-    axis = moving[0]
-    if Polynomial.of(load.args[axis]).slope(lane) != 1:
+    axis, index = moving[0], load.args[moving[0]]
+    is_digit = index.op == "mod" and _holds_whole_vectors(index, lane)
+    if not is_digit and (Polynomial.of(index).slope(lane) != 1 or sum(lane in other.free for other in load.args) > 1):
         return None
     return Run(axis, axis == tensor.layout.unit_axis, local_indices(load)[axis], local_shape(load)[axis])
+
+
+def _holds_whole_vectors(node: Node, lane: Node) -> bool:
+    """Whether it is a quotient or a remainder whose groups no vector straddles, as k // 128 and k % 128 are."""
+    return (group_length(node, lane) or 1) % WIDEST_VECTOR == 0
+
+
+def _varies_within_a_vector(root: Node, lane: Node) -> bool:
+    def rule(node: Node, _: tuple[Node, ...]) -> Node | None:
+        return STEP if node.op == "floordiv" and _holds_whole_vectors(node, lane) else None
+
+    return lane in root.free and lane in rewriter(rule)(root).free
+
+
+def turned_loads(store: Store, lane: Node, across: Node) -> list[Node]:
+    """Those of its value that are strided along the lanes, and contiguous along another variable."""
+
+    def is_contiguous_along(load: Node, variable: Node) -> bool | None:
+        run = run_along(load, variable)
+        return run.contiguous if run else None
+
+    loads = [load for load in find("load", store.value) if is_data_free(*load.args) and load is not store.target]
+    return [one for one in loads if is_contiguous_along(one, lane) is False and is_contiguous_along(one, across)]
 
 
 def is_contiguous(reduction: Node) -> bool:

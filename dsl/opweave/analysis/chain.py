@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 
 from ..ir import nodes
 from ..ir.dtypes import BF16, F16, F32, DType
-from ..ir.nodes import ONE, TRUE, ZERO, Node, add, all_of, const, find, flatten, make, mul, substitute, walk
+from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, const, find, flatten, make, mul, substitute, walk
 from ..ir.program import Loop, Store
 from ..ir.softmax import as_softmax
 from ..ir.text import text
+from .axes import divides, group_lengths, split
 from .bounds import Facts
 from .conflicts import colliding_loops
 from .contraction import NoMatch
@@ -153,17 +154,11 @@ def chain_form(store: Store, owns_output: bool) -> Chain:
 
 def _split_quotients(store: Store) -> Store:
     """A loop that is used as h // c becomes two, or its iterations could not share what the quotient selects."""
-    for at, loop in enumerate(store.loops):
-        for quotient in find("floordiv", store.value):
-            count = quotient.args[1]
-            if quotient.args[0] is not loop.var or {count.op, loop.extent.op} != {"const"} or count.payload < 2:
-                continue
-            if loop.extent.payload % count.payload == 0:
-                outer, inner = (nodes.var(f"{loop.var.payload.name}_{part}") for part in ("group", "member"))
-                loops = Loop(outer, make("floordiv", loop.extent, count)), Loop(inner, count)
-                parts = {quotient: outer, make("mod", *quotient.args): inner, loop.var: add(mul(outer, count), inner)}
-                split = replace(store, loops=(*store.loops[:at], *loops, *store.loops[at + 1 :]))
-                return _split_quotients(split.map(lambda node: substitute(node, parts)))
+    for loop in store.loops:
+        quotients = [node for node in find("floordiv", store.value) if node.args[0] is loop.var]
+        for count in group_lengths(loop, *quotients):
+            if divides(count, loop.extent):
+                return _split_quotients(split(store, loop, count))
     return store
 
 

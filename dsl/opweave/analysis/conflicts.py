@@ -51,6 +51,8 @@ def _digits(index: Polynomial, facts: Facts, is_known: Callable[[Node], bool]) -
 @lru_cache(1024)
 def colliding_loops(store: Store) -> tuple[Loop, ...]:
     """The loops in which two iterations may store to one element."""
+    if store.is_apart:
+        return ()
     facts = Facts().within(*store.loops).given(store.guards)
     apart = determined(store.indices, facts)
     return tuple(loop for loop in store.loops if loop.var not in apart and not facts.proves(make("le", loop.var, ZERO)))
@@ -69,6 +71,11 @@ def addend(store: Store) -> Node | None:
     """The term of a `+=` whose iterations may go in any order, because only the running sum reads the element."""
     term = accumulated(store)
     return None if term is None or store.target in walk(*store.inputs[:-1], term) else term
+
+
+def can_sum(store: Store) -> bool:
+    """Whether a specialized `+=` may become a sum, which would skip the roundings to a narrow float."""
+    return bool(addend(store)) and not (store.tensor.element.is_narrow and store.value.kind == "float")
 
 
 def sum_collisions(store: Store, read_inside: Sequence[Loop] = ()) -> Store:

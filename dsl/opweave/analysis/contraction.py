@@ -109,7 +109,24 @@ def normal_form(store: Store) -> Contraction:
             forms = [_form_of(store, total, row, column, segment) for total in reductions]
             if found := all(forms) and _with_side(*filter(None, forms)):
                 return found
-    raise NoMatch("a summed term is not a product of a factor without columns and a factor without rows")
+    raise NoMatch(_why_no_product(reductions, loops))
+
+
+def _why_no_product(reductions: list[Node], loops: list[Loop]) -> str:
+    variables = {loop.var for loop in loops}
+    for total in reductions:
+        _, extent, term = total.args
+        used = [factor for factor in flatten(term, "mul") if factor.free & variables]
+        if len(total.free & variables) < 2:
+            return f"the sum over {text(total.args[0])} depends on fewer than two loops, so it has no rows and columns"
+        for index in (index for load in find("load", term) for index in load.args if index.free <= variables):
+            if plain := [one.payload.name for one in find("load", index) if not one.payload.refinement]:
+                return f"an operand is chosen by {plain[0]}, and rows are grouped only by a tensor of type index(...)"
+        if mixed := [factor for factor in used if factor.free >= term.free & variables]:
+            return f"{text(mixed[0])} depends on both the rows and the columns; make each factor depend on one of them"
+        if extent.free:
+            return f"the sum's length, {text(extent)}, differs between rows or columns; mask an operand with where()"
+    return "no loop with fixed bounds serves as the rows of every sum"
 
 
 def _form_of(store: Store, total: Node, row: Loop, column: Loop, segment: Node | None) -> Contraction | None:

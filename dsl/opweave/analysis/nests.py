@@ -1,7 +1,7 @@
 """Turns a store's loops into a box that a grid can cover."""
 
 from ..ir.nodes import ZERO, Node, make
-from ..ir.program import Loop, Store
+from ..ir.program import Loop, Stage, Store
 from ..ir.text import text
 from .bounds import Facts
 from .polynomial import Polynomial
@@ -36,3 +36,12 @@ def in_storage_order(store: Store) -> list[Loop]:
         return max(axes, default=-1), steps_by_one
 
     return sorted(store.loops, key=place)
+
+
+def covers(store: Stage | None) -> bool:
+    """Whether it stores to every element of its tensor."""
+    if not isinstance(store, Store) or store.guards:
+        return False
+    whole = [Loop(index, size) for index, size in zip(store.indices, store.tensor.shape)]
+    is_never_empty = all(loop in whole or Facts().proves(make("lt", ZERO, loop.extent)) for loop in store.loops)
+    return len(set(store.indices)) == len(store.indices) and set(whole) <= set(store.loops) and is_never_empty

@@ -82,7 +82,7 @@ class Polynomial:
         common = 0
         for monomial, factor in self.terms.items():
             for atom in monomial:
-                factor *= gcd(*atom.payload) if atom.op == "lookup" else multiples.get(atom, 1)
+                factor *= _divisor_of(atom, multiples)
             common = gcd(common, factor)
         return common
 
@@ -91,6 +91,12 @@ class Polynomial:
         for monomial, factor in sorted(self.terms.items(), key=lambda term: (term[1] < 0, not term[0])):
             total = make("add" if factor > 0 else "sub", total, mul(*monomial, const(abs(factor))))
         return total
+
+
+def _divisor_of(atom: Node, multiples: dict[Node, int]) -> int:
+    if atom.op == "mod" and atom.args[1].op == "const":
+        return gcd(_expanded(atom.args[0]).divisor(multiples), int(atom.args[1].payload), 2**64)
+    return gcd(*atom.payload) if atom.op == "lookup" else multiples.get(atom, 1)
 
 
 @lru_cache(8192)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..ir import nodes
-from ..ir.nodes import ONE, ZERO, Node, add, all_of, const, make, mul, substitute
+from ..ir.nodes import ONE, ZERO, Node, add, all_of, const, make, substitute
 from ..ir.program import Loop, Sorting, Stage, Store
+from .axes import digits, flattened
 from .bounds import Facts
 from .conflicts import accumulated, addend, colliding_loops, determined
 from .contraction import NoMatch
 from .gather import Gather, gather_form
-from .nests import boxed
+from .nests import boxed, covers
 from .specialize import contiguous_layout
 
 _NOTHING = const(0.0)
@@ -50,8 +51,8 @@ def scatter_form(store: Store, ahead: Stage | None, name: str) -> Scatter:
     guards = [*box_guards, *store.guards]
     of_items = [guard for guard in guards if guard.free & varying]
     in_key = [guard for guard in of_items if guard.free <= varying | key.free]
-    batch, item = [loop for loop in kept if loop.var in key.free], Loop(nodes.var("item"), mul(*_extents(items)))
-    key = substitute(make("where", all_of(in_key), key, capacity), _unflattened(items, item.var))
+    batch, (item, of_item) = [loop for loop in kept if loop.var in key.free], flattened(items, "item")
+    key = substitute(make("where", all_of(in_key), key, capacity), of_item)
     sorting = Sorting.of((*batch, item), key, capacity, name, store.line)
     for tensor in (sorting.tensor, sorting.starts):
         tensor.layout = contiguous_layout(tensor)
@@ -59,7 +60,7 @@ def scatter_form(store: Store, ahead: Stage | None, name: str) -> Scatter:
     at, bucket, member = [loop.var for loop in batch], nodes.var("bucket"), nodes.var("member")
     first, last = (make("load", *at, end, payload=sorting.starts) for end in (bucket, add(bucket, ONE)))
     term = make("where", all_of(guard for guard in of_items if guard not in in_key), term, _NOTHING)
-    term = substitute(term, _unflattened(items, make("load", *at, add(first, member), payload=sorting.tensor)))
+    term = substitute(term, digits(items, make("load", *at, add(first, member), payload=sorting.tensor)))
     whole = replace(
         store,
         loops=(*kept, Loop(bucket, capacity)),
@@ -69,29 +70,9 @@ def scatter_form(store: Store, ahead: Stage | None, name: str) -> Scatter:
     )
     adding = replace(whole, guards=(*whole.guards, make("lt", first, last)), value=add(whole.target, whole.value))
     is_fill = isinstance(ahead, Store) and ahead.tensor is store.tensor and _is_zero(ahead.value)
-    storing = gather_form(whole, needs_columns=False) if is_fill and _covers(ahead) and _covers(whole) else None
+    storing = gather_form(whole, needs_columns=False) if is_fill and covers(ahead) and covers(whole) else None
     return Scatter(sorting, gather_form(adding, needs_columns=False), storing)
-
-
-def _extents(loops: list[Loop]) -> list[Node]:
-    return [loop.extent for loop in loops]
-
-
-def _unflattened(loops: list[Loop], flat: Node) -> dict[Node, Node]:
-    quotients = [make("floordiv", flat, mul(*_extents(loops[at + 1 :]))) for at in range(len(loops))]
-    return {
-        loop.var: make("mod", quotient, loop.extent) if at else quotient
-        for at, (loop, quotient) in enumerate(zip(loops, quotients))
-    }
 
 
 def _is_zero(value: Node) -> bool:
     return value in (ZERO, _NOTHING)
-
-
-def _covers(store: Stage | None) -> bool:
-    if not isinstance(store, Store) or store.guards:
-        return False
-    return len(set(store.indices)) == len(store.indices) and all(
-        Loop(index, size) in store.loops for index, size in zip(store.indices, store.tensor.shape)
-    )

@@ -8,10 +8,10 @@ from math import gcd
 
 from ..ir import nodes
 from ..ir.dtypes import F32, I64, DType, DTypeVariable, resolve
-from ..ir.nodes import HIGHEST, ZERO, Node, Symbol, const, make, rewriter
+from ..ir.nodes import HIGHEST, ZERO, Node, Symbol, const, find, make, rewriter, substitute
 from ..ir.program import Body, Layout, Sorting, Store, Tensor
 from .bounds import Facts
-from .conflicts import addend, sum_collisions
+from .conflicts import can_sum, sum_collisions
 from .exactness import stored_dtype
 from .polynomial import Polynomial
 
@@ -78,10 +78,7 @@ def specialize(body: Body, how: Specialization) -> Body:
     return Body(
         tuple(tensors.values()),
         body.scalars,
-        tuple(
-            _summed(_simplify_quotients(_simplify_parts(stage))) if isinstance(stage, Store) else stage
-            for stage in stages
-        ),
+        tuple(_simplified(stage) if isinstance(stage, Store) else stage for stage in stages),
         tuple(tensors[output] for output in body.outputs),
         tuple(replace(one, condition=rewrite(one.condition)) for one in body.requirements),
     )
@@ -92,13 +89,24 @@ def contiguous_layout(tensor: Tensor) -> Layout:
         return Layout()
     widest = VECTOR_BYTES // tensor.element.size
     row = Polynomial.of(tensor.shape[-1]).divisor({}) if len(tensor.shape) > 1 else 0
-    return Layout(len(tensor.shape) - 1, gcd(widest, row))
+    return Layout(
+        len(tensor.shape) - 1, gcd(widest, row), tuple(range(len(tensor.shape) - 1)) * (not tensor.refinement)
+    )
 
 
-def _summed(store: Store) -> Store:
-    """An index may have lost its loop, as k // G does where one group is all. No sum may skip a code's roundings."""
-    is_code = store.tensor.element.is_narrow and store.value.kind == "float"
-    return sum_collisions(store) if addend(store) and not is_code else store
+def _simplified(store: Store) -> Store:
+    store = _simplify_quotients(_simplify_parts(_simplify_extents(store)))
+    # An index may have lost its loop, as k // G does where one group is all.
+    return sum_collisions(store) if can_sum(store) else store
+
+
+def _simplify_extents(store: Store) -> Store:
+    """span(first, first + 128) has 128 iterations."""
+    lengths = {loop.extent: Polynomial.of(loop.extent).constant for loop in store.all_loops}
+    fixed = {
+        extent: const(length) for extent, length in lengths.items() if length is not None and not find("load", extent)
+    }
+    return store.map(lambda node: substitute(node, fixed))
 
 
 def _simplify_parts(store: Store) -> Store:

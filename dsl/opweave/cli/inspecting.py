@@ -1,6 +1,7 @@
 """`list`, `gen` and `explain`, which need no device."""
 
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Annotated
 
@@ -8,13 +9,16 @@ import typer
 
 from ..codegen.module import KernelSource
 from ..codegen.target import TARGETS, Target
-from ..errors import ArgumentError, OpweaveError
+from ..errors import ArgumentError, OpweaveError, ScheduleError
+from ..ir.nodes import evaluate
 from ..ir.parameters import Parameter, TensorParameter
 from ..ir.text import shape_text, text
 from ..ops.built_in import BUILT_IN
 from ..runtime.backend import backend_for
+from ..runtime.binding import bind
 from ..runtime.op import program_for
 from ..schedules.program import Program
+from ..schedules.slowness import slowness_of
 from ..testing import Case
 from ..testing.schedule import overrides_for
 from .common import (
@@ -113,6 +117,7 @@ def explain(
     device: DeviceName = None,
     schedule: ScheduleName = None,
     batch_invariant: BatchInvariant = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail if the plan is slow.")] = False,
 ) -> None:
     """Show each kernel's schedule, config and vector widths, what chose them, and why other schedules were refused.
 
@@ -132,5 +137,14 @@ def explain(
         lines = [*step.citations, *kernel.details] if isinstance(step, KernelSource) else [f"cuBLAS: {step}"]
         lines += [f"config: {kernel.config.FORM} {kernel.config}"] if kernel.config else []
         lines += [f"launch: {step.launch}"] if isinstance(step, KernelSource) else []
+        lines += [f"estimate: {kernel.microseconds:.3g} us"] * bool(kernel.microseconds)
         lines += [f"not {name}: {reason}" for name, reason in kernel.refusals.items()]
         print(*(f"  {line}" for line in lines), sep="\n")
+    sizes = bind(case.op._spec, case.arguments("meta")).sizes
+    temps = (tensor for tensor in program.arguments.tensors if tensor.role == "temp")
+    scratch = sum(prod(evaluate(size, sizes) for size in one.shape) * one.element.size for one in temps)
+    print(f"\nscratch: {scratch} bytes")
+    slow = "\n".join(f"{program.name} is slow: {one}" for one in slowness_of(program, sizes))
+    if slow and strict:
+        raise ScheduleError(slow)
+    print(slow, end="\n" * bool(slow))

@@ -75,6 +75,8 @@ def _promises(tensor: Tensor) -> str:
     if tensor.plan_capacity is not None:
         return "the words of a plan; see Groups"
     facts = [f"{'scratch' if tensor.role == 'temp' else tensor.role} {shape_text(tensor.shape)}"]
+    if tensor.merged_from:
+        facts.append(f"a view of {shape_text(tensor.given_shape)}")
     if tensor.parts:
         facts.append(f"cut along axis {tensor.split_axis} into {tensor.parts}")
     if tensor.layout.unit_axis is not None:

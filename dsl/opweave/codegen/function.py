@@ -103,11 +103,11 @@ class Function:
         return nullcontext() if test == "true" else self.block(f"if ({test})", fence=True)
 
     @contextmanager
-    def loop(self, loop: Loop) -> Iterator[None]:
+    def loop(self, loop: Loop, pragma: str = "") -> Iterator[None]:
         name, extent = self.names.fresh(loop.var.payload.name or "i"), self.value(loop.extent)
         self.facts = self.facts.within(loop)
         header = f"for ({self.type_of(loop.extent)} {name} = 0; {name} < {extent}; ++{name})"
-        with self.block(header, pragma=self.loop_pragma):
+        with self.block(header, pragma=pragma or self.loop_pragma):
             self.know(loop.var, name)
             yield
 

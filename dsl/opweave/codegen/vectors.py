@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from ..analysis.access import STEP, Repeat, Run, group_length, is_unaligned, repeat_along, run_along
+from ..analysis.access import STEP, WIDEST_VECTOR, Repeat, Run, group_length, is_unaligned, repeat_along, run_along
 from ..analysis.polynomial import Polynomial
 from ..analysis.safety import in_range
+from ..analysis.specialize import VECTOR_BYTES
 from ..ir import nodes
 from ..ir.dtypes import DType
 from ..ir.nodes import ZERO, Node, find, make, rewriter, substitute
-from ..ir.program import Store
+from ..ir.program import Loop, Store, sizes_in
 from .function import Function, bare, conjunction
 from .names import c_type, narrowed
 
@@ -43,6 +44,7 @@ class Lanes:
 
 class VectorCode:
     def __init__(self, function: Function, lanes: Lanes) -> None:
+        assert WIDEST_VECTOR % lanes.width == 0
         self.function, self.lanes = function, lanes
         self._base = _BASES.setdefault(lanes.var, nodes.var())
         self._remainders: dict[Node, int] = {}
@@ -243,12 +245,20 @@ class VectorCode:
         target, run, address, _ = self._locate(store.target)
         counted = f"{'0' if lanes.first == '0' else f'{lanes.first} - {lanes.base}'}, {lanes.last} - {lanes.base}"
         alignment = run.alignment(store.tensor, self._base, lanes.width)
+        at_best = min(lanes.width, VECTOR_BYTES // store.tensor.element.size)
         if not run.contiguous:
             function.line(f"store_strided({address}, {function.stride(target, run.axis)}, {value}, {counted});")
         elif lanes.whole:
             function.line(f"if ({lanes.any_live}) store<{alignment}>({address}, {value});")
+        elif alignment < at_best and store.tensor.role != "inout" and sizes_in(store.tensor.shape[-1]):
+            function.line(f"store_any<{at_best}>({address}, {value}, {counted});")  # the rows' length decides
         else:
             function.line(f"store_part<{alignment}>({address}, {value}, {counted});")
+
+
+def lanes_of(function: Function, loop: Loop, width: int, base: str) -> VectorCode:
+    whole = Polynomial.of(loop.extent).divisor({}) % width == 0
+    return VectorCode(function, Lanes(loop.var, width, base, function.value(loop.extent), whole=whole))
 
 
 def write_element(function: Function, store: Store, guards: Sequence[Node], *live: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -46,6 +46,7 @@ class Layout:
 
     unit_axis: int | None = None  # the axis whose stride is 1
     alignment: int = 1  # in elements, of the base and of every other stride
+    nested: tuple[int, ...] = ()  # the axes whose stride is that of the next axis times its size
 
 
 @dataclass(eq=False)
@@ -61,6 +62,20 @@ class Tensor:
     parts: tuple[int, ...] | None = None  # a tuple of tensors, with these widths along `split_axis`
     split_axis: int = 0
     plan_capacity: Node | None = None  # an index that came as a plan
+    merged_from: tuple[Tensor, int] | None = None  # that tensor, with this axis and the next as one
+
+    @property
+    def given_shape(self) -> tuple[Node, ...]:
+        """As the caller sees it."""
+        return self.merged_from[0].given_shape if self.merged_from else self.shape
+
+    def strides(self, given: Sequence[int]) -> tuple[int, ...]:
+        """From those of the axes that the caller sees."""
+        if self.merged_from is None:
+            return tuple(given)
+        source, axis = self.merged_from
+        strides = source.strides(given)
+        return *strides[:axis], *strides[axis + 1 :]
 
     @property
     def element(self) -> DType:
@@ -95,6 +110,8 @@ class Store:
     value: Node
     line: Line
     by_library: bool = False  # the spec lets cuBLAS take this product
+    is_apart: bool = False  # a pass has made sure that no two iterations store to one element
+    number: int = 0  # by which tuning tables know it; see `transforms/pipeline.py`
 
     @property
     def target(self) -> Node:

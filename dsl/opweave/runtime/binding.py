@@ -42,6 +42,19 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @property
+    def even_strides(self) -> tuple[int, ...]:
+        """An axis of size 1 may have any stride. Here it continues a neighbour, so that the two can count as one.
+
+        That is the next axis, unless that is a row's own: x[:, -1:, :] has rows as far apart as its first axis says.
+        """
+        strides, following, step = [], 1, 0
+        for axis, (size, stride) in reversed(list(enumerate(zip(self.shape, self.strides)))):
+            outer = [one for length, one in zip(self.shape[:axis], self.strides) if length != 1]
+            strides.append(stride if size != 1 else outer[-1] if outer and step == 1 else following)
+            following, step = strides[-1] * size, step if size == 1 else stride
+        return tuple(strides[::-1])
+
     def logical(self) -> torch.Tensor:
         return self.tensor.detach().as_strided(self.shape, self.strides)
 

@@ -47,14 +47,17 @@ class Call:
         self._survey_arguments(binding)
 
         strides = {name: [view.strides for view in views] for name, views in binding.views.items()}
+        for tensor in program.arguments.tensors:
+            if tensor.merged_from and tensor.name in binding.views:
+                strides[tensor.name] = [tensor.strides(binding.views[tensor.name][0].even_strides)]
         self._allocations: list[tuple[Any, ...]] = []  # an output's shape and dtype, or an offset into the scratch
         self._scratch_bytes = 0
         made = [tensor for tensor in program.arguments.tensors if tensor.role in ("out", "temp")]
         for tensor in made:
-            shape = binding.shape(tensor.shape)
+            shape = binding.shape(tensor.given_shape)
             if min(shape, default=0) < 0:
                 raise ArgumentError(f"{spec.name}: these sizes give {tensor.name} the shape {list(shape)}")
-            strides[tensor.name] = [tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))]
+            strides[tensor.name] = [tensor.strides([prod(shape[axis + 1 :]) for axis in range(len(shape))])]
             if tensor.role == "out":
                 self._allocations.append((shape, tensor.element.torch))
             else:

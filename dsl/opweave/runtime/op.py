@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -51,6 +52,11 @@ def overriding(**changes: Any) -> Iterator[None]:
 def batch_invariant(enabled: bool = True) -> AbstractContextManager[None]:
     """Inside, in this thread, the bits of a row's result do not depend on the other rows or on their number."""
     return overriding(batch_invariant=bool(enabled))
+
+
+def strict(enabled: bool = True) -> AbstractContextManager[None]:
+    """Inside, in this thread, a call that would give a `SlowKernelWarning` raises `ScheduleError` and does not run."""
+    return overriding(strict=bool(enabled))
 
 
 class Op:
@@ -167,6 +173,7 @@ class Op:
         variant = self._variants.get(binding, target_on(binding.device, overrides), overrides)
         variant.check_sizes(binding.sizes)
         program = variant.program(variant.rows(binding.sizes), overrides.choice)
+        variant.report_slowness(program, binding.sizes, overrides.strict or os.environ.get("OPWEAVE_STRICT") == "1")
         return Call(self._spec, binding, backend, program, variant.needs_access_check)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from math import gcd
@@ -11,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ..analysis.limits import MOST_SIZE, wrapping_at
-from ..analysis.rewrites import rewritten
 from ..analysis.safety import has_unproved_access
 from ..analysis.specialize import VECTOR_BYTES, ArgumentClass, Specialization, specialize
 from ..codegen.target import Target
-from ..errors import ArgumentError, ScheduleError
+from ..errors import ArgumentError, ScheduleError, SlowKernelWarning
 from ..ir.fingerprint import fingerprint
 from ..ir.nodes import Node, Symbol
 from ..ir.parameters import DTypeParameter, TensorParameter
@@ -26,6 +27,8 @@ from ..schedules.choices import NO_OVERRIDES, Choice, Overrides
 from ..schedules.planner import Planner
 from ..schedules.program import Program
 from ..schedules.selection import Misfit
+from ..schedules.slowness import slowness_of
+from ..transforms.pipeline import is_reshaped, transformed
 from . import tables
 from .binding import Binding, View
 from .table_format import CallKey, Entry
@@ -38,12 +41,15 @@ class Variant:
 
     def __init__(self, spec: Spec, binding: Binding, how: Specialization, target: Target, overrides: Overrides) -> None:
         self._spec, self._target, self._overrides = spec, target, overrides
-        bodies = [rewritten(specialize(body, how)) for body in binding.bodies]
+        self.specialized = [specialize(body, how) for body in binding.bodies]
+        bodies = [transformed(body, wants_threads=not target.is_cpu) for body in self.specialized]
+        self._is_reshaped = any(map(is_reshaped, bodies))
         self.planners = [Planner(spec.name, number, body, target, overrides) for number, body in enumerate(bodies)]
-        self.needs_access_check = any(map(has_unproved_access, bodies))
+        self.needs_access_check = any(map(has_unproved_access, self.specialized))
         self.key = call_key(spec, binding, how)
         self._programs: dict[tuple[Rows, Choice | None], Program] = {}
         self._bodies = [*binding.bodies, *bodies]
+        self._has_warned = False
         self._safe_bits: set[tuple[int, ...]] = set()
 
     def check_sizes(self, sizes: Mapping[Symbol, int]) -> None:
@@ -58,6 +64,17 @@ class Variant:
 
     def _wrapping(self, sizes: Mapping[Symbol, int]) -> Node | None:
         return next(filter(None, (wrapping_at(body, sizes) for body in self._bodies)), None)
+
+    def report_slowness(self, program: Program, sizes: Mapping[Symbol, int], is_strict: bool) -> None:
+        """It warns once. A schedule that was asked for by name is the caller's own choice."""
+        if (self._has_warned or self._overrides.schedule) and not is_strict:
+            return
+        if found := slowness_of(program, sizes):
+            message = "\n".join(f"{self._spec.name} is slow: {one}" for one in found)
+            if is_strict:
+                raise ScheduleError(message)
+            self._has_warned = True
+            warnings.warn_explicit(message, SlowKernelWarning, found[0].line.file, found[0].line.number)
 
     def rows(self, sizes: Mapping[Symbol, int]) -> Rows:
         return tuple(planner.rows(sizes) for planner in self.planners)
@@ -86,14 +103,24 @@ class Variant:
     def _tuned(self, rows: Rows) -> Program | None:
         for path, entry in self._entries:
             if entry.covers(max(rows[0])):
+                choice = self._still_fitting(rows, entry.choice) if self._is_reshaped else entry.choice
+                some = ", but for kernels that have changed since it was made" * (choice != entry.choice)
                 try:
                     like = ", from a call with other layouts or optional arguments" * (entry.call != self.key)
-                    return replace(self._chosen(rows, entry.choice), origin=f"the tuning table {path}{like}")
+                    return replace(self._chosen(rows, choice), origin=f"the tuning table {path}{like}{some}")
                 except ScheduleError as error:
                     if entry.call == self.key:
                         tables.ignore(path, f"for one call, {error}")
                     return replace(self.untuned(rows), origin=f"the cost model, since in the table {path}, {error}")
         return None
+
+    def _still_fitting(self, rows: Rows, choice: Choice) -> Choice:
+        kept = Choice(choice.body)
+        for number, config in choice.configs:
+            with suppress(ScheduleError):
+                self._chosen(rows, wider := kept.having(number, config))
+                kept = wider
+        return kept
 
     @cached_property
     def _entries(self) -> list[tuple[Path, Entry]]:
@@ -109,7 +136,7 @@ class Variants:
         self._known: dict[tuple[Any, ...], Variant] = {}
 
     def get(self, binding: Binding, target: Target, overrides: Overrides) -> Variant:
-        how, overrides = _specialization(self._spec, binding, target), replace(overrides, choice=None)
+        how, overrides = _specialization(self._spec, binding, target), replace(overrides, choice=None, strict=False)
         key = binding.statics, how, target, overrides
         if key not in self._known:
             self._known[key] = Variant(self._spec, binding, how, target, overrides)
@@ -163,12 +190,19 @@ def _layout(tensor: Tensor, views: Sequence[View], target: Target) -> Layout:
         if any(view.shape[axis] != 1 for view in views) or any(symbol.runtime for symbol in sizes_in(size))
     ]
     unit = next((axis for axis in reversed(axes) if all(view.strides[axis] == 1 for view in views)), None)
+    nested = _nested_axes(views[0], unit)
     if unit is None or target.is_cpu:  # x86 loads at any address
-        return Layout(unit)
+        return Layout(unit, 1, nested)
     size = views[0].tensor.element_size()
     steps = [view.strides[axis] for view in views for axis in axes if axis != unit]
     starts = [
         (view.tensor.storage_offset() * size if view.tensor.is_meta else view.tensor.data_ptr()) // size
         for view in views
     ]
-    return Layout(unit, gcd(VECTOR_BYTES // size, *steps, *starts))
+    return Layout(unit, gcd(VECTOR_BYTES // size, *steps, *starts), nested)
+
+
+def _nested_axes(view: View, unit: int | None) -> tuple[int, ...]:
+    strides = view.even_strides
+    pairs = (axis for axis, size in enumerate(view.shape[1:]) if strides[axis] == strides[axis + 1] * size)
+    return tuple(axis for axis in pairs if axis != unit and (axis + 1 != unit or strides[axis + 1] == 1))

@@ -46,11 +46,12 @@ def _is_short(store: Store, form: Chain, rows: int) -> bool:
 
 
 def chain_kernels(
-    number: int, stores: Sequence[Store], selection: Selection[ChainProblem], refusals: Mapping[str, str]
+    stores: Sequence[Store], selection: Selection[ChainProblem], refusals: Mapping[str, str]
 ) -> list[Kernel]:
-    """The last store is the chain, which has that number, and the others are its prologue."""
+    """The last store is the chain, and the others are its prologue."""
     problem, schedule, config = selection.problem, selection.schedule, selection.config
     assert isinstance(schedule, ChainSchedule)
+    number = stores[-1].number
     partials = Tensor(
         f"partials{number}", F32, (schedule.partial_floats(problem, config),), "temp", layout=Layout(0, 4)
     )

@@ -62,6 +62,7 @@ class Overrides:
     gpu_forms: bool = False  # run the schedules' GPU forms on SYCL's CPU device
     choice: Choice | None = None
     batch_invariant: bool = False  # sum in one order, whatever the number of rows
+    strict: bool = False  # a slow plan is an error
 
 
 NO_OVERRIDES = Overrides()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 
 from ..analysis.contraction import Contraction, NoMatch, describe
 from ..analysis.dense import dense_product
@@ -48,7 +49,7 @@ class Draft:
     configs: Mapping[int, Config]
     kernels: list[Kernel] = field(default_factory=list)
     sorted_by: dict[tuple[Node, Node], RowGroups] = field(default_factory=dict)
-    waiting: list[tuple[int, Store, int, dict[str, str]]] = field(default_factory=list)  # for `loops`
+    waiting: list[tuple[Store, int, dict[str, str]]] = field(default_factory=list)  # for `loops`
 
     def finished(self) -> tuple[Kernel, ...]:
         self._flush()
@@ -62,64 +63,70 @@ class Draft:
         self._flush()
         self.kernels.append(sorting_kernel(stage, self.target, rows, schedule))
 
-    def add_gather(self, number: int, store: Store, form: Gather, rows: int) -> None:
-        selection, refusals = select(GatherProblem(form, self.target, rows), self.overrides, self.configs.get(number))
+    def add_gather(self, store: Store, form: Gather, rows: int) -> None:
+        selection, refusals = select(
+            GatherProblem(form, self.target, rows), self.overrides, self.configs.get(store.number)
+        )
         if selection:
-            self._add_gathering_kernel(number, (store,), selection, refusals)
+            self._add_gathering_kernel((store,), selection, refusals)
         else:
-            self.add_loops(number, store, rows, refusals)
+            self.add_loops(store, rows, refusals)
 
-    def add_scatter(self, number: int, store: Store, form: Scatter, rows: int) -> None:
-        is_filled = form.storing and self.waiting and number - 1 not in self.configs
-        capacity, is_asked_for = form.sorting.capacity, self.overrides.schedule or number in self.configs
+    def add_scatter(self, store: Store, form: Scatter, rows: int) -> None:
+        is_filled = form.storing and self.waiting and self.waiting[-1][0].number not in self.configs
+        capacity, is_asked_for = form.sorting.capacity, self.overrides.schedule or store.number in self.configs
         is_asked_for = is_asked_for or self.overrides.batch_invariant  # `loops` rounds after each term
         if not (is_filled or is_asked_for) and capacity.op == "const" and capacity.payload > _MOST_BUCKETS_A_ROW * rows:
-            self.add_loops(number, store, rows, {"scatter": "the table is far larger than what is added to it"})
+            self.add_loops(store, rows, {"scatter": "the table is far larger than what is added to it"})
             return
         problem: GatherProblem = ScatterProblem(
             form.storing if form.storing and is_filled else form.adding, self.target, rows
         )
-        selection, refusals = select(problem, self.overrides, self.configs.get(number))
+        selection, refusals = select(problem, self.overrides, self.configs.get(store.number))
         if not selection:
-            self.add_loops(number, store, rows, refusals)
+            self.add_loops(store, rows, refusals)
             return
-        stores = (self.waiting.pop()[1], store) if is_filled else (store,)
+        stores = (self.waiting.pop()[0], store) if is_filled else (store,)
         self.add_sorting(form.sorting, rows, "scatter")
-        self._add_gathering_kernel(number, stores, selection, refusals)
+        self._add_gathering_kernel(stores, selection, refusals)
 
     def _add_gathering_kernel(
-        self, number: int, stores: tuple[Store, ...], selection: Selection[GatherProblem], refusals: dict[str, str]
+        self, stores: tuple[Store, ...], selection: Selection[GatherProblem], refusals: dict[str, str]
     ) -> None:
         problem, schedule, config = selection.problem, selection.schedule, selection.config
         assert isinstance(schedule, Gathering) and isinstance(config, GatherConfig)
         render, details = partial(schedule.render, problem, config), schedule.details(problem)
         self._flush()
         self.kernels.append(
-            Kernel(schedule.name, stores, render, selection.microseconds, number, selection, details, refusals)
+            Kernel(
+                schedule.name, stores, render, selection.microseconds, stores[-1].number, selection, details, refusals
+            )
         )
 
-    def add_loops(self, number: int, store: Store, rows: int, refusals: dict[str, str]) -> None:
-        self.waiting.append((number, store, rows, refusals))
+    def add_loops(self, store: Store, rows: int, refusals: dict[str, str]) -> None:
+        self.waiting.append((store, rows, refusals))
 
     def _flush(self) -> None:
         """Neighbouring stages share a `loops` kernel where they can."""
         while self.waiting:
-            stores = [store for _, store, _, _ in self.waiting]
+            stores = [store for store, _, _ in self.waiting]
             if run := private_run(stores, self.stages):
                 self._add_private(run)
                 continue
-            count = loops.sharing_a_kernel(stores)
-            number, _, rows, refusals = self.waiting[0]
-            planned = loops.plan(stores[:count], self.target, self.configs.get(number))
+            # A store that a tuning table has a config for keeps its own kernel.
+            free = [stores[0], *takewhile(lambda store: store.number not in self.configs, stores[1:])]
+            count = max(loops.sharing_a_kernel(stores), loops.sharing_points(free, self.target))
+            store, rows, refusals = self.waiting[0]
+            planned = loops.plan(stores[:count], self.target, self.configs.get(store.number))
             render, details = partial(loops.render, planned), loops.describe_accesses(planned)
             estimate = loops.microseconds(stores[:count], rows)
             self.kernels.append(
-                Kernel("loops", tuple(stores[:count]), render, estimate, number, planned, details, refusals)
+                Kernel("loops", tuple(stores[:count]), render, estimate, store.number, planned, details, refusals)
             )
             del self.waiting[:count]
 
     def _add_private(self, run: PrivateRun) -> None:
-        _, _, rows, refusals = self.waiting[0]
+        _, rows, refusals = self.waiting[0]
         self.kernels.append(
             Kernel(
                 "loops", run.stores, partial(loops.render_private, run, self.target),
@@ -129,22 +136,22 @@ class Draft:
         )  # fmt: skip
         del self.waiting[: len(run.stores)]
 
-    def add_chain(self, number: int, store: Store, problem: ChainProblem) -> None:
+    def add_chain(self, store: Store, problem: ChainProblem) -> None:
         refusals = dict.fromkeys(FOR_CONTRACTIONS, "it is a chain of two contractions")
-        selection, refused = select(problem, self.overrides, self.configs.get(number))
+        selection, refused = select(problem, self.overrides, self.configs.get(store.number))
         if not selection:
-            self.add_loops(number, store, problem.rows, refused | refusals)
+            self.add_loops(store, problem.rows, refused | refusals)
             return
-        ahead = [earlier for _, earlier, _, _ in self.waiting]
+        ahead = [earlier for earlier, _, _ in self.waiting]
         kept = len(ahead) - prologue_length(ahead, selection)
         # A sweep that tries another form keeps the configs of the kernels ahead.
-        if any(earlier in self.configs for earlier, *_ in self.waiting[kept:]):
+        if any(earlier.number in self.configs for earlier in ahead[kept:]):
             kept = len(ahead)
         del self.waiting[kept:]
         self._flush()
-        self.kernels += chain_kernels(number, [*ahead[kept:], store], selection, refused | refusals)
+        self.kernels += chain_kernels([*ahead[kept:], store], selection, refused | refusals)
 
-    def add_contraction(self, number: int, store: Store, problem: Problem) -> None:
+    def add_contraction(self, store: Store, problem: Problem) -> None:
         refusals = {"chain": "it is a single contraction"} if self.overrides.schedule == "chain" else {}
         if store.by_library and (product := dense_product(store)):
             try:
@@ -155,16 +162,14 @@ class Draft:
                 self._flush()
                 self.kernels.append(Kernel("library", (store,), product, library.microseconds(product, problem)))
                 return
-        selection, refused = select(problem, self.overrides, self.configs.get(number))
+        selection, refused = select(problem, self.overrides, self.configs.get(store.number))
         if selection:
             self._flush()
-            self._add_matrix_kernel(number, store, selection, refusals | refused)
+            self._add_matrix_kernel(store, selection, refusals | refused)
         else:
-            self.add_loops(number, store, problem.rows, refusals | refused)
+            self.add_loops(store, problem.rows, refusals | refused)
 
-    def _add_matrix_kernel(
-        self, number: int, store: Store, selection: Selection[Problem], refusals: dict[str, str]
-    ) -> None:
+    def _add_matrix_kernel(self, store: Store, selection: Selection[Problem], refusals: dict[str, str]) -> None:
         problem, schedule, config = selection.problem, selection.schedule, selection.config
         assert isinstance(schedule, MatrixSchedule)
         form, side, has_few_rows = problem.form, problem.form.side, problem.rows <= _FEW_ROWS
@@ -181,7 +186,7 @@ class Draft:
         details = [describe(form), *schedule.describe_accesses(problem, config)]
         details += ["its main product runs beside the kernel ahead"] * (wait == "AT_SIDE")
         self.kernels.append(
-            Kernel(schedule.name, (store,), render, selection.microseconds, number, selection, details, refusals)
+            Kernel(schedule.name, (store,), render, selection.microseconds, store.number, selection, details, refusals)
         )
 
     def _wait(self, wanted: Sequence[Wait], form: Contraction, *groups: RowGroups | None) -> Wait:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from math import log2, prod
 from types import MappingProxyType
 
-from ..analysis.access import describe_access, is_contiguous, run_along
+from ..analysis.access import describe_access, is_contiguous, run_along, turned_loads
 from ..analysis.bounds import Facts
 from ..analysis.conflicts import colliding_loops
 from ..analysis.nests import boxed, in_storage_order
@@ -21,7 +21,7 @@ from ..codegen.module import KernelSource, Launch
 from ..codegen.private_hooks import private_hooks
 from ..codegen.target import Target
 from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul, walk
-from ..ir.program import Loop, Store
+from ..ir.program import Loop, Store, tensors_read
 from ..ir.text import text
 from .choices import Config
 from .problem import BYTES_PER_MICROSECOND
@@ -29,6 +29,8 @@ from .selection import Misfit
 
 _WORTH_SHARING = 32  # terms in a reduction
 _UNKNOWN_EXTENT = 4096
+_MOST_IN_A_THREAD = 16  # stores
+_MOST_FOR_ONE_TEAM, _MANY_POINTS = 2**14, 2**17
 
 
 @dataclass(frozen=True)
@@ -74,11 +76,31 @@ def sharing_a_kernel(stores: Sequence[Store]) -> int:
 
     Tracing has made sure that they meet only within one iteration of the loops that they share.
     """
-    count, common = 1, {loop.var for loop in stores[0].loops}
+    count, common, is_tiny = 1, {loop.var for loop in stores[0].loops}, True
     for at, (store, outer) in enumerate(zip(stores, _outer_variables(stores))):
         common &= {loop.var for loop in store.loops}
-        count = at + 1 if outer is not None and outer <= common else count
+        is_tiny = is_tiny and _is_tiny(store)
+        count = at + 1 if outer is not None and outer <= common and (outer or is_tiny) else count
     return count
+
+
+def sharing_points(stores: Sequence[Store], target: Target) -> int:
+    """How many of the first stores a thread can run one after another, since it has the same iterations in each."""
+
+    def layout(store: Store) -> object:
+        if find("reduce", *store.inputs) or colliding_loops(store) or store.loops != stores[0].loops:
+            return id(store)
+        (nest,) = _usual_plan([store], target).nests
+        return nest.parallel, nest.width, nest.across
+
+    first = layout(stores[0])
+    return 1 + len(list(itertools.takewhile(lambda store: layout(store) == first, stores[1:_MOST_IN_A_THREAD])))
+
+
+def _is_tiny(store: Store) -> bool:
+    """Whether one team is enough for it, which is all that a kernel without outer loops has."""
+    sizes = [loop.extent for loop in store.loops]
+    return all(size.op == "const" for size in sizes) and prod(size.payload for size in sizes) <= _MOST_FOR_ONE_TEAM
 
 
 def plan(stores: Sequence[Store], target: Target, given: Config | None) -> LoopsPlan:
@@ -96,9 +118,10 @@ def _usual_plan(stores: Sequence[Store], target: Target) -> LoopsPlan:
     width = 16 if target.is_cpu else 16 // max(_element_size(store) for store in stores)
     if variables is None:
         # On a CPU the device's own compiler vectorises across work-items.
-        nest = nest_of(stores[0], frozenset(), 1 if target.is_cpu else width, has_team=False)
-        config = LoopsConfig(256, 1, nest.width)
-        return LoopsPlan(target, None, (nest,), config, config)
+        widths = [1 if target.is_cpu else 16 // _element_size(store) for store in stores]
+        nests = tuple(nest_of(store, frozenset(), own, has_team=False) for store, own in zip(stores, widths))
+        config = LoopsConfig(256, 1, nests[0].width)
+        return LoopsPlan(target, None, nests, config, config)
     nests = tuple(nest_of(store, variables, width, has_team=True) for store in stores)
     outer, _ = boxed([loop for loop in in_storage_order(stores[0]) if loop.var in variables], stores[0])
     longest = max(_extent(reduction, nest.store) for nest in nests for reduction in nest.shared)
@@ -165,6 +188,7 @@ def describe_accesses(planned: LoopsPlan) -> list[str]:
         for roots, lane, width in sweeps:
             loads = [load for load in find("load", *roots) if lane in load.free]
             lines += [describe_access(load, lane, width) for load in loads]
+        lines += [f"a thread turns a square of vectors along {text(loop.var)}" for loop in filter(None, [nest.across])]
         lines += [
             f"{text(loop.var)} runs in order in one thread, since its iterations may collide" for loop in nest.serial
         ]
@@ -213,15 +237,38 @@ def _outer_variables(stores: Sequence[Store]) -> Iterator[frozenset[Node] | None
 
 def nest_of(store: Store, outer: frozenset[Node], width: int, *, has_team: bool) -> Nest:
     colliding = colliding_loops(store)
-    box, box_guards = boxed(in_storage_order(store), store)
-    guards = [*box_guards, *store.guards, *store_validity(store, Facts())]
-    extents = {loop.var: loop for loop in box}
-    serial = tuple(extents[loop.var] for loop in colliding)
-    parallel = tuple(loop for loop in box if loop.var not in outer and loop not in serial)
+    box, box_guards = boxed([loop for loop in in_storage_order(store) if loop not in colliding], store)
+    # One thread runs the others, so a bound that is the same for all threads needs no box.
+    uneven = [loop for loop in colliding if loop.extent.free or store.tensor in tensors_read(loop.extent)]
+    full, cuts = boxed(uneven, store)
+    serial = tuple(dict(zip(uneven, full)).get(loop, loop) for loop in colliding)
+    guards = [*box_guards, *cuts, *store.guards, *store_validity(store, Facts())]
+    parallel = tuple(loop for loop in box if loop.var not in outer)
     reductions = find("reduce", *guards, *store.indices, store.value)
     steady = [one for one in reductions if not (serial and store.target in walk(one))]
     shared = tuple(reduction for reduction in steady if has_team and reduction.free <= outer)
     lane = parallel[-1].var if parallel else None
     run = lane and run_along(store.target, lane)
-    is_vector = run and run.contiguous and not serial and not any(lane in node.free for node in (*guards, *reductions))
-    return Nest(replace(store, guards=tuple(guards)), shared, parallel, serial, width if is_vector else 1)
+    nest = Nest(replace(store, guards=tuple(guards)), shared, parallel, serial, 1)
+    if not (lane and run and run.contiguous) or serial or any(lane in guard.free for guard in guards):
+        return nest
+    if own := [reduction for reduction in reductions if lane in reduction.free]:
+        return replace(nest, width=width) if _gains_from_lanes(nest, own) and not has_team else nest
+    others = [loop for loop in parallel[:-1] if not any(loop.var in node.free for node in (*guards, *reductions))]
+    across = next((loop for loop in others if _is_long(loop, width) and turned_loads(store, lane, loop.var)), None)
+    return replace(nest, width=width, across=None if has_team else across)
+
+
+def _is_long(loop: Loop, width: int) -> bool:
+    return loop.extent.op != "const" or loop.extent.payload >= 4 * width
+
+
+def _gains_from_lanes(nest: Nest, reductions: Sequence[Node]) -> bool:
+    """Whether a thread should run a vector of reductions at once, which leaves fewer threads with wider loads."""
+    lane, sizes = nest.parallel[-1].var, [loop.extent for loop in nest.parallel]
+    in_value = find("reduce", nest.store.value)
+    if any(one not in in_value or lane in one.args[1].free or find("reduce", *one.args) for one in reductions):
+        return False
+    streamed = [load for one in reductions for load in find("load", one) if {lane, one.args[0]} <= load.free]
+    is_wide = bool(streamed) and all((run := run_along(load, lane)) and run.contiguous for load in streamed)
+    return is_wide and prod(size.payload if size.op == "const" else _UNKNOWN_EXTENT for size in sizes) >= _MANY_POINTS

@@ -37,23 +37,22 @@ class Planner:
     def program(self, rows: Sequence[int], configs: Mapping[int, Config]) -> Program:
         """Raises Misfit for a config that its stage cannot take."""
         draft = Draft(self._body.stages, self._target, self._overrides, configs)
-        for number, (stage, form) in enumerate(zip(self._body.stages, self._forms)):
+        for at, (stage, form) in enumerate(zip(self._body.stages, self._forms)):
             if isinstance(stage, Grouping):
                 draft.add_grouping(stage)
             elif isinstance(stage, Sorting):
-                draft.add_sorting(stage, rows[number], "sort")
+                draft.add_sorting(stage, rows[at], "sort")
             elif isinstance(form, Gather):
-                draft.add_gather(number, stage, form, rows[number])
+                draft.add_gather(stage, form, rows[at])
             elif isinstance(form, Scatter):
-                draft.add_scatter(number, stage, form, rows[number])
+                draft.add_scatter(stage, form, rows[at])
             elif isinstance(form, dict):
-                draft.add_loops(number, stage, rows[number], form)
+                draft.add_loops(stage, rows[at], form)
             elif isinstance(form, Chain):
-                draft.add_chain(number, stage, ChainProblem(form, self._target, rows[number]))
+                draft.add_chain(stage, ChainProblem(form, self._target, rows[at]))
             else:
-                is_owner = owns_output(self._body.stages, number)
-                problem = Problem(form, self._target, rows[number], self._is_beside_next(number), is_owner)
-                draft.add_contraction(number, stage, problem)
+                is_owner = owns_output(self._body.stages, at)
+                draft.add_contraction(stage, Problem(form, self._target, rows[at], self._is_beside_next(at), is_owner))
         kernels = draft.finished()
         if unused := configs.keys() - {kernel.number for kernel in kernels}:
             raise Misfit(f"stage {min(unused)} takes no config")

@@ -1,0 +1,67 @@
+"""A long reduction with few results, such as a column sum, runs in parts that fill the device, and then over those."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from ..analysis.access import is_contiguous
+from ..analysis.bounds import Facts
+from ..analysis.conflicts import colliding_loops
+from ..analysis.nests import in_storage_order
+from ..analysis.safety import validity
+from ..ir import nodes
+from ..ir.nodes import Node, add, ceil_div, const, find, make, mul, substitute
+from ..ir.program import Body, Loop, Store
+from .editing import Editor, each_store
+from .reductions import has_schedule
+
+_THREADS, _BLOCKS = 2**18, 2**8  # that fill a large GPU
+_FEWEST_PARTS, _MOST_PARTS = 8, 256
+_SHORTEST_PART = 16  # terms, for each thread that shares it
+_TEAM = 256
+
+
+def split_long_reductions(body: Body) -> Body:
+    return each_store(body, _split)
+
+
+def _split(store: Store, editor: Editor) -> Store:
+    if any(loop.extent.op != "const" for loop in store.loops) or colliding_loops(store):
+        return store
+    for total in find("reduce", store.value):
+        loops = [loop for loop in in_storage_order(store) if loop.var in total.free]
+        if (count := _parts(total, loops)) and _stands_alone(total, loops, store) and not has_schedule(store):
+            store = replace(
+                store, value=substitute(store.value, {total: _in_parts(total, loops, count, store, editor)})
+            )
+    return store
+
+
+def _parts(total: Node, loops: list[Loop]) -> int:
+    """A block shares a contiguous reduction, and a single thread takes any other."""
+    extent, points = total.args[1], max(1, prod(loop.extent.payload for loop in loops))
+    wanted, team = (_BLOCKS, _TEAM) if is_contiguous(total) else (_THREADS, 1)
+    most = extent.payload // (_SHORTEST_PART * team) if extent.op == "const" else _MOST_PARTS
+    count = min(wanted // points, most, _MOST_PARTS)
+    return count if count >= _FEWEST_PARTS else 0
+
+
+def _stands_alone(total: Node, loops: list[Loop], store: Store) -> bool:
+    return (
+        nodes.is_fixed(total.args[1])
+        and total.free == {loop.var for loop in loops}
+        and not find("reduce", total.args[2])
+        and not validity(total, Facts().within(*store.loops))
+    )
+
+
+def _in_parts(total: Node, loops: list[Loop], count: int, store: Store, editor: Editor) -> Node:
+    variable, extent, term = total.args
+    part, step = Loop(nodes.var("part"), const(count)), nodes.var(variable.payload.name)
+    length = mul(ceil_div(make("max", extent, nodes.ZERO), count * _SHORTEST_PART), const(_SHORTEST_PART))
+    first = mul(part.var, length)
+    own = make("min", length, make("sub", extent, first))
+    partial = make("reduce", step, own, substitute(term, {variable: add(first, step)}), payload=total.payload)
+    load = editor.stored(store, f"partial_{total.payload}", [part, *loops], partial)
+    return make("reduce", part.var, part.extent, load, payload=total.payload)

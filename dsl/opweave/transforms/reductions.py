@@ -1,0 +1,217 @@
+"""Stores a reduction in a temp where it would be worked out again and again, or could not run as a matrix product.
+
+y[t, n] = sum(x[t, k] * w[n, k]) * rsqrt(sum(x[t, k] ** 2))    the second sum, which leaves a plain product
+y[t, n] = silu(sum(x * gate)) * sum(x * up)                    one of the two products
+dw[n] = sum(dy[t, n] * rsqrt(sum(x[t, k] ** 2)) for t)         the inner sum, which does not depend on n
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from math import prod
+
+from ..analysis.access import is_contiguous
+from ..analysis.bounds import Facts
+from ..analysis.chain import chain_form
+from ..analysis.conflicts import colliding_loops
+from ..analysis.contraction import Contraction, NoMatch
+from ..analysis.gather import gather_form, is_sparse, reads_a_sort
+from ..analysis.nests import in_storage_order
+from ..analysis.safety import store_validity
+from ..ir import nodes
+from ..ir.dtypes import F32
+from ..ir.nodes import Node, find, make, substitute
+from ..ir.program import Body, Layout, Loop, Store, Tensor, sizes_in, tensors_read
+from .editing import Editor, box_of, each_store, over, widest
+from .merged_loops import as_one_product
+
+_SHORTEST = 16  # terms. A shorter reduction is cheaper to repeat than a kernel is to start
+_FEWEST_REPEATS, _FEWEST_TEAMS = 4, 32
+_LONGEST_SIDE = 256  # a second sum up to this depth runs inside the first one's kernel
+_MOST_ELEMENTS, _MOST_IN_A_ROW = 2**28, 2**18  # of a temp; and for each value of its run-time sizes
+_UNKNOWN = 2**12  # iterations
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A reduction that a stage ahead of its store could work out."""
+
+    total: Node
+    loops: tuple[Loop, ...]  # those that it depends on
+    guards: tuple[Node, ...]
+    repeats: int  # for the store's other loops
+    is_inner: bool  # it varies along another reduction
+    product: Contraction | None
+
+    @property
+    def identity(self) -> tuple[Node, ...]:
+        """The same for every spelling of the variables."""
+        bound = [one.args[0] for one in find("reduce", self.total)]
+        names = {variable: _variable(at) for at, variable in enumerate([*(loop.var for loop in self.loops), *bound])}
+        roots = self.total, *(loop.extent for loop in self.loops), *self.guards
+        return tuple(substitute(root, names) for root in roots)
+
+
+@cache
+def _variable(number: int) -> Node:
+    return nodes.var(str(number))
+
+
+def store_reductions(body: Body) -> Body:
+    products = [{one.identity for one in _candidates(store) if _is_large(one.product)} for store in body.stores]
+    users = Counter(identity for own in products for identity in own)
+    kept: dict[tuple[Node, ...], tuple[Tensor, int]] = {}  # each one's temp, and the stages up to its store
+
+    def is_kept(one: _Candidate, editor: Editor) -> bool:
+        if one.identity not in kept:
+            return False
+        written_since = {stage.tensor for stage in editor.stages[kept[one.identity][1] :]}
+        return not written_since.intersection(tensors_read(*one.identity))
+
+    def rewrite(store: Store, editor: Editor) -> Store:
+        while candidates := list(_candidates(store)):
+            shared = (one for one in candidates if is_kept(one, editor) or users[one.identity] > 1)
+            chosen = next(shared, None) or _worth_storing(store, candidates)
+            if chosen is None:
+                break
+            if not is_kept(chosen, editor):
+                users.pop(identity := chosen.identity, None)
+                temp = editor.temp(f"{chosen.total.payload}s", widest(chosen.total), _shape(chosen.loops))
+                editor.add(rewrite(over(store, chosen.loops, chosen.total, temp, chosen.guards), editor))
+                kept[identity] = temp, len(editor.stages)
+            store = _reading(store, chosen, kept[chosen.identity][0])
+        return store
+
+    return each_store(body, rewrite)
+
+
+def has_schedule(store: Store) -> bool:
+    """Other than `loops`."""
+    return bool(as_one_product(store)) or _is_chain(store) or _is_gather(store)
+
+
+def _is_chain(store: Store) -> bool:
+    with suppress(NoMatch):
+        return bool(chain_form(store, owns_output=True))
+    return False
+
+
+def _is_gather(store: Store) -> bool:
+    with suppress(NoMatch):
+        return is_sparse(gather_form(store)) or reads_a_sort(store)
+    return False
+
+
+def _worth_storing(store: Store, candidates: list[_Candidate]) -> _Candidate | None:
+    outer = [one for one in candidates if not one.is_inner and not one.repeats > 1]
+    if found := as_one_product(store):
+        return _second_product(found[1], outer)
+    if _is_chain(store):
+        return None
+    products = [one for one in candidates if _is_large(one.product) and one.total is not store.value]
+    repeated = [one for one in candidates if one.repeats >= _FEWEST_REPEATS]
+    if _is_gather(store):
+        return next(iter(products), None)
+    # With the statistics out of the way, what is left may be a product that needs no temp of its own.
+    rest = store
+    for one in reversed(repeated):
+        rest = _reading(rest, one, Tensor("", widest(one.total), tuple(_shape(one.loops)), "temp"))
+    if repeated and has_schedule(rest):
+        return repeated[0]
+    if products:
+        return products[0]
+    # A team of `loops` shares the reductions of one set of loops. The finest leaves it the most points.
+    shared = [one for one in candidates if not one.is_inner and (one.repeats > 1 or is_contiguous(one.total))]
+    finest = max((one.loops for one in shared), key=len, default=None)
+
+    def is_alone(one: _Candidate) -> bool:
+        return _count(one.loops) < _FEWEST_TEAMS and one.repeats >= _UNKNOWN
+
+    unshared = (one for one in repeated if one.loops != finest or colliding_loops(store) or is_alone(one))
+    # With few results, the loop of an outer reduction is the only one that could fill the device.
+    inner = (one for one in candidates if one.is_inner and _count(store.loops) < _FEWEST_TEAMS <= _count(one.loops))
+    return next(unshared, None) or next(inner, None)
+
+
+def _count(loops: Sequence[Loop]) -> int:
+    return prod(map(_length, box_of(loops)))
+
+
+def _second_product(form: Contraction, candidates: list[_Candidate]) -> _Candidate | None:
+    if not form.side or len(candidates) < 2:
+        return None
+    short, long = sorted(_length(one.depth_ceiling) for one in (form, form.side))
+    return candidates[0] if short > _LONGEST_SIDE and 2 * short >= long else None
+
+
+def _is_large(product: Contraction | None) -> bool:
+    """Whether tensor cores would take it, and it is more than a side sum."""
+    return bool(product and product.dtype != F32 and _length(product.column_ceiling) >= _SHORTEST and not product.side)
+
+
+def _reading(store: Store, one: _Candidate, temp: Tensor) -> Store:
+    load = make("load", *(loop.var for loop in one.loops), payload=temp)
+    return replace(store, value=substitute(store.value, {one.total: load}))
+
+
+def _shape(loops: tuple[Loop, ...]) -> list[Node]:
+    return [size for size in box_of(loops) if size]
+
+
+def _length(size: Node | None) -> int:
+    return int(size.payload) if size and size.op == "const" else _UNKNOWN
+
+
+def _candidates(store: Store) -> Iterator[_Candidate]:
+    """The inner ones first."""
+    totals = find("reduce", store.value)
+    own = {loop.var for loop in store.loops}
+    if len(own) < 2 and all(total.free == own for total in totals):  # then none is repeated, and none is a product
+        return
+    inner_loops = {total.args[0]: Loop(*total.args[:2]) for total in reversed(totals)}
+    if len({Loop(*total.args[:2]) for total in totals}) > len(inner_loops):  # one variable has two extents
+        return
+    for total in totals:
+        every = [*store.loops, *inner_loops.values()]
+        needed = set(total.free)
+        for loop in reversed(every):
+            needed |= loop.extent.free if loop.var in needed else set()
+        loops = tuple(loop for loop in every if loop.var in needed)
+        guards = tuple(guard for guard in store.guards if guard.free <= needed)
+        if _length(Facts().within(*every).ceiling(total.args[1])) < _SHORTEST and not find("reduce", total.args[2]):
+            continue
+        if not _fits(loops, store) or store.tensor in tensors_read(total, *guards, *(loop.extent for loop in loops)):
+            continue
+        if all(nodes.is_fixed(loop.extent) for loop in loops):  # so that the temp's last axis is the store's
+            loops = tuple(loop for loop in (*in_storage_order(store), *inner_loops.values()) if loop in loops)
+        shape = tuple(_shape(loops))
+        alone = over(
+            store, loops, total, Tensor("", widest(total), shape, "temp", layout=Layout(len(shape) - 1)), guards
+        )
+        if _skips_the_same(alone, store):
+            repeats = prod(_length(size) for size, loop in zip(box_of(store.loops), store.loops) if loop not in loops)
+            product = as_one_product(alone)
+            yield _Candidate(total, loops, guards, repeats, not set(loops) <= set(store.loops), product and product[1])
+
+
+def _fits(loops: tuple[Loop, ...], store: Store) -> bool:
+    """Scratch may grow with the store's own run-time sizes, or with one other. Attention's scores grow with two."""
+    shape = _shape(loops)
+    growing = [loop for loop, size in zip(loops, shape) if sizes_in(size)]
+    fixed = prod(size.payload for size in shape if size.op == "const")
+    is_quadratic = len(growing) > 1 and not set(growing) <= set(store.loops)
+    most = _MOST_IN_A_ROW if growing and not set(loops) <= set(store.loops) else _MOST_ELEMENTS
+    return len(shape) == len(loops) and not is_quadratic and fixed <= most
+
+
+def _skips_the_same(alone: Store, store: Store) -> bool:
+    """A stage skips a point that meets a bad value. The store must then skip it too, and not use the temp there."""
+    conditions = store_validity(alone, Facts())
+    if not conditions:
+        return True
+    rest = replace(store, value=substitute(store.value, {alone.value: alone.target}))
+    return set(conditions) <= set(store_validity(rest, Facts()))

@@ -1,0 +1,145 @@
+"""However a layer is spelled it gets the kernels of the plain spelling, and a plan that stays slow says so."""
+
+import json
+import re
+import warnings
+
+import pytest
+import torch
+
+import opweave as ow
+import spellings
+from helpers import ROOT
+from opweave.codegen.target import TARGETS
+from opweave.ir.fingerprint import fingerprint
+from opweave.ops.built_in import BUILT_IN
+from opweave.runtime import table_format
+from opweave.runtime.binding import bind
+from opweave.runtime.op import program_for
+from opweave.schedules.slowness import slowness_of
+from opweave.testing import Case
+from spellings import D, F, K, N, T
+
+H100 = TARGETS["sm_90a"]
+
+
+def planned(op, **settings):
+    return program_for(op, Case(op, **settings).arguments("meta"), H100)
+
+
+def slowness(op, **settings):
+    sizes = bind(op._spec, Case(op, **settings).arguments("meta")).sizes
+    return "\n".join(map(str, slowness_of(planned(op, **settings), sizes)))
+
+
+def by_name(op):
+    return op.__name__
+
+
+@pytest.mark.parametrize("rows", [8, 64, 2048])
+def test_axes_that_are_not_flattened_change_nothing(rows):
+    (plain,) = planned(spellings.linear, T=rows).kernels
+    others = [planned(spellings.on_sequences, B=batch, S=rows // batch) for batch in (1, 4, rows)]
+    for program in [*others, planned(spellings.into_heads, T=rows), planned(spellings.from_heads, T=rows)]:
+        assert [(one.config, one.microseconds) for one in program.kernels] == [(plain.config, plain.microseconds)]
+
+
+def test_each_sequences_last_token_is_one_product():
+    x, w = torch.empty(64, 100, 4096, device="meta").bfloat16(), torch.empty(4096, 4096, device="meta").bfloat16()
+    (kernel,) = program_for(spellings.on_sequences, (x[:, -1:], w), H100).kernels
+    assert kernel.config == planned(spellings.linear, T=64).kernels[0].config
+
+
+@pytest.mark.parametrize(
+    ("op", "products"),
+    [(spellings.gated, 2), (spellings.with_activation, 1), (spellings.scaled_by_its_row, 1), (spellings.best_logit, 1)],
+)
+def test_each_product_runs_once_and_at_full_speed(op, products):
+    plain = planned(spellings.linear).microseconds
+    kernels = [kernel for kernel in planned(op).kernels if kernel.schedule != "loops"]
+    assert [kernel.config.FORM for kernel in kernels] == ["tiled_warpgroups"] * products
+    assert all(kernel.microseconds < 1.25 * plain for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    "op", [*spellings.IN_TORCH, spellings.append, spellings.moving_average, *BUILT_IN.values()], ids=by_name
+)
+def test_no_plan_is_slow(op):
+    assert slowness(op) == ""
+
+
+@ow.op
+def not_rounded(x: ow.In = F[T, K], gain: ow.In = F[K], w: ow.In = F[N, K]):
+    y = ow.empty(F[T, N])
+    for t, n in ow.grid(T, N):
+        y[t, n] = ow.sum(x[t, k] * gain[k] * w[n, k] for k in ow.span(K))
+    return y
+
+
+@ow.op
+def weights_not_rounded(q: ow.In = F[T, D], keys: ow.In = F[8 * N, D], count: ow.Int = N):
+    y = ow.empty(F[T, D])
+    for t, d in ow.grid(T, D):
+        weights = ow.softmax(lambda j: ow.sum(q[t, k] * keys[j, k] for k in ow.span(D)), 8 * N)
+        y[t, d] = ow.sum(p * keys[j, d] for j, p in weights)
+    return y
+
+
+@ow.op
+def untyped_experts(x: ow.In = F[T, K], w: ow.In = F[8, N, K], ids: ow.In = ow.i64[T]):
+    y = ow.empty(F[T, N])
+    for t, n in ow.grid(T, N):
+        y[t, n] = ow.sum(x[t, k] * w[ids[t], n, k] for k in ow.span(K))
+    return y
+
+
+@ow.op
+def histogram(at: ow.In = ow.index(N)[T], counts: ow.InOut = ow.i32[N]):
+    for t in ow.span(T):
+        counts[at[t]] += 1
+
+
+@ow.op
+def in_place(x: ow.In = F[T, K], at: ow.In = ow.i64[T, K], y: ow.InOut = F[T, K]):
+    for t, k in ow.grid(T, K):
+        y[t, k] = ow.amax(x[at[t, j], j] for j in ow.span(K)) + ow.amax(x[at[j, k], k] for j in ow.span(T))
+
+
+@pytest.mark.parametrize(
+    ("op", "cause"),
+    [
+        (not_rounded, r"since x\[t, k\] \* gain\[k\] needs more than 16 bits. Round that with cast"),
+        (weights_not_rounded, "since the weight of each key needs more than 16 bits"),
+        (untyped_experts, r"chosen by ids, and rows are grouped only by a tensor of type index\(...\)"),
+        (histogram, "the iterations of t may meet at one element"),
+        (in_place, r"is worked out again for each t. Store it in a temp\(\)"),
+    ],
+)
+def test_a_slow_plan_names_its_line_and_its_cause(op, cause):
+    assert slowness(op, T=1, **{"N" if op is not in_place else "K": 64}) == ""
+    assert re.search(rf"(?s){cause}.*test_transforms.py.*(y\[t, \w\] =|counts)", slowness(op))
+
+
+def test_a_table_from_before_the_passes_keeps_its_other_kernels(tmp_path, monkeypatch):
+    """Stage 0 then ran its second product as a side sum, and has since become two kernels."""
+
+    @ow.op
+    def mlp(x: ow.In = F[T, K], w: ow.In = F[2 * N, K], down: ow.In = F[K, N]):
+        h, y = ow.temp(F[T, N]), ow.empty(F[T, K])
+        for t, n in ow.grid(T, N):
+            h[t, n] = ow.sum(x[t, k] * w[n, k] for k in ow.span(K)) * ow.sum(x[t, k] * w[N + n, k] for k in ow.span(K))
+        for t, k in ow.grid(T, K):
+            y[t, k] = ow.sum(h[t, n] * down[k, n] for n in ow.span(N))
+        return y
+
+    stored = (ROOT / "tests/fixtures/tuning_v1_mlp.json").read_text()
+    (entry,) = json.loads(stored)["entries"]
+    assert json.loads(stored)["spec"] == fingerprint(mlp._spec.sample_bodies)
+    (tmp_path / "table.json").write_text(stored)
+    monkeypatch.setenv("OPWEAVE_TUNING_DIR", str(tmp_path))
+    with warnings.catch_warnings(action="error"):
+        program = planned(mlp, T=8)
+    assert "table.json, but for kernels that have changed" in program.origin
+    stages = table_format.choice_record(program.choice)["stages"]
+    assert stages.keys() == {"1", "1000", "2000"}
+    assert stages["1"] == entry["stages"]["1"]
