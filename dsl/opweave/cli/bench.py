@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ..bench import any_op, attention, linear, lsh, matmul, overhead, peers, plot, quant
+from ..bench import any_op, attention, gallery, linear, lsh, matmul, overhead, peers, plot, quant
 from ..bench.lora import Bench, Cell
 from ..bench.report import Report
 from ..errors import ArgumentError
@@ -44,6 +44,7 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "lsh-extremes": lsh.extremes,
     "adapters": _adapters,
     "matmul": lambda bench: matmul.against_torch(bench.device),
+    "gallery": lambda bench: gallery.against_torch(bench.device),
     "host": lambda bench: overhead.host_time(bench.device),
     "first-call": lambda bench: overhead.first_calls(bench.device),
 }

@@ -1,0 +1,29 @@
+"""Each spec of the gallery computes what torch does."""
+
+import pytest
+import torch
+
+from opweave.bench import gallery
+from opweave.bench.gallery_workload import EXHIBITS, specs
+from opweave.codegen.target import TARGETS
+from opweave.runtime.binding import bind
+from opweave.runtime.op import program_for
+from opweave.schedules.slowness import slowness_of
+
+
+@pytest.mark.parametrize("exhibit", {one.spec: one for one in reversed(EXHIBITS)}.values(), ids=lambda one: one.spec)
+def test_a_spec_agrees_with_torch(device, exhibit):
+    gallery.checked(exhibit, torch.device(device))  # which raises if they differ
+
+
+@pytest.mark.parametrize("exhibit", EXHIBITS, ids=lambda one: one.name)
+def test_only_the_logsumexp_is_slow_on_an_h100(exhibit):
+    case = exhibit.case()
+    program = program_for(case.op, arguments := case.arguments("meta"), TARGETS["sm_90a"])
+    assert bool(slowness_of(program, bind(case.op._spec, arguments).sizes)) == (exhibit.spec == "causal_with_logsumexp")
+
+
+def test_every_spec_is_timed(cpu):
+    assert {exhibit.spec for exhibit in EXHIBITS} == specs().keys()
+    (row,) = gallery.against_torch(torch.device(cpu), EXHIBITS[:1]).rows
+    assert row["Speed-up"] == row["Eager"] / row["opweave"] > 0
