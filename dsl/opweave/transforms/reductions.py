@@ -16,7 +16,7 @@ from math import prod
 
 from ..analysis.access import is_contiguous
 from ..analysis.bounds import Facts
-from ..analysis.chain import chain_form
+from ..analysis.chain import Chain, chain_form
 from ..analysis.conflicts import colliding_loops
 from ..analysis.contraction import Contraction, NoMatch
 from ..analysis.gather import gather_form, is_sparse, reads_a_sort
@@ -91,13 +91,13 @@ def store_reductions(body: Body) -> Body:
 
 def has_schedule(store: Store) -> bool:
     """Other than `loops`."""
-    return bool(as_one_product(store)) or _is_chain(store) or _is_gather(store)
+    return bool(as_one_product(store) or _as_chain(store)) or _is_gather(store)
 
 
-def _is_chain(store: Store) -> bool:
+def _as_chain(store: Store) -> Chain | None:
     with suppress(NoMatch):
-        return bool(chain_form(store, owns_output=True))
-    return False
+        return chain_form(store, owns_output=True)
+    return None
 
 
 def _is_gather(store: Store) -> bool:
@@ -110,8 +110,8 @@ def _worth_storing(store: Store, candidates: list[_Candidate]) -> _Candidate | N
     outer = [one for one in candidates if not one.is_inner and not one.repeats > 1]
     if found := as_one_product(store):
         return _second_product(found[1], outer)
-    if _is_chain(store):
-        return None
+    if chain := _as_chain(store):
+        return _repeated_for_each_key(chain, candidates)
     products = [one for one in candidates if _is_large(one.product) and one.total is not store.value]
     repeated = [one for one in candidates if one.repeats >= _FEWEST_REPEATS]
     if _is_gather(store):
@@ -139,6 +139,12 @@ def _worth_storing(store: Store, candidates: list[_Candidate]) -> _Candidate | N
 
 def _count(loops: Sequence[Loop]) -> int:
     return prod(map(_length, box_of(loops)))
+
+
+def _repeated_for_each_key(form: Chain, candidates: list[_Candidate]) -> _Candidate | None:
+    """A chain works out a softmax's own maximum and total as it goes, and any other statistic with every score."""
+    statistics = (one for one in candidates if one.repeats > 1 and not one.is_inner)
+    return next((one for one in statistics if not form.is_softmax or one.total in find("reduce", form.score)), None)
 
 
 def _second_product(form: Contraction, candidates: list[_Candidate]) -> _Candidate | None:
