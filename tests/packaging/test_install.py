@@ -20,7 +20,7 @@ def run(*command, cwd, **environment):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install_and_run(cpu, source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
-    for folder in ("dsl", "templates", "generated/tuning"):
+    for folder in ("dsl", "templates", "examples/gallery", "generated/tuning"):
         shutil.copytree(ROOT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, project)
