@@ -96,8 +96,8 @@ def contiguous_layout(tensor: Tensor) -> Layout:
 
 def _simplified(store: Store) -> Store:
     store = _simplify_quotients(_simplify_parts(_simplify_extents(store)))
-    # An index may have lost its loop, as k // G does where one group is all.
-    return sum_collisions(store) if can_sum(store) else store
+    # An index may have lost its loop, as k // G does where one group is all. An empty tensor cannot take the sum.
+    return sum_collisions(store) if can_sum(store) and ZERO not in store.tensor.shape else store
 
 
 def _simplify_extents(store: Store) -> Store:
