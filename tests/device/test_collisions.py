@@ -94,3 +94,13 @@ def test_two_sums_into_one_element(any_form):
 
     both(torch.full((1, 3), 5.0, device=any_form), y := torch.zeros(1, device=any_form))
     assert y.tolist() == [12]
+
+
+def test_a_long_reduction_that_reads_the_element(any_form):
+    @ow.op
+    def approach(x: ow.In = f32[T, K], y: ow.InOut = f32[T]):
+        for t, _ in ow.grid(T, 3):
+            y[t] += ow.amax(x[t, k] - y[t] for k in ow.span(K)) / 2
+
+    approach(torch.full((2, 64), 8.0, device=any_form), y := torch.zeros(2, device=any_form))
+    assert y.tolist() == [7, 7]

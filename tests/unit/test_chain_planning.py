@@ -87,3 +87,21 @@ def test_warming_meets_every_count_of_tokens():
         assert warmed >= set(
             program_for(ATTENTION, Case(ATTENTION, **settings, S=tokens).arguments("meta"), H100).units
         )
+
+
+@pytest.mark.parametrize("may_collide", [False, True])
+def test_a_store_whose_iterations_may_meet_stays_out_of_the_chain(may_collide):
+    """Each block repeats what runs in the chain, so one could read a value that another is about to replace."""
+
+    @ow.op
+    def attend(q: ow.In = F[M, K], cache: ow.InOut = F[J, K], at: ow.In = ow.index(J)[M]):
+        out = ow.empty(F[M, K])
+        for m, k in ow.grid(M, 8):
+            cache[at[m] if may_collide else m, k] = q[m, k]
+        for m, n in ow.grid(M, K):
+            weights = ow.softmax(lambda j: ow.sum(q[m, k] * cache[j, k] for k in ow.span(K)), J)
+            out[m, n] = ow.sum(ow.cast(F, p) * cache[j, n] for j, p in weights)
+        return out
+
+    first, *_ = program_for(attend, Case(attend, M=4).arguments("meta"), H100).kernels
+    assert first.schedule == ("loops" if may_collide else "chain")
