@@ -20,7 +20,7 @@ from ..codegen.loop_hooks import Nest, loop_hooks
 from ..codegen.module import KernelSource, Launch
 from ..codegen.private_hooks import private_hooks
 from ..codegen.target import Target
-from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul, walk
+from ..ir.nodes import ONE, Node, ceil_div, const, find, make, mul
 from ..ir.program import Loop, Store, tensors_read
 from ..ir.text import text
 from .choices import Config
@@ -245,8 +245,7 @@ def nest_of(store: Store, outer: frozenset[Node], width: int, *, has_team: bool)
     guards = [*box_guards, *cuts, *store.guards, *store_validity(store, Facts())]
     parallel = tuple(loop for loop in box if loop.var not in outer)
     reductions = find("reduce", *guards, *store.indices, store.value)
-    steady = [one for one in reductions if not (serial and store.target in walk(one))]
-    shared = tuple(reduction for reduction in steady if has_team and reduction.free <= outer)
+    shared = tuple(reduction for reduction in reductions if has_team and reduction.free <= outer)
     lane = parallel[-1].var if parallel else None
     run = lane and run_along(store.target, lane)
     nest = Nest(replace(store, guards=tuple(guards)), shared, parallel, serial, 1)
