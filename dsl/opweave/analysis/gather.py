@@ -39,7 +39,7 @@ class Gather:
 
 
 def reads_a_sort(store: Store) -> bool:
-    return any(load.payload.role == "temp" and load.payload.refinement for load in find("load", *store.inputs))
+    return any(load.payload.role == "temp" and load.payload.refinement for load in store.loads)
 
 
 def is_sparse(form: Gather) -> bool:

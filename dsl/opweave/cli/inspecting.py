@@ -18,7 +18,7 @@ from ..runtime.backend import backend_for
 from ..runtime.binding import bind
 from ..runtime.op import program_for
 from ..schedules.program import Program
-from ..schedules.slowness import slowness_of
+from ..schedules.slowness import report_of, slowness_of
 from ..testing import Case
 from ..testing.schedule import overrides_for
 from .common import (
@@ -144,7 +144,7 @@ def explain(
     temps = (tensor for tensor in program.arguments.tensors if tensor.role == "temp")
     scratch = sum(prod(evaluate(size, sizes) for size in one.shape) * one.element.size for one in temps)
     print(f"\nscratch: {scratch} bytes")
-    slow = "\n".join(f"{program.name} is slow: {one}" for one in slowness_of(program, sizes))
+    slow = report_of(program, slowness_of(program, sizes))
     if slow and strict:
         raise ScheduleError(slow)
     print(slow, end="\n" * bool(slow))

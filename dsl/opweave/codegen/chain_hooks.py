@@ -20,7 +20,7 @@ from .names import Names, c_type
 from .row_hooks import simple_hook, unflatten
 from .staged_hooks import corner_of
 from .structs import declared, name_of, outermost_loads, struct
-from .vectors import Lanes, VectorCode
+from .vectors import VectorCode, lanes_of
 
 _COMMON = "const Args& args, const Tile& tile"
 
@@ -137,8 +137,7 @@ class _Hooks:
         return function
 
     def _vector_code(self, function: Function, loop: Loop) -> VectorCode:
-        width, length = self.shape.width, loop.extent.payload
-        return VectorCode(function, Lanes(loop.var, width, "place", str(length), whole=length % width == 0))
+        return lanes_of(function, loop, self.shape.width, "place")
 
     def operand(self, name: str) -> Iterator[str]:
         """It is zero past its end, and for a row or a key that is not live."""

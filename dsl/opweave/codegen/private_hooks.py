@@ -14,7 +14,7 @@ from .arguments import Arguments
 from .function import Function, bare
 from .names import c_type
 from .row_hooks import simple_hook, unflatten
-from .vectors import Lanes, VectorCode, write_element
+from .vectors import lanes_of, write_element
 
 _MOST_IN_REGISTERS = 128  # elements of a temp
 
@@ -83,6 +83,6 @@ def _write_store(function: _PrivateFunction, store: Store, width: int) -> None:
         function.facts, base = function.facts.within(last), function.names.fresh("first")
         header = f"for (int {base} = 0; {base} < {last.extent.payload}; {base} += {width})"
         with function.block(header, pragma=function.loop_pragma):
-            code = VectorCode(function, Lanes(last.var, width, base, str(last.extent.payload), whole=True))
+            code = lanes_of(function, last, width, base)
             with code.each(code.fetch_all(*loads)):
                 write_element(function, store, guards)

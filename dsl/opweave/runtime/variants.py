@@ -27,7 +27,7 @@ from ..schedules.choices import NO_OVERRIDES, Choice, Overrides
 from ..schedules.planner import Planner
 from ..schedules.program import Program
 from ..schedules.selection import Misfit
-from ..schedules.slowness import slowness_of
+from ..schedules.slowness import report_of, slowness_of
 from ..transforms.pipeline import is_reshaped, transformed
 from . import tables
 from .binding import Binding, View
@@ -70,7 +70,7 @@ class Variant:
         if (self._has_warned or self._overrides.schedule) and not is_strict:
             return
         if found := slowness_of(program, sizes):
-            message = "\n".join(f"{self._spec.name} is slow: {one}" for one in found)
+            message = report_of(program, found)
             if is_strict:
                 raise ScheduleError(message)
             self._has_warned = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -40,6 +40,10 @@ class Slowness:
 def slowness_of(program: Program, sizes: Mapping[Symbol, int]) -> list[Slowness]:
     survey = _Survey(program, sizes)
     return list(dict.fromkeys(found for kernel in program.kernels for found in survey.of(kernel)))
+
+
+def report_of(program: Program, found: Sequence[Slowness]) -> str:
+    return "\n".join(f"{program.name} is slow: {one}" for one in found)
 
 
 @dataclass(frozen=True)

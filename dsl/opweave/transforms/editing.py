@@ -38,14 +38,13 @@ class Editor:
         loops: Sequence[Loop],
         value: Node,
         dtype: DType | None = None,
-        guards: Sequence[Node] = (),
     ) -> Node:
         """Adds a stage that stores `value` for each point of `loops`, and gives the load of it.
 
         Each loop must have a ceiling. Without a `dtype`, the value keeps all its bits.
         """
         shape = [size for size in box_of(loops) if size]
-        store = over(ahead_of, loops, value, self.temp(name, dtype or widest(value), shape), guards)
+        store = over(ahead_of, loops, value, self.temp(name, dtype or widest(value), shape))
         self.add(store)
         return store.target
 
