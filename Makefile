@@ -92,11 +92,11 @@ samples: $(INSTALLED)
 build-cuda: $(patsubst generated/%.cu,build/%.o,$(wildcard generated/cuda/*.cu))
 build-sycl: $(patsubst generated/%.cpp,build/%.o,$(wildcard generated/sycl/*.cpp))
 
-build/cuda/%.o: generated/cuda/%.cu
+build/cuda/%.o: generated/cuda/%.cu generated/cuda/opweave.h
 	@mkdir -p $(@D)
 	$(NVCC) -std=c++17 -gencode=arch=compute_90a,code=sm_90a -c $< -o $@
 
-build/sycl/%.o: generated/sycl/%.cpp
+build/sycl/%.o: generated/sycl/%.cpp generated/sycl/opweave.h
 	@mkdir -p $(@D)
 	$(ICPX) -fsycl -fp-model=precise -Wno-psabi -c $< -o $@
 
@@ -107,7 +107,7 @@ build/sycl/%.o: generated/sycl/%.cpp
 ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather|loops)_[0-9]'
 WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
-	attention chains lsh scatter collisions spellings $(WITH_CUBLAS)
+	attention chains lsh scatter collisions spellings rows fused $(WITH_CUBLAS)
 # A graph cannot be captured without the allocator, and in two large products racecheck reports a kernel of cuBLAS.
 UNSANITIZED := graph or captured or sweep or 4500 or cuda-1-2048
 sanitize: $(SANITIZED:%=racecheck-%) $(SANITIZED:%=memcheck-%)

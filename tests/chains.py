@@ -1,9 +1,9 @@
 """Chains that are not the built-in one, and configs that cover each path of the skeletons."""
 
 import opweave as ow
-from opweave.schedules.chain_cpu import ChainCpuConfig
-from opweave.schedules.chain_warpgroups import ChainWarpgroupsConfig
-from opweave.schedules.chain_warps import ChainWarpsConfig
+from opweave.schedules.chain.cpu import ChainCpuConfig
+from opweave.schedules.chain.warpgroups import ChainWarpgroupsConfig
+from opweave.schedules.chain.warps import ChainWarpsConfig
 
 M, J = ow.Size(runtime=True, example=70), ow.Size(runtime=True, example=300)
 K, N, F = ow.Size(example=40), ow.Size(example=24), ow.DType()

@@ -77,3 +77,10 @@ def any_form(request):
     """A device, or the CPU running the GPU forms, with the planner's own choices."""
     with forcing(gpu_forms=request.param == "emulated"):
         yield "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=SYCL), pytest.param("cuda", marks=CUDA)])
+def gpu_form(request):
+    """A GPU, or the CPU running the GPU forms."""
+    with forcing(gpu_forms=request.param == "cpu"):
+        yield request.param

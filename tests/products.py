@@ -6,7 +6,7 @@ import opweave as ow
 from opweave.codegen.target import TARGETS
 from opweave.runtime.op import program_for
 from opweave.schedules.choices import Choice
-from opweave.schedules.warpgroup_block import WarpgroupConfig
+from opweave.schedules.contraction.warpgroup_block import WarpgroupConfig
 
 B, M, K, N = ow.Size(runtime=True, example=3), ow.Size(runtime=True), ow.Size(example=4096), ow.Size(example=4096)
 F = ow.DType()

@@ -5,295 +5,9 @@
 // Planned for T=32 K=4096. It is right for any T.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   quantize_fp8_groups_loops_0: max(min((T * 32 + 3) // 4, 67584), 1) blocks, 128 threads, 256 bytes of shared memory
-//   quantize_fp8_groups_loops_1: max(min((T * 256 + 255) // 256, 67584), 1) blocks, 256 threads, 256 bytes of shared memory
+//   quantize_fp8_groups_loops_0: max(min((T * 32 + 7) // 8, 67584), 1) blocks, 128 threads, 48 bytes of shared memory
 
-using i64 = long long;
-using u64 = unsigned long long;
-using u32 = unsigned int;
-using u16 = unsigned short;
-enum class bf16 : u16 {};  // bits only: all arithmetic is in float
-enum class f16 : u16 {};
-using i8 = signed char;
-using u8 = unsigned char;
-enum class e4m3 : u8 {};
-enum class e5m2 : u8 {};
-enum class e8m0 : u8 {};
-enum class e2m1 : u8 {};  // this and the rest lie several to a word
-enum class i4 : u8 {};
-enum class u4 : u8 {};
-enum class u2 : u8 {};
-
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
-template <bool FIRST, class A, class B> struct Choose { using type = A; };
-template <class A, class B> struct Choose<false, A, B> { using type = B; };
-
-// Elements in global memory, of which only the first `count` may be read.
-template <class T> struct Source { const T* at; int count; };
-
-#define OW_FN __device__ __forceinline__
-
-// Threads. A warp is 32 of them.
-OW_FN int thread_index() { return threadIdx.x; }
-OW_FN int lane_index() { return threadIdx.x % 32; }
-OW_FN int warp_index() { return threadIdx.x / 32; }
-OW_FN int block_index() { return blockIdx.x; }
-OW_FN int block_count() { return gridDim.x; }
-OW_FN void barrier() { __syncthreads(); }
-OW_FN void warp_barrier() { __syncwarp(); }
-template <class T> OW_FN T shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane); }
-OW_FN u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
-OW_FN u32 lanes_with(int value) { return __match_any_sync(~0u, value); }
-OW_FN int popcount(u32 bits) { return __popc(bits); }
-
-// Hints for the L2. The first does nothing for null; the second is for a whole warp, and says whether it could.
-OW_FN void prefetch_address(const void* global) {
-  asm volatile("{.reg .pred p; setp.ne.u64 p, %0, 0; @p prefetch.global.L2 [%0];}" :: "l"(global));
-}
-template <class T> OW_FN bool prefetch_piece(const T* global, int count) {
-#if __CUDA_ARCH__ >= 900
-  const u32 bytes = count * sizeof(T);
-  if ((reinterpret_cast<i64>(global) | bytes) % 16) return false;
-  if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
-  return true;
-#else
-  return false;
-#endif
-}
-
-// From sm_90 a kernel may start before the one ahead of it ends. It waits before it touches what that one writes,
-// and only then lets the next start, unless that one begins with frozen tensors alone.
-OW_FN void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-OW_FN void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
-// Single values.
-OW_FN float float_of_bits(u32 bits) { return __uint_as_float(bits); }
-OW_FN u32 bits_of_float(float x) { return __float_as_uint(x); }
-OW_FN float widen(bf16 x) { return __uint_as_float(u32(x) << 16); }
-OW_FN float widen(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(u16(x))); return y; }
-OW_FN float widen(float x) { return x; }
-template <class T> OW_FN u32 narrow_pair(float low, float high) {
-  u32 pair;
-  if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-template <class T> OW_FN T narrow(float x) {
-  if constexpr (is_same<T, float>) return x;
-  else return T(u16(narrow_pair<T>(x, 0.f)));
-}
-namespace math {
-OW_FN float exp(float x) { return expf(x); }
-OW_FN float log(float x) { return logf(x); }
-OW_FN float sqrt(float x) { return sqrtf(x); }
-OW_FN float rsqrt(float x) { return rsqrtf(x); }
-OW_FN float tanh(float x) { return tanhf(x); }
-OW_FN float erf(float x) { return erff(x); }
-OW_FN float sin(float x) { return sinf(x); }
-OW_FN float cos(float x) { return cosf(x); }
-OW_FN float floor(float x) { return floorf(x); }
-OW_FN float rint(float x) { return rintf(x); }
-}  // namespace math
-
-// V values in registers. Short ones stay several to a word, as loads and tensor cores have them.
-template <class T, int V> struct Pack {
-  static constexpr int PER_WORD = sizeof(T) < 4 ? 4 / sizeof(T) : 1, WORDS = (V + PER_WORD - 1) / PER_WORD;
-  using Word = typename Choose<(PER_WORD > 1), u32, T>::type;
-  Word words[WORDS];
-  OW_FN T operator[](int i) const {
-    if constexpr (PER_WORD == 4) return T(u8(words[i / 4] >> i % 4 * 8));
-    else if constexpr (PER_WORD == 2) return T(u16(words[i / 2] >> i % 2 * 16));
-    else return words[i];
-  }
-  OW_FN void set(int i, T value) {
-    if constexpr (PER_WORD > 1 && V == 1) words[0] = u32(value);  // an instruction here would wait for the load
-    else if constexpr (PER_WORD == 4) words[i / 4] = __byte_perm(words[i / 4], u32(value), 0x3210 + (4 - i % 4 << i % 4 * 4));
-    else if constexpr (PER_WORD == 2) words[i / 2] = __byte_perm(words[i / 2], u32(value), i % 2 ? 0x5410 : 0x3254);
-    else words[i] = value;
-  }
-};
-template <class Word, int WORDS> struct alignas(sizeof(Word) * WORDS) Piece { Word words[WORDS]; };
-
-// The address is a multiple of ALIGN elements.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
-  using P = Pack<T, V>;
-  constexpr int WORDS = ALIGN / P::PER_WORD;
-  P pack{};
-  if constexpr (sizeof(T) == 1 && V == 2 && ALIGN == 2) pack.words[0] = *reinterpret_cast<const u16*>(from);
-  else if constexpr (WORDS == 0) {
-#pragma unroll
-    for (int i = 0; i < V; ++i) pack.set(i, from[i]);
-  } else {
-#pragma unroll
-    for (int i = 0; i < P::WORDS; i += WORDS) {
-      const auto piece = *reinterpret_cast<const Piece<typename P::Word, WORDS>*>(from + i * P::PER_WORD);
-#pragma unroll
-      for (int j = 0; j < WORDS; ++j) pack.words[i + j] = piece.words[j];
-    }
-  }
-  return pack;
-}
-// 8 or 16 bytes. Without the hint, the L2 may fetch a line from memory in several pieces.
-template <int V, bool ONCE, class T> OW_FN Pack<T, V> load_with_its_line(bool live, const T* from) {
-  Pack<T, V> pack{};
-  auto* const word = pack.words;
-  if (!live) return pack;
-
-#define OW_LOAD(HINT) \
-  if constexpr (V * sizeof(T) == 8) asm volatile("ld.global" HINT ".L2::128B.v2.b32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from)); \
-  else asm volatile("ld.global" HINT ".L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from))
-  if constexpr (ONCE) { OW_LOAD(".L1::no_allocate"); }
-  else { OW_LOAD(""); }
-#undef OW_LOAD
-  return pack;
-}
-template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
-  using P = Pack<T, V>;
-  constexpr int WORDS = ALIGN / P::PER_WORD;
-  if constexpr (WORDS == 0) {
-#pragma unroll
-    for (int i = 0; i < V; ++i) to[i] = pack[i];
-  } else {
-#pragma unroll
-    for (int i = 0; i < P::WORDS; i += WORDS) {
-      Piece<typename P::Word, WORDS> piece;
-#pragma unroll
-      for (int j = 0; j < WORDS; ++j) piece.words[j] = pack.words[i + j];
-      *reinterpret_cast<decltype(piece)*>(to + i * P::PER_WORD) = piece;
-    }
-  }
-}
-template <class T, int V> OW_FN Pack<float, V> widen(const Pack<T, V>& pack) {
-  Pack<float, V> wide;
-#pragma unroll
-  for (int i = 0; i < V; ++i) wide.words[i] = widen(pack[i]);
-  return wide;
-}
-template <class T, int V> OW_FN Pack<T, V> narrow(const Pack<float, V>& wide) {
-  if constexpr (is_same<T, float>) return wide;
-  else {
-    Pack<T, V> pack;
-#pragma unroll
-    for (int i = 0; i < V; i += 2) pack.words[i / 2] = narrow_pair<T>(wide[i], wide[i + 1 < V ? i + 1 : i]);
-    return pack;
-  }
-}
-// Zeros in every lane from `count` on.
-template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
-#pragma unroll
-  for (int i = 0; i < V; i += Pack<T, V>::PER_WORD) {
-    auto& word = pack.words[i / Pack<T, V>::PER_WORD];
-    if constexpr (sizeof(T) == 1) word &= i + 3 < count ? ~0u : i < count ? (1u << 8 * (count - i)) - 1 : 0u;
-    else if constexpr (sizeof(T) == 2) word &= i + 1 < count ? ~0u : i < count ? 0xffffu : 0u;
-    else word = i < count ? word : T();
-  }
-  return pack;
-}
-// Eight 16-bit lanes of `low` followed by `high`, from lane `first` on.
-template <class T> OW_FN Pack<T, 8> shifted(const Pack<T, 8>& low, const Pack<T, 8>& high, int first) {
-  u32 words[8];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = low.words[i], words[i + 4] = high.words[i];
-#pragma unroll
-  for (int i = 0; i < 6; ++i) words[i] = first & 4 ? words[i + 2] : words[i];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = first & 2 ? words[i + 1] : words[i];
-  Pack<T, 8> pack;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) pack.words[i] = __funnelshift_r(words[i], words[i + 1], first * 16);
-  return pack;
-}
-// Lanes 2I, 2I + 1, 2J and 2J + 1.
-template <int I, int J, class T, int V> OW_FN Pack<T, 4> pairs(const Pack<T, V>& pack) {
-  if constexpr (sizeof(T) == 2) return {pack.words[I], pack.words[J]};
-  else return {pack[2 * I], pack[2 * I + 1], pack[2 * J], pack[2 * J + 1]};
-}
-
-// Arithmetic as a spec means it: Python's division, integers that wrap, and NaN that spreads.
-template <class T> using Wrapping = typename Choose<is_same<T, i64>, u64, T>::type;
-template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
-template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> OW_FN T absolute(T a) {
-  if constexpr (is_same<T, i64>) return u64(a) * (a >> 63 | 1);  // ptxas takes abs.s64 to be never negative
-  else return a <= 0 ? 0 - a : a;
-}
-template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
-template <class T> OW_FN T floor_div(T a, T b) { return b == 0 || b == -1 ? Wrapping<T>(a) * b : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : Wrapping<T>(a) - Wrapping<T>(floor_div(a, b)) * b; }
-template <class T> OW_FN T saturate(float x) {
-  constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
-  return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
-}
-OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
-struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
-struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
-struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
-
-// Vectors that may be partly or wholly out of range: only lanes in [first, last) touch memory, and the rest read 0.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T* from) {
-  Pack<T, V> pack{};
-  if (live) pack = load<V, ALIGN>(from);
-  return pack;
-}
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
-// read ONCE leaves the L1 to the other operand.
-template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  if constexpr (ALIGN == V && (V * sizeof(T) == 8 || V * sizeof(T) == 16) && !is_same<T, float> && !is_same<T, i64>) return load_with_its_line<V, ONCE>(live, from);
-  else
-  return load_if<V, ALIGN>(live, from);
-}
-template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
-  if constexpr (V == 1) return load_if<1, 1>(first <= 0 && last > 0, from);
-  Pack<T, V> pack{};
-#pragma unroll
-  for (int i = 0; i < V; ++i) pack.set(i, first <= i && i < last ? from[i * stride] : T());
-  return pack;
-}
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_part(const T* from, int first, int last) {
-  // A branch would make a GPU wait for each narrow load before it starts the next.
-  if (ALIGN * sizeof(T) >= 4 && first <= 0 && last >= V) return load<V, ALIGN>(from);
-  return load_strided<V>(from, 1, first, last);
-}
-// For an address that is aligned or not as the data decide.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_any(const T* from, int first, int last) {
-  if (reinterpret_cast<i64>(from) % (ALIGN * sizeof(T)) == 0 && first <= 0 && last >= V) return load<V, ALIGN>(from);
-  return load_strided<V>(from, 1, first, last);
-}
-// Eight 16-bit elements at any address, from the two aligned vectors that cover them. Those may hold other elements
-// of the tensor, which spans [begin, end), but nothing beyond it. Lanes outside [first, last) read anything.
-template <class T> struct Unaligned {
-  Pack<T, 8> low, high;
-  int skew;
-  OW_FN Pack<T, 8> pack() const { return shifted(low, high, skew); }
-};
-template <class T> OW_FN Unaligned<T> load_unaligned(const T* from, int first, int last, const T* begin, const T* end) {
-  const int skew = reinterpret_cast<i64>(from) >> 1 & 7;
-  const T* const aligned = from - skew;
-  if (last > 0 && (aligned < begin || aligned + 16 > end)) return {load_strided<8>(from, 1, first, last), {}, 0};
-  return {load_if<8, 8>(last > 0, aligned), load_if<8, 8>(skew > 0 && skew + last > 8, aligned + 8), skew};
-}
-template <class T, int V> OW_FN void store_strided(T* to, i64 stride, const Pack<T, V>& pack, int first, int last) {
-#pragma unroll
-  for (int i = 0; i < V; ++i)
-    if (first <= i && i < last) to[i * stride] = pack[i];
-}
-template <int ALIGN, class T, int V> OW_FN void store_part(T* to, const Pack<T, V>& pack, int first, int last) {
-  if (first <= 0 && last >= V) store<ALIGN>(to, pack);
-  else store_strided(to, 1, pack, first, last);
-}
-template <int ALIGN, class T, int V> OW_FN void store_any(T* to, const Pack<T, V>& pack, int first, int last) {
-  if (reinterpret_cast<i64>(to) % (ALIGN * sizeof(T)) == 0) store_part<ALIGN>(to, pack, first, last);
-  else store_strided(to, 1, pack, first, last);
-}
+#include "opweave.h"
 
 // Strides count elements.
 struct Args {
@@ -306,292 +20,53 @@ struct Args {
   int T_;
 };
 
-// The narrow types, one value at a time. Bits above a code's own may be anything.
-template <class Code> constexpr int BITS = is_same<Code, u2> ? 2 : is_same<Code, u4> || is_same<Code, i4> || is_same<Code, e2m1> ? 4 : 8;
-template <class Code> constexpr bool IS_WHOLE = !(is_same<Code, e4m3> || is_same<Code, e5m2> || is_same<Code, e2m1> || is_same<Code, e8m0>);
-template <class Code> constexpr u32 SIGN_BIT = is_same<Code, i8> || is_same<Code, i4> ? 1 << (BITS<Code> - 1) : 0;
-
-// A small float's fields, moved to where an f16 has them. That f16 is the value over HALF_SCALE. `ones` has a 1 at the
-// foot of each code in `bits`.
-template <class Code> constexpr float HALF_SCALE = is_same<Code, e2m1> ? 16384 : is_same<Code, e4m3> ? 256 : 1;
-template <class Code, class Bits> OW_FN Bits half_bits(Bits bits, u32 ones = 1) {
-  if constexpr (is_same<Code, e5m2>) return bits << 8 & 0xff00 * ones;
-  else if constexpr (is_same<Code, e2m1>) return (bits << 9 & 0x0e00 * ones) | (bits << 12 & 0x8000 * ones);
-  else {
-    const Bits size = bits & 0x7f * ones, is_nan = (size + ones) & 0x80 * ones;
-    return (size | is_nan) << 7 | (bits << 8 & 0x8000 * ones);
-  }
-}
-// E8M0 as a float's bits. Its ends, 2^-127 and NaN, both have the first bit of the mantissa.
-template <class Bits> OW_FN Bits power_bits(Bits bits) { return (bits & 255u) << 23 | ((((bits + 1u) & 255u) - 2u) & 256u) << 14; }
-
-template <class Code> OW_FN auto value_of(u32 bits) {
-  if constexpr (IS_WHOLE<Code>) return int((bits & ((1u << BITS<Code>) - 1)) ^ SIGN_BIT<Code>) - int(SIGN_BIT<Code>);
-  else if constexpr (is_same<Code, e8m0>) return float_of_bits(power_bits(bits));
-  else return widen(f16(half_bits<Code>(bits))) * HALF_SCALE<Code>;
-}
-OW_FN float widen(e4m3 x) { return value_of<e4m3>(u32(x)); }
-OW_FN float widen(e5m2 x) { return value_of<e5m2>(u32(x)); }
-OW_FN float widen(e2m1 x) { return value_of<e2m1>(u32(x)); }
-OW_FN float widen(e8m0 x) { return value_of<e8m0>(u32(x)); }
-
-// To the nearest, ties to even, and never past the largest. E8M0 takes the exponent.
-template <class Code> OW_FN Code encoded(float x) {
-  const u32 size = bits_of_float(x) & 0x7fffffff;
-  if constexpr (is_same<Code, e8m0>) return Code(size >> 23);
-  else {
-    constexpr u32 MANTISSA = is_same<Code, e4m3> ? 3 : is_same<Code, e5m2> ? 2 : 1, DROPPED = 23 - MANTISSA;
-    constexpr u32 BIAS = (1 << (BITS<Code> - 2 - MANTISSA)) - 1, LARGEST = is_same<Code, e4m3> ? 0x7e : is_same<Code, e5m2> ? 0x7b : 7;
-    // A float this large has the subnormals' step, so adding it rounds to one.
-    constexpr u32 CARRIER = (128 - BIAS + DROPPED) << 23;
-    const u32 subnormal = bits_of_float(float_of_bits(size) + float_of_bits(CARRIER)) - CARRIER;
-    const u32 normal = (size - ((127 - BIAS) << 23) + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED;
-    const u32 code = minimum(size < (128 - BIAS) << 23 ? subnormal : normal, LARGEST) | bits_of_float(x) >> 31 << (BITS<Code> - 1);
-    return Code(size <= 0x7f800000 ? code : is_same<Code, e2m1> ? 0 : 0x7f);
-  }
-}
-template <class Code, int V> OW_FN Pack<Code, V> encoded(const Pack<float, V>& values) {
-  Pack<Code, V> pack{};
-#pragma unroll
-  for (int i = 0; i < V; ++i) pack.set(i, encoded<Code>(values[i]));
-  return pack;
-}
-
-// Element i of a word lies in the field whose number is hexadecimal digit i of ORDER, both counted from the lowest.
-template <class Element, unsigned long long ORDER> struct Packing {
-  using Code = Element;
-  OW_FN static constexpr int shift(int i) { return BITS<Code> * int(ORDER >> 4 * i & 15); }
-  OW_FN static auto field(u32 word, int i) { return value_of<Code>(word >> shift(i)); }
-};
-
-// Narrow types in packs. Two codes go to the halves of a register, and are decoded there together.
-template <class T, int V> OW_FN Pack<T, V> splat(float x) {
-  Pack<T, V> pack;
-#pragma unroll
-  for (int i = 0; i < Pack<T, V>::WORDS; ++i) {
-    if constexpr (is_same<T, float>) pack.words[i] = x;
-    else pack.words[i] = narrow_pair<T>(x, x);
-  }
-  return pack;
-}
-// sm_80 has no other arithmetic on pairs of bf16 than this.
-template <class T> OW_FN u32 multiply_add(u32 a, u32 b, u32 c) {
-  if constexpr (is_same<T, bf16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-template <class T> constexpr u32 ONES = is_same<T, bf16> ? 0x3f803f80 : 0x3c003c00;
-#define OW_OPERATOR(SIGN, ON_PAIRS) \
-  template <class T, int V> OW_FN Pack<T, V> operator SIGN(Pack<T, V> left, const Pack<T, V>& right) { \
-    _Pragma("unroll") for (int i = 0; i < Pack<T, V>::WORDS; ++i) { \
-      const auto a = left.words[i], b = right.words[i]; \
-      if constexpr (is_same<T, float>) left.words[i] = a SIGN b; \
-      else left.words[i] = ON_PAIRS; \
-    } \
-    return left; \
-  }
-OW_OPERATOR(+, multiply_add<T>(b, ONES<T>, a))
-OW_OPERATOR(-, multiply_add<T>(b, ONES<T> | 0x80008000, a))
-OW_OPERATOR(*, multiply_add<T>(a, b, 0x80008000))
-#undef OW_OPERATOR
-// As `splat(widen(x))`, without the way through f32.
-template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) {
-  constexpr bool IS_POWER = is_same<Stored, e8m0> && is_same<T, bf16>;
-  if constexpr (IS_POWER || (is_same<Stored, T> && sizeof(T) == 2)) {
-    u32 pair = IS_POWER ? max(u32(x) * 0x00800080, 0x00400040) : __byte_perm(u32(x), 0, 0x1010);
-    if constexpr (IS_POWER) pair = multiply_add<T>(pair, 0, pair);  // the last code would be infinity, and is NaN
-    Pack<T, V> pack;
-#pragma unroll
-    for (u32& word : pack.words) word = pair;
-    return pack;
-  } else return splat<T, V>(widen(x));
-}
-template <int V> OW_FN Pack<float, V> multiply_add(Pack<float, V> pack, float factor, float term) {
-#pragma unroll
-  for (int i = 0; i < V; ++i) pack.words[i] = fmaf(pack.words[i], factor, term);
-  return pack;
-}
-
-// Each code is at the foot of a half, below anything.
-template <class Code, int V> struct Codes { u32 pairs[(V + 1) / 2]; };
-
-// Whether a word's elements 2i and 2i + 1 always lie 16 bits apart, so that one shift serves both.
-template <class Format, int COUNT> OW_FN constexpr bool lies_in_pairs() {
-  for (int i = 0; i < COUNT; i += 2)
-    if (Format::shift(i + 1) != Format::shift(i) + 16) return false;
-  return true;
-}
-// V elements from `words`, starting at element `first` of the first.
-template <class Format, int V, class Word, int W> OW_FN auto fields(const Pack<Word, W>& words, int first) {
-  constexpr int WIDTH = 8 * sizeof(Word), COUNT = WIDTH / BITS<typename Format::Code>;
-  Codes<typename Format::Code, V> codes;
-#pragma unroll
-  for (int i = 0; i < V; i += 2) {
-    const int start = i / COUNT * WIDTH, low = start % 32 + Format::shift(first + i % COUNT);
-    const u32 bits = words.words[start / 32];
-    if constexpr (V == 1 || lies_in_pairs<Format, COUNT>()) codes.pairs[i / 2] = bits >> low;
-    else {
-      const int high = start % 32 + Format::shift(first + i % COUNT + 1);
-      codes.pairs[i / 2] = __byte_perm(bits >> low % 8, bits >> high % 8, low / 8 | (4 + high / 8) << 8);
-    }
-  }
-  return codes;
-}
-// Element `index` of each word.
-template <class Format, class Word, int V> OW_FN auto field_of_each(const Pack<Word, V>& words, int index) {
-  Codes<typename Format::Code, V> codes;
-  auto shifted = [&](int word) { return u32(words.words[word]) >> Format::shift(index); };
-#pragma unroll
-  for (int i = 0; i < V; i += 2) {
-    if constexpr (sizeof(Word) == 1) codes.pairs[i / 2] = __byte_perm(shifted(i / 4), 0, i % 4 ? 0x4342 : 0x4140);
-    else codes.pairs[i / 2] = __byte_perm(shifted(i), shifted(V > 1 ? i + 1 : i), 0x5410);
-  }
-  return codes;
-}
-template <class Code, int V> OW_FN Codes<Code, V> codes_of(const Pack<Code, V>& bytes) {
-  return field_of_each<Packing<Code, 0>>(bytes, 0);
-}
-// (bits & mask) ^ flipped. The compiler would take two instructions, since one holds only one constant.
-OW_FN u32 mask_and_flip(u32 bits, u32 mask, u32 flipped) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flipped));
-  return bits;
-}
-
-// Whole numbers plus `shift`. In the mantissa of the float whose step is 1, a code needs no conversion.
-template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code, V>& codes, float shift) {
-  Pack<T, V> pack;
-  if constexpr (is_same<T, float>) {
-#pragma unroll
-    for (int i = 0; i < V; ++i) pack.words[i] = value_of<Code>(codes.pairs[i / 2] >> i % 2 * 16) + shift;
-    return pack;
-  } else {
-    constexpr u32 CARRIER = is_same<T, bf16> ? 0x4300 : 0x6400, MASK = (1 << BITS<Code>) - 1;
-    static_assert(BITS<Code> < 8 || is_same<T, f16>, "a byte does not fit the mantissa of a bf16");
-#pragma unroll
-    for (int i = 0; i < V; i += 2) pack.words[i / 2] = mask_and_flip(codes.pairs[i / 2], MASK * 0x10001, (CARRIER | SIGN_BIT<Code>) * 0x10001);
-    return pack - splat<T, V>((is_same<T, bf16> ? 128 : 1024) + SIGN_BIT<Code> - shift);
-  }
-}
-template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code, V>& codes) {
-  auto each_pair = [&](auto bits_of) {
-    Pack<typename Choose<is_same<T, float>, f16, T>::type, V> pack;
-#pragma unroll
-    for (int i = 0; i < V; i += 2) pack.words[i / 2] = bits_of(codes.pairs[i / 2]);
-    return pack;
-  };
-  if constexpr (IS_WHOLE<Code> && BITS<Code> == 8 && is_same<T, bf16>) {  // the top bit goes to the exponent of a second term
-    constexpr bool SIGNED = SIGN_BIT<Code> > 0;
-    return each_pair([](u32 pair) { return mask_and_flip(pair, 0x007f007f, 0x43004300); }) -
-           each_pair([](u32 pair) { return SIGNED ? mask_and_flip(pair, 0x00800080, 0x43004300) : (~pair >> 7 & 0x10001) * 0x4300; });
-  } else if constexpr (IS_WHOLE<Code>) return decoded<T>(codes, -0.f);
-  else if constexpr (is_same<Code, e8m0>) {
-    Pack<float, V> pack;
-#pragma unroll
-    for (int i = 0; i < V; ++i) pack.words[i] = value_of<Code>(codes.pairs[i / 2] >> i % 2 * 16);
-    return narrow<T>(pack);
-  } else if constexpr (is_same<Code, e2m1> && is_same<T, bf16>) {
-    Pack<T, V> pack;
-#pragma unroll
-    for (int i = 0; i < (V + 1) / 2; ++i) {
-      const int lift = i % 2 * 4;  // it undoes the shift that brought out a byte's high code
-      u32 twice;  // the compiler would put that shift back, if it saw this product
-      asm("mul.lo.u32 %0, %1, %2;" : "=r"(twice) : "r"(codes.pairs[i] << lift & 0x000f000f << lift), "r"(0x1040 >> lift));
-      pack.words[i] = twice & 0x81c081c0;
-    }
-    return pack * splat<T, V>(0x1p126f);
-  } else if constexpr (!is_same<T, f16>) return narrow<T>(widen(decoded<f16>(codes)));
-  else {
-    const auto pack = each_pair([](u32 pair) { return half_bits<Code>(pair, 0x10001); });
-    return HALF_SCALE<Code> == 1 ? pack : pack * splat<T, V>(HALF_SCALE<Code>);
-  }
-}
-template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Pack<Code, V>& bytes) {
-#if __CUDA_ARCH__ >= 890
-  if constexpr (is_same<Code, e4m3>) {
-    Pack<f16, V> pack;
-#pragma unroll
-    for (int i = 0; i < V; i += 2) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pack.words[i / 2]) : "h"(u16(bytes.words[i / 4] >> i % 4 * 8)));
-    if constexpr (is_same<T, f16>) return pack;
-    else return narrow<T>(widen(pack));
-  } else
-#endif
-  return decoded<T>(codes_of(bytes));
-}
-
-// Any loop nest. A team of threads takes one point of the outer loops, and shares its reductions and inner loops.
-template <class Op, class Config> struct Loops {
-  static constexpr int THREADS = Config::THREADS, SIZE = Config::TEAM;  // 1, a warp, or the block
-  struct Shared { i64 by_warp[SIZE > 32 ? SIZE / 32 : 1]; };
-
-  struct Team {
-    Shared& shared;
-    int member;
-
-    // Makes the team's stores visible to its members.
-    OW_FN void sync() const {
-      if constexpr (SIZE > 32) barrier();
-      else if constexpr (SIZE > 1) warp_barrier();
-    }
-    // Every member gets the same bits.
-    template <class How, class T, int V> OW_FN T reduce(const Pack<T, V>& lanes) const {
-      T total = lanes[0];
-#pragma unroll
-      for (int i = 1; i < V; ++i) total = How::combine(total, lanes[i]);
-      if constexpr (SIZE > 1) {
-#pragma unroll
-        for (int step = 16; step; step /= 2) total = How::combine(total, shuffle(total, (member % 32) ^ step));
-        total = shuffle(total, 0);
-      }
-      if constexpr (SIZE > 32) {
-        T* by_warp = reinterpret_cast<T*>(shared.by_warp);
-        barrier();
-        if (member % 32 == 0) by_warp[member / 32] = total;
-        barrier();
-        total = by_warp[0];
-#pragma unroll
-        for (int warp = 1; warp < SIZE / 32; ++warp) total = How::combine(total, by_warp[warp]);
-      }
-      return total;
-    }
-  };
-
-  OW_FN static void run(const Args& args, Shared& shared) {
-    wait_for_previous_kernel();
-    const Team team{shared, thread_index() % SIZE};
-    const i64 points = Op::points(args), teams = i64(block_count()) * (THREADS / SIZE);
-    i64 point = i64(block_index()) * (THREADS / SIZE);
-    if constexpr (SIZE < THREADS) point += SIZE == 1 ? thread_index() : warp_index();
-    for (; point < points; point += teams) Op::run(args, point, team);
-  }
-};
-
 // scales[t, g] = maximum(largest(x, t, g, group), _LEAST_GROUP_RANGE) / 448
+// codes[t, k] = x[t, k] / scales[t, k // group]
 namespace kernel0 {
 struct Config {
   static constexpr int THREADS = 128;
-  static constexpr int TEAM = 32;
+  static constexpr int TEAM = 16;
+  static constexpr int CLUSTER = 1;
 };
 struct Op {
   OW_FN static i64 points(const Args& args) { return i64(args.T_) * 32; }
   template <class Team>
-  OW_FN static void run(const Args& args, i64 point, const Team& team) {
+  OW_FN static void run(const Args& args, i64 point, Team& team) {
     const int t_ = point / 32;
     const int g_ = point % 32;
-    {
-      Pack<float, 8> lanes_{};
-      for (int i = 0; i < 8; ++i) lanes_.set(i, float_of_bits(0xff800000u));
-      #pragma unroll 4
-      for (int j_ = team.member * 8; j_ < 128; j_ += 256) {
-        const auto x_bits_ = load_if<8, 8>(j_ < 128, args.x_ + (t_ * args.x_stride[0] + ((g_ * 128) + j_)));
-        const auto x_ = widen(x_bits_);
+    Pack<bf16, 8> x_bits_[1];
+    #pragma unroll
+    for (int turn = 0; turn < 1; ++turn) {
+      const int j_ = (turn * 16 + team.member) * 8;
+      x_bits_[turn] = load_if<8, 8>(j_ < 128, args.x_ + (t_ * args.x_stride[0] + ((g_ * 128) + j_)));
+    }
+    Pack<float, 8> lanes_{};
+    for (int i = 0; i < 8; ++i) lanes_.set(i, float_of_bits(0xff800000u));
+    #pragma unroll
+    for (int turn = 0; turn < 1; ++turn) {
+      const int j2_ = (turn * 16 + team.member) * 8;
+      if (j2_ < 128) {
+        const auto x_ = widen(x_bits_[turn]);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          lanes_.set(i, Max::combine<float>(lanes_[i], (((g_ * 128) + (j_ + i)) < 4096) ? absolute<float>(x_[i]) : 0.0f));
+          lanes_.set(i, Max::combine<float>(lanes_[i], (((g_ * 128) + (j2_ + i)) < 4096) ? absolute<float>(x_[i]) : 0.0f));
         }
       }
-      const float max_ = team.template reduce<Max>(lanes_);
-      for (i64 at = team.member; at < 1; at += 32) {
-        args.scales_[t_ * args.scales_stride[0] + g_] = narrow<float>(maximum<float>(max_, 0.0001f) / 448.0f);
+    }
+    const float max_ = team.template reduce<Max>(lanes_);
+    const float scales_ = widen(narrow<float>(maximum<float>(max_, 0.0001f) / 448.0f));
+    if (team.member == 0 && team.live) args.scales_[t_ * args.scales_stride[0] + g_] = narrow<float>(scales_);
+    #pragma unroll
+    for (int turn = 0; turn < 1; ++turn) {
+      const int j3_ = (turn * 16 + team.member) * 8;
+      Pack<float, 8> value_{};
+      const auto x2_ = widen(x_bits_[turn]);
+      #pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        value_.set(i, x2_[i] / scales_);
+      }
+      if (team.live) {
+        if (j3_ < 128) store<8>(args.codes_ + (t_ * args.codes_stride[0] + ((g_ * 128) + j3_)), encoded<e4m3>(value_));
       }
     }
   }
@@ -602,40 +77,6 @@ using Kernel = Loops<Op, Config>;
 extern "C" __global__ void __launch_bounds__(128, 8)
 quantize_fp8_groups_loops_0(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel0::Kernel::Shared) <= 256, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel0::Kernel::Shared) <= 48, "the launch gives too little shared memory");
   kernel0::Kernel::run(args, *reinterpret_cast<kernel0::Kernel::Shared*>(memory));
-}
-
-// codes[t, k] = x[t, k] / scales[t, k // group]
-namespace kernel1 {
-struct Config {
-  static constexpr int THREADS = 256;
-  static constexpr int TEAM = 1;
-};
-struct Op {
-  OW_FN static i64 points(const Args& args) { return i64(args.T_) * 256; }
-  template <class Team>
-  OW_FN static void run(const Args& args, i64 point, const Team& team) {
-    const int t_ = point / 256;
-    const int k_vector_ = point % 256;
-    const int k_ = k_vector_ * 16;
-    const auto x_bits_ = load_if<16, 8>(k_ < 4096, args.x_ + (t_ * args.x_stride[0] + k_));
-    Pack<float, 16> value_{};
-    const auto x_ = widen(x_bits_);
-    const float scales_ = k_ < 4096 ? widen(args.scales_[t_ * args.scales_stride[0] + (k_ >> 7)]) : 0.0f;
-    #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      value_.set(i, x_[i] / scales_);
-    }
-    if (k_ < 4096) store<16>(args.codes_ + (t_ * args.codes_stride[0] + k_), encoded<e4m3>(value_));
-  }
-};
-using Kernel = Loops<Op, Config>;
-}  // namespace kernel1
-
-extern "C" __global__ void __launch_bounds__(256, 4)
-quantize_fp8_groups_loops_1(const __grid_constant__ Args args) {
-  extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel1::Kernel::Shared) <= 256, "the launch gives too little shared memory");
-  kernel1::Kernel::run(args, *reinterpret_cast<kernel1::Kernel::Shared*>(memory));
 }

@@ -5,219 +5,9 @@
 // Planned for B=2 K=128 D=64 H=32 WIDTH=64 L=9. It is right for any B, K.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   hash_codes_loops_0: min((B * K * 5 + 63) // 64, 20480) blocks, 64 threads, 16 bytes of shared memory
+//   hash_codes_loops_0: max(min((B * K * 5 + 63) // 64, 20480), 1) blocks, 64 threads, 16 bytes of shared memory
 
-// These compile in a quarter of the time of <sycl/sycl.hpp>.
-#include <sycl/ext/oneapi/free_function_queries.hpp>
-#include <sycl/ext/oneapi/kernel_properties/properties.hpp>
-#include <sycl/ext/oneapi/work_group_static.hpp>
-#include <sycl/group_algorithm.hpp>
-#include <sycl/group_barrier.hpp>
-
-using i64 = long long;
-using u64 = unsigned long long;
-using u32 = unsigned int;
-using u16 = unsigned short;
-enum class bf16 : u16 {};  // bits only: all arithmetic is in float
-enum class f16 : u16 {};
-using i8 = signed char;
-using u8 = unsigned char;
-enum class e4m3 : u8 {};
-enum class e5m2 : u8 {};
-enum class e8m0 : u8 {};
-enum class e2m1 : u8 {};  // this and the rest lie several to a word
-enum class i4 : u8 {};
-enum class u4 : u8 {};
-enum class u2 : u8 {};
-
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
-template <bool FIRST, class A, class B> struct Choose { using type = A; };
-template <class A, class B> struct Choose<false, A, B> { using type = B; };
-
-// Elements in global memory, of which only the first `count` may be read.
-template <class T> struct Source { const T* at; int count; };
-
-#define OW_FN inline __attribute__((always_inline))
-namespace syclex = sycl::ext::oneapi::experimental;
-
-// Work-items.
-OW_FN auto this_item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
-OW_FN int thread_index() { return this_item().get_local_id(0); }
-OW_FN int block_index() { return this_item().get_group(0); }
-OW_FN int block_count() { return this_item().get_group_range(0); }
-OW_FN void barrier() { sycl::group_barrier(this_item().get_group()); }
-OW_FN int popcount(u32 bits) { return __builtin_popcount(bits); }
-OW_FN void prefetch_address(const void*) {}
-OW_FN bool prefetch_piece(const void*, int) { return false; }
-
-// A warp is a sub-group of 32.
-OW_FN int lane_index() { return this_item().get_sub_group().get_local_linear_id(); }
-OW_FN int warp_index() { return this_item().get_sub_group().get_group_linear_id(); }
-OW_FN void warp_barrier() { sycl::group_barrier(this_item().get_sub_group()); }
-template <class T> OW_FN T shuffle(T value, int lane) {
-  return sycl::select_from_group(this_item().get_sub_group(), value, lane);
-}
-OW_FN u32 lanes_with(int value) {
-  u32 lanes = 0;
-#pragma nounroll
-  for (int lane = 0; lane < 32; ++lane) lanes |= u32(shuffle(value, lane) == value) << lane;
-  return lanes;
-}
-OW_FN u32 lanes_where(bool vote) {
-  return sycl::reduce_over_group(this_item().get_sub_group(), u32(vote) << lane_index(), sycl::plus<u32>());
-}
-
-// An in-order queue runs kernels one after another.
-OW_FN void wait_for_previous_kernel() {}
-
-// V values in a vector register. SPIR-V has no vectors of one.
-template <class T, int V> struct Lanes { using type = T __attribute__((ext_vector_type(V))); };
-template <class T> struct Lanes<T, 1> { using type = T; };
-template <class T, int V> using Vector = typename Lanes<T, V>::type;
-template <class To, int V, class From> OW_FN Vector<To, V> convert(From lanes) {
-  if constexpr (V == 1) return To(lanes);
-  else return __builtin_convertvector(lanes, Vector<To, V>);
-}
-template <class T, int V> struct Pack {
-  using Bits = typename Choose<sizeof(T) == 1, u8, typename Choose<sizeof(T) == 2, u16, T>::type>::type;
-  Vector<Bits, V> lanes;
-  OW_FN T operator[](int i) const {
-    if constexpr (V == 1) return T(lanes);
-    else return T(lanes[i]);
-  }
-  OW_FN void set(int i, T value) {
-    if constexpr (V == 1) lanes = Bits(value);
-    else lanes[i] = Bits(value);
-  }
-};
-
-// The address is a multiple of ALIGN elements.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
-  typedef decltype(Pack<T, V>::lanes) Stored __attribute__((aligned(ALIGN * sizeof(T)), may_alias));
-  return {*reinterpret_cast<const Stored*>(from)};
-}
-template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
-  typedef decltype(pack.lanes) Stored __attribute__((aligned(ALIGN * sizeof(T)), may_alias));
-  *reinterpret_cast<Stored*>(to) = pack.lanes;
-}
-template <class T, int V> OW_FN Pack<float, V> widen(const Pack<T, V>& pack) {
-  if constexpr (is_same<T, bf16>) return {__builtin_bit_cast(Vector<float, V>, convert<u32, V>(pack.lanes) << 16)};
-  else if constexpr (is_same<T, f16>) return {convert<float, V>(__builtin_bit_cast(Vector<_Float16, V>, pack.lanes))};
-  else return pack;
-}
-template <class T, int V> OW_FN Pack<T, V> narrow(const Pack<float, V>& wide) {
-  if constexpr (is_same<T, bf16>) {
-    const auto bits = __builtin_bit_cast(Vector<u32, V>, wide.lanes);
-    const Vector<u32, V> nearest_even = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, nan = 0x7fffu;
-    return {convert<u16, V>((bits & 0x7fffffffu) > 0x7f800000u ? nan : nearest_even)};
-  } else if constexpr (is_same<T, f16>) return {__builtin_bit_cast(Vector<u16, V>, convert<_Float16, V>(wide.lanes))};
-  else return wide;
-}
-// Zeros in every lane from `count` on.
-template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
-  using Bits = typename Pack<T, V>::Bits;
-  Pack<int, V> lane{};
-#pragma unroll
-  for (int i = 0; i < V; ++i) lane.set(i, i);
-  if constexpr (V == 1) return count > 0 ? pack : Pack<T, V>{};
-  else return {convert<typename Choose<sizeof(T) == 2, short, int>::type,
-      V>(lane.lanes < count) ? pack.lanes : Vector<Bits, V>{}};
-}
-// Eight 16-bit lanes of `low` followed by `high`, from lane `first` on.
-template <class T> OW_FN Pack<T, 8> shifted(const Pack<T, 8>& low, const Pack<T, 8>& high, int first) {
-  Pack<T, 8> pack{};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) pack.set(i, first + i < 8 ? low[(first + i) % 8] : high[(first + i) % 8]);
-  return pack;
-}
-// Lanes 2I, 2I + 1, 2J and 2J + 1.
-template <int I, int J, class T, int V> OW_FN Pack<T, 4> pairs(const Pack<T, V>& pack) {
-  return {__builtin_shufflevector(pack.lanes, pack.lanes, 2 * I, 2 * I + 1, 2 * J, 2 * J + 1)};
-}
-
-// Single values.
-OW_FN float float_of_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
-OW_FN u32 bits_of_float(float x) { return __builtin_bit_cast(u32, x); }
-OW_FN float widen(bf16 x) { return widen(Pack<bf16, 1>{u16(x)})[0]; }
-OW_FN float widen(f16 x) { return widen(Pack<f16, 1>{u16(x)})[0]; }
-OW_FN float widen(float x) { return x; }
-template <class T> OW_FN T narrow(float x) { return narrow<T>(Pack<float, 1>{x})[0]; }
-
-// Arithmetic as a spec means it: Python's division, integers that wrap, and NaN that spreads.
-template <class T> using Wrapping = typename Choose<is_same<T, i64>, u64, T>::type;
-template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
-template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> OW_FN T absolute(T a) {
-  if constexpr (is_same<T, i64>) return u64(a) * (a >> 63 | 1);  // ptxas takes abs.s64 to be never negative
-  else return a <= 0 ? 0 - a : a;
-}
-template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
-template <class T> OW_FN T floor_div(T a, T b) { return b == 0 || b == -1 ? Wrapping<T>(a) * b : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : Wrapping<T>(a) - Wrapping<T>(floor_div(a, b)) * b; }
-template <class T> OW_FN T saturate(float x) {
-  constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
-  return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
-}
-OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
-struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
-struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
-struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
-
-// Vectors that may be partly or wholly out of range: only lanes in [first, last) touch memory, and the rest read 0.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T* from) {
-  Pack<T, V> pack{};
-  if (live) pack = load<V, ALIGN>(from);
-  return pack;
-}
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
-// read ONCE leaves the L1 to the other operand.
-template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  return load_if<V, ALIGN>(live, from);
-}
-template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
-  if constexpr (V == 1) return load_if<1, 1>(first <= 0 && last > 0, from);
-  Pack<T, V> pack{};
-#pragma unroll
-  for (int i = 0; i < V; ++i) pack.set(i, first <= i && i < last ? from[i * stride] : T());
-  return pack;
-}
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_part(const T* from, int first, int last) {
-  // A branch would make a GPU wait for each narrow load before it starts the next.
-  if (ALIGN * sizeof(T) >= 4 && first <= 0 && last >= V) return load<V, ALIGN>(from);
-  return load_strided<V>(from, 1, first, last);
-}
-// For an address that is aligned or not as the data decide.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_any(const T* from, int first, int last) {
-  if (reinterpret_cast<i64>(from) % (ALIGN * sizeof(T)) == 0 && first <= 0 && last >= V) return load<V, ALIGN>(from);
-  return load_strided<V>(from, 1, first, last);
-}
-// Eight 16-bit elements at any address, from the two aligned vectors that cover them. Those may hold other elements
-// of the tensor, which spans [begin, end), but nothing beyond it. Lanes outside [first, last) read anything.
-template <class T> struct Unaligned {
-  Pack<T, 8> low, high;
-  int skew;
-  OW_FN Pack<T, 8> pack() const { return shifted(low, high, skew); }
-};
-template <class T> OW_FN Unaligned<T> load_unaligned(const T* from, int first, int last, const T* begin, const T* end) {
-  const int skew = reinterpret_cast<i64>(from) >> 1 & 7;
-  const T* const aligned = from - skew;
-  if (last > 0 && (aligned < begin || aligned + 16 > end)) return {load_strided<8>(from, 1, first, last), {}, 0};
-  return {load_if<8, 8>(last > 0, aligned), load_if<8, 8>(skew > 0 && skew + last > 8, aligned + 8), skew};
-}
-template <class T, int V> OW_FN void store_strided(T* to, i64 stride, const Pack<T, V>& pack, int first, int last) {
-#pragma unroll
-  for (int i = 0; i < V; ++i)
-    if (first <= i && i < last) to[i * stride] = pack[i];
-}
-template <int ALIGN, class T, int V> OW_FN void store_part(T* to, const Pack<T, V>& pack, int first, int last) {
-  if (first <= 0 && last >= V) store<ALIGN>(to, pack);
-  else store_strided(to, 1, pack, first, last);
-}
-template <int ALIGN, class T, int V> OW_FN void store_any(T* to, const Pack<T, V>& pack, int first, int last) {
-  if (reinterpret_cast<i64>(to) % (ALIGN * sizeof(T)) == 0) store_part<ALIGN>(to, pack, first, last);
-  else store_strided(to, 1, pack, first, last);
-}
+#include "opweave.h"
 
 // Strides count elements.
 struct Args {
@@ -233,53 +23,6 @@ struct Args {
   int K_;
 };
 
-// Any loop nest. A team of threads takes one point of the outer loops, and shares its reductions and inner loops.
-template <class Op, class Config> struct Loops {
-  static constexpr int THREADS = Config::THREADS, SIZE = Config::TEAM;  // 1, a warp, or the block
-  struct Shared { i64 by_warp[SIZE > 32 ? SIZE / 32 : 1]; };
-
-  struct Team {
-    Shared& shared;
-    int member;
-
-    // Makes the team's stores visible to its members.
-    OW_FN void sync() const {
-      if constexpr (SIZE > 32) barrier();
-      else if constexpr (SIZE > 1) warp_barrier();
-    }
-    // Every member gets the same bits.
-    template <class How, class T, int V> OW_FN T reduce(const Pack<T, V>& lanes) const {
-      T total = lanes[0];
-#pragma unroll
-      for (int i = 1; i < V; ++i) total = How::combine(total, lanes[i]);
-      if constexpr (SIZE > 1) {
-#pragma unroll
-        for (int step = 16; step; step /= 2) total = How::combine(total, shuffle(total, (member % 32) ^ step));
-        total = shuffle(total, 0);
-      }
-      if constexpr (SIZE > 32) {
-        T* by_warp = reinterpret_cast<T*>(shared.by_warp);
-        barrier();
-        if (member % 32 == 0) by_warp[member / 32] = total;
-        barrier();
-        total = by_warp[0];
-#pragma unroll
-        for (int warp = 1; warp < SIZE / 32; ++warp) total = How::combine(total, by_warp[warp]);
-      }
-      return total;
-    }
-  };
-
-  OW_FN static void run(const Args& args, Shared& shared) {
-    wait_for_previous_kernel();
-    const Team team{shared, thread_index() % SIZE};
-    const i64 points = Op::points(args), teams = i64(block_count()) * (THREADS / SIZE);
-    i64 point = i64(block_index()) * (THREADS / SIZE);
-    if constexpr (SIZE < THREADS) point += SIZE == 1 ? thread_index() : warp_index();
-    for (; point < points; point += teams) Op::run(args, point, team);
-  }
-};
-
 // y[b, k, part, i] = where(i < D, vector[b, k, i], 0)
 // y[b, k, part, i] = where(signs[b, turn, part, i] != 0, x[b, k, part, i], -x[b, k, part, i])
 // y[b, k, part, (2 * pair + half) * stride + j] = where(half == 0, low + high, low - high)
@@ -288,11 +31,12 @@ namespace kernel0 {
 struct Config {
   static constexpr int THREADS = 64;
   static constexpr int TEAM = 1;
+  static constexpr int CLUSTER = 1;
 };
 struct Op {
   OW_FN static i64 points(const Args& args) { return i64(i64(args.B_) * args.K_) * 5; }
   template <class Team>
-  OW_FN static void run(const Args& args, i64 point, const Team&) {
+  OW_FN static void run(const Args& args, i64 point, Team&) {
     const int b_ = point / (i64(args.K_) * 5);
     const int k_ = point / 5 % args.K_;
     const int part_ = point % 5;

@@ -5,220 +5,9 @@
 // Planned for T=32 K=4096. It is right for any T.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   quantize_fp8_groups_loops_0: max(min((T * 32 + 3) // 4, 10240), 1) blocks, 128 threads, 256 bytes of shared memory
-//   quantize_fp8_groups_loops_1: max(min((T * 256 + 255) // 256, 10240), 1) blocks, 256 threads, 256 bytes of shared memory
+//   quantize_fp8_groups_loops_0: max(min((T * 32 + 7) // 8, 10240), 1) blocks, 128 threads, 48 bytes of shared memory
 
-// These compile in a quarter of the time of <sycl/sycl.hpp>.
-#include <sycl/ext/oneapi/free_function_queries.hpp>
-#include <sycl/ext/oneapi/kernel_properties/properties.hpp>
-#include <sycl/ext/oneapi/work_group_static.hpp>
-#include <sycl/group_algorithm.hpp>
-#include <sycl/group_barrier.hpp>
-
-using i64 = long long;
-using u64 = unsigned long long;
-using u32 = unsigned int;
-using u16 = unsigned short;
-enum class bf16 : u16 {};  // bits only: all arithmetic is in float
-enum class f16 : u16 {};
-using i8 = signed char;
-using u8 = unsigned char;
-enum class e4m3 : u8 {};
-enum class e5m2 : u8 {};
-enum class e8m0 : u8 {};
-enum class e2m1 : u8 {};  // this and the rest lie several to a word
-enum class i4 : u8 {};
-enum class u4 : u8 {};
-enum class u2 : u8 {};
-
-template <class A, class B> constexpr bool is_same = false;
-template <class A> constexpr bool is_same<A, A> = true;
-template <bool FIRST, class A, class B> struct Choose { using type = A; };
-template <class A, class B> struct Choose<false, A, B> { using type = B; };
-
-// Elements in global memory, of which only the first `count` may be read.
-template <class T> struct Source { const T* at; int count; };
-
-#define OW_FN inline __attribute__((always_inline))
-namespace syclex = sycl::ext::oneapi::experimental;
-
-// Work-items.
-OW_FN auto this_item() { return sycl::ext::oneapi::this_work_item::get_nd_item<1>(); }
-OW_FN int thread_index() { return this_item().get_local_id(0); }
-OW_FN int block_index() { return this_item().get_group(0); }
-OW_FN int block_count() { return this_item().get_group_range(0); }
-OW_FN void barrier() { sycl::group_barrier(this_item().get_group()); }
-OW_FN int popcount(u32 bits) { return __builtin_popcount(bits); }
-OW_FN void prefetch_address(const void*) {}
-OW_FN bool prefetch_piece(const void*, int) { return false; }
-
-// A warp is a sub-group of 32.
-OW_FN int lane_index() { return this_item().get_sub_group().get_local_linear_id(); }
-OW_FN int warp_index() { return this_item().get_sub_group().get_group_linear_id(); }
-OW_FN void warp_barrier() { sycl::group_barrier(this_item().get_sub_group()); }
-template <class T> OW_FN T shuffle(T value, int lane) {
-  return sycl::select_from_group(this_item().get_sub_group(), value, lane);
-}
-OW_FN u32 lanes_with(int value) {
-  u32 lanes = 0;
-#pragma nounroll
-  for (int lane = 0; lane < 32; ++lane) lanes |= u32(shuffle(value, lane) == value) << lane;
-  return lanes;
-}
-OW_FN u32 lanes_where(bool vote) {
-  return sycl::reduce_over_group(this_item().get_sub_group(), u32(vote) << lane_index(), sycl::plus<u32>());
-}
-
-// An in-order queue runs kernels one after another.
-OW_FN void wait_for_previous_kernel() {}
-
-// V values in a vector register. SPIR-V has no vectors of one.
-template <class T, int V> struct Lanes { using type = T __attribute__((ext_vector_type(V))); };
-template <class T> struct Lanes<T, 1> { using type = T; };
-template <class T, int V> using Vector = typename Lanes<T, V>::type;
-template <class To, int V, class From> OW_FN Vector<To, V> convert(From lanes) {
-  if constexpr (V == 1) return To(lanes);
-  else return __builtin_convertvector(lanes, Vector<To, V>);
-}
-template <class T, int V> struct Pack {
-  using Bits = typename Choose<sizeof(T) == 1, u8, typename Choose<sizeof(T) == 2, u16, T>::type>::type;
-  Vector<Bits, V> lanes;
-  OW_FN T operator[](int i) const {
-    if constexpr (V == 1) return T(lanes);
-    else return T(lanes[i]);
-  }
-  OW_FN void set(int i, T value) {
-    if constexpr (V == 1) lanes = Bits(value);
-    else lanes[i] = Bits(value);
-  }
-};
-
-// The address is a multiple of ALIGN elements.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load(const T* from) {
-  typedef decltype(Pack<T, V>::lanes) Stored __attribute__((aligned(ALIGN * sizeof(T)), may_alias));
-  return {*reinterpret_cast<const Stored*>(from)};
-}
-template <int ALIGN, class T, int V> OW_FN void store(T* to, const Pack<T, V>& pack) {
-  typedef decltype(pack.lanes) Stored __attribute__((aligned(ALIGN * sizeof(T)), may_alias));
-  *reinterpret_cast<Stored*>(to) = pack.lanes;
-}
-template <class T, int V> OW_FN Pack<float, V> widen(const Pack<T, V>& pack) {
-  if constexpr (is_same<T, bf16>) return {__builtin_bit_cast(Vector<float, V>, convert<u32, V>(pack.lanes) << 16)};
-  else if constexpr (is_same<T, f16>) return {convert<float, V>(__builtin_bit_cast(Vector<_Float16, V>, pack.lanes))};
-  else return pack;
-}
-template <class T, int V> OW_FN Pack<T, V> narrow(const Pack<float, V>& wide) {
-  if constexpr (is_same<T, bf16>) {
-    const auto bits = __builtin_bit_cast(Vector<u32, V>, wide.lanes);
-    const Vector<u32, V> nearest_even = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16, nan = 0x7fffu;
-    return {convert<u16, V>((bits & 0x7fffffffu) > 0x7f800000u ? nan : nearest_even)};
-  } else if constexpr (is_same<T, f16>) return {__builtin_bit_cast(Vector<u16, V>, convert<_Float16, V>(wide.lanes))};
-  else return wide;
-}
-// Zeros in every lane from `count` on.
-template <class T, int V> OW_FN Pack<T, V> keep(Pack<T, V> pack, int count) {
-  using Bits = typename Pack<T, V>::Bits;
-  Pack<int, V> lane{};
-#pragma unroll
-  for (int i = 0; i < V; ++i) lane.set(i, i);
-  if constexpr (V == 1) return count > 0 ? pack : Pack<T, V>{};
-  else return {convert<typename Choose<sizeof(T) == 2, short, int>::type,
-      V>(lane.lanes < count) ? pack.lanes : Vector<Bits, V>{}};
-}
-// Eight 16-bit lanes of `low` followed by `high`, from lane `first` on.
-template <class T> OW_FN Pack<T, 8> shifted(const Pack<T, 8>& low, const Pack<T, 8>& high, int first) {
-  Pack<T, 8> pack{};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) pack.set(i, first + i < 8 ? low[(first + i) % 8] : high[(first + i) % 8]);
-  return pack;
-}
-// Lanes 2I, 2I + 1, 2J and 2J + 1.
-template <int I, int J, class T, int V> OW_FN Pack<T, 4> pairs(const Pack<T, V>& pack) {
-  return {__builtin_shufflevector(pack.lanes, pack.lanes, 2 * I, 2 * I + 1, 2 * J, 2 * J + 1)};
-}
-
-// Single values.
-OW_FN float float_of_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
-OW_FN u32 bits_of_float(float x) { return __builtin_bit_cast(u32, x); }
-OW_FN float widen(bf16 x) { return widen(Pack<bf16, 1>{u16(x)})[0]; }
-OW_FN float widen(f16 x) { return widen(Pack<f16, 1>{u16(x)})[0]; }
-OW_FN float widen(float x) { return x; }
-template <class T> OW_FN T narrow(float x) { return narrow<T>(Pack<float, 1>{x})[0]; }
-
-// Arithmetic as a spec means it: Python's division, integers that wrap, and NaN that spreads.
-template <class T> using Wrapping = typename Choose<is_same<T, i64>, u64, T>::type;
-template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
-template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> OW_FN T absolute(T a) {
-  if constexpr (is_same<T, i64>) return u64(a) * (a >> 63 | 1);  // ptxas takes abs.s64 to be never negative
-  else return a <= 0 ? 0 - a : a;
-}
-template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
-template <class T> OW_FN T floor_div(T a, T b) { return b == 0 || b == -1 ? Wrapping<T>(a) * b : a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : Wrapping<T>(a) - Wrapping<T>(floor_div(a, b)) * b; }
-template <class T> OW_FN T saturate(float x) {
-  constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
-  return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
-}
-OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
-struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
-struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
-struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
-
-// Vectors that may be partly or wholly out of range: only lanes in [first, last) touch memory, and the rest read 0.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T* from) {
-  Pack<T, V> pack{};
-  if (live) pack = load<V, ALIGN>(from);
-  return pack;
-}
-// For a product's operand: the kernel does not write it, and its neighbours are about to be read too. What is
-// read ONCE leaves the L1 to the other operand.
-template <int V, int ALIGN, bool ONCE = false, class T> OW_FN Pack<T, V> stream_if(bool live, const T* from) {
-  return load_if<V, ALIGN>(live, from);
-}
-template <int V, class T> OW_FN Pack<T, V> load_strided(const T* from, i64 stride, int first, int last) {
-  if constexpr (V == 1) return load_if<1, 1>(first <= 0 && last > 0, from);
-  Pack<T, V> pack{};
-#pragma unroll
-  for (int i = 0; i < V; ++i) pack.set(i, first <= i && i < last ? from[i * stride] : T());
-  return pack;
-}
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_part(const T* from, int first, int last) {
-  // A branch would make a GPU wait for each narrow load before it starts the next.
-  if (ALIGN * sizeof(T) >= 4 && first <= 0 && last >= V) return load<V, ALIGN>(from);
-  return load_strided<V>(from, 1, first, last);
-}
-// For an address that is aligned or not as the data decide.
-template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_any(const T* from, int first, int last) {
-  if (reinterpret_cast<i64>(from) % (ALIGN * sizeof(T)) == 0 && first <= 0 && last >= V) return load<V, ALIGN>(from);
-  return load_strided<V>(from, 1, first, last);
-}
-// Eight 16-bit elements at any address, from the two aligned vectors that cover them. Those may hold other elements
-// of the tensor, which spans [begin, end), but nothing beyond it. Lanes outside [first, last) read anything.
-template <class T> struct Unaligned {
-  Pack<T, 8> low, high;
-  int skew;
-  OW_FN Pack<T, 8> pack() const { return shifted(low, high, skew); }
-};
-template <class T> OW_FN Unaligned<T> load_unaligned(const T* from, int first, int last, const T* begin, const T* end) {
-  const int skew = reinterpret_cast<i64>(from) >> 1 & 7;
-  const T* const aligned = from - skew;
-  if (last > 0 && (aligned < begin || aligned + 16 > end)) return {load_strided<8>(from, 1, first, last), {}, 0};
-  return {load_if<8, 8>(last > 0, aligned), load_if<8, 8>(skew > 0 && skew + last > 8, aligned + 8), skew};
-}
-template <class T, int V> OW_FN void store_strided(T* to, i64 stride, const Pack<T, V>& pack, int first, int last) {
-#pragma unroll
-  for (int i = 0; i < V; ++i)
-    if (first <= i && i < last) to[i * stride] = pack[i];
-}
-template <int ALIGN, class T, int V> OW_FN void store_part(T* to, const Pack<T, V>& pack, int first, int last) {
-  if (first <= 0 && last >= V) store<ALIGN>(to, pack);
-  else store_strided(to, 1, pack, first, last);
-}
-template <int ALIGN, class T, int V> OW_FN void store_any(T* to, const Pack<T, V>& pack, int first, int last) {
-  if (reinterpret_cast<i64>(to) % (ALIGN * sizeof(T)) == 0) store_part<ALIGN>(to, pack, first, last);
-  else store_strided(to, 1, pack, first, last);
-}
+#include "opweave.h"
 
 // Strides count elements.
 struct Args {
@@ -231,180 +20,53 @@ struct Args {
   int T_;
 };
 
-// The narrow types, one value at a time. Bits above a code's own may be anything.
-template <class Code> constexpr int BITS = is_same<Code, u2> ? 2 : is_same<Code, u4> || is_same<Code, i4> || is_same<Code, e2m1> ? 4 : 8;
-template <class Code> constexpr bool IS_WHOLE = !(is_same<Code, e4m3> || is_same<Code, e5m2> || is_same<Code, e2m1> || is_same<Code, e8m0>);
-template <class Code> constexpr u32 SIGN_BIT = is_same<Code, i8> || is_same<Code, i4> ? 1 << (BITS<Code> - 1) : 0;
-
-// A small float's fields, moved to where an f16 has them. That f16 is the value over HALF_SCALE. `ones` has a 1 at the
-// foot of each code in `bits`.
-template <class Code> constexpr float HALF_SCALE = is_same<Code, e2m1> ? 16384 : is_same<Code, e4m3> ? 256 : 1;
-template <class Code, class Bits> OW_FN Bits half_bits(Bits bits, u32 ones = 1) {
-  if constexpr (is_same<Code, e5m2>) return bits << 8 & 0xff00 * ones;
-  else if constexpr (is_same<Code, e2m1>) return (bits << 9 & 0x0e00 * ones) | (bits << 12 & 0x8000 * ones);
-  else {
-    const Bits size = bits & 0x7f * ones, is_nan = (size + ones) & 0x80 * ones;
-    return (size | is_nan) << 7 | (bits << 8 & 0x8000 * ones);
-  }
-}
-// E8M0 as a float's bits. Its ends, 2^-127 and NaN, both have the first bit of the mantissa.
-template <class Bits> OW_FN Bits power_bits(Bits bits) { return (bits & 255u) << 23 | ((((bits + 1u) & 255u) - 2u) & 256u) << 14; }
-
-template <class Code> OW_FN auto value_of(u32 bits) {
-  if constexpr (IS_WHOLE<Code>) return int((bits & ((1u << BITS<Code>) - 1)) ^ SIGN_BIT<Code>) - int(SIGN_BIT<Code>);
-  else if constexpr (is_same<Code, e8m0>) return float_of_bits(power_bits(bits));
-  else return widen(f16(half_bits<Code>(bits))) * HALF_SCALE<Code>;
-}
-OW_FN float widen(e4m3 x) { return value_of<e4m3>(u32(x)); }
-OW_FN float widen(e5m2 x) { return value_of<e5m2>(u32(x)); }
-OW_FN float widen(e2m1 x) { return value_of<e2m1>(u32(x)); }
-OW_FN float widen(e8m0 x) { return value_of<e8m0>(u32(x)); }
-
-// To the nearest, ties to even, and never past the largest. E8M0 takes the exponent.
-template <class Code> OW_FN Code encoded(float x) {
-  const u32 size = bits_of_float(x) & 0x7fffffff;
-  if constexpr (is_same<Code, e8m0>) return Code(size >> 23);
-  else {
-    constexpr u32 MANTISSA = is_same<Code, e4m3> ? 3 : is_same<Code, e5m2> ? 2 : 1, DROPPED = 23 - MANTISSA;
-    constexpr u32 BIAS = (1 << (BITS<Code> - 2 - MANTISSA)) - 1, LARGEST = is_same<Code, e4m3> ? 0x7e : is_same<Code, e5m2> ? 0x7b : 7;
-    // A float this large has the subnormals' step, so adding it rounds to one.
-    constexpr u32 CARRIER = (128 - BIAS + DROPPED) << 23;
-    const u32 subnormal = bits_of_float(float_of_bits(size) + float_of_bits(CARRIER)) - CARRIER;
-    const u32 normal = (size - ((127 - BIAS) << 23) + (1 << (DROPPED - 1)) - 1 + (size >> DROPPED & 1)) >> DROPPED;
-    const u32 code = minimum(size < (128 - BIAS) << 23 ? subnormal : normal, LARGEST) | bits_of_float(x) >> 31 << (BITS<Code> - 1);
-    return Code(size <= 0x7f800000 ? code : is_same<Code, e2m1> ? 0 : 0x7f);
-  }
-}
-template <class Code, int V> OW_FN Pack<Code, V> encoded(const Pack<float, V>& values) {
-  Pack<Code, V> pack{};
-#pragma unroll
-  for (int i = 0; i < V; ++i) pack.set(i, encoded<Code>(values[i]));
-  return pack;
-}
-
-// Element i of a word lies in the field whose number is hexadecimal digit i of ORDER, both counted from the lowest.
-template <class Element, unsigned long long ORDER> struct Packing {
-  using Code = Element;
-  OW_FN static constexpr int shift(int i) { return BITS<Code> * int(ORDER >> 4 * i & 15); }
-  OW_FN static auto field(u32 word, int i) { return value_of<Code>(word >> shift(i)); }
-};
-
-// Narrow types in packs. Each code has a lane of 32 bits, and is decoded to a float there.
-template <class T, int V> OW_FN Pack<T, V> splat(float x) { return narrow<T>(Pack<float, V>{Vector<float, V>(x)}); }
-template <class T, int V, class Stored> OW_FN Pack<T, V> splat_stored(Stored x) { return splat<T, V>(widen(x)); }
-#define OW_OPERATOR(SIGN) \
-  template <class T, int V> OW_FN Pack<T, V> operator SIGN(const Pack<T, V>& left, const Pack<T, V>& right) { \
-    return narrow<T>(Pack<float, V>{widen(left).lanes SIGN widen(right).lanes}); \
-  }
-OW_OPERATOR(+)
-OW_OPERATOR(-)
-OW_OPERATOR(*)
-#undef OW_OPERATOR
-template <int V> OW_FN Pack<float, V> multiply_add(const Pack<float, V>& pack, float factor, float term) { return {pack.lanes * factor + term}; }
-
-// Each code is at the foot of its lane, below anything.
-template <class Code, int V> struct Codes { Vector<u32, V> lanes; };
-
-// V elements from `words`, starting at element `first` of the first.
-template <class Format, int V, class Word, int W> OW_FN auto fields(const Pack<Word, W>& words, int first) {
-  constexpr int COUNT = 8 * sizeof(Word) / BITS<typename Format::Code>;
-  Pack<u32, V> repeated{}, shifts{};
-#pragma unroll
-  for (int i = 0; i < V; ++i) repeated.set(i, words[i / COUNT]), shifts.set(i, Format::shift(first + i % COUNT));
-  return Codes<typename Format::Code, V>{repeated.lanes >> shifts.lanes};
-}
-// Element `index` of each word.
-template <class Format, class Word, int V> OW_FN auto field_of_each(const Pack<Word, V>& words, int index) {
-  return Codes<typename Format::Code, V>{convert<u32, V>(words.lanes) >> u32(Format::shift(index))};
-}
-template <class Code, int V> OW_FN Codes<Code, V> codes_of(const Pack<Code, V>& bytes) { return {convert<u32, V>(bytes.lanes)}; }
-
-// Whole numbers plus `shift`.
-template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code, V>& codes, float shift) {
-  const auto from_least = convert<int, V>((codes.lanes & ((1u << BITS<Code>) - 1)) ^ SIGN_BIT<Code>);
-  return narrow<T>(Pack<float, V>{convert<float, V>(from_least) + (shift - SIGN_BIT<Code>)});
-}
-template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Codes<Code, V>& codes) {
-  if constexpr (IS_WHOLE<Code>) return decoded<T>(codes, -0.f);
-  else if constexpr (is_same<Code, e8m0>) return narrow<T>(Pack<float, V>{__builtin_bit_cast(Vector<float, V>, power_bits(codes.lanes))});
-  else return narrow<T>(Pack<float, V>{widen(Pack<f16, V>{convert<u16, V>(half_bits<Code>(codes.lanes))}).lanes * HALF_SCALE<Code>});
-}
-template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Pack<Code, V>& bytes) { return decoded<T>(codes_of(bytes)); }
-
-// Any loop nest. A team of threads takes one point of the outer loops, and shares its reductions and inner loops.
-template <class Op, class Config> struct Loops {
-  static constexpr int THREADS = Config::THREADS, SIZE = Config::TEAM;  // 1, a warp, or the block
-  struct Shared { i64 by_warp[SIZE > 32 ? SIZE / 32 : 1]; };
-
-  struct Team {
-    Shared& shared;
-    int member;
-
-    // Makes the team's stores visible to its members.
-    OW_FN void sync() const {
-      if constexpr (SIZE > 32) barrier();
-      else if constexpr (SIZE > 1) warp_barrier();
-    }
-    // Every member gets the same bits.
-    template <class How, class T, int V> OW_FN T reduce(const Pack<T, V>& lanes) const {
-      T total = lanes[0];
-#pragma unroll
-      for (int i = 1; i < V; ++i) total = How::combine(total, lanes[i]);
-      if constexpr (SIZE > 1) {
-#pragma unroll
-        for (int step = 16; step; step /= 2) total = How::combine(total, shuffle(total, (member % 32) ^ step));
-        total = shuffle(total, 0);
-      }
-      if constexpr (SIZE > 32) {
-        T* by_warp = reinterpret_cast<T*>(shared.by_warp);
-        barrier();
-        if (member % 32 == 0) by_warp[member / 32] = total;
-        barrier();
-        total = by_warp[0];
-#pragma unroll
-        for (int warp = 1; warp < SIZE / 32; ++warp) total = How::combine(total, by_warp[warp]);
-      }
-      return total;
-    }
-  };
-
-  OW_FN static void run(const Args& args, Shared& shared) {
-    wait_for_previous_kernel();
-    const Team team{shared, thread_index() % SIZE};
-    const i64 points = Op::points(args), teams = i64(block_count()) * (THREADS / SIZE);
-    i64 point = i64(block_index()) * (THREADS / SIZE);
-    if constexpr (SIZE < THREADS) point += SIZE == 1 ? thread_index() : warp_index();
-    for (; point < points; point += teams) Op::run(args, point, team);
-  }
-};
-
 // scales[t, g] = maximum(largest(x, t, g, group), _LEAST_GROUP_RANGE) / 448
+// codes[t, k] = x[t, k] / scales[t, k // group]
 namespace kernel0 {
 struct Config {
   static constexpr int THREADS = 128;
-  static constexpr int TEAM = 32;
+  static constexpr int TEAM = 16;
+  static constexpr int CLUSTER = 1;
 };
 struct Op {
   OW_FN static i64 points(const Args& args) { return i64(args.T_) * 32; }
   template <class Team>
-  OW_FN static void run(const Args& args, i64 point, const Team& team) {
+  OW_FN static void run(const Args& args, i64 point, Team& team) {
     const int t_ = point / 32;
     const int g_ = point % 32;
-    {
-      Pack<float, 8> lanes_{};
-      for (int i = 0; i < 8; ++i) lanes_.set(i, float_of_bits(0xff800000u));
-      #pragma unroll 4
-      for (int j_ = team.member * 8; j_ < 128; j_ += 256) {
-        const auto x_bits_ = load_if<8, 8>(j_ < 128, args.x_ + (t_ * args.x_stride[0] + ((g_ * 128) + j_)));
-        const auto x_ = widen(x_bits_);
+    Pack<bf16, 8> x_bits_[1];
+    #pragma unroll
+    for (int turn = 0; turn < 1; ++turn) {
+      const int j_ = (turn * 16 + team.member) * 8;
+      x_bits_[turn] = load_if<8, 8>(j_ < 128, args.x_ + (t_ * args.x_stride[0] + ((g_ * 128) + j_)));
+    }
+    Pack<float, 8> lanes_{};
+    for (int i = 0; i < 8; ++i) lanes_.set(i, float_of_bits(0xff800000u));
+    #pragma unroll
+    for (int turn = 0; turn < 1; ++turn) {
+      const int j2_ = (turn * 16 + team.member) * 8;
+      if (j2_ < 128) {
+        const auto x_ = widen(x_bits_[turn]);
         #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          lanes_.set(i, Max::combine<float>(lanes_[i], (((g_ * 128) + (j_ + i)) < 4096) ? absolute<float>(x_[i]) : 0.0f));
+          lanes_.set(i, Max::combine<float>(lanes_[i], (((g_ * 128) + (j2_ + i)) < 4096) ? absolute<float>(x_[i]) : 0.0f));
         }
       }
-      const float max_ = team.template reduce<Max>(lanes_);
-      for (i64 at = team.member; at < 1; at += 32) {
-        args.scales_[t_ * args.scales_stride[0] + g_] = narrow<float>(maximum<float>(max_, 0.0001f) / 448.0f);
+    }
+    const float max_ = team.template reduce<Max>(lanes_);
+    const float scales_ = widen(narrow<float>(maximum<float>(max_, 0.0001f) / 448.0f));
+    if (team.member == 0 && team.live) args.scales_[t_ * args.scales_stride[0] + g_] = narrow<float>(scales_);
+    #pragma unroll
+    for (int turn = 0; turn < 1; ++turn) {
+      const int j3_ = (turn * 16 + team.member) * 8;
+      Pack<float, 8> value_{};
+      const auto x2_ = widen(x_bits_[turn]);
+      #pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        value_.set(i, x2_[i] / scales_);
+      }
+      if (team.live) {
+        if (j3_ < 128) store<8>(args.codes_ + (t_ * args.codes_stride[0] + ((g_ * 128) + j3_)), encoded<e4m3>(value_));
       }
     }
   }
@@ -418,38 +80,4 @@ SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<128>))
 void quantize_fp8_groups_loops_0(Args args) {
   static syclex::work_group_static<kernel0::Kernel::Shared> memory;
   kernel0::Kernel::run(args, memory);
-}
-
-// codes[t, k] = x[t, k] / scales[t, k // group]
-namespace kernel1 {
-struct Config {
-  static constexpr int THREADS = 256;
-  static constexpr int TEAM = 1;
-};
-struct Op {
-  OW_FN static i64 points(const Args& args) { return i64(args.T_) * 256; }
-  template <class Team>
-  OW_FN static void run(const Args& args, i64 point, const Team& team) {
-    const int t_ = point / 256;
-    const int k_vector_ = point % 256;
-    const int k_ = k_vector_ * 16;
-    const auto x_bits_ = load_if<16, 8>(k_ < 4096, args.x_ + (t_ * args.x_stride[0] + k_));
-    Pack<float, 16> value_{};
-    const auto x_ = widen(x_bits_);
-    const float scales_ = k_ < 4096 ? widen(args.scales_[t_ * args.scales_stride[0] + (k_ >> 7)]) : 0.0f;
-    #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      value_.set(i, x_[i] / scales_);
-    }
-    if (k_ < 4096) store<16>(args.codes_ + (t_ * args.codes_stride[0] + k_), encoded<e4m3>(value_));
-  }
-};
-using Kernel = Loops<Op, Config>;
-}  // namespace kernel1
-
-extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
-SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<256>))
-void quantize_fp8_groups_loops_1(Args args) {
-  static syclex::work_group_static<kernel1::Kernel::Shared> memory;
-  kernel1::Kernel::run(args, memory);
 }

@@ -1,6 +1,9 @@
 constexpr float LOG2_E = 1.44269504f, LOWEST = -3.40282347e38f;
 OW_FN float no_score() { return float_of_bits(0xff800000u); }  // -inf
 
+// A row's largest score, and its sum of exp(score - top).
+struct Statistics { float top, total; };
+
 // What some of a row's keys give for one vector of its columns. Under a softmax, a key weighs share(score - top).
 template <class Op> struct ChainShare {
   static constexpr int WIDTH = Op::WIDTH, VECTORS = (Op::COLUMNS + WIDTH - 1) / WIDTH;
@@ -35,7 +38,17 @@ template <class Op> struct ChainShare {
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) sums.set(i, sums[i] * factor);
     }
-    Op::finish(args, tile, row, place, sums);
+    Op::finish(args, tile, row, place, sums, statistics(args, tile));
+  }
+  OW_FN Statistics statistics(const Args& args, const typename Op::Tile& tile) const {
+    if (total == 0) return {no_score(), 0};
+    Statistics own{top, total};
+    if constexpr (Op::ONLY_SCALES) {
+      // The total makes up for what this division rounds.
+      const float scale = scale_of(Op::factor(args, tile)), dot = top / scale;
+      own = {dot * absolute(Op::factor(args, tile)), total * share(top - dot * scale)};
+    }
+    return {total == total || top == -no_score() ? own.top : total, own.total};  // `larger` drops a NaN
   }
 
   // In scratch, each part of a row has its sums, then its top and its total.

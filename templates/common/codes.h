@@ -44,6 +44,19 @@ template <class Code> OW_FN Code encoded(float x) {
 }
 template <class Code, int V> OW_FN Pack<Code, V> encoded(const Pack<float, V>& values) {
   Pack<Code, V> pack{};
+{% if target.dialect == "cuda" %}
+#if __CUDA_ARCH__ >= 890
+  if constexpr (V > 1 && (is_same<Code, e4m3> || is_same<Code, e5m2>)) {
+#pragma unroll
+    for (int i = 0; i < V; i += 2) {
+      u16 pair;
+      if constexpr (is_same<Code, e4m3>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(values[i + 1]), "f"(values[i]));
+      else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(values[i + 1]), "f"(values[i]));
+      pack.words[i / 4] |= u32(pair) << i % 4 * 8;
+    }
+  } else
+#endif
+{% endif %}
 #pragma unroll
   for (int i = 0; i < V; ++i) pack.set(i, encoded<Code>(values[i]));
   return pack;

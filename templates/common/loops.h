@@ -1,46 +1,74 @@
+// Combines the totals of each COUNT neighbouring threads of a warp. All of them get the same bits.
+template <class How, int COUNT, class T> OW_FN T among_neighbours(T total) {
+  if constexpr (COUNT > 1) {
+#pragma unroll
+    for (int step = COUNT / 2; step; step /= 2) total = How::combine(total, shuffle(total, lane_index() ^ step));
+{% if target.dialect != "cuda" %}
+    total = shuffle(total, lane_index() & -COUNT);  // here the maximum of 0 and -0 depends on their order
+{% endif %}
+  }
+  return total;
+}
+
+// The warps of a block, which combine their totals through shared memory. Two buffers spare a second barrier.
+template <int WARPS> struct BlockTeam {
+  struct Shared { i64 by_warp[2][WARPS]; };
+  Shared& shared;
+  int buffer = 0;
+
+  OW_FN void sync() const { WARPS > 1 ? barrier() : warp_barrier(); }
+  template <class How, class T> OW_FN T among_warps(T total) {
+    T* const by_warp = reinterpret_cast<T*>(shared.by_warp[buffer ^= 1]);
+    if (lane_index() == 0) by_warp[warp_index()] = total;
+    barrier();
+    total = by_warp[0];
+#pragma unroll
+    for (int warp = 1; warp < WARPS; ++warp) total = How::combine(total, by_warp[warp]);
+    return total;
+  }
+};
+template <int WARPS, int BLOCKS> struct ClusterTeam;
+
 // Any loop nest. A team of threads takes one point of the outer loops, and shares its reductions and inner loops.
 template <class Op, class Config> struct Loops {
-  static constexpr int THREADS = Config::THREADS, SIZE = Config::TEAM;  // 1, a warp, or the block
-  struct Shared { i64 by_warp[SIZE > 32 ? SIZE / 32 : 1]; };
+  static constexpr int THREADS = Config::THREADS, OWN = Config::TEAM, CLUSTER = Config::CLUSTER, SIZE = OWN * CLUSTER;
+  using Warps = typename Choose<(CLUSTER > 1), ClusterTeam<OWN / 32, CLUSTER>, BlockTeam<(OWN + 31) / 32>>::type;
+  using Shared = typename Warps::Shared;
 
   struct Team {
-    Shared& shared;
+    Warps warps;
     int member;
+    bool live;
 
     // Makes the team's stores visible to its members.
     OW_FN void sync() const {
-      if constexpr (SIZE > 32) barrier();
-      else if constexpr (SIZE > 1) warp_barrier();
+      if constexpr (SIZE > 1) warps.sync();
     }
-    // Every member gets the same bits.
-    template <class How, class T, int V> OW_FN T reduce(const Pack<T, V>& lanes) const {
+    // Over each COUNT neighbouring members.
+    template <class How, int COUNT = SIZE, class T, int V> OW_FN T reduce(const Pack<T, V>& lanes) {
       T total = lanes[0];
 #pragma unroll
       for (int i = 1; i < V; ++i) total = How::combine(total, lanes[i]);
-      if constexpr (SIZE > 1) {
-#pragma unroll
-        for (int step = 16; step; step /= 2) total = How::combine(total, shuffle(total, (member % 32) ^ step));
-        total = shuffle(total, 0);
-      }
-      if constexpr (SIZE > 32) {
-        T* by_warp = reinterpret_cast<T*>(shared.by_warp);
-        barrier();
-        if (member % 32 == 0) by_warp[member / 32] = total;
-        barrier();
-        total = by_warp[0];
-#pragma unroll
-        for (int warp = 1; warp < SIZE / 32; ++warp) total = How::combine(total, by_warp[warp]);
-      }
+      total = among_neighbours<How, (COUNT < 32 ? COUNT : 32)>(total);
+      if constexpr (COUNT > 32) total = warps.template among_warps<How>(total);
       return total;
     }
   };
 
   OW_FN static void run(const Args& args, Shared& shared) {
+    constexpr int TEAMS = THREADS / OWN;
+    Team team{Warps{shared}, int(u32(block_index()) % CLUSTER * OWN + u32(thread_index()) % OWN), true};
+    const i64 points = Op::points(args), step = i64(u32(block_count()) / CLUSTER) * TEAMS;
+    const int own = TEAMS > 1 ? u32(thread_index()) / OWN : 0;
+    i64 first = i64(u32(block_index()) / CLUSTER) * TEAMS;
     wait_for_previous_kernel();
-    const Team team{shared, thread_index() % SIZE};
-    const i64 points = Op::points(args), teams = i64(block_count()) * (THREADS / SIZE);
-    i64 point = i64(block_index()) * (THREADS / SIZE);
-    if constexpr (SIZE < THREADS) point += SIZE == 1 ? thread_index() : warp_index();
-    for (; point < points; point += teams) Op::run(args, point, team);
+    if constexpr (SIZE == 1) {
+#pragma unroll 1
+      for (first += own; first < points; first += step) Op::run(args, first, team);
+    } else {
+      // Teams that share a warp must shuffle together, so one without a point repeats the last.
+#pragma unroll 1
+      for (; first < points; first += step) team.live = first + own < points, Op::run(args, team.live ? first + own : points - 1, team);
+    }
   }
 };

@@ -1,5 +1,5 @@
 struct NoExchange { OW_FN explicit NoExchange(i64&) {} OW_FN void open() const {} };
-{% if not uses_clusters %}
+{% if "cuda/cluster.h" not in headers %}
 using Exchange = NoExchange;
 {% endif %}
 

@@ -4,6 +4,7 @@ template <class T> OW_FN T minimum(T a, T b) { return a < b || a != a ? a : b; }
 template <class T> OW_FN T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> OW_FN T absolute(T a) {
   if constexpr (is_same<T, i64>) return u64(a) * (a >> 63 | 1);  // ptxas takes abs.s64 to be never negative
+  else if constexpr (is_same<T, float>) return float_of_bits(bits_of_float(a) & 0x7fffffff);
   else return a <= 0 ? 0 - a : a;
 }
 template <class T> OW_FN T ceil_div(T a, int b) { return (a + b - 1) / b; }
@@ -17,6 +18,10 @@ OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
 struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
 struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> OW_FN static T combine(T a, T b) { return minimum(a, b); } };
+{% if target.dialect == "cuda" %}
+template <> OW_FN float Max::combine(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+template <> OW_FN float Min::combine(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+{% endif %}
 
 // Vectors that may be partly or wholly out of range: only lanes in [first, last) touch memory, and the rest read 0.
 template <int V, int ALIGN, class T> OW_FN Pack<T, V> load_if(bool live, const T* from) {
@@ -82,4 +87,18 @@ template <int ALIGN, class T, int V> OW_FN void store_part(T* to, const Pack<T, 
 template <int ALIGN, class T, int V> OW_FN void store_any(T* to, const Pack<T, V>& pack, int first, int last) {
   if (reinterpret_cast<i64>(to) % (ALIGN * sizeof(T)) == 0) store_part<ALIGN>(to, pack, first, last);
   else store_strided(to, 1, pack, first, last);
+}
+template <int V, class T> OW_FN int skew(const T* address) { return reinterpret_cast<u64>(address) / sizeof(T) % V; }
+// Of N vectors laid end to end, every Nth lane from OFFSET on; and one of the N vectors that such lanes came from.
+template <int OFFSET, class T, int V, int N> OW_FN Pack<T, V> every(const Pack<T, V> (&pieces)[N]) {
+  Pack<T, V> pack{};
+#pragma unroll
+  for (int i = 0; i < V; ++i) pack.set(i, pieces[(N * i + OFFSET) / V][(N * i + OFFSET) % V]);
+  return pack;
+}
+template <int PIECE, class T, int V, int N> OW_FN Pack<T, V> woven(const Pack<T, V> (&parts)[N]) {
+  Pack<T, V> pack{};
+#pragma unroll
+  for (int i = 0; i < V; ++i) pack.set(i, parts[(PIECE * V + i) % N][(PIECE * V + i) / N]);
+  return pack;
 }

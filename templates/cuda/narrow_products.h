@@ -28,18 +28,19 @@ template <class T, int LINES, int LENGTH> struct Boxed {
 };
 
 // The main loop for narrow types. The right operand stays packed in the ring, and is decoded into the registers that the
-// tensor cores read, a batch of steps while the last batch is multiplied. Or both operands are bytes that they take as they are.
+// tensor cores read, a burst of steps while the last burst is multiplied. Or both operands are bytes that they take as they are.
 template <class Op, class Config> struct NarrowProducts {
   using T = typename Op::Operand;
   using Slabs = Ring<Op, Config>;
-  static constexpr int ROWS = Config::ROWS, LINE = Slabs::LINE, STEP = LINE / 4, BATCH = Config::BATCH;
-  // Tensor cores keep about 14 bits of a sum of FP8 products, so each batch's is added in f32.
+  static constexpr int ROWS = Config::ROWS, LINE = Slabs::LINE, STEP = LINE / 4, BURST = Config::BURST;
+  // Tensor cores keep about 14 bits of a sum of FP8 products, so each burst's is added in f32.
   static constexpr bool PROMOTES = is_same<T, e4m3> || is_same<T, e5m2>, DECODES = Config::DECODES;
 
-  template <int PANELS> OW_FN static void multiply(const Args& args, Slabs& ring, const typename Op::Tile& tile, int base,
-                                                   int first_column, typename Op::Total (&sums)[PANELS][ROWS / 2]) {
-    static_assert(PROMOTES || Config::DEPTH / STEP / BATCH % 2 == 0, "a slab must end with the second set of registers");
-    u32 registers[2][PANELS][BATCH][4];
+  template <bool TWIN, int PANELS>
+  OW_FN static void multiply(const Args& args, Slabs& ring, const typename Op::Tile& tile, int base, int first_column,
+                             typename Op::Total (&sums)[PANELS][ROWS / 2]) {
+    static_assert(PROMOTES || Config::DEPTH / STEP / BURST % 2 == 0, "a slab must end with the second set of registers");
+    u32 registers[2][PANELS][BURST][4];
     typename Op::Total recent[PANELS][ROWS / 2];
     auto& into = PROMOTES ? recent : sums;
     int last = -1;
@@ -48,12 +49,13 @@ template <class Op, class Config> struct NarrowProducts {
       ring.signals.full[ring.current].wait(ring.parity);
       const u32 left = shared_address(stage.left.lines), right = shared_address(&stage.right) + first_column * 128;
 #pragma unroll
-      for (int first = 0; first < Config::DEPTH; first += BATCH * STEP) {
-        auto& own = registers[first / (BATCH * STEP) % 2];
-        if constexpr (DECODES) decode(args, tile, stage.right, base, slab_depth, first_column, first, own);
+      for (int first = 0; first < Config::DEPTH; first += BURST * STEP) {
+        auto& own = registers[first / (BURST * STEP) % 2];
+        if constexpr (TWIN) decode<typename Slabs::Twin>(args, tile, stage.twin, base, slab_depth, first_column, first, own);
+        else if constexpr (DECODES) decode<Op>(args, tile, stage.right, base, slab_depth, first_column, first, own);
         begin_products();
 #pragma unroll
-        for (int i = 0; i < BATCH * PANELS; ++i) {
+        for (int i = 0; i < BURST * PANELS; ++i) {
           const int step = i / PANELS, panel = i % PANELS, k = first + step * STEP, adds = !PROMOTES || step > 0;
           const i64 wide = swizzled_lines(left, k / LINE * ROWS * 64 + k % LINE / STEP * 16);
           if constexpr (DECODES) narrow_step(into[panel], own[panel][step], wide, adds, T());
@@ -62,7 +64,7 @@ template <class Op, class Config> struct NarrowProducts {
         commit_products();
         wait_for_products<!PROMOTES>();
         if constexpr (PROMOTES) {
-          if (first + BATCH * STEP == Config::DEPTH) ring.release(ring.current);
+          if (first + BURST * STEP == Config::DEPTH) ring.release(ring.current);
           pin(recent);
 #pragma unroll
           for (int i = 0; i < PANELS * ROWS / 2; ++i) sums[i / (ROWS / 2)][i % (ROWS / 2)] += recent[i / (ROWS / 2)][i % (ROWS / 2)];
@@ -76,17 +78,17 @@ template <class Op, class Config> struct NarrowProducts {
   }
 
   // A lane has a register's worth of depths, twice in each step, of columns lane / 4 and 8 further on.
-  template <class Staged, int PANELS>
+  template <class Hooks, class Staged, int PANELS>
   OW_FN static void decode(const Args& args, const typename Op::Tile& tile, const Staged& staged, int base, int slab_depth,
-                           int first_column, int first_depth, u32 (&registers)[PANELS][BATCH][4]) {
+                           int first_column, int first_depth, u32 (&registers)[PANELS][BURST][4]) {
 #pragma unroll
-    for (int i = 0; i < PANELS * BATCH * 4; ++i) {
-      const int panel = i / (BATCH * 4), step = i / 4 % BATCH;
+    for (int i = 0; i < PANELS * BURST * 4; ++i) {
+      const int panel = i / (BURST * 4), step = i / 4 % BURST;
       const int line = first_column + 64 * panel + thread_index() % 128 / 32 * 16 + lane_index() / 4 + i % 2 * 8;
       // Joined by | and not +, so that the compiler sees which lanes share a scale.
       const int place = (first_depth + step * STEP + i % 4 / 2 * (STEP / 2)) | (lane_index() & 3) * (STEP / 8);
-      const auto raw = Op::read_right(args, tile, base + line, slab_depth | place, staged, line, place);
-      registers[panel][step][i % 4] = Op::decode_right(args, tile, base + line, slab_depth | place, raw).words[0];
+      const auto raw = Hooks::read_right(args, tile, base + line, slab_depth | place, staged, line, place);
+      registers[panel][step][i % 4] = Hooks::decode_right(args, tile, base + line, slab_depth | place, raw).words[0];
     }
     pin(registers);
   }

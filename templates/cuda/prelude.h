@@ -57,6 +57,11 @@ template <class T> OW_FN T narrow(float x) {
   if constexpr (is_same<T, float>) return x;
   else return T(u16(narrow_pair<T>(x, 0.f)));
 }
+// Within two ulps, and without a branch.
+OW_FN float quick_quotient(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+OW_FN void atomic_sum(int* to, int term) { atomicAdd(to, term); }
+OW_FN void atomic_sum(i64* to, i64 term) { atomicAdd(reinterpret_cast<u64*>(to), u64(term)); }
+template <class T> OW_FN void atomic_max(T* to, T term) { atomicMax(to, term); }
 namespace math {
 OW_FN float exp(float x) { return expf(x); }
 OW_FN float log(float x) { return logf(x); }

@@ -1,7 +1,7 @@
 // The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
 // tensor comes by the copy engine, as do the stored tensors of one that `NarrowProducts` decodes. Any other comes through
-// the hooks. In a cluster, SHARE blocks have the same rows and
-// STACK blocks the same columns. Each copies its piece of their common operand to all of them.
+// the hooks, or by cp.async if it is LEFT_ASYNC. If PAIRED, the second warpgroup multiplies a twin of the right operand.
+// In a cluster, SHARE blocks have the same rows and STACK blocks the same columns. Each copies its piece of their common operand to all of them.
 template <class Op, class Config> struct Ring {
   using T = typename Op::Operand;
   using Walk = Tiles<Op, Config>;
@@ -11,6 +11,7 @@ template <class Op, class Config> struct Ring {
   static constexpr int PARTS = Config::SPLIT / SHARE / STACK, PEERS = SHARE + STACK - 1;
   static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
   static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
+  static constexpr bool PAIRED = Config::PAIRED;
   static constexpr int LINE = 128 / sizeof(T);
 
   // Panels of swizzled lines, each 128 bytes long.
@@ -20,16 +21,16 @@ template <class Op, class Config> struct Ring {
 
     // fetch(line, place) gives the raw bits of 8 elements, and decode(line, place, raw) their values.
     template <class Fetch, class Decode> OW_FN void fill(int loader, Fetch fetch, Decode decode) {
-      constexpr int BATCH = TURNS < 8 ? TURNS : 8;
+      constexpr int AT_ONCE = TURNS < 8 ? TURNS : 8;
       const int place = loader % (LENGTH / 8) * 8;
       auto line = [&](int turn) { return (turn * LOADERS + loader) / (LENGTH / 8); };
 #pragma unroll 1
-      for (int first = 0; first < TURNS && line(first) < LINES; first += BATCH) {
-        decltype(fetch(0, 0)) raw[BATCH];
+      for (int first = 0; first < TURNS && line(first) < LINES; first += AT_ONCE) {
+        decltype(fetch(0, 0)) raw[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) raw[i] = fetch(line(first + i), place);
+        for (int i = 0; i < AT_ONCE; ++i) raw[i] = fetch(line(first + i), place);
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
+        for (int i = 0; i < AT_ONCE; ++i) {
           const int at = line(first + i);
           store<8>(&lines[place / 64][at][place % 64 ^ at % 8 * 8], decode(at, place, raw[i]));
         }
@@ -37,8 +38,13 @@ template <class Op, class Config> struct Ring {
     }
   };
   using Left = Slab<ROWS, DEPTH>;
-  using Right = typename Choose<Config::DECODES, typename Op::Staged, Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>>::type;
-  struct Stage { Right right; Left left; };
+  using Twin = typename Choose<PAIRED, typename Op::Twin, Op>::type;  // its hooks
+  template <class Hooks>
+  using RightOf = typename Choose<Config::DECODES, typename Hooks::Staged, Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>>::type;
+  using Right = RightOf<Op>;
+  struct SingleStage { Right right; Left left; };
+  struct PairedStage { Right right; alignas(1024) RightOf<Twin> twin; Left left; };
+  using Stage = typename Choose<PAIRED, PairedStage, SingleStage>::type;
   struct Signals { Signal full[STAGES], empty[STAGES]; };
 
   Stage* stages;
@@ -67,12 +73,17 @@ template <class Op, class Config> struct Ring {
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
     if constexpr (Config::DECODES) {
       if (loader == 0) Op::prefetch_maps(maps);
+      if (loader == 0 && PAIRED) Twin::prefetch_maps(maps);
     } else if (loader == 0 && RIGHT_BOXED) prefetch_map(maps.right);
   }
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
     int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
     if (LEFT_BOXED && RIGHT_BOXED && loader > 0) return;
+    typename Op::Row own_rows[Left::TURNS];
+    if constexpr (Config::LEFT_ASYNC)
+#pragma unroll
+      for (int turn = 0; turn < Left::TURNS; ++turn) own_rows[turn] = Walk::row(args, tile, rows, (turn * LOADERS + u32(loader)) / (DEPTH / 8));
     for_each_slab(tile, [&](Stage& stage, int k) {
       signals.empty[current].wait(parity ^ 1);
       if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
@@ -83,12 +94,19 @@ template <class Op, class Config> struct Ring {
         stage.right.fill(loader, [&](int line, int place) { return Op::fetch_right(args, tile, column(line, place), depth(line, place)); },
                          [&](int line, int place, const auto& raw) { return Op::decode_right(args, tile, column(line, place), depth(line, place), raw); });
       }
-      if constexpr (!LEFT_BOXED) {
+      if constexpr (Config::LEFT_ASYNC) {
+        const int place = loader % (DEPTH / 8) * 8;
+#pragma unroll
+        for (int turn = 0; turn < Left::TURNS; ++turn)
+          if (const int at = (turn * LOADERS + u32(loader)) / (DEPTH / 8); Left::TURNS > 1 || at < ROWS)
+            copy_async(&stage.left.lines[place / 64][at][place % 64 ^ at % 8 * 8], Op::left_source(args, tile, own_rows[turn], k + place));
+        signals.full[current].arrive_after_copies();
+      } else if constexpr (!LEFT_BOXED) {
         auto row = [&](int line) { return Walk::row(args, tile, rows, line); };
         stage.left.fill(loader, [&](int line, int place) { return Op::fetch_left(args, tile, row(line), k + place); },
                         [&](int line, int place, const auto& raw) { return Op::decode_left(args, tile, row(line), k + place, raw); });
       }
-      if constexpr (!(LEFT_BOXED && RIGHT_BOXED)) publish_to_async_units(), signals.full[current].arrive();
+      if constexpr (!(LEFT_BOXED && RIGHT_BOXED) && !Config::LEFT_ASYNC) publish_to_async_units(), signals.full[current].arrive();
     });
   }
 
@@ -108,18 +126,23 @@ template <class Op, class Config> struct Ring {
   OW_FN void copy_right(const Args& args, const TensorMaps& maps, int number, const Tile& tile, int base, int k) {
     Stage& stage = stages[number];
     Signal& full = signals.full[number];
-    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES);
-    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * sizeof(Right));
+    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES + PAIRED * Twin::STAGED_BYTES);
+    else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * (1 + PAIRED) * sizeof(Right));
     u16 same_columns = 0;
 #pragma unroll
     for (int i = 0; i < STACK; ++i) same_columns |= 1 << block_at(i, across());
-    if constexpr (Config::DECODES) Op::copy_right(args, tile, base, k, maps, stage.right, full, cache_policy<Config::READS_RIGHT_ONCE>());
-    else if constexpr (RIGHT_BOXED) {
+    if constexpr (Config::DECODES) {
+      Op::copy_right(args, tile, base, k, maps, stage.right, full, cache_policy<Config::READS_RIGHT_ONCE>());
+      if constexpr (PAIRED) Twin::copy_right(args, tile, base, k, maps, stage.twin, full, cache_policy<Config::READS_RIGHT_ONCE>());
+    } else if constexpr (RIGHT_BOXED) {
       const int line = down() * ((ALONG_DEPTH ? COLUMNS : DEPTH) / STACK);
 #pragma unroll
       for (int panel = 0; panel < Right::PANELS; ++panel) {
-        const auto corner = Op::right_corner(args, tile, base + (ALONG_DEPTH ? line : 64 * panel), k + (ALONG_DEPTH ? LINE * panel : line));
-        copy_box<(STACK > 1)>(stage.right.lines[panel][line], maps.right, corner, full, cache_policy<Config::READS_RIGHT_ONCE>(), same_columns);
+        const int column = base + (ALONG_DEPTH ? line : 64 * panel), depth = k + (ALONG_DEPTH ? LINE * panel : line);
+        const i64 policy = cache_policy<Config::READS_RIGHT_ONCE>();
+        copy_box<(STACK > 1)>(stage.right.lines[panel][line], maps.right, Op::right_corner(args, tile, column, depth), full, policy, same_columns);
+        if constexpr (PAIRED)
+          copy_box<(STACK > 1)>(stage.twin.lines[panel][line], Twin::map(maps), Twin::right_corner(args, tile, column, depth), full, policy, same_columns);
       }
     }
   }
@@ -148,15 +171,16 @@ template <class Op, class Config> struct Ring {
   }
 
   // The right operand takes the product's side of 64, so that any multiple of 8 rows fills the other.
-  template <int PANELS> OW_FN void multiply(const Tile& tile, int first_column, float (&sums)[PANELS][ROWS / 2]) {
+  template <int PANELS> OW_FN void multiply(const Tile& tile, int first_column, bool is_twin, float (&sums)[PANELS][ROWS / 2]) {
     // Two warpgroups fill each other's pauses. A lone one starts a slab before the last has ended.
     constexpr bool LAGS = Config::WARPGROUPS == 1 && STAGES > 3;
     int last = -1;
     pin(sums);
     for_each_slab(tile, [&](Stage& stage, int) {
       signals.full[current].wait(parity);
+      if constexpr (Config::LEFT_ASYNC) publish_to_async_units();
       const u32 left = shared_address(stage.left.lines);
-      const u32 right = shared_address(ALONG_DEPTH ? stage.right.lines[0][first_column] : stage.right.lines[first_column / 64][0]);
+      const u32 right = shared_address(ALONG_DEPTH ? stage.right.lines[0][first_column] : stage.right.lines[first_column / 64][0]) + is_twin * sizeof(Right);
       begin_products();
 #pragma unroll
       for (int k = 0; k < DEPTH; k += 16)

@@ -43,7 +43,10 @@ template <class Op, class Config> struct TiledWarpgroups {
     Walk::begin();
     if (Config::WAIT == Wait::AT_ROWS && !loads) wait_for_previous_kernel();
 
-    auto multiply_tile = [&](const Turn& turn) { multiply(args, shared, reader, turn, warp); };
+    // A twin that is decoded has a main loop of its own.
+    constexpr bool TWO_LOOPS = Config::PAIRED && Config::DECODES;
+    auto multiply_tile = [&](const Turn& turn) { multiply<false>(args, shared, reader, turn, warp); };
+    auto multiply_twin = [&](const Turn& turn) { multiply<TWO_LOOPS>(args, shared, reader, turn, warp); };
     auto serve_tile = [&](const Turn& turn) {
       if (loads) {
         ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
@@ -52,16 +55,18 @@ template <class Op, class Config> struct TiledWarpgroups {
     };
     if constexpr (PARTS > 1)
       for_each_turn(args, [&](const Turn& turn) {
-        multiplies ? multiply_tile(turn) : serve_tile(turn);
+        !multiplies ? serve_tile(turn) : TWO_LOOPS && warp >= 4 ? multiply_twin(turn) : multiply_tile(turn);
         Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base());
       });
     else if (multiplies) {
       if constexpr (Config::MOVES_REGISTERS) take_registers<192>();
-      for_each_turn(args, multiply_tile);
+      if (TWO_LOOPS && warp >= 4) for_each_turn(args, multiply_twin);
+      else for_each_turn(args, multiply_tile);
     } else {
       if constexpr (Config::MOVES_REGISTERS) yield_registers<120>();
       for_each_turn(args, serve_tile);
     }
+    if constexpr (Config::LEFT_ASYNC) commit_copies(), wait_for_copies<0>();
     Walk::end();
     if constexpr (Slabs::PEERS > 1 && PARTS == 1) cluster_barrier();  // others may still signal this block
   }
@@ -74,14 +79,15 @@ template <class Op, class Config> struct TiledWarpgroups {
     });
   }
 
-  OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
+  template <bool DECODES_TWIN> OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
     typename Finish::Sums sums = {};
-    const int first_column = warp / 4 * 64 * Finish::PANELS;
-    if constexpr (Config::BATCH > 0) NarrowProducts<Op, Config>::multiply(args, ring, turn.tile, turn.base, first_column, sums);
-    else ring.multiply(turn.tile, first_column, sums);
+    const int first_column = Config::PAIRED ? 0 : warp / 4 * 64 * Finish::PANELS;
+    if constexpr (Config::BURST == 0) ring.multiply(turn.tile, first_column, Config::PAIRED && warp >= 4, sums);
+    else NarrowProducts<Op, Config>::template multiply<DECODES_TWIN>(args, ring, turn.tile, turn.base, first_column, sums);
     if constexpr (PARTS > 1) Finish::leave_partials(shared.partials, sums);
     else {
       if constexpr (HELPERS) shared.helped.wait(turn.parity);
+      if constexpr (Config::STAGED && Config::PAIRED) Finish::swap_halves(shared.staging, sums);
       if constexpr (Config::STAGED) Finish::stage(args, shared, turn.tile, turn.base, sums, Op::HAS_SIDE && !add_side(shared, warp, sums));
       else Finish::finish_in_strips(args, shared, turn.rows, turn.tile, turn.base, sums);
       if constexpr (HELPERS) shared.finished.arrive();

@@ -35,6 +35,8 @@ struct Signal {
   }
   OW_FN void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory"); }
   OW_FN void arrive_in(int block) { asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in_block(this, block)) : "memory"); }
+  // Once this thread's cp.async copies so far have landed.
+  OW_FN void arrive_after_copies() { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(this)) : "memory"); }
   OW_FN void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(shared_address(this)), "r"(bytes) : "memory");
   }

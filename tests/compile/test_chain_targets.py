@@ -52,5 +52,5 @@ def test_a_config_compiles(config):
 def test_sycl_compiles_for_xpu():
     program = program_for(ATTENTION, Case(ATTENTION, **GIVEN, F="f32", D=256).arguments("meta"), TARGETS["xpu"])
     modules = b"".join(spirv.build(program.source()))
-    assert [kernel.skeleton for kernel in program.sources] == ["ChainWarps", "ChainMerge"]
+    assert [kernel.skeleton.name for kernel in program.sources] == ["ChainWarps", "ChainMerge"]
     assert all(f"__sycl_kernel_{kernel.name}".encode() in modules for kernel in program.sources)

@@ -9,8 +9,8 @@ from helpers import add_lora_oracle, assert_exact, every_option, integers, linea
 from opweave import lora
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
-from opweave.schedules.stream import StreamConfig
-from opweave.schedules.tiled import TiledConfig
+from opweave.schedules.contraction.stream import StreamConfig
+from opweave.schedules.contraction.tiled import TiledConfig
 from products import named
 
 CONFIGS = [

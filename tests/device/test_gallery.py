@@ -6,9 +6,9 @@ import torch
 from opweave.bench import gallery
 from opweave.bench.gallery_workload import EXHIBITS, specs
 from opweave.codegen.target import TARGETS
+from opweave.planner.slowness import slowness_of
 from opweave.runtime.binding import bind
 from opweave.runtime.op import program_for
-from opweave.schedules.slowness import slowness_of
 
 
 @pytest.mark.parametrize("exhibit", {one.spec: one for one in reversed(EXHIBITS)}.values(), ids=lambda one: one.spec)

@@ -10,7 +10,7 @@ from opweave import tune
 from opweave.ops.built_in import BUILT_IN
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
-from opweave.schedules.gather import GatherConfig
+from opweave.schedules.gather.forms import GatherConfig
 from opweave.testing import Case, check, forcing
 from products import named
 

@@ -34,8 +34,8 @@ def double(x: ow.In = ow.f32[T, N]) -> ow.Out:
 # Workers import this at their start. It spoils the kernels of three block sizes, each in its own way.
 FAULTS = """
 import dataclasses, re
-from opweave.schedules import loops
-render = loops.render
+from opweave.schedules.loops.map_plan import MapPlan
+render = MapPlan.render
 FAULTS = {
     512: "*(volatile float*)(i64(args.T_) * 4) = 0;",
     128: "while (*(volatile const float*)args.x_ < 1e9f) {}",
@@ -46,7 +46,7 @@ def faulty(planned, name, arguments):
     fault = FAULTS.get(planned.config.threads, "")
     hooks = re.sub(r"void run\\(.*\\{", lambda found: found[0] + fault, kernel.hooks)
     return dataclasses.replace(kernel, hooks=hooks)
-loops.render = faulty
+MapPlan.render = faulty
 """
 
 

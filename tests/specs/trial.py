@@ -19,7 +19,7 @@ from opweave.runtime.op import current_overrides, program_for, target_on
 from opweave.schedules.choices import NO_OVERRIDES
 from opweave.testing import MismatchError, evaluate, forcing
 from opweave.transforms.codes import multiply_codes
-from opweave.transforms.pipeline import PASSES, SPREADING_PASSES
+from opweave.transforms.pipeline import PASSES
 
 from .arithmetic import Real, Undecided
 from .plain import Array, OutOfRange, TooLong, Type, plain_function
@@ -198,9 +198,9 @@ def _check_passes(op, values, wanted):
     """The evaluator runs what each pass makes: of the spec itself, and of what the passes before it have made."""
     binding, seen = bind(op._spec, values), Counter()
     first = before = op._variants.get(binding, TARGETS["sm_90a"], NO_OVERRIDES).specialized[0]
-    for run in (multiply_codes, *PASSES, *SPREADING_PASSES):
+    for run in (multiply_codes, *PASSES):
         for source in dict.fromkeys([first, before]):
-            if (body := run(source)) != source:
+            if (body := run(source, TARGETS["sm_90a"])) != source:
                 seen[f"pass {run.__name__}"] = 1
                 _check_evaluator(_evaluated(body, binding), wanted, f"after {run.__name__}")
         before = body

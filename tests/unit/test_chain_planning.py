@@ -20,7 +20,7 @@ ATTENTION, H100 = BUILT_IN["cached_attention"], TARGETS["sm_90a"]
 def launched(case, arch="sm_90a"):
     arguments = case.arguments("meta")
     kernels, sizes = program_for(case.op, arguments, TARGETS[arch]).sources, bind(case.op._spec, arguments).sizes
-    return [kernel.skeleton for kernel in kernels if evaluate(kernel.launch.blocks, sizes)]
+    return [kernel.skeleton.name for kernel in kernels if evaluate(kernel.launch.blocks, sizes)]
 
 
 @pytest.mark.parametrize(
@@ -29,8 +29,8 @@ def launched(case, arch="sm_90a"):
         ("sm_90a", {"B": 1}, ["ChainWarps", "ChainMerge"]),
         ("sm_90a", {"B": 128}, ["ChainWarps"]),
         ("sm_90a", {"B": 128, "C": 32768, "POSITIONS": 32768}, ["ChainWarps", "ChainMerge"]),
-        ("sm_90a", {"S": 1024}, ["Loops"] * 3 + ["ChainWarpgroups"]),
-        ("sm_80", {"S": 1024}, ["Loops"] * 3 + ["ChainWarps"]),
+        ("sm_90a", {"S": 1024}, ["Loops"] * 2 + ["ChainWarpgroups"]),
+        ("sm_80", {"S": 1024}, ["Loops"] * 2 + ["ChainWarps"]),
         ("cpu", {}, ["ChainCpu"]),
     ],
 )
@@ -71,7 +71,7 @@ def squared_weights(q: ow.In = F[M, K], keys: ow.In = F[J, K], values: ow.In = F
 
 def test_a_changed_weight_has_its_maximum_and_its_total_stored_first():
     kernels = program_for(squared_weights, Case(squared_weights, J=2**19).arguments("meta"), H100).kernels
-    assert [kernel.schedule for kernel in kernels[:3]] == ["loops", "loops", "chain"]
+    assert [kernel.schedule for kernel in kernels[:3]] == ["chain"] * 3
 
 
 def test_a_refusal_says_why():

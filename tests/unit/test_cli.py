@@ -11,6 +11,7 @@ import pytest
 from helpers import ROOT
 from opweave.cli import main
 from opweave.cli.common import progress
+from opweave.cli.samples import SAMPLES
 from opweave.ops.built_in import BUILT_IN
 
 WARM = ["warm", "--config", ROOT / "examples/llama-3-8b.json", "--rank", "16", "--host"]
@@ -60,7 +61,7 @@ def test_gen_writes_source_with_its_launch_recipe(command, tmp_path):
 
 
 def test_the_samples_are_current(command, tmp_path):
-    assert f"{2 * len(BUILT_IN)} samples" in command("gen", "--check", "-o", ROOT / "generated")
+    assert f"{2 * len(SAMPLES)} samples" in command("gen", "--check", "-o", ROOT / "generated")
     assert "not current" in command("gen", "--check", "-o", tmp_path)
 
 

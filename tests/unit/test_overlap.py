@@ -7,8 +7,8 @@ from opweave.codegen.module import Launch
 from opweave.codegen.target import TARGETS
 from opweave.ir.nodes import ONE
 from opweave.ops.built_in import BUILT_IN
+from opweave.planner.carve_outs import carve_outs
 from opweave.runtime.op import program_for
-from opweave.schedules.carve_outs import carve_outs
 from opweave.testing import Case
 
 T, K, N, R = ow.Size(runtime=True, example=20), ow.Size(example=4096), ow.Size(example=4096), ow.Size(example=8)

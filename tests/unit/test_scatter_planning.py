@@ -20,7 +20,7 @@ def planned(case):
 
 
 def test_a_scatter_takes_the_place_of_its_zero_fill():
-    assert [kernel.skeleton for kernel in planned(Case(embedding_gradient)).sources] == ["SortBuckets", "Gather"]
+    assert [kernel.skeleton.name for kernel in planned(Case(embedding_gradient)).sources] == ["SortBuckets", "Gather"]
 
 
 @pytest.mark.parametrize(

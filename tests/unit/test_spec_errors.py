@@ -121,7 +121,7 @@ def overwritten_value(y, x):
     for t in ow.span(T):
         old = y[t, 0]
         y[t, 0] = 1
-        y[t, 1] = old  # here
+        y[t, 1] = old + y[t, 0]  # here
 
 
 def stale_running_sum(y, x):

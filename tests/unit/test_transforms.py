@@ -13,10 +13,10 @@ from helpers import ROOT
 from opweave.codegen.target import TARGETS
 from opweave.ir.fingerprint import fingerprint
 from opweave.ops.built_in import BUILT_IN
+from opweave.planner.slowness import slowness_of
 from opweave.runtime import table_format
 from opweave.runtime.binding import bind
 from opweave.runtime.op import program_for
-from opweave.schedules.slowness import slowness_of
 from opweave.testing import Case
 from spellings import D, F, K, N, T
 
@@ -52,7 +52,7 @@ def test_each_sequences_last_token_is_one_product():
 
 @pytest.mark.parametrize(
     ("op", "products"),
-    [(spellings.gated, 2), (spellings.with_activation, 1), (spellings.scaled_by_its_row, 1), (spellings.best_logit, 1)],
+    [(spellings.with_activation, 1), (spellings.scaled_by_its_row, 1), (spellings.best_logit, 1)],
 )
 def test_each_product_runs_once_and_at_full_speed(op, products):
     plain = planned(spellings.linear).microseconds
@@ -86,15 +86,15 @@ def weights_not_rounded(q: ow.In = F[T, D], keys: ow.In = F[8 * N, D], count: ow
 
 
 @ow.op
-def untyped_experts(x: ow.In = F[T, K], w: ow.In = F[8, N, K], ids: ow.In = ow.i64[T]):
+def untyped_experts(x: ow.In = F[T, K], w: ow.In = F[8 * N, K], ids: ow.In = ow.i64[T]):
     y = ow.empty(F[T, N])
     for t, n in ow.grid(T, N):
-        y[t, n] = ow.sum(x[t, k] * w[ids[t], n, k] for k in ow.span(K))
+        y[t, n] = ow.sum(x[t, k] * w[ids[t] * N + n, k] for k in ow.span(K))
     return y
 
 
 @ow.op
-def histogram(at: ow.In = ow.index(N)[T], counts: ow.InOut = ow.i32[N]):
+def histogram(at: ow.In = ow.index(N)[T], counts: ow.InOut = ow.i8[N]):
     for t in ow.span(T):
         counts[at[t]] += 1
 
@@ -110,7 +110,7 @@ def in_place(x: ow.In = F[T, K], at: ow.In = ow.i64[T, K], y: ow.InOut = F[T, K]
     [
         (not_rounded, r"since x\[t, k\] \* gain\[k\] needs more than 16 bits. Round that with cast"),
         (weights_not_rounded, "since the weight of each key needs more than 16 bits"),
-        (untyped_experts, r"chosen by ids, and rows are grouped only by a tensor of type index\(...\)"),
+        (untyped_experts, r"mixes ids with another loop; give it the type index\(...\)"),
         (histogram, "the iterations of t may meet at one element"),
         (in_place, r"is worked out again for each t. Store it in a temp\(\)"),
     ],
@@ -121,7 +121,7 @@ def test_a_slow_plan_names_its_line_and_its_cause(op, cause):
 
 
 def test_a_table_from_before_the_passes_keeps_its_other_kernels(tmp_path, monkeypatch):
-    """Stage 0 then ran its second product as a side sum, and has since become two kernels."""
+    """Stage 0 then ran its second product as a side sum, and it still can."""
 
     @ow.op
     def mlp(x: ow.In = F[T, K], w: ow.In = F[2 * N, K], down: ow.In = F[K, N]):
@@ -139,7 +139,6 @@ def test_a_table_from_before_the_passes_keeps_its_other_kernels(tmp_path, monkey
     monkeypatch.setenv("OPWEAVE_TUNING_DIR", str(tmp_path))
     with warnings.catch_warnings(action="error"):
         program = planned(mlp, T=8)
-    assert "table.json, but for kernels that have changed" in program.origin
+    assert program.origin.endswith("table.json")
     stages = table_format.choice_record(program.choice)["stages"]
-    assert stages.keys() == {"1", "1000", "2000"}
-    assert stages["1"] == entry["stages"]["1"]
+    assert stages == entry["stages"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from math import gcd
 
@@ -12,6 +13,7 @@ from ..ir.text import text
 from .polynomial import Polynomial
 
 WIDEST_VECTOR = 64  # lanes: 16 bytes of 2-bit codes
+_LONGEST_STEP = 8
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def local_shape(load: Node) -> list[Node]:
 
 def run_along(load: Node, lane: Node) -> Run | None:
     tensor: Tensor = load.payload
-    moving = [axis for axis, index in enumerate(load.args) if _varies_within_a_vector(index, lane)]
+    moving = [axis for axis, index in enumerate(load.args) if varies_within_a_vector(index, lane)]
     if len(moving) != 1 or moving[0] >= len(tensor.shape) or tensor.refinement:
         return None
     axis, index = moving[0], load.args[moving[0]]
@@ -70,11 +72,43 @@ def _holds_whole_vectors(node: Node, lane: Node) -> bool:
     return (group_length(node, lane) or 1) % WIDEST_VECTOR == 0
 
 
-def _varies_within_a_vector(root: Node, lane: Node) -> bool:
+def varies_within_a_vector(root: Node, lane: Node) -> bool:
     def rule(node: Node, _: tuple[Node, ...]) -> Node | None:
         return STEP if node.op == "floordiv" and _holds_whole_vectors(node, lane) else None
 
     return lane in root.free and lane in rewriter(rule)(root).free
+
+
+@dataclass(frozen=True)
+class Interleaved:
+    """Every `step`th element of consecutive ones, as x[2 * d + 1] is, or taps[n, 1] where a row has a few taps."""
+
+    step: int
+    offset: int
+    first: Node  # the access at an offset of 0
+    axis: int  # that the lanes move along
+
+    @property
+    def spans_rows(self) -> bool:
+        return bool(self.axis != self.first.payload.layout.unit_axis)
+
+
+def interleaved_along(load: Node, lane: Node) -> Interleaved | None:
+    tensor: Tensor = load.payload
+    moving, unit = [axis for axis, index in enumerate(load.args) if lane in index.free], tensor.layout.unit_axis
+    if len(moving) != 1 or unit is None or tensor.parts or tensor.refinement:
+        return None
+    index, step, offset = Polynomial.of(load.args[unit]), 0, 0
+    if moving == [unit]:
+        step = index.slope(lane) or 0
+        offset = index.terms.get((), 0) % max(step, 1)
+    elif moving[0] in tensor.layout.nested and moving == [unit - 1] and index.constant is not None:
+        is_short = tensor.shape[unit].op == "const" and Polynomial.of(load.args[unit - 1]).slope(lane) == 1
+        step, offset = tensor.shape[unit].payload if is_short else 0, index.constant
+    if not (2 <= step <= _LONGEST_STEP and 0 <= offset < step):
+        return None
+    first = make("load", *load.args[:unit], (index - offset).node(), *load.args[unit + 1 :], payload=tensor)
+    return Interleaved(step, offset, first, moving[0])
 
 
 def turned_loads(store: Store, lane: Node, across: Node) -> list[Node]:
@@ -123,10 +157,11 @@ def repeat_along(load: Node, lane: Node) -> Repeat | None:
     return Repeat(count, moving[0], stepping) if run_along(stepping, STEP) else None
 
 
-def is_unaligned(load: Node, lane: Node, width: int) -> bool:
+def is_unaligned(load: Node, lane: Node, width: int, is_shifted: bool = False) -> bool:
     """Whether a load takes 16 bytes of 16-bit elements from rows that start anywhere, as at width 2049."""
     run, tensor = run_along(load, lane), load.payload
-    return bool(run and run.contiguous and (width, tensor.element.size) == (8, 2) and tensor.layout.alignment < 4)
+    starts_anywhere = is_shifted or tensor.layout.alignment < 4
+    return bool(run and run.contiguous and (width, tensor.element.size) == (8, 2) and starts_anywhere)
 
 
 def describe_access(load: Node, lane: Node, width: int) -> str:
@@ -140,6 +175,8 @@ def _label(load: Node, lane: Node, width: int) -> str:
     if (repeat := repeat_along(load, lane)) and not (repeat.count % width and width % repeat.count):
         words = width // repeat.count
         return f"one element for each {repeat.count}" + (f", {_label(repeat.load, STEP, words)}" if words > 1 else "")
+    if woven := interleaved_along(load, lane):
+        return f"one of each {woven.step} neighbours"
     run = run_along(load, lane)
     if run is None:
         return "gather"
@@ -148,3 +185,8 @@ def _label(load: Node, lane: Node, width: int) -> str:
     if is_unaligned(load, lane, width):
         return "contiguous, unaligned (loaded as two vectors and shifted)"
     return f"contiguous, {run.alignment(load.payload, lane, width) * load.payload.element.size}-byte accesses"
+
+
+@lru_cache(256)
+def loads_along(operand: Node, *variables: Node) -> tuple[Node, ...]:
+    return tuple(load for load in find("load", operand) if load.free.issuperset(variables))

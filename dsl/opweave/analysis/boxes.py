@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..ir.dtypes import DType
-from ..ir.nodes import Node, find, is_data_free
+from ..ir.nodes import TRUE, Node, find, is_data_free, substitute
 from ..ir.program import Loop, Tensor
-from .access import run_along
-from .contraction import Contraction
+from .access import loads_along, repeat_along, run_along
+from .contraction import Contraction, Twin
+from .exactness import reads_codes
 from .polynomial import Polynomial
 
+PANEL = 64  # elements in a swizzled line, and columns in one product
 _MOST_AXES = 5
 _ALIGNMENT_BYTES, _LINE_BYTES = 16, 128
 
@@ -76,14 +78,20 @@ class StagedBox:
         return self.piece if self.lines >= 8 and self.piece > _ALIGNMENT_BYTES else 0
 
 
-def staged_box(load: Node, form: Contraction, columns: int, depth: int) -> StagedBox | None:
+def staged_box(load: Node, pattern: Contraction, columns: int, depth: int) -> StagedBox | None:
     tensor: Tensor = load.payload
     spans: list[tuple[int, int, int]] = []
-    for variable, extent in ((form.column.var, columns), (form.depth.var, depth)):
+    for variable, extent in ((pattern.column.var, columns), (pattern.depth.var, depth)):
         moving = [axis for axis, index in enumerate(load.args) if variable in index.free]
         index = load.args[moving[0]] if len(moving) == 1 else None
         is_quotient = index and index.op == "floordiv" and index.args[0] is variable and index.args[1].op == "const"
         repeat = index.args[1].payload if index and is_quotient else int(index is variable)
+        if (
+            index
+            and variable is pattern.column.var
+            and (offset := (Polynomial.of(index) - Polynomial.of(variable)).constant)
+        ):
+            repeat = int(moving[0] != tensor.layout.unit_axis or offset % _ALIGNMENT_BYTES == 0)
         if repeat < 1 or (extent % repeat and repeat % extent):
             return None
         spans.append((moving[0], repeat, max(1, extent // repeat)))
@@ -98,19 +106,53 @@ def staged_box(load: Node, form: Contraction, columns: int, depth: int) -> Stage
     return StagedBox(load, order, bool(inner), (repeats[0], repeats[1]), lengths[inner], lengths[1 - inner])
 
 
-def output_box(form: Contraction, width: int, *, may_store_anything: bool) -> Box | None:
+def output_box(pattern: Contraction, width: int, *, may_store_anything: bool) -> Box | None:
     """For an epilogue that loads nothing per element, and whose columns go in runs of `width`."""
-    store, column = form.store, form.column.var
-    widths = form.segments.source if form.segments else ()
+    store, column = pattern.store, pattern.column.var
+    widths = pattern.segments.source if pattern.segments else ()
     if not isinstance(widths, tuple) or any(one % width for one in widths[:-1]):
         return None
-    if store.tensor.element.size != 2:
+    if store.tensor.element.size != 2 or pattern.followers:
         return None
-    if (store.guards and not may_store_anything) or Polynomial.of(form.column.extent).divisor({}) % 8:
+    if (store.guards and not may_store_anything) or Polynomial.of(pattern.column.extent).divisor({}) % 8:
         return None
     by_column = [load for load in find("load", store.value) if column in load.free]
-    if any(form.row.var in load.free or not run_along(load, column) for load in by_column):
+    if any(pattern.row.var in load.free or not run_along(load, column) for load in by_column):
         return None
-    if form.side and form.side.sum_dtype != store.tensor.dtype:
+    if pattern.side and pattern.side.sum_dtype != store.tensor.dtype:
         return None
-    return box_of(store.target, store.tensor.element, column, form.row.var, (form.row, form.column))
+    return box_of(store.target, store.tensor.element, column, pattern.row.var, (pattern.row, pattern.column))
+
+
+def paired(pattern: Contraction) -> Contraction | None:
+    """With its side sum as a twin, if that has the same left operand and TMA can bring all three."""
+    side, depth, column = pattern.side, pattern.depth, pattern.column.var
+    if not side or any(one.key or one.segments or one.needed is not TRUE for one in (pattern, side)):
+        return None
+    left, right = (substitute(operand, {side.depth.var: depth.var}) for operand in (side.left, side.right))
+    is_alike = (left, side.depth.extent, side.dtype) == (pattern.left, depth.extent, pattern.dtype)
+    if not is_alike or side.sum_dtype.is_narrow or pattern.dtype.size != 2:
+        return None
+
+    def way(operand: Node) -> str | None:
+        if reads_codes(operand):
+            loads = loads_along(operand, column, depth.var)
+            return "staged" if loads and all(_may_be_staged(load, pattern) for load in loads) else None
+        lines = {"by column": (depth.var, column), "by depth": (column, depth.var)}
+        return next((name for name, both in lines.items() if box_of(operand, pattern.dtype, *both, [depth])), None)
+
+    is_narrow = pattern.column_ceiling.op == "const" and pattern.column_ceiling.payload < PANEL
+    has_boxes = box_of(left, pattern.dtype, depth.var, pattern.row.var, [depth]) and way(right)
+    is_long = depth.extent.op == "const" and depth.extent.payload >= PANEL and not is_narrow
+    twin = Twin(right, side.result)
+    return (
+        replace(pattern, side=None, twin=twin) if has_boxes and is_long and way(right) == way(pattern.right) else None
+    )
+
+
+def _may_be_staged(load: Node, pattern: Contraction) -> bool:
+    """Or it is a scale, which is small enough to come from global memory."""
+    is_rare = any(
+        (repeat := repeat_along(load, loop.var)) and repeat.count >= 32 for loop in (pattern.depth, pattern.column)
+    )
+    return is_rare or bool(staged_box(load, pattern, PANEL, 2 * PANEL))

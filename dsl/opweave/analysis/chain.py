@@ -1,76 +1,74 @@
-"""The normal form that `chain` matches: a contraction, a softmax or any function of its sums, and a contraction.
+"""The pattern that `chain` matches: a contraction, a softmax or any function of its sums, and a contraction.
 
     dot(row, key)   = sum over depth of left(row, depth) * right(key, depth)
     store[...]      = epilogue(sum over keys in [first(row), last(row)) of weight(row, key) * value(key, column))
 
 A weight is the score, an expression of the dot, or the softmax of the scores. The rows are all the loops that neither
-`right` nor `value` depends on, so query heads that share keys are rows of one tile.
+`right` nor `value` depends on, so query heads that share keys are rows of one tile. The epilogue, and further stores
+of one element for each row, may use the softmax's statistics, as a logsumexp does.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 from ..ir import nodes
-from ..ir.dtypes import BF16, F16, F32, DType
-from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, const, find, flatten, make, mul, substitute, walk
+from ..ir.dtypes import BF16, F16, F32
+from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, anonymous, const, find, flatten, make, mul, substitute, walk
 from ..ir.program import Loop, Store
-from ..ir.softmax import as_softmax
+from ..ir.softmax import Softmax, as_softmax
 from ..ir.text import text
 from .axes import divides, group_lengths, split
 from .bounds import Facts
 from .conflicts import colliding_loops
-from .contraction import NoMatch
 from .exactness import holds
 from .gather import masks_and_factors
-from .keys import numbered
+from .keys import numbered, within_masks
 from .limits import MOST_SIZE
 from .nests import boxed, in_storage_order
+from .pattern import NoMatch, Product
 from .safety import store_validity
+from .softmax import Scores
 
-_NOTHING = const(0.0)
+MOST_LENGTH = 256  # of the depth and of the columns, which a GPU's tile keeps in registers
+_NOTHING, _NO_SCORE = const(0.0), const(-math.inf)
 
 
 @dataclass(frozen=True, eq=False)
-class Chain:
-    batch: tuple[Loop, ...]
+class Chain(Product):
     rows: tuple[Loop, ...]  # the slowest first
-    column: Loop
-    depth: Loop
     key: Node
     first: Node
     last: Node
     most_keys: Node | None  # a ceiling of `last`
     reach: tuple[Node, ...]  # see `Keys`
-    left: Node
-    right: Node
     value: Node
     dot: Node  # stands for the first sum in `score`
     score: Node
     is_softmax: bool
     sink: Node | None
-    dtype: DType  # f16, bf16 or f32, which holds all four operands
-    result: Node  # stands for the second sum in `store`
-    store: Store  # its guards include the checks for bad values
-    facts: Facts
-
-    @property
-    def tile_vars(self) -> frozenset[Node]:
-        return frozenset(loop.var for loop in self.batch)
+    top: Node  # stands for a row's largest score
+    total: Node  # and for its sum of exp(score - top)
+    has_values: bool  # otherwise `store` is of statistics alone, and the columns and values are the depth and the keys
+    statistics: tuple[Store, ...] = ()  # further stores of those, with their own checks for bad values
 
     @property
     def row_count(self) -> Node:
         return mul(*(loop.extent for loop in self.rows))
 
     @property
-    def batch_count(self) -> Node:
-        return mul(*(loop.extent for loop in self.batch))
-
-    @property
     def factor(self) -> Node | None:
         """If a softmax's scores are just the dots times something that a whole tile shares."""
         factors = flatten(self.score, "mul")
         others = [factor for factor in factors if factor is not self.dot]
+        used = [store.value.free for store in (self.store, *self.statistics)]
+        if any(self.top in free and self.total not in free for free in used):  # scaling would round the maximum
+            return None
         if not self.is_softmax or len(others) != len(factors) - 1 or any(one.free - self.tile_vars for one in others):
             return None
         return mul(*others) if others else const(1.0)
@@ -80,40 +78,47 @@ def has_nested_reductions(store: Store) -> bool:
     return any(find("reduce", total.args[2]) for total in find("reduce", store.value))
 
 
-def chain_form(store: Store, owns_output: bool) -> Chain:
+def as_chain(store: Store, owns_output: bool) -> Chain:
     """With `owns_output`, the elements that it does not store may hold anything."""
     if not has_nested_reductions(store):
         raise NoMatch("no reduction is inside another")
     if colliding_loops(store):
         raise NoMatch("two iterations may store to one element")
     store = _split_quotients(store)
-    total = find("reduce", store.value)[-1]
-    result = nodes.var("sum", "float")
-    others = find("reduce", *store.inputs[:-1], substitute(store.value, {total: result}))
-    if others or (total.payload, total.kind) != ("sum", "float"):
-        raise NoMatch("the stored value needs more than one sum of floats over the keys")
-    keys = Loop(*total.args[:2])
-    column = _column(store, total)
-    outside, weight, value = _factors(total, column)
-
-    unrounded = weight.args[0] if weight.op == "cast" and weight.payload in (F16, BF16) else weight
-    softmax = as_softmax(unrounded, keys)
-    if not softmax and any(as_softmax(node, keys) for node in walk(weight)):
-        raise NoMatch("a softmax's weight is changed before it meets the values; change the scores instead")
-    counted = numbered(keys, Facts().within(*store.loops), softmax.score if softmax else unrounded, value)
-    key, first, last, (score, value) = counted.var, counted.first, counted.last, counted.roots
+    own = {loop.var for loop in store.loops}
+    outermost = [one for one in find("reduce", store.value) if one.free <= own]
+    total, result = max(reversed(outermost), key=lambda one: len(one.free)), nodes.var("sum", "float")
+    keys, alone = Loop(*total.args[:2]), Scores.of(total)
+    if alone:
+        parts = _Parts(Loop(nodes.var("column"), ONE), [], _NOTHING, _NOTHING, Softmax(keys, alone.score, None))
+    else:
+        parts = _parts(store, total)
+    column, outside, weight, value, softmax = parts
+    has_values, top, shares = value is not _NOTHING, nodes.var("top", "float"), nodes.var("total", "float")
+    epilogue = substitute(store.value, {total: result}) if has_values else store.value
+    epilogue = Scores(keys, softmax.score).in_terms_of(epilogue, top, shares) if softmax else epilogue
+    if find("reduce", *store.inputs[:-1], epilogue):
+        raise NoMatch("the stored value needs more than one sum over the keys, and the statistics of its softmax")
+    counted = numbered(keys, Facts().within(*store.loops), softmax.score if softmax else _unrounded(weight), value)
+    key, (score, value) = counted.var, counted.roots
+    unbounded = Facts().within(*store.loops).ranging(key, counted.first, make("sub", counted.last, ONE))
+    first, last, score = within_masks(counted, score, _NO_SCORE if softmax else _NOTHING, unbounded)
     product, left, right = _first_product(score, key)
     depth, dot = Loop(*product.args[:2]), nodes.var("dot", "float")
+    if not has_values:
+        if depth.extent.payload > MOST_LENGTH or not left.free & own - right.free:
+            raise NoMatch("it takes statistics of a long product, or of one without rows")
+        column, value = Loop(column.var, depth.extent), substitute(right, {depth.var: column.var})
 
     box, box_guards = boxed([loop for loop in in_storage_order(store) if loop is not column], store)
     batch = [loop for loop in box if loop.var in right.free | value.free]
     # Rows with the same bounds are neighbours, so that a tile's keys are few.
     rows = sorted((loop for loop in box if loop not in batch), key=lambda loop: loop.var not in first.free | last.free)
     facts = Facts().within(*box, column, depth)
-    most_keys = facts.ceiling(last)
+    most_keys = facts.ceiling(counted.last)
     if most_keys and most_keys.op == "const":
         most_keys = const(min(most_keys.payload, MOST_SIZE))
-    lowest = ZERO if facts.proves(make("le", ZERO, first)) else const(-MOST_SIZE)
+    lowest = ZERO if facts.proves(make("le", ZERO, counted.first)) else const(-MOST_SIZE)
     facts = facts.ranging(key, lowest, make("sub", most_keys or const(MOST_SIZE), ONE))
 
     guards = [leaf for guard in (*box_guards, *store.guards) for leaf in flatten(guard, "and")]
@@ -142,14 +147,72 @@ def chain_form(store: Store, owns_output: bool) -> Chain:
         dtype=next(
             (one for one in (F16, BF16) if all(holds(one, x, facts) for x in (left, right, weight, value))), F32
         ),
+        top=top,
+        total=shares,
+        has_values=has_values,
         result=result,
         store=replace(
             store,
             guards=tuple(guard for guard in dict.fromkeys(guards) if not facts.proves(guard)),
-            value=substitute(store.value, {total: summed}),
+            value=substitute(epilogue, {result: summed}),
         ),
         facts=facts,
     )
+
+
+def is_chain(store: Store) -> bool:
+    with suppress(NoMatch):
+        return bool(as_chain(store, owns_output=True))
+    return False
+
+
+def with_statistics(pattern: Chain, other: Chain) -> Chain | None:
+    """With the store of a chain without values, if that has the same scores."""
+    loops = [*pattern.batch, *pattern.rows]
+    if (
+        other.has_values
+        or not pattern.is_softmax
+        or (len(other.batch), len(other.rows)) != (len(pattern.batch), len(pattern.rows))
+    ):
+        return None
+    fixed = {other.key: pattern.key, other.depth.var: pattern.depth.var, other.dot: pattern.dot}
+    fixed |= {other.top: pattern.top, other.total: pattern.total}
+    for batch, rows in itertools.product(itertools.permutations(other.batch), itertools.permutations(other.rows)):
+        if [loop.extent for loop in (*batch, *rows)] != [loop.extent for loop in loops]:
+            continue
+        names = fixed | {theirs.var: ours.var for theirs, ours in zip((*batch, *rows), loops)}
+        store = replace(other.store, loops=()).map(partial(substitute, replacements=names))
+        needed = {guard for guard in pattern.store.guards if pattern.column.var not in guard.free}
+        if [anonymous(substitute(one, names)) for one in _scoring(other)] == [*map(anonymous, _scoring(pattern))]:
+            return replace(pattern, statistics=(*pattern.statistics, store)) if needed <= set(store.guards) else None
+    return None
+
+
+def _scoring(pattern: Chain) -> tuple[Node, ...]:
+    return pattern.first, pattern.last, pattern.depth.extent, pattern.left, pattern.right, pattern.score
+
+
+class _Parts(NamedTuple):
+    column: Loop
+    outside: list[Node]  # factors that do not vary with the key
+    weight: Node
+    value: Node
+    softmax: Softmax | None
+
+
+def _parts(store: Store, total: Node) -> _Parts:
+    if (total.payload, total.kind) != ("sum", "float"):
+        raise NoMatch("its outermost reduction is no sum of floats")
+    keys, column = Loop(*total.args[:2]), _column(store, total)
+    outside, weight, value = _factors(total, column)
+    softmax = as_softmax(_unrounded(weight), keys)
+    if not softmax and any(as_softmax(node, keys) for node in walk(weight)):
+        raise NoMatch("a softmax's weight is changed before it meets the values; change the scores instead")
+    return _Parts(column, outside, weight, value, softmax)
+
+
+def _unrounded(weight: Node) -> Node:
+    return weight.args[0] if weight.op == "cast" and weight.payload in (F16, BF16) else weight
 
 
 def _split_quotients(store: Store) -> Store:
@@ -205,8 +268,14 @@ def _first_product(score: Node, key: Node) -> tuple[Node, Node, Node]:
     return max(found, key=lambda parts: parts[0].args[1].payload)
 
 
-def describe(form: Chain) -> str:
-    roles = [f"rows {' and '.join(text(loop.var) for loop in form.rows) or 'none'}", f"depth {text(form.depth.var)}"]
-    roles += [f"{'a softmax over ' * form.is_softmax}keys {text(form.key)}", f"columns {text(form.column.var)}"]
-    roles += [f"batch {text(loop.var)}" for loop in form.batch]
-    return f"{', '.join(roles)}; {form.dtype.name} operands"
+def describe(pattern: Chain) -> str:
+    roles = [
+        f"rows {' and '.join(text(loop.var) for loop in pattern.rows) or 'none'}",
+        f"depth {text(pattern.depth.var)}",
+    ]
+    roles += [
+        f"{'a softmax over ' * pattern.is_softmax}keys {text(pattern.key)}",
+        f"columns {text(pattern.column.var)}",
+    ]
+    roles += [f"batch {text(loop.var)}" for loop in pattern.batch]
+    return f"{', '.join(roles)}; {pattern.dtype.name} operands"

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from math import gcd
 
+from ..ir.dtypes import INDICES
 from ..ir.nodes import ZERO, Node, Symbol, evaluate, is_data_free, make, rewriter, var, walk
 from ..ir.program import Loop, Store, sizes_in
 from ..ir.text import text
@@ -28,11 +29,18 @@ def determined(indices: Sequence[Node], facts: Facts) -> set[Node]:
         before = len(known)
         for index in (*indices, *known):
             known.update(_digits(Polynomial.of(index), facts, is_known))
+        for load in [node for node in known if _is_unique(node, facts)]:
+            known.update(load.args)
         for remainder in [node for node in known if node.op == "mod"]:
             if make("floordiv", *remainder.args) in known and is_known(remainder.args[1]):
                 known.add(remainder.args[0])
         if len(known) == before:
             return {node for node in known if node.op == "var"}
+
+
+def _is_unique(node: Node, facts: Facts) -> bool:
+    promise = node.payload.refinement if node.op == "load" else None
+    return bool(promise and promise.is_unique and (not promise.has_none or facts.proves(make("le", ZERO, node))))
 
 
 def _digits(index: Polynomial, facts: Facts, is_known: Callable[[Node], bool]) -> Iterable[Node]:
@@ -71,6 +79,16 @@ def addend(store: Store) -> Node | None:
     """The term of a `+=` whose iterations may go in any order, because only the running sum reads the element."""
     term = accumulated(store)
     return None if term is None or store.target in walk(*store.inputs[:-1], term) else term
+
+
+def atomic_update(store: Store) -> tuple[str, Node] | None:
+    """A sum or a maximum of integers, and its term. Any order of such updates gives the same bits."""
+    if store.tensor.element not in INDICES:
+        return None
+    if term := addend(store):
+        return "sum", term
+    is_maximum = store.value.op == "max" and store.value.args[0] is store.target
+    return ("max", store.value.args[1]) if is_maximum else None
 
 
 def can_sum(store: Store) -> bool:
@@ -118,12 +136,22 @@ def check_store(store: Store) -> None:
             )
 
 
-def check_order(first: Store, second: Store) -> None:
-    """Each store runs to its end before the next, so they may meet only within one iteration of their loops."""
+def meet_across_iterations(first: Store, second: Store) -> bool:
+    """Of the loops that they share."""
     pairs = [(first.indices, read.args) for read in _loads_of(first, second)]
     pairs += [(read.args, second.indices) for read in _loads_of(second, first)]
     pairs += [(first.indices, second.indices)] * (first.tensor is second.tensor)
-    if any(_may_cross(first, theirs, second, ours) for theirs, ours in dict.fromkeys(pairs)):
+    return any(_may_cross(first, theirs, second, ours) for theirs, ours in dict.fromkeys(pairs))
+
+
+def are_apart(one: Node, other: Node, facts: Facts) -> bool:
+    """Whether two accesses to a tensor reach different elements, at one point of their loops."""
+    return any(_is_never_zero(Polynomial.of(a) - Polynomial.of(b), facts) for a, b in zip(one.args, other.args))
+
+
+def check_order(first: Store, second: Store) -> None:
+    """Each store runs to its end before the next, so they may meet only within one iteration of their loops."""
+    if meet_across_iterations(first, second):
         raise second.line.error(
             f"this and line {first.line.number} may touch one element from different iterations of their loop, "
             "which has no order. Give each its own loop"

@@ -1,4 +1,4 @@
-"""The normal form that matrix schedules match: output axes, a contraction and an epilogue.
+"""The pattern that matrix schedules match: output axes, a contraction and an epilogue.
 
     store[...] = epilogue(sum over depth of left(row, depth) * right(column, depth))
 
@@ -6,6 +6,7 @@ Both operands may also depend on batch axes, on the row's key, and on the column
 share the right operand, so they are grouped by it; columns that share a segment share the left one.
 
 The epilogue may use a second, shorter sum over the same rows and columns. That side sum has its own depth and key.
+A second sum with the same left operand may run as a twin instead, and further stores may follow from the same sums.
 """
 
 from __future__ import annotations
@@ -16,23 +17,23 @@ from dataclasses import dataclass, replace
 
 from ..ir import nodes
 from ..ir.dtypes import BF16, F16, F32, FP8, I8, I32, DType
+from ..ir.groups import NO_KEY
 from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, find, flatten, make, mul, neutral, rewriter, substitute, walk
 from ..ir.program import Loop, Store, Tensor
 from ..ir.text import text
+from .axes import digits
 from .bounds import Facts
 from .conflicts import colliding_loops
 from .exactness import holds, magnitude, reads_codes
 from .factors import hoist_factors
 from .limits import declared_range
 from .nests import boxed, ceiling_of, in_storage_order
+from .pattern import NoMatch, Product
 from .safety import checked_key, store_validity, validity
+from .teams import Group
 
 _EXACT_SUM = 2**23  # tensor cores add whole numbers in f32 exactly up to here
 _SHORTEST_EXACT_DEPTH = 128
-
-
-class NoMatch(Exception):
-    """Why a stage does not have the form that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -50,28 +51,64 @@ class ColumnSegments:
     source: Tensor | tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Twin:
+    right: Node
+    result: Node
+
+
+@dataclass(frozen=True)
+class Follower:
+    """A further store, in terms of the row, the column and the sum. It has its own checks for bad values."""
+
+    store: Store
+    group: Group | None  # a reduction over neighbouring columns, which it stores once for them all
+
+
+@dataclass(frozen=True)
+class _Key:
+    """Of several indices, or of one that is computed or has no type: a number whose digits they are."""
+
+    var: Node
+    source: Node
+    slots: Node
+    digits: dict[Node, Node]
+
+
 @dataclass(frozen=True, eq=False)
-class Contraction:
-    batch: tuple[Loop, ...]
+class Contraction(Product):
+    """The extents of its columns and its depth may vary between tiles."""
+
     row: Loop
-    column: Loop  # its extent may vary between tiles, as may the depth's
-    depth: Loop
     column_ceiling: Node
     depth_ceiling: Node | None
     key: RowKey | None
     segments: ColumnSegments | None
-    left: Node
-    right: Node
-    dtype: DType  # f16, bf16 or f32, which holds both operands exactly
     needed: Node  # whether a tile's epilogue uses the sum at all
-    result: Node  # stands for the sum in `store`
-    store: Store  # its guards include the checks for bad values
-    facts: Facts
     byte_dtype: DType | None = None  # an 8-bit one that does too
     exact_depth: int = 0  # if the sum is an i32: so many terms at a time are exact in f32
     side: Contraction | None = None  # its `result` is in this one's `store`
     sum_dtype: DType = F32  # narrower for a side sum that the spec rounds before any use
     is_added: bool = False  # a side sum that, in the tiles that need it, is used only added to the main one
+
+    twin: Twin | None = None
+    followers: tuple[Follower, ...] = ()
+    is_stored: bool = True  # otherwise only the followers use the value of `store`
+
+    @property
+    def epilogue(self) -> list[Node]:
+        """All that it computes and touches."""
+        stores = [self.store, *(follower.store for follower in self.followers)]
+        terms = [follower.group.term for follower in self.followers if follower.group]
+        return [*(node for store in stores for node in (*store.inputs, store.target)), *terms]
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [self.store.tensor] * self.is_stored + [follower.store.tensor for follower in self.followers]
+
+    @property
+    def group_length(self) -> int:
+        return max((follower.group.length for follower in self.followers if follower.group), default=0)
 
     @property
     def total(self) -> DType:
@@ -83,11 +120,10 @@ class Contraction:
 
     @property
     def tile_vars(self) -> frozenset[Node]:
-        extra = [part.var for part in (self.key, self.segments) if part]
-        return frozenset([*(loop.var for loop in self.batch), *extra])
+        return super().tile_vars | {part.var for part in (self.key, self.segments) if part}
 
 
-def normal_form(store: Store) -> Contraction:
+def as_contraction(store: Store) -> Contraction:
     store = store.map(rewriter(hoist_factors))
     reductions = find("reduce", *store.inputs)
     if len(reductions) not in (1, 2):
@@ -104,10 +140,11 @@ def normal_form(store: Store) -> Contraction:
     loops = in_storage_order(store)[::-1]
     pairs = [(row, column) for column, row in itertools.permutations(loops, 2) if nodes.is_data_free(row.extent)]
     # Token counts make the best rows: kernels are specialized on their columns.
-    for row, column in sorted(pairs, key=lambda pair: pair[0].extent.op == "const"):
+    pairs.sort(key=lambda pair: pair[0].extent.op == "const")
+    for combines, (row, column) in itertools.product((False, True), pairs):
         for segment in [None, *(node for node in find("segment", *reductions) if node.args[0] is column.var)]:
-            forms = [_form_of(store, total, row, column, segment) for total in reductions]
-            if found := all(forms) and _with_side(*filter(None, forms)):
+            patterns = [_pattern_of(store, total, row, column, segment, combines) for total in reductions]
+            if found := all(patterns) and _with_side(*filter(None, patterns)):
                 return found
     raise NoMatch(_why_no_product(reductions, loops))
 
@@ -119,9 +156,9 @@ def _why_no_product(reductions: list[Node], loops: list[Loop]) -> str:
         used = [factor for factor in flatten(term, "mul") if factor.free & variables]
         if len(total.free & variables) < 2:
             return f"the sum over {text(total.args[0])} depends on fewer than two loops, so it has no rows and columns"
-        for index in (index for load in find("load", term) for index in load.args if index.free <= variables):
+        for index in (index for load in find("load", term) for index in load.args if len(index.free & variables) > 1):
             if plain := [one.payload.name for one in find("load", index) if not one.payload.refinement]:
-                return f"an operand is chosen by {plain[0]}, and rows are grouped only by a tensor of type index(...)"
+                return f"{text(index)} mixes {plain[0]} with another loop; give it the type index(...), or its own axis"
         if mixed := [factor for factor in used if factor.free >= term.free & variables]:
             return f"{text(mixed[0])} depends on both the rows and the columns; make each factor depend on one of them"
         if extent.free:
@@ -129,21 +166,27 @@ def _why_no_product(reductions: list[Node], loops: list[Loop]) -> str:
     return "no loop with fixed bounds serves as the rows of every sum"
 
 
-def _form_of(store: Store, total: Node, row: Loop, column: Loop, segment: Node | None) -> Contraction | None:
-    forms = (_with_roles(store, total, row, column, key, segment) for key in [None, *_keys(total, row, store)])
-    return next(filter(None, forms), None)
+def _pattern_of(
+    store: Store, total: Node, row: Loop, column: Loop, segment: Node | None, combines: bool
+) -> Contraction | None:
+    keys = [
+        None,
+        *_keys(total, row, store),
+        *filter(None, [_combined_key(total, row, column, store) if combines else None]),
+    ]
+    return next(filter(None, (_with_roles(store, total, row, column, key, segment) for key in keys)), None)
 
 
-def _with_side(*forms: Contraction) -> Contraction:
-    """One sum's form, or that of the main one of two, which holds the other."""
-    if len(forms) == 1:
-        return forms[0]
+def _with_side(*patterns: Contraction) -> Contraction:
+    """One sum's pattern, or that of the main one of two, which holds the other."""
+    if len(patterns) == 1:
+        return patterns[0]
 
-    def weight(form: Contraction) -> tuple[bool, float]:
-        ceiling = form.depth_ceiling
-        return form.key is None, ceiling.payload if ceiling and ceiling.op == "const" else math.inf
+    def weight(pattern: Contraction) -> tuple[bool, float]:
+        ceiling = pattern.depth_ceiling
+        return pattern.key is None, ceiling.payload if ceiling and ceiling.op == "const" else math.inf
 
-    side, main = sorted(forms, key=weight)
+    side, main = sorted(patterns, key=weight)
     (total,) = find("reduce", main.store.value)
     stand_in = nodes.var("side", "float")
     casts = [node for node in find("cast", main.store.value) if node.args[0] is total and node.kind == "float"]
@@ -165,9 +208,9 @@ def _with_side(*forms: Contraction) -> Contraction:
     return replace(main, side=side, store=replace(main.store, value=value))
 
 
-def _is_only_added(value: Node, main: Node, side: Node, form: Contraction) -> bool:
-    """`form` is the side sum's. A test that varies within one of its tiles could leave a row the main sum alone."""
-    if any(not test.free <= form.tile_vars for test in _tests_before(form.store.value, form.result)):
+def _is_only_added(value: Node, main: Node, side: Node, pattern: Contraction) -> bool:
+    """`pattern` is the side sum's. A test that varies within one of its tiles could leave a row the main sum alone."""
+    if any(not test.free <= pattern.tile_vars for test in _tests_before(pattern.store.value, pattern.result)):
         return False
     tests = _tests_before(value, side)
     total = nodes.var("total", "float")
@@ -178,15 +221,37 @@ def _is_only_added(value: Node, main: Node, side: Node, form: Contraction) -> bo
 
 def _keys(total: Node, row: Loop, store: Store) -> list[Node]:
     """The indices of the row alone that the sum depends on, outermost first."""
-    facts = Facts().within(row).given(store.guards)
 
     def is_key(node: Node) -> bool:
         is_index = node.op == "load" and node.payload.refinement and node.payload.refinement.kind == "index"
-        if node.free != {row.var} or not (is_index or node.op == "segment"):
-            return False
-        return all(condition.op == "valid" for condition in validity(node, facts))
+        return bool(is_index or node.op == "segment") and _is_of_the_row(node, row, store)
 
     return [node for node in walk(total) if is_key(node)][::-1]
+
+
+def _is_of_the_row(index: Node, row: Loop, store: Store) -> bool:
+    if index.free != {row.var} or index.is_data_free or find("reduce", index):
+        return False
+    return all(condition.op == "valid" for condition in validity(index, Facts().within(row).given(store.guards)))
+
+
+def _combined_key(total: Node, row: Loop, column: Loop, store: Store) -> _Key | None:
+    """A row whose indices are out of range has no key, and then its loads are bad values as they were."""
+    loads = [load for load in find("load", total) if column.var in load.free]
+    pairs = [
+        pair for load in loads for pair in zip(load.args, load.payload.shape) if _is_of_the_row(pair[0], row, store)
+    ]
+    sizes = dict(pairs)
+    if not sizes or len(sizes) < len(set(pairs)) or ZERO in sizes.values() or find("segment", *sizes):
+        return None
+    axes, number = [Loop(index, size) for index, size in sizes.items()], ZERO
+    for index, size in sizes.items():
+        number = nodes.add(mul(number, size), index)
+    inside = all_of(
+        test for index, size in sizes.items() for test in (make("le", ZERO, index), make("lt", index, size))
+    )
+    key = nodes.var("key")
+    return _Key(key, make("where", inside, number, nodes.const(NO_KEY)), mul(*sizes.values()), digits(axes, key))
 
 
 def _operands(term: Node, row: Node, column: Node) -> tuple[Node, Node] | None:
@@ -202,8 +267,12 @@ def _operands(term: Node, row: Node, column: Node) -> tuple[Node, Node] | None:
 
 
 def _with_roles(
-    original: Store, total: Node, row: Loop, column: Loop, key: Node | None, segment: Node | None
+    original: Store, total: Node, row: Loop, column: Loop, chosen: Node | _Key | None, segment: Node | None
 ) -> Contraction | None:
+    key, combined = (None, chosen) if isinstance(chosen, _Key) else (chosen, None)
+    if combined:
+        keyed = substitute(total, combined.digits)
+        original, total = replace(original, value=substitute(original.value, {total: keyed})), keyed
     stand_ins = {node: nodes.var(name) for node, name in ((key, "key"), (segment, "segment")) if node}
     total = substitute(total, stand_ins)
     depth = Loop(*total.args[:2])
@@ -220,11 +289,16 @@ def _with_roles(
         low, high = declared_range(node) or (ZERO, ZERO)
         may_be_none = node is key and (node.op == "segment" or node.payload.refinement.has_none)
         facts = facts.ranging(variable, low if may_be_none else ZERO, high)
+    if combined:
+        facts = facts.ranging(combined.var, nodes.const(NO_KEY), make("sub", combined.slots, ONE))
     guards = [leaf for guard in store.guards for leaf in flatten(guard, "and")] + store_validity(store, facts)
     if find("reduce", *guards):
         raise NoMatch("an operand is gathered along the summed axis, so every term needs a check")
 
     row_key = None
+    if combined:
+        key, stand_ins[combined.source] = combined.source, combined.var
+        guards += [make("le", ZERO, combined.var)] * (make("le", ZERO, next(iter(combined.digits.values()))) in guards)
     if key:
         variable, highest = stand_ins[key], facts.ranges[stand_ins[key]][1]
         stores_unkeyed = not facts.given(guards).proves(make("le", ZERO, variable))
@@ -299,11 +373,12 @@ def _tests_before(root: Node, target: Node) -> list[Node]:
     return [test for test in tests[root] if target not in walk(test)]
 
 
-def describe(form: Contraction) -> str:
-    roles = [f"rows {text(form.row.var)}", f"columns {text(form.column.var)}", f"depth {text(form.depth.var)}"]
-    roles += [f"batch {text(loop.var)}" for loop in form.batch]
-    roles += [f"rows grouped by {text(form.key.source)}"] if form.key else []
-    roles += ["columns in segments"] if form.segments else []
-    names = " or ".join(dtype.name for dtype in (form.byte_dtype, form.dtype) if dtype)
-    described = f"{', '.join(roles)}; {names} operands" + ", summed in i32" * (form.total == I32)
-    return f"{described}; beside it a sum with {describe(form.side)}" if form.side else described
+def describe(pattern: Contraction) -> str:
+    roles = [f"rows {text(pattern.row.var)}", f"columns {text(pattern.column.var)}", f"depth {text(pattern.depth.var)}"]
+    roles += [f"batch {text(loop.var)}" for loop in pattern.batch]
+    roles += [f"rows grouped by {text(pattern.key.source)}"] if pattern.key else []
+    roles += ["columns in segments"] if pattern.segments else []
+    names = " or ".join(dtype.name for dtype in (pattern.byte_dtype, pattern.dtype) if dtype)
+    roles += ["a twin product with the same left operand"] if pattern.twin else []
+    described = f"{', '.join(roles)}; {names} operands" + ", summed in i32" * (pattern.total == I32)
+    return f"{described}; beside it a sum with {describe(pattern.side)}" if pattern.side else described

@@ -1,4 +1,4 @@
-"""The normal form that `gather` matches: a weighted sum of rows that the data choose.
+"""The pattern that `gather` matches: a weighted sum of rows that the data choose.
 
 store[point, column] = epilogue(sum over lists, and over each one's live items, of weight * value(column))
 """
@@ -13,8 +13,8 @@ from ..ir.program import Loop, Store
 from ..ir.text import text
 from .bounds import Facts
 from .conflicts import colliding_loops
-from .contraction import NoMatch
 from .nests import boxed, in_storage_order
+from .pattern import NoMatch
 from .safety import store_validity, validity
 
 _NOTHING = const(0.0)
@@ -42,15 +42,15 @@ def reads_a_sort(store: Store) -> bool:
     return any(load.payload.role == "temp" and load.payload.refinement for load in store.loads)
 
 
-def is_sparse(form: Gather) -> bool:
+def is_sparse(pattern: Gather) -> bool:
     """Whether an index tensor chooses its rows, or a sum of an item's own says whether it counts."""
-    own = {form.lists.var, form.items.var}
-    return bool(find("reduce", form.live)) or any(
-        load.payload.refinement and load.free & own for load in find("load", form.value)
+    own = {pattern.lists.var, pattern.items.var}
+    return bool(find("reduce", pattern.live)) or any(
+        load.payload.refinement and load.free & own for load in find("load", pattern.value)
     )
 
 
-def gather_form(store: Store, *, needs_columns: bool = True) -> Gather:
+def as_gather(store: Store, *, needs_columns: bool = True) -> Gather:
     if colliding_loops(store):
         raise NoMatch("two iterations may store to one element")
     result, total = nodes.var("sum", "float"), (find("reduce", store.value) or [ZERO])[-1]
@@ -106,7 +106,7 @@ def masks_and_factors(term: Node) -> tuple[list[Node], list[Node]]:
     return masks, flatten(term, "mul")
 
 
-def describe(form: Gather) -> str:
-    points = " and ".join(text(loop.var) for loop in form.points) or "none"
-    lists = f"lists {text(form.lists.var)}, " * (form.lists.extent is not ONE)
-    return f"points {points}, {lists}items {text(form.items.var)}, columns {text(form.column.var)}"
+def describe(pattern: Gather) -> str:
+    points = " and ".join(text(loop.var) for loop in pattern.points) or "none"
+    lists = f"lists {text(pattern.lists.var)}, " * (pattern.lists.extent is not ONE)
+    return f"points {points}, {lists}items {text(pattern.items.var)}, columns {text(pattern.column.var)}"

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..ir import nodes
-from ..ir.nodes import ZERO, Node, add, make, mul, substitute, walk
+from ..ir.nodes import ZERO, Node, add, all_of, const, find, flatten, make, mul, substitute, walk
 from ..ir.program import Loop
 from .bounds import Facts
+from .limits import fits
 from .polynomial import Polynomial
 from .reach import loads_reached
 
@@ -43,6 +44,41 @@ def numbered(loop: Loop, facts: Facts, *roots: Node) -> Keys:
     relative = tuple(substitute(root, {position: add(origin, key)}) for root in roots)
     reach = tuple(filter(None, map(facts.ceiling, (near, make("neg", near)))))
     return Keys(key, near, add(near, extent), relative, reach)
+
+
+def within_masks(keys: Keys, score: Node, nothing: Node, facts: Facts) -> tuple[Node, Node, Node]:
+    """The first and last keys and the score, where a mask such as j <= s has become a bound that tiles heed."""
+    first, last = keys.first, keys.last
+    while (masked := _masked(score, nothing)) is not None:
+        tests, score = flatten(masked[0], "and"), masked[1]
+        others = []
+        for test in tests:
+            is_linear = test.op in ("lt", "le") and test.args[0].kind == "int" and not find("reduce", test)
+            gap = facts.exact(test.args[1]) - facts.exact(test.args[0]) - (test.op == "lt") if is_linear else None
+            slope = gap.slope(keys.var) if gap else None
+            if (
+                gap
+                and slope in (1, -1)
+                and fits(facts.limits.of_polynomial((rest := gap.split(keys.var)[1]) * Polynomial.of(2)))
+            ):
+                first = make("max", first, (-rest).node()) if slope == 1 else first
+                last = make("min", last, (rest + 1).node()) if slope == -1 else last
+            else:
+                others.append(test)
+        if others:
+            return first, last, make("where", all_of(others), score, nothing)
+    return first, last, score
+
+
+def _masked(score: Node, nothing: Node) -> tuple[Node, Node] | None:
+    """The test under which a key counts, and its score then."""
+    if score.op == "where" and nothing in score.args[1:]:
+        test, chosen, otherwise = score.args
+        return (test, chosen) if otherwise is nothing else (make("not", test), otherwise)
+    for own, bias in (score.args, score.args[::-1]) if score.op == "add" and nothing.payload else ():
+        if (masked := _masked(bias, nothing)) and masked[1] is const(0.0):
+            return masked[0], own
+    return None
 
 
 def _position(loop: Loop, roots: tuple[Node, ...]) -> Node | None:

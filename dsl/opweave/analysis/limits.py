@@ -159,7 +159,7 @@ class Limits:
 
 
 def is_last(end: Node) -> bool:
-    """Whether the end of a range has the form that `range_of` gives it."""
+    """Whether the end of a range has the pattern that `range_of` gives it."""
     return end.op == "sub" and end.args[1] is const(1)
 
 

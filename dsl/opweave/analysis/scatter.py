@@ -10,9 +10,9 @@ from ..ir.program import Loop, Sorting, Stage, Store
 from .axes import digits, flattened
 from .bounds import Facts
 from .conflicts import accumulated, addend, colliding_loops, determined
-from .contraction import NoMatch
-from .gather import Gather, gather_form
+from .gather import Gather, as_gather
 from .nests import boxed, covers
+from .pattern import NoMatch
 from .specialize import contiguous_layout
 
 _NOTHING = const(0.0)
@@ -25,7 +25,7 @@ class Scatter:
     storing: Gather | None  # in place of the stage ahead too, if that only fills the table with zeros
 
 
-def scatter_form(store: Store, ahead: Stage | None, name: str) -> Scatter:
+def as_scatter(store: Store, ahead: Stage | None, name: str) -> Scatter:
     """`name` sets the sort's tensors apart from others."""
     if not colliding_loops(store) or (term := accumulated(store)) is None:
         raise NoMatch("no two iterations add to one element")
@@ -70,8 +70,8 @@ def scatter_form(store: Store, ahead: Stage | None, name: str) -> Scatter:
     )
     adding = replace(whole, guards=(*whole.guards, make("lt", first, last)), value=add(whole.target, whole.value))
     is_fill = isinstance(ahead, Store) and ahead.tensor is store.tensor and _is_zero(ahead.value)
-    storing = gather_form(whole, needs_columns=False) if is_fill and covers(ahead) and covers(whole) else None
-    return Scatter(sorting, gather_form(adding, needs_columns=False), storing)
+    storing = as_gather(whole, needs_columns=False) if is_fill and covers(ahead) and covers(whole) else None
+    return Scatter(sorting, as_gather(adding, needs_columns=False), storing)
 
 
 def _is_zero(value: Node) -> bool:

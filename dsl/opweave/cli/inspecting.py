@@ -8,17 +8,18 @@ from typing import Annotated
 import typer
 
 from ..codegen.module import KernelSource
-from ..codegen.target import TARGETS, Target
-from ..errors import ArgumentError, OpweaveError, ScheduleError
+from ..codegen.target import Target
+from ..errors import ArgumentError, ScheduleError
 from ..ir.nodes import evaluate
 from ..ir.parameters import Parameter, TensorParameter
 from ..ir.text import shape_text, text
 from ..ops.built_in import BUILT_IN
+from ..planner.floors import floor_microseconds
+from ..planner.program import Program
+from ..planner.slowness import report_of, slowness_of
 from ..runtime.backend import backend_for
 from ..runtime.binding import bind
 from ..runtime.op import program_for
-from ..schedules.program import Program
-from ..schedules.slowness import report_of, slowness_of
 from ..testing import Case
 from ..testing.schedule import overrides_for
 from .common import (
@@ -35,8 +36,7 @@ from .common import (
     ops_in,
     sizes_text,
 )
-
-_SUFFIXES = {"cuda": ".cu", "sycl": ".cpp"}
+from .samples import keep_samples, notes_on
 
 
 def list_ops(file: Annotated[Path | None, typer.Argument(help="List this file's ops instead.")] = None) -> None:
@@ -62,12 +62,7 @@ def _program(case: Case, target: Target, schedule: str | None, batch_invariant: 
 
 
 def source_of(case: Case, target: Target, schedule: str | None = None) -> str:
-    runtime = ", ".join(symbol.name for symbol in case.op._spec.sizes if symbol.runtime)
-    notes = [
-        "",
-        *case.op._spec.doc.splitlines(),
-        f"Planned for {sizes_text(case)}." + f" It is right for any {runtime}." * bool(runtime),
-    ]
+    notes = [*notes_on(case), "Its own kernels come last, after what they are built on. They start at `struct Args`."]
     return _program(case, target, schedule).source(notes)
 
 
@@ -78,35 +73,18 @@ def gen(
     arch: ArchName = None,
     schedule: ScheduleName = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file, or the samples' folder.")] = None,
-    samples: Annotated[
-        bool, typer.Option("--samples", help="Write a sample of each built-in op to generated/.")
-    ] = False,
+    samples: Annotated[bool, typer.Option("--samples", help="Write the samples of kernels to generated/.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Fail if the samples in generated/ are not current.")] = False,
 ) -> None:
     """Write an op's self-contained source, with its launch recipe."""
     if (op is None) != (samples or check):
         raise ArgumentError("give either an OP, or --samples or --check")
     if op is None:
-        _keep_samples(output or Path("generated"), only_check=check)
+        keep_samples(output or Path("generated"), only_check=check)
     elif output:
         output.write_text(source_of(find_case(op, settings), find_target(target, arch), schedule))
     else:
         print(source_of(find_case(op, settings), find_target(target, arch), schedule), end="")
-
-
-def _keep_samples(folder: Path, only_check: bool) -> None:
-    wanted = {
-        folder / target.dialect / f"{name}{_SUFFIXES[target.dialect]}": source_of(Case(op), target)
-        for name, op in BUILT_IN.items()
-        for target in (TARGETS["sm_90a"], TARGETS["xpu"])
-    }
-    stale = [path for path, source in wanted.items() if not path.is_file() or path.read_text() != source]
-    if only_check and stale:
-        raise OpweaveError(f"not current: {', '.join(map(str, stale))}. Run `opweave gen --samples`")
-    for path in stale:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(wanted[path])
-    print(f"{len(wanted)} samples in {folder} are current")
 
 
 def explain(
@@ -132,15 +110,18 @@ def explain(
     program, bodies = _program(case, chosen, schedule, batch_invariant), len(case.op._spec.sample_bodies)
     print(f"{program.name} on {chosen.dialect} {chosen.arch}, with {sizes_text(case)}")
     print(f"body {program.body} of {bodies}, " * (bodies > 1) + f"chosen by {program.origin}")
+    sizes = bind(case.op._spec, case.arguments("meta")).sizes
     for number, (kernel, step) in enumerate(zip(program.kernels, program.steps)):
         print(f"\nkernel {number}: {kernel.schedule}")
         lines = [*step.citations, *kernel.details] if isinstance(step, KernelSource) else [f"cuBLAS: {step}"]
         lines += [f"config: {kernel.config.FORM} {kernel.config}"] if kernel.config else []
         lines += [f"launch: {step.launch}"] if isinstance(step, KernelSource) else []
-        lines += [f"estimate: {kernel.microseconds:.3g} us"] * bool(kernel.microseconds)
+        if kernel.microseconds:
+            lines.append(f"estimate: {kernel.microseconds:.3g} us, for the typical rows of its bucket")
+        if kernel.microseconds and chosen.has_tensor_cores:
+            lines.append(f"floor: {floor_microseconds(kernel, sizes, chosen):.3g} us on an H100, for these sizes")
         lines += [f"not {name}: {reason}" for name, reason in kernel.refusals.items()]
         print(*(f"  {line}" for line in lines), sep="\n")
-    sizes = bind(case.op._spec, case.arguments("meta")).sizes
     temps = (tensor for tensor in program.arguments.tensors if tensor.role == "temp")
     scratch = sum(prod(evaluate(size, sizes) for size in one.shape) * one.element.size for one in temps)
     print(f"\nscratch: {scratch} bytes")

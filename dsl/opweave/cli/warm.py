@@ -77,8 +77,11 @@ def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overri
                 options[parameter.name] = _ways_to_give(parameter, str(settings.get(parameter.name, "")), index_dtype)
             elif isinstance(parameter, StaticParameter) and parameter.choices:
                 options.setdefault(parameter.name, list(parameter.choices))
-        for values, rows in itertools.product(itertools.product(*options.values()), _RUN_TIME_SIZES):
-            sizes = {symbol.name: rows for symbol in spec.sizes if symbol.runtime}
+        names = [symbol.name for symbol in spec.sizes if symbol.runtime]
+        # A product of two equal sizes would step over every other bucket.
+        factors = (1, 2) if len(names) > 1 else (1,)
+        for values, rows, factor in itertools.product(itertools.product(*options.values()), _RUN_TIME_SIZES, factors):
+            sizes = {name: rows * (factor if name == names[0] else 1) for name in names}
             case = Case(op, **dict(zip(options, values)) | sizes)
             yield from program_for(op, case.arguments("meta"), target, overrides).units
         if any(isinstance(parameter, TensorParameter) and parameter.type.grouped for parameter in spec.parameters):

@@ -12,12 +12,14 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 
 from ..analysis.access import local_indices, local_shape
 from ..analysis.bounds import Facts
 from ..analysis.limits import MOST_SIZE, RING_OPS
 from ..analysis.safety import in_range
+from ..ir import nodes
 from ..ir.nodes import COMPARISONS, MATH, ONE, ZERO, Node, const, is_fixed, make, neutral, walk
 from ..ir.program import Loop, Tensor
 from .arguments import Arguments
@@ -28,6 +30,7 @@ _SIGNS = {
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 _CALLS = {"min": "minimum", "max": "maximum", "abs": "absolute", "floordiv": "floor_div", "mod": "floor_mod"}
+_APPROXIMATE, _KEEPING_ERRORS = ("exp", "log", "rsqrt", "tanh", "erf"), ("add", "sub", "mul", "div", "abs", "max")
 _LONGEST_INLINE = 70
 
 
@@ -81,6 +84,14 @@ class Function:
         self.line(f"const {self.type_of(variable)} {name} = {text};")
         self.know(variable, name, live)
         return name
+
+    def forget(self, tensor: Tensor) -> None:
+        """After a store to it."""
+        stale: dict[Node, bool] = {}
+        for block in self._blocks:
+            for node in walk(*block.values):
+                stale[node] = node.payload is tensor or any(stale[arg] for arg in node.args)
+            block.values = {node: text for node, text in block.values.items() if not stale[node]}
 
     def knows(self, node: Node) -> bool:
         return any(node in block.values for block in self._blocks)
@@ -242,6 +253,8 @@ class Function:
             return f"({args[0]} ? {args[1]} : {args[2]})"
         if op in MATH:
             return f"math::{op}({bare(args[0])})"
+        if op == "div" and _is_approximate(node.args[1]):
+            return f"quick_quotient({bare(args[0])}, {bare(args[1])})"
         if op in ("int", "float"):
             return f"{op}({bare(args[0])})"
         return self._arithmetic(node, args)
@@ -301,6 +314,22 @@ class Function:
         with self.loop(Loop(*node.args[:2])):
             self.line(f"{total} = {node.payload.title()}::combine<{kind}>({total}, {bare(self.value(node.args[2]))});")
         return total
+
+
+@lru_cache(1024)
+def _is_approximate(node: Node) -> bool:
+    """Whether a function that is not rounded correctly decides its last bits, so that no quotient by it is exact."""
+    if node.op == "var":
+        return bool(node.payload.is_approximate)
+    operands = node.args[2:] if node.op == "reduce" else node.args if node.op in _KEEPING_ERRORS else ()
+    return node.op in _APPROXIMATE or any(map(_is_approximate, operands))
+
+
+def stand_in(node: Node, name: str) -> Node:
+    """A variable for a value that is worked out apart."""
+    variable = nodes.var(name, node.kind)
+    variable.payload.is_approximate = _is_approximate(node)
+    return variable
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

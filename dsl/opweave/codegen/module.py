@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from textwrap import indent
 
@@ -19,42 +19,8 @@ from .arguments import Arguments
 from .names import comment
 from .target import Target
 
-_MATRIX = ("common/plain_matrix.h", "{}/matrix.h")
-_TILES = ("common/groups.h", "common/tiles.h")
-_SHARE = ("{}/softmax.h", "common/chain_share.h")
-_CHAIN = (*_SHARE, "common/chain_tiles.h")
-_HEADERS = {
-    "Loops": ("common/loops.h",),
-    "GroupRows": ("common/groups.h", "common/group_rows.h"),
-    "GroupRowsCpu": ("common/groups.h", "sycl/group_rows_cpu.h"),
-    "Stream": (*_MATRIX, *_TILES, "common/merge.h", "common/fragments.h", "common/stream.h"),
-    "Tiled": (*_MATRIX, *_TILES, "common/merge.h", "common/tiled.h"),
-    "TiledWarpgroups": (
-        *_TILES,
-        "cuda/warpgroup.h",
-        "cuda/ring.h",
-        "cuda/epilogues.h",
-        "cuda/tiled_warpgroups.h",
-    ),
-    "StreamCpu": (*_TILES, "sycl/stream_cpu.h"),
-    "ChainWarps": (*_MATRIX, *_CHAIN, "common/chain_rows.h", "common/chain_warps.h"),
-    "ChainWarpgroups": (
-        *_MATRIX,
-        *_CHAIN,
-        "common/chain_rows.h",
-        "cuda/warpgroup.h",
-        "cuda/narrow_steps.h",
-        "cuda/chain_warpgroups.h",
-    ),
-    "ChainCpu": (*_CHAIN, "sycl/chain_cpu.h"),
-    "SortBuckets": ("common/sort_buckets.h",),
-    "SortBucketsCpu": ("sycl/sort_buckets_cpu.h",),
-    "Gather": ("common/alone.h", "common/gather.h"),
-    "GatherCpu": ("common/alone.h", "sycl/gather_cpu.h"),
-    "ChainMerge": (*_SHARE, "common/chain_merge.h"),
-}
+MATRIX_HEADERS = ("common/plain_matrix.h", "{}/matrix.h")
 _CODES = ("common/codes.h", "{}/decode.h")
-_SIDE = (*_MATRIX, "common/fragments.h", "common/side.h")
 
 Constants = Mapping[str, "int | bool | str | Constants"]  # a string is an enumerator, and a mapping a struct
 
@@ -101,14 +67,30 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Skeleton:
+    """A struct in `templates/` that owns a kernel's loops and calls its hooks."""
+
+    name: str
+    headers: tuple[str, ...]  # in order; {} stands for the dialect
+    maps_type: str = ""  # the struct of tensor maps that it takes
+    maps: tuple[str, ...] = ()  # that struct's members, ahead of its array of `codes`
+    wide_steps: tuple[int, ...] = ()  # the widths that it needs of warpgroup.h
+    # Likewise of narrow_steps.h, with the operands' type, whether the tall one is in registers, and whether the wide
+    # one is transposed.
+    narrow_steps: tuple[tuple[int, str, bool, bool], ...] = ()
+
+    def including(self, *headers: str) -> Skeleton:
+        return replace(self, headers=(*self.headers, *headers))
+
+
+@dataclass(frozen=True)
 class KernelSource:
     name: str
-    skeleton: str
+    skeleton: Skeleton
     constants: Constants
     hooks: str
     launch: Launch
     citations: Sequence[str]
-    operand: str = ""  # the C++ type of a product's operands
 
     @property
     def config(self) -> str:
@@ -116,25 +98,11 @@ class KernelSource:
 
     @property
     def takes_maps(self) -> bool:
-        return bool(self.maps_type)
-
-    @property
-    def maps_type(self) -> str:
-        return {"TiledWarpgroups": "TensorMaps", "ChainWarpgroups": "ChainMaps"}.get(self.skeleton, "")
+        return bool(self.skeleton.maps)
 
     @property
     def map_names(self) -> list[str]:
-        """The members of that struct."""
-        return ["right", "value"] if self.maps_type == "ChainMaps" else ["left", "right", "out", *self.launch.code_maps]
-
-    @property
-    def steps(self) -> list[tuple[object, str, bool, bool]]:
-        """What it needs of narrow_steps.h: the width, the operands' type, whether the tall one is in registers, and
-        whether the wide one is transposed."""
-        constants, operand = self.constants, self.operand
-        if self.skeleton == "ChainWarpgroups":
-            return [(constants["KEYS"], operand, False, False), (constants["COLUMNS"], operand, True, True)]
-        return [(constants["ROWS"], operand, bool(constants["DECODES"]), False)] if constants.get("BATCH") else []
+        return [*self.skeleton.maps, *self.launch.code_maps]
 
 
 def _declared(constants: Constants) -> str:
@@ -158,39 +126,40 @@ def _environment() -> jinja2.Environment:
 
 
 def render(
-    title: str, notes: Sequence[str], target: Target, arguments: Arguments, kernels: Sequence[KernelSource]
+    title: str, notes: Sequence[str], target: Target, arguments: Arguments, kernels: Sequence[KernelSource], header: str
 ) -> str:
-    hooks = "".join(kernel.hooks for kernel in kernels)
-    uses_clusters = any(kernel.launch.cluster > 1 and not kernel.takes_maps for kernel in kernels)
+    """With what the kernels are built on, or else with an include of the `header` that has it."""
     has_codes = any(tensor.element.is_narrow for tensor in arguments.tensors)
+    own = {"title": title, "notes": notes, "fields": arguments.declarations(), "kernels": kernels, "included": header}
+    return _rendered(target, own | _support(target, kernels, has_codes))
+
+
+def render_header(target: Target, kernels: Sequence[KernelSource]) -> str:
+    title = f"What opweave's samples for {target.dialect.upper()} are built on"
+    own = {"title": title, "notes": (), "fields": (), "kernels": (), "included": ""}
+    return _rendered(target, own | _support(target, kernels, has_codes=True))
+
+
+def _rendered(target: Target, values: Mapping[str, object]) -> str:
+    return _environment().get_template(f"{target.dialect}/module.j2").render(comment=comment, target=target, **values)
+
+
+def _support(target: Target, kernels: Sequence[KernelSource], has_codes: bool) -> dict[str, object]:
+    hooks, skeletons = "".join(kernel.hooks for kernel in kernels), [kernel.skeleton for kernel in kernels]
     uses_codes = has_codes or re.search(r"\b(e[245]m\d|e8m0|Packing|decoded|splat)\b", hooks)
-    headers = [header.format(target.dialect) for header in _CODES if uses_codes]
+    headers = [*_CODES] if uses_codes else []
     headers += ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\()", hooks))
-    headers += ["common/groups.h"] * ("Groups{" in hooks) + ["cuda/cluster.h"] * uses_clusters
-    for kernel in kernels:
-        needed = _HEADERS[kernel.skeleton] + _SIDE * ("Side" in kernel.constants)
-        needed += ("cuda/added_side.h",) * bool(kernel.constants.get("ADDED_DEPTH"))
-        needed += ("cuda/narrow_steps.h", "cuda/narrow_products.h") * bool(kernel.constants.get("BATCH"))
-        headers += [header.format(target.dialect) for header in needed]
-    heights = [kernel.constants["ROWS"] for kernel in kernels if kernel.maps_type == "TensorMaps"]
-    heights += [32] * ("cuda/added_side.h" in headers)
-    return (
-        _environment()
-        .get_template(f"{target.dialect}/module.j2")
-        .render(
-            title=title,
-            notes=notes,
-            comment=comment,
-            target=target,
-            fields=arguments.declarations(),
-            headers=list(dict.fromkeys(headers)),
-            kernels=kernels,
-            groups=groups,
-            uses_clusters=uses_clusters,
-            warpgroup_rows=list(dict.fromkeys(heights)),
-            narrow_steps=list(dict.fromkeys(step for kernel in kernels for step in kernel.steps)),
-            maps_types={kernel.maps_type for kernel in kernels if kernel.takes_maps},
-            code_maps=max((len(kernel.launch.code_maps) for kernel in kernels), default=0),
-            uses_math="math::" in hooks,
-        )
+    headers += ["common/groups.h"] * ("Groups{" in hooks)
+    # merge.h needs cluster.h first, whichever kernel asks for that.
+    headers += sorted(
+        (header for one in skeletons for header in one.headers), key=lambda name: name != "cuda/cluster.h"
     )
+    return {
+        "headers": list(dict.fromkeys(header.format(target.dialect) for header in headers)),
+        "groups": groups,
+        "warpgroup_rows": list(dict.fromkeys(step for one in skeletons for step in one.wide_steps)),
+        "narrow_steps": list(dict.fromkeys(step for one in skeletons for step in one.narrow_steps)),
+        "maps_types": {one.maps_type: one.maps for one in skeletons if one.maps},
+        "code_maps": max((len(kernel.launch.code_maps) for kernel in kernels), default=0),
+        "uses_math": "math::" in hooks,
+    }

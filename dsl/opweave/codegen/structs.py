@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
+from ..analysis.boxes import Box, StagedBox
 from ..ir.nodes import Node
+from .function import Function, bare
 
 
 def declared(fields: Mapping[Node, str], type_of: Callable[[Node], str]) -> list[str]:
@@ -36,3 +38,7 @@ def outermost_loads(roots: Iterable[Node], variables: frozenset[Node]) -> list[N
     for root in roots:
         visit(root)
     return list(found)
+
+
+def corner_of(function: Function, box: Box | StagedBox) -> str:
+    return "{" + ", ".join(f"int({bare(function.value(box.load.args[axis]))})" for axis in box.axes) + "}"

@@ -11,6 +11,8 @@ class Target:
     processors: int
     shared_bytes: int  # the most for one block
     device: str = ""  # its name, by which tuning tables are found
+    bytes_per_microsecond: float = 3.05e6  # of its memory. This and the next are an H100's
+    operations_per_microsecond: float = 780e6  # of its tensor cores, at the clocks that they keep up
 
     @property
     def emulates_warps(self) -> bool:
@@ -22,9 +24,33 @@ class Target:
         return self.arch == "cpu"
 
     @property
-    def is_hopper_or_later(self) -> bool:
-        """Such a device has clusters, and kernels that start before the one ahead of them ends."""
+    def most_threads(self) -> int:
+        """Of a block."""
+        return 1024 if self.dialect == "cuda" else 512
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """That kernels use. With them come cuBLAS, `cp.async` and hints for the L2."""
+        return self.dialect == "cuda"
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """TMA and `wgmma`."""
+        return self.arch == "sm_90a"
+
+    @property
+    def has_clusters(self) -> bool:
         return self.dialect == "cuda" and int(self.arch.removeprefix("sm_").rstrip("a")) >= 90
+
+    @property
+    def starts_early(self) -> bool:
+        """Programmatic dependent launch: a kernel may start before the one ahead of it ends."""
+        return self.has_clusters
+
+    @property
+    def compiles_kernels_apart(self) -> bool:
+        """A kernel alone serves many programs, but SYCL's headers take too long for that."""
+        return self.dialect == "cuda"
 
 
 # For generating source without a device.

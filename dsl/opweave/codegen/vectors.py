@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
@@ -32,6 +32,7 @@ class Lanes:
     first: str = "0"
     whole: bool = False  # first and last are multiples of the width
     always_live: bool = False
+    is_shifted: bool = False  # `base` is anything above -width, so that an odd row's vectors are aligned in memory
 
     @property
     def any_live(self) -> str:
@@ -48,7 +49,10 @@ class VectorCode:
         self.function, self.lanes = function, lanes
         self._base = _BASES.setdefault(lanes.var, nodes.var())
         self._remainders: dict[Node, int] = {}
-        function.facts = function.facts.ranging(self._base, *function.facts.ranges[lanes.var])
+        low, high = function.facts.ranges[lanes.var]
+        function.facts = function.facts.ranging(
+            self._base, nodes.const(-lanes.width) if lanes.is_shifted else low, high
+        )
         function.know(self._base, lanes.base, lanes.any_live)
 
     def at_base(self, node: Node) -> Node:
@@ -105,7 +109,7 @@ class VectorCode:
         return list(found)
 
     def _is_unaligned(self, load: Node) -> bool:
-        return is_unaligned(load, self.lanes.var, self.lanes.width)
+        return is_unaligned(load, self.lanes.var, self.lanes.width, self.lanes.is_shifted)
 
     def raw_type(self, load: Node) -> str:
         element = c_type(load.payload.element)
@@ -135,7 +139,7 @@ class VectorCode:
         steps = run_along(stepping, step)
         assert steps
         alignment = steps.alignment(load.payload, step, width)
-        if run.contiguous and not is_skewed and steps.is_whole(step, width):
+        if run.contiguous and not (is_skewed or self.lanes.is_shifted) and steps.is_whole(step, width):
             inside = function.holds([make("le", ZERO, run.position), make("lt", run.position, run.room)], live)
             shape = f"{width}, {alignment}{', true' * is_read_once}"
             return f"{'stream_if' if is_operand else 'load_if'}<{shape}>({inside}, {address})"
@@ -145,6 +149,8 @@ class VectorCode:
             return f"load_strided<{width}>({address}, {function.stride(load, run.axis)}, {lanes})"
         if is_skewed:
             return f"load_unaligned({address}, {lanes}, {function.span(load)})"
+        if self.lanes.is_shifted:
+            return f"load_any<{width}, {min(width, VECTOR_BYTES // load.payload.element.size)}>({address}, {lanes})"
         at_best = min(width, load.payload.layout.alignment)
         if alignment < at_best and not nodes.is_data_free(run.position):
             return f"load_any<{width}, {at_best}>({address}, {lanes})"
@@ -181,9 +187,9 @@ class VectorCode:
         live = self.function.holds(other_axes, *self.function.liveness(load))
         return load, run, "{} + ({})".format(*self.function.element(load)), live
 
-    def fetch_all(self, *roots: Node) -> dict[Node, str]:
+    def fetch_all(self, *roots: Node, but: Container[Node] = ()) -> dict[Node, str]:
         packs = {}
-        for load in self.runs(*roots):
+        for load in (load for load in self.runs(*roots) if load not in but):
             fetched, raw = self.fetch(load), self.function.names.fresh(f"{load.payload.name}_bits")
             self.function.line(f"const auto {raw} = {fetched};")
             packs[load] = self.unpacked(load, raw)
@@ -215,7 +221,8 @@ class VectorCode:
             is_same = lanes.width % count == 0
             values[node] = f"(i % {count})" if is_same else f"({function.value(self.at_base(node))} + i)"
         position = f"({lanes.base} + i)"
-        live = conjunction([f"{position} >= {lanes.first}"] * (lanes.first != "0") + [f"{position} < {lanes.last}"])
+        has_start = lanes.first != "0" or lanes.is_shifted
+        live = conjunction([f"{position} >= {lanes.first}"] * has_start + [f"{position} < {lanes.last}"])
         with function.block(f"for (int i = 0; i < {lanes.width}; ++i)", pragma="unroll"):
             function.know(lanes.var, position, "true" if lanes.always_live else live)
             for node, value in values.items():
@@ -241,24 +248,38 @@ class VectorCode:
             with self.each(packs) as live:
                 write_element(function, store, guards, live)
             return
-        value = self.computed(store.value, store.tensor.element, packs)
+        self.put(store, self.computed(store.value, store.tensor.element, packs))
+
+    def put(self, store: Store, value: str) -> None:
+        """Store a pack, where the target is a run."""
+        function, lanes = self.function, self.lanes
         target, run, address, _ = self._locate(store.target)
-        counted = f"{'0' if lanes.first == '0' else f'{lanes.first} - {lanes.base}'}, {lanes.last} - {lanes.base}"
+        first = f"{lanes.first} - {lanes.base}" if lanes.first != "0" or lanes.is_shifted else "0"
+        counted = f"{first}, {lanes.last} - {lanes.base}"
         alignment = run.alignment(store.tensor, self._base, lanes.width)
         at_best = min(lanes.width, VECTOR_BYTES // store.tensor.element.size)
+        is_of_any_length = bool(sizes_in(store.tensor.shape[-1]))
         if not run.contiguous:
             function.line(f"store_strided({address}, {function.stride(target, run.axis)}, {value}, {counted});")
         elif lanes.whole:
             function.line(f"if ({lanes.any_live}) store<{alignment}>({address}, {value});")
-        elif alignment < at_best and store.tensor.role != "inout" and sizes_in(store.tensor.shape[-1]):
+        elif lanes.is_shifted or (alignment < at_best and store.tensor.role != "inout" and is_of_any_length):
             function.line(f"store_any<{at_best}>({address}, {value}, {counted});")  # the rows' length decides
         else:
             function.line(f"store_part<{alignment}>({address}, {value}, {counted});")
 
 
-def lanes_of(function: Function, loop: Loop, width: int, base: str) -> VectorCode:
-    whole = Polynomial.of(loop.extent).divisor({}) % width == 0
-    return VectorCode(function, Lanes(loop.var, width, base, function.value(loop.extent), whole=whole))
+def lanes_of(function: Function, loop: Loop, width: int, base: str, *, is_shifted: bool = False) -> VectorCode:
+    whole = Polynomial.of(loop.extent).divisor({}) % width == 0 and not is_shifted
+    lanes = Lanes(loop.var, width, base, function.value(loop.extent), whole=whole, is_shifted=is_shifted)
+    return VectorCode(function, lanes)
+
+
+def skew_of(function: Function, target: Node, lane: Node, width: int) -> str:
+    """By how many lanes to shift a row's vectors, so that those of `target` are aligned."""
+    name, start = function.names.fresh("skew"), function.element(substitute(target, {lane: ZERO}))
+    function.line("const int {} = skew<{}>({} + ({}));".format(name, width, *start))
+    return name
 
 
 def write_element(function: Function, store: Store, guards: Sequence[Node], *live: str) -> None:

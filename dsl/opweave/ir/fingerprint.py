@@ -35,6 +35,7 @@ def fingerprint(bodies: Sequence[Body]) -> str:
                 thing.refinement.kind,
                 thing.refinement.has_none,
                 number(thing.refinement.limit),
+                *["unique"] * thing.refinement.is_unique,
             ]
             return [thing.role, number(thing.dtype), promise, *map(number, thing.shape)]
         return thing.runtime if isinstance(thing, Symbol) else [dtype.name for dtype in thing.choices]

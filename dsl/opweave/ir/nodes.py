@@ -24,7 +24,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 from .dtypes import Kind
@@ -37,6 +37,8 @@ class Symbol:
     name: str = ""
     runtime: bool = False
     example: int = 64  # for the command line, where no value is given
+    usual: int | None = None  # what cost models expect of a run-time size that counts no rows
+    is_approximate: bool = False  # of a variable that stands for a value, such as a sum of exp()
 
 
 class Node:
@@ -249,6 +251,25 @@ def rewriter(rule: Rule) -> Callable[[Node], Node]:
 
 def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
     return rewriter(lambda node, _: replacements.get(node))(root)
+
+
+@cache
+def numbered_var(number: int) -> Node:
+    """For comparing expressions whatever their variables are."""
+    return var(str(number))
+
+
+@lru_cache(1024)
+def anonymous(root: Node) -> Node:
+    """The same node for all expressions that differ only in their reductions' variables."""
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        if node.op != "reduce":
+            return None
+        own = numbered_var(-1 - len({inner.args[0] for inner in find("reduce", args[2])}))
+        return make("reduce", own, args[1], substitute(args[2], {args[0]: own}), payload=node.payload)
+
+    return rewriter(rule)(root)
 
 
 def evaluate(root: Node, sizes: Mapping[Symbol, int], ops: Mapping[str, Callable[..., Any]] = INTEGER_OPS) -> int:

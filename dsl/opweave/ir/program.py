@@ -38,6 +38,8 @@ class Refinement:
     kind: Literal["index", "extent", "lengths", "offsets"]
     limit: Node
     has_none: bool = False  # -1 is allowed
+    is_unique: bool = False  # no other value repeats
+    usual: int | None = None  # a hint for cost models
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Store:
     value: Node
     line: Line
     by_library: bool = False  # the spec lets cuBLAS take this product
-    is_apart: bool = False  # a pass has made sure that no two iterations store to one element
+    is_apart: bool = False  # a pass has made sure that no two iterations store different values to one element
     number: int = 0  # by which tuning tables know it; see `transforms/pipeline.py`
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from .nodes import Node, const, make, substitute, var
 from .program import Loop
 
-_LOWEST = const(-3.4028234663852886e38)  # of f32. As the least maximum, it gives scores of -inf no weight and no NaN
+LEAST_TOP = const(-3.4028234663852886e38)  # of f32. As the least maximum, it gives scores of -inf no weight and no NaN
 _ONE = const(1.0)
 
 
@@ -24,7 +24,7 @@ class Softmax:
         def over(variable: Node, term: Node, how: str) -> Node:
             return make("reduce", variable, self.loop.extent, substitute(term, {self.loop.var: variable}), payload=how)
 
-        least = make("max", self.sink, _LOWEST) if self.sink else _LOWEST
+        least = make("max", self.sink, LEAST_TOP) if self.sink else LEAST_TOP
         top = make("max", over(first, self.score, "max"), least)
         share = make("exp", make("sub", self.score, top))
         total = over(second, share, "sum")

@@ -15,8 +15,9 @@ from ..ir.nodes import ZERO, Node, make
 from ..ir.parameters import Packed, TensorType
 from ..ir.program import Line, Loop, Store, Tensor
 from ..ir.text import shape_text, text
+from .copies import with_copies
 from .trace import Trace, current, here, mistake, user_frame
-from .values import Read, Value, convert, derive, integer, lift
+from .values import Read, Value, convert, derive, integer, lift, note_origin
 
 
 class TensorValue:
@@ -50,6 +51,7 @@ class TensorValue:
         loaded = derive(make("load", *(index._node for index in indices), payload=tensor), *indices)
         if tensor.role != "in":
             loaded._reads |= {Read(loaded._node, len(trace.writes.get(tensor, ())), here(), tuple(trace.loops))}
+            note_origin(loaded)
         return loaded
 
     def __setitem__(self, where: object, stored: object) -> None:
@@ -62,16 +64,20 @@ class TensorValue:
         if tensor.dtype.kind == "int" and value._node.kind == "float":
             raise mistake(f"{tensor.name} holds integers; say how to get one from a float with cast()")
         trace.check_scope(value._node)
-        check_fresh(trace, value, *indices, *trace.held)
+        check_fresh(trace, *indices, *trace.held)
         at = tuple(index._node for index in indices)
         store = Store(
             tuple(trace.loops), tuple(trace.guards), tensor, at, convert(value._node, tensor.dtype.kind), here()
         )
-        check_store(store)
-        _check_against_earlier(trace, store)
-        summed = _summed(store, value, trace.held)
-        trace.as_written += [store] * (summed is not store)
-        _record(trace, _for_library(trace, summed))
+        try:
+            _add(trace, store, value)
+        except SpecError as error:
+            if (kept := with_copies(trace, store, value)) is None:
+                raise
+            try:
+                _add(trace, replace(store, value=convert(kept._node, tensor.dtype.kind)), kept)
+            except SpecError:
+                raise error from None  # which speaks of the spec as it is written
 
     def _indices(self, trace: Trace, where: object) -> list[Value]:
         _name_after_locals(trace, self._tensor)
@@ -112,8 +118,17 @@ class PackedValue(TensorValue):
 def check_fresh(trace: Trace, *values: Value) -> None:
     """A value is an expression, not a copy, so what it read must not have changed since."""
     for load, version, line, _ in (read for value in values for read in value._reads):
-        if len(writes := trace.writes.get(load.payload, [])) > version:
-            raise _stale(load.payload, line, f"line {writes[version].number}")
+        if trace.is_stale(load, version):
+            raise _stale(load.payload, line, f"line {trace.writes[load.payload][version].number}")
+
+
+def _add(trace: Trace, store: Store, value: Value) -> None:
+    check_fresh(trace, value)
+    check_store(store)
+    _check_against_earlier(trace, store)
+    summed = _summed(store, value, trace.held)
+    _record(trace, _for_library(trace, summed))
+    trace.as_written += [store] * (summed is not store)
 
 
 def _stale(tensor: Tensor, read_at: Line, writer: str) -> SpecError:

@@ -72,6 +72,9 @@ class Trace:
         never = [make("le", loop.extent, ZERO) for loop in self.loops] + [make("not", guard) for guard in self.guards]
         return any(map(Facts().within(*self.loops).proves, never))
 
+    def is_stale(self, load: Node, version: int) -> bool:
+        return len(self.writes.get(load.payload, ())) > version
+
     def choose_kind(self, variable: DTypeVariable, kind: str) -> DTypeVariable:
         return self.kinds.setdefault(variable, variable.of_kind(kind))
 

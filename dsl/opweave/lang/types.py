@@ -12,7 +12,7 @@ from ..ir.nodes import Node
 from ..ir.parameters import Packed, TensorType, Widths
 from ..ir.program import Refinement
 from .trace import mistake
-from .values import Number, Value, integer, lift
+from .values import Number, Value, hint, integer, lift
 
 In: TypeAlias = Annotated[Any, "In"]
 InOut: TypeAlias = Annotated[Any, "InOut"]
@@ -60,20 +60,22 @@ class DType(Element):
         super().__init__(dtypes.DTypeVariable(allowed))
 
 
-def _refined(kind: Literal["index", "extent", "lengths", "offsets"], limit: object, none: bool = False) -> Element:
-    return Element(dtypes.I64, Refinement(kind, _size(limit), none))
+def _refined(kind: Literal["index", "extent", "lengths", "offsets"], limit: object, **more: Any) -> Element:
+    return Element(dtypes.I64, Refinement(kind, _size(limit), **more))
 
 
-def index(limit: Value | int, *, none: Literal[-1] | None = None) -> Element:
-    """Integers in [0, limit), or -1 for "none" if `none=-1`."""
+def index(limit: Value | int, *, none: Literal[-1] | None = None, unique: bool = False) -> Element:
+    """Integers in [0, limit), or -1 for "none" if `none=-1`. `unique` promises that only -1 repeats."""
     if none not in (None, -1):
         raise mistake(f"the sentinel of an index is -1, not {none}")
-    return _refined("index", limit, none is not None)
+    if not isinstance(unique, bool):
+        raise mistake(f"unique takes True or False, not {unique!r}")
+    return _refined("index", limit, has_none=none is not None, is_unique=unique)
 
 
-def extent(limit: Value | int) -> Element:
-    """Integers in [0, limit]: a loop's trip count."""
-    return _refined("extent", limit)
+def extent(limit: Value | int, *, usual: int | None = None) -> Element:
+    """Integers in [0, limit]: a loop's trip count. Kernels are chosen for the `usual` one, or else for the limit."""
+    return _refined("extent", limit, usual=hint(usual))
 
 
 def lengths(total: Value | int) -> Element:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..ir import nodes
 from ..ir.nodes import Node, make
-from ..ir.program import Line, Loop
+from ..ir.program import Line, Loop, Stage
 from ..ir.text import text
 from .trace import active, here, mistake
 
@@ -23,6 +23,14 @@ class Read(NamedTuple):
     loops: tuple[Loop, ...]  # those that were open
 
 
+class Origin(NamedTuple):
+    """Where Python worked out a value, if all that it read was still there."""
+
+    after: Stage | None
+    loops: tuple[Loop, ...]
+    guards: tuple[Node, ...]
+
+
 def _binary(op: str, swapped: bool = False) -> Callable[[Value, Any], Value]:
     return lambda self, other: apply(op, other, self) if swapped else apply(op, self, other)
 
@@ -33,6 +41,8 @@ class Value:
     def __init__(self, node: Node, reads: frozenset[Read] = frozenset()) -> None:
         self._node, self._reads = node, reads
         self._operands: tuple[Value, ...] = ()
+        self._origin: Origin | None = None  # of a value that reads what the spec writes
+        self._copy: Node | None = None  # the load of a temp that keeps it
         if trace := active.get():
             trace.count(node)
 
@@ -95,11 +105,18 @@ class Value:
 class Size(Value):
     """A symbolic size. Kernels are specialized on its value unless `runtime` is set.
 
-    The command line uses `example` where it is given no value.
+    The command line uses `example` where it is given no value. Kernels are chosen for the `usual` value of a run-time
+    size, unless it counts their rows.
     """
 
-    def __init__(self, *, runtime: bool = False, example: int = 64) -> None:
-        super().__init__(nodes.size(nodes.Symbol(runtime=runtime, example=example)))
+    def __init__(self, *, runtime: bool = False, example: int = 64, usual: int | None = None) -> None:
+        super().__init__(nodes.size(nodes.Symbol(runtime=runtime, example=example, usual=hint(usual))))
+
+
+def hint(usual: int | None) -> int | None:
+    if usual is not None and not (type(usual) is int and usual > 0):
+        raise mistake(f"usual takes a positive Python int, not {usual!r}")
+    return usual
 
 
 Number = Value | bool | int | float
@@ -121,7 +138,13 @@ def lift(value: object) -> Value:
 def derive(node: Node, *sources: Value) -> Value:
     value = Value(node, frozenset().union(*(source._reads for source in sources)))
     value._operands = sources
+    note_origin(value)
     return value
+
+
+def note_origin(value: Value) -> None:
+    if value._reads and (trace := active.get()) and not any(trace.is_stale(*read[:2]) for read in value._reads):
+        value._origin = Origin(trace.stages[-1] if trace.stages else None, tuple(trace.loops), tuple(trace.guards))
 
 
 def convert(node: Node, kind: str) -> Node:

@@ -44,6 +44,7 @@ L = Size(runtime=True, example=8)  # slots
 G = Size(runtime=True, example=8)  # segments
 K, N = Size(example=4096), Size(example=6144)  # input and output widths
 R, S = Size(example=16), Size(example=3)  # the pool's rank, and slices
+RANK = extent(R, usual=16)  # an adapter's own
 C, M = Size(example=48), Size(example=6144)  # the widths of the caller's buffers, which may differ from the weights'
 V, OFFSET = Size(example=32000), Size(example=0)  # the vocabulary, and a slice's first column
 F, X, W, Y = DType(), DType(), DType(), DType()
@@ -97,7 +98,7 @@ def add_lora(
     b: In = unit_axis(split(F[L, N, R], axis=1, parts=SLICES), axis=1),
     plan: In = grouped(SLOT[T]),
     slices: Static = SLICES,
-    ranks: In = fill(extent(R)[L, S], R),
+    ranks: In = fill(RANK[L, S], R),
     scales: In = fill(SCALE[L, S], 1),
 ) -> None:
     """y += scale * (x A^T) B^T, with each row's own adapter."""
@@ -118,7 +119,7 @@ def lora_linear(
     plan: In = grouped(SLOT[T]),
     slices: Static = SLICES,
     bias: In = optional(F[N]),
-    ranks: In = fill(extent(R)[L, S], R),
+    ranks: In = fill(RANK[L, S], R),
     scales: In = fill(SCALE[L, S], 1),
     column_scales: In = optional(COLUMN_SCALE[L, N]),
     lora_bias: In = optional(F[L, N]),
@@ -158,7 +159,7 @@ def add_lora_embedding(
     a: In = F[L, R, V],
     b: In = F[L, N, R],
     plan: In = grouped(SLOT[T]),
-    ranks: In = fill(extent(R)[L], R),
+    ranks: In = fill(RANK[L], R),
     scales: In = fill(SCALE[L], 1),
     column_scales: In = optional(COLUMN_SCALE[L, N]),
 ) -> None:
@@ -279,7 +280,7 @@ def sgemm_lora_a_fwd(
     weights: In = unit_axis(W[L, S * R, K], axis=1),
     weight_indices: In = SLOT[G],
     seg_len_tensor: In = lengths(T)[G],
-    lora_ranks: In = extent(R)[L],
+    lora_ranks: In = RANK[L],
     scaling_tensor: In = SCALE[L],
     num_slices: Static = S,
 ) -> Out:
@@ -298,7 +299,7 @@ def sgemm_lora_b_fwd(
     weights: In = unit_axis(W[L, N, R], axis=1),
     weight_indices: In = SLOT[G],
     seg_len_tensor: In = lengths(T)[G],
-    lora_ranks: In = extent(R)[L],
+    lora_ranks: In = RANK[L],
     slice_offsets: In = offsets(minimum(N, M))[S + 1],
     base_output: InOut = Y[T, M],
 ) -> None:

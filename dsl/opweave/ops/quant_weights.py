@@ -17,7 +17,6 @@ from .. import (
     e5m2,
     e8m0,
     empty,
-    extent,
     f32,
     fill,
     frozen,
@@ -40,7 +39,7 @@ from .. import (
     unit_axis,
     view,
 )  # fmt: skip
-from .lora import COLUMN_SCALE, SCALE, SLICES, SLOT, F, K, L, N, R, S, T, with_adapters
+from .lora import COLUMN_SCALE, RANK, SCALE, SLICES, SLOT, F, K, L, N, R, S, T, with_adapters
 from .quantizers import MX_GROUP, quantized_groups, quantized_rows
 
 G, B = Size(example=128), Size(example=1)  # the depths and the columns that share a scale
@@ -158,7 +157,7 @@ def _lora_linear(
     plan: In = grouped(SLOT[T]),
     slices: Static = SLICES,
     bias: In = optional(F[N]),
-    ranks: In = fill(extent(R)[L, S], R),
+    ranks: In = fill(RANK[L, S], R),
     scales: In = fill(SCALE[L, S], 1),
     column_scales: In = optional(COLUMN_SCALE[L, N]),
     lora_bias: In = optional(F[L, N]),

@@ -221,6 +221,9 @@ class Evaluator:
         dtype, values, errors = self._dtype(store.tensor.dtype), target.value.view(-1), target.slack.view(-1)
         elements, inverse, visits = flat.unique(return_inverse=True, return_counts=True)
         term = accumulated(store) if len(elements) < len(flat) else None
+        if store.value.op == "max" and store.value.args[0] is store.target and len(elements) < len(flat):
+            values.scatter_reduce_(0, flat, at_live_points(store.value).value, "amax")  # only passes make these
+            return flat
         if term is None:
             stored = arithmetic.rounded(at_live_points(store.value), dtype)
             last = torch.zeros_like(elements).scatter_reduce(

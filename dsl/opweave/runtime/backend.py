@@ -16,7 +16,7 @@ from ..codegen.module import KernelSource
 from ..codegen.target import Target
 from ..errors import BackendError
 from ..ir.nodes import Symbol
-from ..schedules.program import Program
+from ..planner.program import Program
 from .nvrtc import compile_cuda
 from .spirv import compile_sycl
 

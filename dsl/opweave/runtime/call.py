@@ -20,7 +20,7 @@ from ..errors import ArgumentError
 from ..ir.nodes import evaluate
 from ..ir.parameters import ScalarParameter, TensorParameter
 from ..lang.spec import Spec
-from ..schedules.program import Program
+from ..planner.program import Program
 from . import checks
 from .backend import Backend, Geometry, Launcher
 from .binding import Binding, bind

@@ -13,8 +13,8 @@ from ..codegen.module import KernelSource
 from ..codegen.target import Target
 from ..errors import BackendError
 from ..ir.nodes import evaluate
-from ..schedules.carve_outs import carve_outs
-from ..schedules.program import Program
+from ..planner.carve_outs import carve_outs
+from ..planner.program import Program
 from .backend import Backend, Geometry, Launcher
 from .nvrtc import INSTALL, compile_cuda
 
@@ -105,7 +105,7 @@ class CudaBackend(Backend):
             config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
             config.sharedMemBytes, config.hStream = carve_out.block_bytes, driver.CUstream(stream)
             attributes = []
-            if self.target.is_hopper_or_later:
+            if self.target.starts_early:
                 attributes.append(early := driver.CUlaunchAttribute())
                 early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
                 early.value.programmaticStreamSerializationAllowed = 1
@@ -121,13 +121,13 @@ class CudaBackend(Backend):
 def _map_maker(program: Program, kernel: KernelSource, geometry: Geometry) -> Callable[[Sequence[int]], bytes]:
     """A function from a call's addresses to the kernel's struct of maps."""
 
-    def maker(side: str) -> tuple[Callable[[int], bytes], int]:
-        if not (wanted := kernel.launch.maps.get(side)):
+    def maker(name: str) -> tuple[Callable[[int], bytes], int]:
+        if not (wanted := kernel.launch.maps.get(name)):
             return lambda _: NO_MAP, 0
         shape = [evaluate(size, geometry.sizes) for size in wanted.tensor.shape]
         return encoder(wanted, shape, geometry.strides[wanted.tensor.name][0]), program.arguments.place(wanted.tensor)
 
-    makers = [maker(side) for side in kernel.map_names]
+    makers = [maker(name) for name in kernel.map_names]
     return lambda addresses: b"".join([encode(addresses[at]) for encode, at in makers])
 
 

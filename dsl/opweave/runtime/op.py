@@ -22,8 +22,8 @@ from ..errors import ArgumentError
 from ..ir.parameters import REQUIRED, ScalarParameter
 from ..lang.spec import Spec
 from ..lang.views import View
+from ..planner.program import Program
 from ..schedules.choices import NO_OVERRIDES, Overrides
-from ..schedules.program import Program
 from .backend import backend_for
 from .binding import bind
 from .call import Call

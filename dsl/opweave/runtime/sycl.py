@@ -14,7 +14,7 @@ from ..codegen.module import KernelSource
 from ..codegen.target import Target
 from ..errors import BackendError
 from ..ir.nodes import evaluate
-from ..schedules.program import Program
+from ..planner.program import Program
 from .backend import Backend, Geometry, Launcher, loading
 from .spirv import INSTALL, compile_sycl, compiler, wheel_file
 

@@ -7,13 +7,11 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, TypeVar
 
 from ..schedules.choices import Choice, Config
-from ..schedules.loops import LoopsConfig
-from ..schedules.selection import FORMS
+from ..schedules.registry import CONFIG_TYPES
 from .files import parse_json
 
 FORMAT, VERSION = "opweave-tuning", 1
-_KINDS: list[type[Config]] = [LoopsConfig, *(form.config_type for form in FORMS)]
-_CONFIG_TYPES = {kind.FORM: kind for kind in _KINDS}
+_BY_FORM = {kind.FORM: kind for kind in CONFIG_TYPES}
 _T = TypeVar("_T")
 
 
@@ -49,8 +47,12 @@ class Table:
 
 
 def choice_record(choice: Choice) -> dict[str, Any]:
-    stages = {str(stage): {"form": config.FORM, **vars(config)} for stage, config in choice.configs}
+    stages = {str(stage): _config_record(config) for stage, config in choice.configs}
     return {"body": choice.body, "stages": stages}
+
+
+def _config_record(config: Config) -> dict[str, Any]:
+    return {"form": config.FORM} | dict(pair for pair in vars(config).items() if pair not in config.OPTIONAL.items())
 
 
 def encode(table: Table) -> bytes:
@@ -109,9 +111,9 @@ def _entry(record: Any) -> Entry:
 
 
 def _config(record: Any) -> Config:
-    if (form := _field(record, "form", str)) not in _CONFIG_TYPES:
-        raise Unreadable(f"form is {form!r:.40}, expected one of {', '.join(_CONFIG_TYPES)}")
-    kind = _CONFIG_TYPES[form]
+    if (form := _field(record, "form", str)) not in _BY_FORM:
+        raise Unreadable(f"form is {form!r:.40}, expected one of {', '.join(_BY_FORM)}")
+    kind = _BY_FORM[form]
     given = [field.name for field in fields(kind) if field.name in record or field.default is MISSING]
     values = {name: _field(record, name, type(kind.SPACE[name][0])) for name in given}
     for name, value in values.items():

@@ -23,17 +23,16 @@ from ..ir.parameters import DTypeParameter, TensorParameter
 from ..ir.program import Layout, Tensor, sizes_in
 from ..ir.text import text
 from ..lang.spec import Spec
-from ..schedules.choices import NO_OVERRIDES, Choice, Overrides
-from ..schedules.planner import Planner
-from ..schedules.program import Program
-from ..schedules.selection import Misfit
-from ..schedules.slowness import report_of, slowness_of
+from ..planner.planner import Bucket, Planner
+from ..planner.program import Program
+from ..planner.slowness import report_of, slowness_of
+from ..schedules.choices import NO_OVERRIDES, Choice, Misfit, Overrides
 from ..transforms.pipeline import is_reshaped, transformed
 from . import tables
 from .binding import Binding, View
 from .table_format import CallKey, Entry
 
-Rows = tuple[tuple[int, ...], ...]  # for each body, what its planner takes from the run-time sizes
+Rows = tuple[tuple[Bucket, ...], ...]  # for each body, what its planner takes from the run-time sizes
 
 
 class Variant:
@@ -42,7 +41,7 @@ class Variant:
     def __init__(self, spec: Spec, binding: Binding, how: Specialization, target: Target, overrides: Overrides) -> None:
         self._spec, self._target, self._overrides = spec, target, overrides
         self.specialized = [specialize(body, how) for body in binding.bodies]
-        bodies = [transformed(body, wants_threads=not target.is_cpu) for body in self.specialized]
+        bodies = [transformed(body, target) for body in self.specialized]
         self._is_reshaped = any(map(is_reshaped, bodies))
         self.planners = [Planner(spec.name, number, body, target, overrides) for number, body in enumerate(bodies)]
         self.needs_access_check = any(map(has_unproved_access, self.specialized))
@@ -77,7 +76,7 @@ class Variant:
             warnings.warn_explicit(message, SlowKernelWarning, found[0].line.file, found[0].line.number)
 
     def rows(self, sizes: Mapping[Symbol, int]) -> Rows:
-        return tuple(planner.rows(sizes) for planner in self.planners)
+        return tuple(planner.buckets(sizes) for planner in self.planners)
 
     def program(self, rows: Rows, choice: Choice | None = None) -> Program:
         if (rows, choice) not in self._programs:
@@ -102,7 +101,7 @@ class Variant:
 
     def _tuned(self, rows: Rows) -> Program | None:
         for path, entry in self._entries:
-            if entry.covers(max(rows[0])):
+            if entry.covers(max(rows[0]).rows):
                 choice = self._still_fitting(rows, entry.choice) if self._is_reshaped else entry.choice
                 some = ", but for kernels that have changed since it was made" * (choice != entry.choice)
                 try:

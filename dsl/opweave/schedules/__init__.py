@@ -1,1 +1,1 @@
-"""How stages become kernels: the schedules, their cost models and the planner. Private."""
+"""How regions become kernels. Each folder has a schedule's match, configs, cost model and hooks. Private."""

@@ -10,10 +10,16 @@ from typing import Any, ClassVar, Self
 # Kernels never see a run-time size when they compile. The planner sees only which of these buckets the rows are in.
 BUCKET_LIMITS = (2, 8, 16, 32, 64, 128, 256, 1024, 4096)
 TYPICAL_ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
+_MANY_POINTS = (2**19, 2**17, 2**15)
 
 
 def typical_rows(rows: int) -> int:
     return TYPICAL_ROWS[bisect_left(BUCKET_LIMITS, rows)]
+
+
+def typical_points(count: int) -> int:
+    """A product of sizes, such as a batch's pixels, is often far above the last bucket's rows."""
+    return next((points for points in _MANY_POINTS if count > points // 2), typical_rows(count))
 
 
 def bucket_of(rows: int) -> tuple[int, int | None]:
@@ -28,6 +34,7 @@ class Config:
 
     FORM: ClassVar[str]
     SPACE: ClassVar[Mapping[str, Sequence[Any]]]  # each field's values, in order
+    OPTIONAL: ClassVar[Mapping[str, Any]] = {}  # fields that a table leaves out where they have these values
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in vars(self).items())
@@ -66,3 +73,7 @@ class Overrides:
 
 
 NO_OVERRIDES = Overrides()
+
+
+class Misfit(Exception):
+    """A config that was asked for does not fit its stage."""

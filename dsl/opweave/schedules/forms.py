@@ -4,18 +4,28 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ..codegen.target import Target
 from .choices import Config
 
-P = TypeVar("P")
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """A pattern as cost models see it."""
+
+    target: Target
+    rows: int  # to expect
+    is_invariant: bool = False  # a row's bits must not depend on the other rows
+
+
+P = TypeVar("P", bound=Problem)
 C = TypeVar("C", bound=Config)
 
 
 class Form(ABC, Generic[P, C]):
     name: str  # of its schedule
-    problem_type: type[P]
     config_type: type[C]
 
     @property

@@ -36,6 +36,7 @@ from .tensors import (
     random_values,
     random_words,
     refined_values,
+    unique_indices,
 )
 
 
@@ -189,6 +190,8 @@ class Case:
         limit = evaluate(kind.refinement.limit, self._sizes) if kind.refinement else 0
         if generator is None:
             values = torch.empty(shape, dtype=dtype.torch, device="meta")
+        elif kind.refinement and kind.refinement.is_unique:
+            values = unique_indices(parameter.name, shape, limit, kind.refinement.has_none, generator).to(dtype.torch)
         elif kind.refinement and "full" in words:
             highest = limit - (kind.refinement.kind == "index")
             values = torch.full(shape, highest, dtype=dtype.torch, device=generator.device)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from ..errors import ScheduleError
 from ..runtime.op import overriding
 from ..schedules.choices import Overrides
-from ..schedules.selection import SCHEDULES
+from ..schedules.registry import SCHEDULES
 
 
 def overrides_for(schedule: str | None, gpu_forms: bool) -> Overrides:

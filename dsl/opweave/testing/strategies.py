@@ -103,7 +103,11 @@ def _fitted(bodies: Sequence[Body], sizes: dict[Symbol, int], free: list[Symbol]
     """Change the free sizes until the work is bounded and, where one size can do it, the requirements hold."""
     while max(_work(body, sizes) for body in bodies) > most_work and (large := [one for one in free if sizes[one] > 4]):
         sizes[max(large, key=lambda symbol: sizes[symbol])] //= 2
-    for condition in (requirement.condition for requirement in bodies[0].requirements):
+    unique = [(one, one.refinement) for one in bodies[0].tensors if one.refinement and one.refinement.is_unique]
+    conditions = [
+        nodes.make("le", nodes.mul(*one.shape), promise.limit) for one, promise in unique if not promise.has_none
+    ]
+    for condition in (*(requirement.condition for requirement in bodies[0].requirements), *conditions):
         symbols = sizes_in(condition)
         others = {symbol: sum(sizes[other] for other in symbols if other is not symbol) for symbol in symbols}
         changes = [{symbol: others[symbol]} for symbol in reversed(symbols) if symbol in free]

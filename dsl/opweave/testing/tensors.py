@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import torch
 
+from ..errors import ArgumentError
 from ..ir.dtypes import E8M0, DType
 
 LAYOUTS = ("transposed", "padded", "odd", "offset", "strided")
@@ -52,6 +53,16 @@ def refined_values(kind: str, shape: tuple[int, ...], low: int, limit: int, gene
         return draw(max(low, limit - (kind == "index")))
     edges = draw(limit).sort().values
     return edges if kind == "offsets" else edges.diff(prepend=edges.new_zeros(1))
+
+
+def unique_indices(
+    name: str, shape: tuple[int, ...], limit: int, has_none: bool, generator: torch.Generator
+) -> torch.Tensor:
+    count = math.prod(shape)
+    if count > limit and not has_none:
+        raise ArgumentError(f"{name} is unique, and has {count} elements for {limit} values")
+    drawn = torch.randperm(max(count, limit + limit // 8 * has_none), generator=generator, device=generator.device)
+    return torch.where(drawn < limit, drawn, -1)[:count].view(shape)
 
 
 def patterned_indices(shape: tuple[int, ...], limit: int, is_sorted: bool, generator: torch.Generator) -> torch.Tensor:

@@ -1,1 +1,1 @@
-"""Passes from a specialized body to one that computes the same, in the forms that schedules match."""
+"""Passes from a specialized body to one that computes the same, in the patterns that schedules match."""

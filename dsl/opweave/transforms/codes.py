@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 
 from ..analysis.bounds import Facts
 from ..analysis.chain import has_nested_reductions
-from ..analysis.contraction import NoMatch, normal_form
+from ..analysis.contraction import as_contraction
 from ..analysis.exactness import as_integer, holds, magnitude, reads_codes
 from ..analysis.factors import factors, hoist_factors
+from ..analysis.pattern import NoMatch
 from ..analysis.safety import validity
+from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.dtypes import F32, I8, I32, I64
 from ..ir.nodes import ONE, ZERO, Node, add, const, find, make, mul, rewriter, substitute
@@ -20,7 +22,7 @@ _MOST_CODE = 255
 _MOST_WHOLE_OFFSET = 2.0**15  # of a float offset; more could overflow the correction
 
 
-def multiply_codes(body: Body) -> Body:
+def multiply_codes(body: Body, target: Target) -> Body:
     def rewrite(store: Store, editor: Editor) -> Store:
         if not reads_codes(store.value) or has_nested_reductions(store):
             return store
@@ -90,22 +92,22 @@ def _summed(editor: Editor, store: Store, depth: Loop, code: Node) -> Node:
 def _decode_left_first(store: Store, editor: Editor) -> Store:
     """Every block of columns would decode the left operand again, and no copy engine could move it."""
     try:
-        form = normal_form(store)
+        pattern = as_contraction(store)
     except NoMatch:
         return store
-    is_plain = not (form.key or form.segments or form.side or form.byte_dtype or form.total != F32)
-    if not (is_plain and form.dtype.size == 2 and reads_codes(form.left)):
+    is_plain = not (pattern.key or pattern.segments or pattern.side or pattern.byte_dtype or pattern.total != F32)
+    if not (is_plain and pattern.dtype.size == 2 and reads_codes(pattern.left)):
         return store
     if (
-        not nodes.is_data_free(form.depth.extent)
-        or form.depth.extent.free
-        or not _stands_alone(form.left, store, form.depth)
+        not nodes.is_data_free(pattern.depth.extent)
+        or pattern.depth.extent.free
+        or not _stands_alone(pattern.left, store, pattern.depth)
     ):
         return store
-    loops = [*(loop for loop in store.loops if loop.var in form.left.free), form.depth]
-    left = editor.stored(store, "decoded", loops, form.left, form.dtype)
+    loops = [*(loop for loop in store.loops if loop.var in pattern.left.free), pattern.depth]
+    left = editor.stored(store, "decoded", loops, pattern.left, pattern.dtype)
     (total,) = find("reduce", store.value)
-    new = make("reduce", form.depth.var, form.depth.extent, mul(left, form.right), payload="sum")
+    new = make("reduce", pattern.depth.var, pattern.depth.extent, mul(left, pattern.right), payload="sum")
     return replace(store, value=substitute(store.value, {total: new}))
 
 

@@ -1,29 +1,29 @@
 """Runs a store at an index from the data, such as `cache[slot[t]] = x[t]`, in parallel.
 
-Each row first counts the others that have its index. Of plain stores, only the last to each element then runs. Of
-updates, the rows that are alone run at once, and the others in order afterwards.
+Rows first meet in a table of integers, by atomic updates whose order does not matter. Of plain stores, only the last to
+each element then runs. Of updates, the rows that are alone run at once, and the others in order afterwards. Only the
+entries that some row uses are written, so the table's size costs no time.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..analysis.axes import can_merge, flattened
 from ..analysis.bounds import Facts
 from ..analysis.conflicts import accumulated, addend, colliding_loops, determined
 from ..analysis.safety import store_validity
+from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.dtypes import I32, I64
-from ..ir.nodes import ONE, ZERO, Node, add, const, make, mul, substitute
+from ..ir.nodes import ONE, ZERO, Node, add, const, make, substitute
 from ..ir.program import Body, Loop, Store, tensors_read
-from .editing import Editor, each_store, over
-
-_NO_KEY = const(-1)
-_FEWEST_COLUMNS = 16  # comparing keys costs a row about as much as a narrower store would
+from .editing import Editor, each_store
 
 
-def separate_collisions(body: Body) -> Body:
-    return each_store(body, _separated)
+def separate_collisions(body: Body, target: Target) -> Body:
+    return body if target.is_cpu else each_store(body, _separated)
 
 
 def _separated(store: Store, editor: Editor) -> Store:
@@ -33,22 +33,30 @@ def _separated(store: Store, editor: Editor) -> Store:
     row, parts = flattened(rows) if len(rows) > 1 else (rows[0], {})
     others = [loop for loop in store.loops if loop not in rows]
     store = replace(store, loops=(row, *others)).map(lambda node: substitute(node, parts))
-    keys = _keys(store, row, editor)
-    other = nodes.var("other")
-
-    def matches(at: Node) -> Node:
-        return make("int", make("eq", substitute(keys, {row.var: at}), keys))
-
     if accumulated(store) is None:
-        later = make("sub", make("sub", row.extent, ONE), row.var)
-        count = make("reduce", other, later, matches(add(row.var, ONE, other)), payload="sum")
-        return _where(replace(store, is_apart=True), make("eq", count, ZERO))
-    count = make("reduce", other, row.extent, matches(other), payload="sum")
-    count = editor.stored(store, "twins", [row], make("where", make("le", ZERO, keys), count, ZERO), I32)
-    most = editor.stored(store, "most_twins", [], make("reduce", row.var, row.extent, count, payload="max"))
+        last = _tally(store, editor, "last_rows", const(-1), lambda entry: make("max", entry, row.var))
+        return _where(replace(store, is_apart=True), make("eq", last.target, row.var))
+    counting = _tally(store, editor, "counts", ZERO, lambda entry: add(entry, ONE))
+    count, any_meet = counting.target, editor.stored(store, "any_meet", [], ZERO, I32)
+    noting = replace(counting, tensor=any_meet.payload, indices=(), value=ONE, is_apart=True)
+    editor.add(_where(noting, make("lt", ONE, count)))
     editor.add(_where(replace(store, is_apart=True), make("eq", count, ONE)))
-    in_order = replace(store, loops=(Loop(row.var, make("where", make("lt", ONE, most), row.extent, ZERO)), *others))
-    return _where(in_order, make("lt", ONE, count))
+    length = make("where", make("lt", ZERO, any_meet), row.extent, ZERO)
+    return _where(replace(store, loops=(Loop(row.var, length), *others)), make("lt", ONE, count))
+
+
+def _tally(store: Store, editor: Editor, name: str, start: Node, update: Callable[[Node], Node]) -> Store:
+    """Adds the stages that start and update each row's entry, and gives the second."""
+    row = store.loops[0]
+    axes = [axis for axis, index in enumerate(store.indices) if row.var in index.free]
+    dtype = I32 if Facts().fits_int32(row.extent) else I64
+    table = editor.temp(name, dtype, [store.tensor.shape[axis] for axis in axes])
+    indices = tuple(store.indices[axis] for axis in axes)
+    # Rows that meet at an entry all start it with the same value.
+    starting = replace(_only_index(store, {row.var}), loops=(row,), tensor=table, indices=indices, value=start)
+    editor.add(replace(starting, is_apart=True))
+    editor.add(updating := replace(starting, value=update(starting.target)))
+    return updating
 
 
 def _has_keys(store: Store, rows: tuple[Loop, ...]) -> bool:
@@ -58,14 +66,12 @@ def _has_keys(store: Store, rows: tuple[Loop, ...]) -> bool:
     chosen = [index for index in store.indices if index.free & own]
     rest = [index for index in store.indices if not index.free & own]
     deciding = [*chosen, *(guard for guard in store.guards if guard.free & own and not _reads_target(guard, store))]
-    columns = mul(*(loop.extent for loop in others))
     return (
         not nodes.is_data_free(*chosen)
         and all(map(can_merge, store.loops))
         and all(node.free <= own for node in deciding)
         and store.tensor not in tensors_read(*store.indices, *(() if accumulated(store) else store.guards))
         and {loop.var for loop in others} <= determined(rest, Facts().within(*others))
-        and not (columns.op == "const" and columns.payload < _FEWEST_COLUMNS)
         and set(store_validity(store, Facts())) <= set(store_validity(_only_index(store, own), Facts()))
     )
 
@@ -77,18 +83,6 @@ def _reads_target(guard: Node, store: Store) -> bool:
 def _only_index(store: Store, own: set[Node]) -> Store:
     guards = tuple(guard for guard in store.guards if guard.free <= own and not _reads_target(guard, store))
     return replace(store, guards=guards, value=ZERO)
-
-
-def _keys(store: Store, row: Loop, editor: Editor) -> Node:
-    """The load of each row's place along the axes that it chooses, or of -1 if it stores nothing."""
-    key = ZERO
-    inside: list[Node] = []
-    for index, size in zip(store.indices, store.tensor.shape):
-        if row.var in index.free:
-            key, inside = add(mul(key, size), index), [*inside, make("le", ZERO, index), make("lt", index, size)]
-    keys = editor.stored(store, "keys", [row], _NO_KEY, I64)  # which a row with a bad index keeps
-    editor.add(over(store, [row], key, keys.payload, [*_only_index(store, {row.var}).guards, *inside]))
-    return keys
 
 
 def _where(store: Store, test: Node) -> Store:

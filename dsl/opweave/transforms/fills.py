@@ -8,11 +8,12 @@ from ..analysis.bounds import Facts
 from ..analysis.conflicts import colliding_loops
 from ..analysis.nests import covers
 from ..analysis.safety import store_validity
+from ..codegen.target import Target
 from ..ir.nodes import substitute
 from ..ir.program import Body, Stage, Store, tensors_read
 
 
-def fold_fills(body: Body) -> Body:
+def fold_fills(body: Body, target: Target) -> Body:
     stages = list(body.stages)
     for fill in body.stages:
         if not (isinstance(fill, Store) and fill.value.op == "const" and fill.value.payload == 0 and covers(fill)):

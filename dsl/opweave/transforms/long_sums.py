@@ -10,6 +10,7 @@ from ..analysis.bounds import Facts
 from ..analysis.conflicts import colliding_loops
 from ..analysis.nests import in_storage_order
 from ..analysis.safety import validity
+from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.nodes import Node, add, ceil_div, const, find, make, mul, substitute
 from ..ir.program import Body, Loop, Store
@@ -22,8 +23,8 @@ _SHORTEST_PART = 16  # terms, for each thread that shares it
 _TEAM = 256
 
 
-def split_long_reductions(body: Body) -> Body:
-    return each_store(body, _split)
+def split_long_reductions(body: Body, target: Target) -> Body:
+    return body if target.is_cpu else each_store(body, _split)
 
 
 def _split(store: Store, editor: Editor) -> Store:

@@ -1,15 +1,19 @@
-"""Several loops become the rows, the columns or the depth of one product."""
+"""Several loops become the rows, the columns or the depth of one product, or the length of one reduction."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 
+from ..analysis.access import run_along
 from ..analysis.axes import can_merge, flattened, merged, rejoined
+from ..analysis.chain import has_nested_reductions
 from ..analysis.conflicts import colliding_loops
-from ..analysis.contraction import Contraction, NoMatch, normal_form
+from ..analysis.contraction import Contraction, as_contraction
 from ..analysis.exactness import reads_codes
 from ..analysis.nests import in_storage_order
+from ..analysis.pattern import NoMatch
 from ..analysis.polynomial import Polynomial
+from ..codegen.target import Target
 from ..ir.nodes import Node, find, make, rewriter, substitute
 from ..ir.program import Body, Loop, Store
 from .editing import each_store
@@ -18,29 +22,39 @@ from .merged_tensors import merged_indices
 _FULL_TILE = 64
 
 
-def merge_loops(body: Body) -> Body:
-    return each_store(body, lambda store, _: found[0] if (found := as_one_product(store)) else store)
+def merge_loops(body: Body, target: Target) -> Body:
+    return each_store(body, lambda store, _: found[0] if (found := as_one_product(store)) else _with_long_rows(store))
+
+
+def _with_long_rows(store: Store) -> Store:
+    """A team shares a reduction over grid(H, D) only as one loop, whose vectors must be consecutive elements."""
+    before = find("reduce", store.value)
+    merged = _with_one_depth(store) if has_nested_reductions(store) else store
+    new = [total for total in find("reduce", merged.value) if total not in before]
+    loads = [(load, total.args[0]) for total in new for load in find("load", total) if total.args[0] in load.free]
+    is_plain = all(Polynomial.of(merged_indices(load)[-1]).slope(at) == 1 or run_along(load, at) for load, at in loads)
+    return merged if is_plain and not any(one.payload.refinement for one in find("load", *new)) else store
 
 
 def as_one_product(store: Store) -> tuple[Store, Contraction] | None:
     """The store with its loops merged, if that is a contraction."""
     if not find("reduce", store.value) or colliding_loops(store):
         return None
-    form = _form_of(store)
-    if form is None:
+    pattern = _pattern_of(store)
+    if pattern is None:
         store = _with_one_depth(store)
         store = _merging(store, _loops_of_keys(store))
-        form = _form_of(store)
-    for side in ("right", "left"):
-        wider = _merging(store, _beside(form, side)) if form else store
-        if form and wider is not store and (found := _form_of(wider)) and _gains(form, found, side):
-            store, form = wider, found
-    return (store, form) if form else None
+        pattern = _pattern_of(store)
+    for role in ("right", "left"):
+        wider = _merging(store, _beside(pattern, role)) if pattern else store
+        if pattern and wider is not store and (found := _pattern_of(wider)) and _gains(pattern, found, role):
+            store, pattern = wider, found
+    return (store, pattern) if pattern else None
 
 
-def _form_of(store: Store) -> Contraction | None:
+def _pattern_of(store: Store) -> Contraction | None:
     with suppress(NoMatch):
-        return normal_form(store)
+        return as_contraction(store)
     return None
 
 
@@ -49,28 +63,28 @@ def _merging(store: Store, variables: set[Node]) -> Store:
     return merged(store, loops) if len(loops) > 1 and all(map(can_merge, loops)) else store
 
 
-def _beside(form: Contraction, side: str) -> set[Node]:
+def _beside(pattern: Contraction, role: str) -> set[Node]:
     """The rows, with the batch axes that the right operand does not use; or the columns, likewise."""
-    products = [form, *filter(None, [form.side])]
-    own = form.row if side == "right" else form.column
-    if side == "left" and any(product.segments or product.key for product in products):
+    products = [pattern, *filter(None, [pattern.side])]
+    own = pattern.row if role == "right" else pattern.column
+    if role == "left" and any(product.segments or product.key for product in products):
         return set()
-    used = {variable for one in products for node in (getattr(one, side), one.depth.extent) for variable in node.free}
-    return {own.var, *(loop.var for loop in form.batch if loop.var not in used and can_merge(loop))}
+    used = {variable for one in products for node in (getattr(one, role), one.depth.extent) for variable in node.free}
+    return {own.var, *(loop.var for loop in pattern.batch if loop.var not in used and can_merge(loop))}
 
 
-def _gains(before: Contraction, after: Contraction, side: str) -> bool:
+def _gains(before: Contraction, after: Contraction, role: str) -> bool:
     """Unless tiles were far from full, sharing one operand saves less than it costs to lose TMA for the other."""
-    own = (before.row if side == "right" else before.column).extent
+    own = (before.row if role == "right" else before.column).extent
     if own.op == "const" and own.payload < _FULL_TILE:
         return True
-    return _is_plain(after, side) or not _is_plain(before, side)
+    return _is_plain(after, role) or not _is_plain(before, role)
 
 
-def _is_plain(form: Contraction, side: str) -> bool:
+def _is_plain(pattern: Contraction, role: str) -> bool:
     """Whether the operand that the merged loops run along is read as boxes, once its axes are merged too."""
-    operand, loop = (form.left, form.row) if side == "right" else (form.right, form.column)
-    loads = [load for load in find("load", operand) if form.depth.var in load.free]
+    operand, loop = (pattern.left, pattern.row) if role == "right" else (pattern.right, pattern.column)
+    loads = [load for load in find("load", operand) if pattern.depth.var in load.free]
     steps_evenly = all(Polynomial.of(at).slope(loop.var) is not None for load in loads for at in merged_indices(load))
     return steps_evenly and (operand.op == "load" or reads_codes(operand))
 
@@ -78,8 +92,14 @@ def _is_plain(form: Contraction, side: str) -> bool:
 def _loops_of_keys(store: Store) -> set[Node]:
     """Those that choose an operand through an index tensor, as t and j do in w[ids[t, j], n, k]."""
     own = {loop.var for loop in store.loops}
-    indices = (load for load in find("load", *find("reduce", store.value)) if load.payload.refinement)
+    indices = (
+        load for load in find("load", *find("reduce", store.value)) if load.kind == "int" and _is_an_index(load, store)
+    )
     return {variable for index in indices if index.free <= own for variable in index.free}
+
+
+def _is_an_index(load: Node, store: Store) -> bool:
+    return bool(load.payload.refinement) or any(load in find("load", *one.args) for one in store.loads)
 
 
 def _with_one_depth(store: Store) -> Store:
@@ -87,12 +107,12 @@ def _with_one_depth(store: Store) -> Store:
 
     def rule(node: Node, _: tuple[Node, ...]) -> Node | None:
         loops, term = [], node
-        while (term.op, term.payload) == ("reduce", "sum") and can_merge(loop := Loop(*term.args[:2])):
+        while (term.op, term.payload) == ("reduce", node.payload) and can_merge(loop := Loop(*term.args[:2])):
             loops.append(loop)
             term = term.args[2]
         if len(loops) < 2:
             return None
         depth, parts = flattened(loops)
-        return make("reduce", depth.var, depth.extent, rejoined(substitute(term, parts)), payload="sum")
+        return make("reduce", depth.var, depth.extent, rejoined(substitute(term, parts)), payload=node.payload)
 
     return store.map(rewriter(rule))

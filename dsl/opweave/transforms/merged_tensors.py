@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from ..analysis.bounds import Facts
 from ..analysis.safety import in_range
+from ..codegen.target import Target
 from ..ir.nodes import Node, add, all_of, make, mul, rewriter
 from ..ir.program import Body, Store, Tensor, tensors_read
 
 
-def merge_tensor_axes(body: Body) -> Body:
+def merge_tensor_axes(body: Body, target: Target) -> Body:
     for at in range(len(body.tensors)):
         for axis in reversed(body.tensors[at].layout.nested):
             if _is_worth_merging(body, body.tensors[at], axis):

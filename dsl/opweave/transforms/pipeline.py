@@ -6,34 +6,47 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..codegen.target import Target
 from ..ir.program import Body, Store
 from .codes import multiply_codes
 from .collisions import separate_collisions
+from .epilogues import inline_products, reduce_in_epilogues
 from .fills import fold_fills
-from .groups import sum_groups
+from .groups import split_at_groups, sum_groups
 from .long_sums import split_long_reductions
 from .merged_loops import merge_loops
 from .merged_tensors import merge_tensor_axes
 from .reductions import store_reductions
+from .softmax import spell_softmax
 
-Pass = Callable[[Body], Body]
-PASSES: tuple[Pass, ...] = (sum_groups, fold_fills, store_reductions, merge_loops, merge_tensor_axes)
-# These add work in return for threads, and a CPU has enough of those without them.
-SPREADING_PASSES: tuple[Pass, ...] = (split_long_reductions, separate_collisions)
+Pass = Callable[[Body, Target], Body]
+PASSES: tuple[Pass, ...] = (
+    sum_groups,
+    fold_fills,
+    spell_softmax,
+    split_at_groups,
+    inline_products,
+    reduce_in_epilogues,
+    store_reductions,
+    merge_loops,
+    merge_tensor_axes,
+    split_long_reductions,
+    separate_collisions,
+)
 _NUMBER_STEP = 1000  # more than a body has stages
 
 
-def transformed(body: Body, *, wants_threads: bool) -> Body:
+def transformed(body: Body, target: Target) -> Body:
     """Tuning tables know a stage by its number: its place after `multiply_codes`, if no later pass has changed it.
 
     What passes make of stage n is numbered n + 1000, n + 2000 and so on, so no config reaches a kernel that it was
     not tuned for.
     """
-    body = multiply_codes(body)
+    body = multiply_codes(body, target)
     first = [replace(stage, number=at) if isinstance(stage, Store) else stage for at, stage in enumerate(body.stages)]
     body = replace(body, stages=tuple(first))
-    for run in (*PASSES, *SPREADING_PASSES * wants_threads):
-        body = run(body)
+    for run in PASSES:
+        body = run(body, target)
     made: Counter[int] = Counter()
     stages = list(body.stages)
     for at, stage in enumerate(stages):

@@ -11,17 +11,20 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from math import prod
 
 from ..analysis.access import is_contiguous
 from ..analysis.bounds import Facts
-from ..analysis.chain import Chain, chain_form
+from ..analysis.boxes import paired
+from ..analysis.chain import Chain, as_chain
 from ..analysis.conflicts import colliding_loops
-from ..analysis.contraction import Contraction, NoMatch
-from ..analysis.gather import gather_form, is_sparse, reads_a_sort
+from ..analysis.contraction import Contraction
+from ..analysis.gather import as_gather, is_sparse, reads_a_sort
 from ..analysis.nests import in_storage_order
+from ..analysis.pattern import NoMatch
 from ..analysis.safety import store_validity
+from ..analysis.teams import takes_groups
+from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.dtypes import F32
 from ..ir.nodes import Node, find, make, substitute
@@ -46,23 +49,21 @@ class _Candidate:
     repeats: int  # for the store's other loops
     is_inner: bool  # it varies along another reduction
     product: Contraction | None
+    witnesses: tuple[Node, ...]  # checked loads that its user must go on making, to skip the points that it skips
 
     @property
     def identity(self) -> tuple[Node, ...]:
         """The same for every spelling of the variables."""
         bound = [one.args[0] for one in find("reduce", self.total)]
-        names = {variable: _variable(at) for at, variable in enumerate([*(loop.var for loop in self.loops), *bound])}
+        names = {
+            variable: nodes.numbered_var(at) for at, variable in enumerate([*(loop.var for loop in self.loops), *bound])
+        }
         roots = self.total, *(loop.extent for loop in self.loops), *self.guards
         return tuple(substitute(root, names) for root in roots)
 
 
-@cache
-def _variable(number: int) -> Node:
-    return nodes.var(str(number))
-
-
-def store_reductions(body: Body) -> Body:
-    products = [{one.identity for one in _candidates(store) if _is_large(one.product)} for store in body.stores]
+def store_reductions(body: Body, target: Target) -> Body:
+    products = [{one.identity for one in _shareable(store)} for store in body.stores]
     users = Counter(identity for own in products for identity in own)
     kept: dict[tuple[Node, ...], tuple[Tensor, int]] = {}  # each one's temp, and the stages up to its store
 
@@ -75,7 +76,8 @@ def store_reductions(body: Body) -> Body:
     def rewrite(store: Store, editor: Editor) -> Store:
         while candidates := list(_candidates(store)):
             shared = (one for one in candidates if is_kept(one, editor) or users[one.identity] > 1)
-            chosen = next(shared, None) or _worth_storing(store, candidates)
+            shared = (one for one in shared if not (one.is_inner and _chain_in(store)))
+            chosen = next(shared, None) or _worth_storing(store, candidates, target)
             if chosen is None:
                 break
             if not is_kept(chosen, editor):
@@ -89,30 +91,35 @@ def store_reductions(body: Body) -> Body:
     return each_store(body, rewrite)
 
 
+def _shareable(store: Store) -> list[_Candidate]:
+    """A chain's scores are cheaper to work out again than to store."""
+    return [one for one in _candidates(store) if is_large(one.product) and not (one.is_inner and _chain_in(store))]
+
+
 def has_schedule(store: Store) -> bool:
     """Other than `loops`."""
-    return bool(as_one_product(store) or _as_chain(store)) or _is_gather(store)
+    return bool(as_one_product(store) or _chain_in(store)) or _is_gather(store)
 
 
-def _as_chain(store: Store) -> Chain | None:
+def _chain_in(store: Store) -> Chain | None:
     with suppress(NoMatch):
-        return chain_form(store, owns_output=True)
+        return as_chain(store, owns_output=True)
     return None
 
 
 def _is_gather(store: Store) -> bool:
     with suppress(NoMatch):
-        return is_sparse(gather_form(store)) or reads_a_sort(store)
+        return is_sparse(as_gather(store)) or reads_a_sort(store)
     return False
 
 
-def _worth_storing(store: Store, candidates: list[_Candidate]) -> _Candidate | None:
+def _worth_storing(store: Store, candidates: list[_Candidate], target: Target) -> _Candidate | None:
     outer = [one for one in candidates if not one.is_inner and not one.repeats > 1]
     if found := as_one_product(store):
-        return _second_product(found[1], outer)
-    if chain := _as_chain(store):
+        return None if target.has_warpgroups and paired(found[1]) else _second_product(found[1], outer)
+    if chain := _chain_in(store):
         return _repeated_for_each_key(chain, candidates)
-    products = [one for one in candidates if _is_large(one.product) and one.total is not store.value]
+    products = [one for one in candidates if is_large(one.product) and one.total is not store.value]
     repeated = [one for one in candidates if one.repeats >= _FEWEST_REPEATS]
     if _is_gather(store):
         return next(iter(products), None)
@@ -127,6 +134,10 @@ def _worth_storing(store: Store, candidates: list[_Candidate]) -> _Candidate | N
     # A team of `loops` shares the reductions of one set of loops. The finest leaves it the most points.
     shared = [one for one in candidates if not one.is_inner and (one.repeats > 1 or is_contiguous(one.total))]
     finest = max((one.loops for one in shared), key=len, default=None)
+    coarsest = min((one.loops for one in shared), key=len, default=())
+    is_enough = _count(coarsest) >= _FEWEST_TEAMS and not target.is_cpu
+    if is_enough and takes_groups(store, frozenset(loop.var for loop in coarsest)):
+        return None
 
     def is_alone(one: _Candidate) -> bool:
         return _count(one.loops) < _FEWEST_TEAMS and one.repeats >= _UNKNOWN
@@ -141,27 +152,35 @@ def _count(loops: Sequence[Loop]) -> int:
     return prod(map(_length, box_of(loops)))
 
 
-def _repeated_for_each_key(form: Chain, candidates: list[_Candidate]) -> _Candidate | None:
+def _repeated_for_each_key(pattern: Chain, candidates: list[_Candidate]) -> _Candidate | None:
     """A chain works out a softmax's own maximum and total as it goes, and any other statistic with every score."""
     statistics = (one for one in candidates if one.repeats > 1 and not one.is_inner)
-    return next((one for one in statistics if not form.is_softmax or one.total in find("reduce", form.score)), None)
+    return next(
+        (one for one in statistics if not pattern.is_softmax or one.total in find("reduce", pattern.score)), None
+    )
 
 
-def _second_product(form: Contraction, candidates: list[_Candidate]) -> _Candidate | None:
-    if not form.side or len(candidates) < 2:
+def _second_product(pattern: Contraction, candidates: list[_Candidate]) -> _Candidate | None:
+    if not pattern.side or len(candidates) < 2:
         return None
-    short, long = sorted(_length(one.depth_ceiling) for one in (form, form.side))
+    short, long = sorted(_length(one.depth_ceiling) for one in (pattern, pattern.side))
     return candidates[0] if short > _LONGEST_SIDE and 2 * short >= long else None
 
 
-def _is_large(product: Contraction | None) -> bool:
+def is_large(product: Contraction | None) -> bool:
     """Whether tensor cores would take it, and it is more than a side sum."""
     return bool(product and product.dtype != F32 and _length(product.column_ceiling) >= _SHORTEST and not product.side)
 
 
 def _reading(store: Store, one: _Candidate, temp: Tensor) -> Store:
     load = make("load", *(loop.var for loop in one.loops), payload=temp)
-    return replace(store, value=substitute(store.value, {one.total: load}))
+    return replace(store, value=substitute(store.value, {one.total: _witnessed(load, one.witnesses)}))
+
+
+def _witnessed(value: Node, loads: Sequence[Node]) -> Node:
+    """The same value, by way of tests that all legal values of the loads pass."""
+    tests = nodes.all_of(make("le", nodes.const(-1), load) for load in loads)
+    return make("where", tests, value, nodes.neutral("sum", value.kind))
 
 
 def _shape(loops: tuple[Loop, ...]) -> list[Node]:
@@ -198,10 +217,11 @@ def _candidates(store: Store) -> Iterator[_Candidate]:
         alone = over(
             store, loops, total, Tensor("", widest(total), shape, "temp", layout=Layout(len(shape) - 1)), guards
         )
-        if _skips_the_same(alone, store):
+        if (witnesses := _witnesses(alone, store)) is not None:
             repeats = prod(_length(size) for size, loop in zip(box_of(store.loops), store.loops) if loop not in loops)
             product = as_one_product(alone)
-            yield _Candidate(total, loops, guards, repeats, not set(loops) <= set(store.loops), product and product[1])
+            is_inner = not set(loops) <= set(store.loops)
+            yield _Candidate(total, loops, guards, repeats, is_inner, product and product[1], witnesses)
 
 
 def _fits(loops: tuple[Loop, ...], store: Store) -> bool:
@@ -214,10 +234,12 @@ def _fits(loops: tuple[Loop, ...], store: Store) -> bool:
     return len(shape) == len(loops) and not is_quadratic and fixed <= most
 
 
-def _skips_the_same(alone: Store, store: Store) -> bool:
+def _witnesses(alone: Store, store: Store) -> tuple[Node, ...] | None:
     """A stage skips a point that meets a bad value. The store must then skip it too, and not use the temp there."""
     conditions = store_validity(alone, Facts())
     if not conditions:
-        return True
+        return ()
     rest = replace(store, value=substitute(store.value, {alone.value: alone.target}))
-    return set(conditions) <= set(store_validity(rest, Facts()))
+    own = store_validity(rest, Facts())
+    others = [condition for condition in conditions if condition not in own]
+    return tuple(one.args[0] for one in others) if all(one.op == "valid" for one in others) else None

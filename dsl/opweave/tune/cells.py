@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from ..codegen.target import Target
 from ..errors import ArgumentError
+from ..planner.program import Program
 from ..runtime.binding import bind
 from ..runtime.op import Op
 from ..runtime.variants import Rows, Variant
 from ..schedules.choices import NO_OVERRIDES, Choice, bucket_of
-from ..schedules.program import Program
 from ..testing import Case
 
 
@@ -26,7 +26,7 @@ class Cell:
 
     @property
     def bucket(self) -> tuple[int, int | None]:
-        return bucket_of(max(self.rows[0]))
+        return bucket_of(max(self.rows[0]).rows)
 
     def program(self, choice: Choice | None) -> Program:
         return self.variant.program(self.rows, choice)

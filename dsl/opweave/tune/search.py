@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from math import inf
 
 from ..schedules.choices import Choice, Config
-from ..schedules.program import Kernel
+from ..schedules.kernel import Kernel
 from .cells import Cell
 
 Measure = Callable[[Sequence[Choice]], None]

@@ -1,0 +1,1 @@
+"""Cuts a body into regions, and orders their kernels into a program. Private."""

@@ -1,0 +1,1 @@
+"""`chain`: attention and its relatives."""

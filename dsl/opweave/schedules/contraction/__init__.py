@@ -1,0 +1,1 @@
+"""`tiled`, `stream` and `library`: matrix products."""

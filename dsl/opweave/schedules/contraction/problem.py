@@ -1,0 +1,182 @@
+"""A contraction as the cost models see it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from math import ceil, prod
+
+from ...analysis import exactness
+from ...analysis.access import STEP, loads_along, repeat_along, run_along
+from ...analysis.contraction import Contraction
+from ...ir import nodes
+from ...ir.nodes import ONE, Node, ceil_div, const, find, make
+from ...ir.program import Store
+from ..costs import slowest
+from ..expected import PLAIN_BATCH, expected, usual_of
+from ..forms import Problem
+
+USUAL_REACH = 32  # columns that start at once, likewise
+
+
+@dataclass(frozen=True)
+class MatrixProblem(Problem):
+    pattern: Contraction
+    beside_next: bool = False  # the next kernel runs at the same time, and needs room
+    owns_output: bool = False  # the elements that it does not store may hold anything
+
+    @cached_property
+    def side(self) -> MatrixProblem | None:
+        return replace(self, pattern=self.pattern.side, beside_next=False) if self.pattern.side else None
+
+    @property
+    def columns(self) -> int:
+        return expected(self.pattern.column_ceiling)
+
+    @property
+    def depth(self) -> int:
+        return expected(self.pattern.depth_ceiling)
+
+    def expected_columns(self) -> int:
+        """An extent that the data decide is often far below its ceiling."""
+        return min(self.columns, usual_of(self.pattern.column.extent) or self.columns)
+
+    def expected_depth(self, at_least: int = 0) -> int:
+        return min(self.depth, max(at_least, usual_of(self.pattern.depth.extent) or self.depth))
+
+    @property
+    def batches(self) -> int:
+        return prod(expected(loop.extent, PLAIN_BATCH) for loop in self.pattern.batch)
+
+    @property
+    def products(self) -> int:
+        return 2 if self.pattern.twin else 1
+
+    @property
+    def groups(self) -> int:
+        """A batch's groups are not known until it runs; expect a few, and more with more rows."""
+        return min(self.rows, 16 if self.rows <= 512 else 8) if self.pattern.key else 1
+
+    def row_tiles(self, height: int) -> int:
+        return self.groups * ceil(self.rows / self.groups / height)
+
+    @property
+    def _right_elements(self) -> int:
+        return self.products * self.batches * self.expected_columns() * self.expected_depth()
+
+    @cached_property
+    def right_loads(self) -> dict[Node, float]:
+        """The bytes that each of the right operand's loads takes for one element, the most first."""
+        variables = self.pattern.column.var, self.pattern.depth.var
+        loads = (load for load in loads_along(self.pattern.right, *variables) if not _is_look_up(load, *variables))
+        sizes = {load: load.payload.element.size / prod(_repeat(load, each) for each in variables) for load in loads}
+        return dict(sorted(sizes.items(), key=lambda pair: -pair[1]))
+
+    @property
+    def right_element_bytes(self) -> float:
+        return sum(self.right_loads.values()) if self.decodes_right else self.pattern.dtype.size
+
+    @cached_property
+    def decodes_right(self) -> bool:
+        return reads_codes(self.pattern.right)
+
+    @property
+    def right_bytes(self) -> int:
+        return int(self.groups * self._right_elements * self.right_element_bytes)
+
+    @property
+    def _stores(self) -> list[Store]:
+        """Those of an element for each column."""
+        followers = [follower.store for follower in self.pattern.followers if not follower.group]
+        return [self.pattern.store] * self.pattern.is_stored + followers
+
+    @property
+    def output_bytes(self) -> int:
+        return self.rows * self.batches * self.expected_columns() * sum(one.tensor.element.size for one in self._stores)
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.rows * self._right_elements
+
+    @cached_property
+    def floor(self) -> float:
+        """The microseconds that memory and the tensor cores take, whatever the schedule."""
+        store = self.pattern.store
+        moved = self.right_bytes + self.output_bytes * (1 + (store.target in loads_along(store.value)))
+        moved += self.rows * self.depth * self.pattern.dtype.size + (self.side.right_bytes if self.side else 0)
+        return slowest(
+            moved / self.target.bytes_per_microsecond, self.operations / self.target.operations_per_microsecond
+        )
+
+    @cached_property
+    def right_along_depth(self) -> bool:
+        """Whether the right operand's loads are better taken along the depth than along the columns."""
+        depth, column = (
+            sum(size for load, size in self.right_loads.items() if _contiguous_bytes(load, loop.var))
+            for loop in (self.pattern.depth, self.pattern.column)
+        )
+        return depth >= column
+
+    @property
+    def right_lane(self) -> Node:
+        return self.pattern.depth.var if self.right_along_depth else self.pattern.column.var
+
+    @property
+    def store_bytes(self) -> int:
+        return access_bytes(self.pattern.store.target, self.pattern.column.var)
+
+    def parts(self, columns: int, reach: int) -> Node:
+        """How many blocks share the columns. If the data decide those, they cover `reach` and loop over the rest."""
+        parts = make("max", ceil_div(self.pattern.column_ceiling, columns), ONE)
+        at_once = const(ceil(reach / columns))
+        return parts if is_certain(self.pattern.column.extent) else make("min", parts, at_once)
+
+
+# Cost models ask these of a thousand configs.
+is_certain = lru_cache(256)(nodes.is_data_free)
+reads_codes = lru_cache(256)(exactness.reads_codes)
+
+
+def _is_look_up(load: Node, *variables: Node) -> bool:
+    """A table that codes index is small, and stays in the cache."""
+    return any(reads_codes(index) and index.free.intersection(variables) for index in load.args)
+
+
+def _repeat(load: Node, lane: Node) -> int:
+    return repeat.count if (repeat := repeat_along(load, lane)) else 1
+
+
+@lru_cache(256)
+def _contiguous_bytes(load: Node, lane: Node) -> int:
+    """The widest aligned access along a variable, or 0 if the elements are not neighbours."""
+    load, lane = (repeat.load, STEP) if (repeat := repeat_along(load, lane)) else (load, lane)
+    run, size = run_along(load, lane), load.payload.element.size
+    return size * run.alignment(load.payload, lane, 16 // size) if run and run.contiguous else 0
+
+
+@lru_cache(256)
+def _streamed(operand: Node, lane: Node) -> tuple[tuple[int, int, int], ...]:
+    """For each load: the lanes that share an element, its bytes, and those of the widest access."""
+    loads = (load for load in loads_along(operand, lane) if not _is_look_up(load, lane))
+    sizes = {load: load.payload.element.size for load in loads}
+    return tuple((_repeat(load, lane), size, _contiguous_bytes(load, lane) or size) for load, size in sizes.items())
+
+
+def access_bytes(operand: Node, lane: Node) -> int:
+    """The width of the narrowest access that fetching an operand needs. A scale is too rare to count."""
+    return min([16, *(widest for repeat, size, widest in _streamed(operand, lane) if repeat <= 4 * size)])
+
+
+def groups_fit(operand: Node, lane: Node, width: int) -> bool:
+    """Whether vectors of so many lanes line up with the words and the scales' groups."""
+    return not any(repeat % width and width % repeat for repeat, _, _ in _streamed(operand, lane))
+
+
+def raw_words(operand: Node, lane: Node, elements: int, width: int = 8) -> float:
+    """The registers that hold so many elements, fetched `width` at a time. Narrow loads take one each."""
+    is_narrow = access_bytes(operand, lane) < 8
+    each = [(4 if is_narrow else size) / repeat / 4 for repeat, size, _ in _streamed(operand, lane)]
+    if reads_codes(operand):  # its scales and offsets are fetched too, a word or more each time
+        each = [max(words, 1 / width) for words in each]
+        each += [1 / width for load in find("load", operand) if lane not in load.free]
+    return elements * sum(each)

@@ -1,0 +1,183 @@
+"""A contraction's region, and its kernel's place among its neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ...analysis.boxes import paired
+from ...analysis.contraction import Contraction, as_contraction, describe
+from ...analysis.dense import dense_product
+from ...analysis.followers import with_followers, without_temp
+from ...analysis.pattern import NoMatch
+from ...codegen.arguments import Arguments
+from ...codegen.module import KernelSource
+from ...codegen.row_hooks import RowGroups
+from ...codegen.target import Target
+from ...ir import nodes
+from ...ir.dtypes import I32
+from ...ir.groups import buffer_words
+from ...ir.nodes import ZERO, Node, substitute
+from ...ir.program import Grouping, Layout, Stage, Store, Tensor, tensors_read
+from ..choices import Misfit
+from ..kernel import Kernel
+from ..schedule import Draft, Refused, Region, Schedule, Site, owns_output, store_at
+from ..selection import Selection
+from . import grouping, library
+from .matrix import MatrixForm, Placement, RowOrder, Wait
+from .overlap import may_be_written, safe_waits
+from .problem import MatrixProblem
+from .stream import Stream
+from .stream_cpu import StreamCpu
+from .tiled import Tiled
+from .warpgroups import TiledWarpgroups
+
+_FEW_ROWS = 32  # up to here, grouping inside a kernel costs less than a kernel that sorts
+_ANY_ROW = nodes.var()
+
+
+class Groupings(Schedule[Grouping]):
+    names = ()
+
+    def match(self, stages: Sequence[Stage], at: int) -> Grouping:
+        if not isinstance(stage := stages[at], Grouping):
+            raise NoMatch
+        return stage
+
+    def row_count(self, pattern: Grouping) -> Node:
+        return ZERO
+
+    def region(self, pattern: Grouping, site: Site) -> Region:
+        return Region.of([pattern], _grouping_kernel(pattern, site.target))
+
+
+class Contractions(Schedule[Contraction]):
+    names = ("tiled", "stream")
+    forms = (TiledWarpgroups(), Tiled(), Stream(), StreamCpu())
+
+    def match(self, stages: Sequence[Stage], at: int) -> Contraction:
+        store = store_at(stages, at)
+        return as_contraction(store)
+
+    def row_count(self, pattern: Contraction) -> Node:
+        return pattern.row.extent
+
+    def region(self, pattern: Contraction, site: Site) -> Region:
+        store, is_owner = site.store, owns_output(site.stages, site.at)
+        problem = MatrixProblem(pattern, _is_beside_next(site), is_owner, target=site.target, rows=site.points)
+        refusals = {"chain": "it is a single contraction"} if site.overrides.schedule == "chain" else {}
+        if store.by_library and (product := dense_product(store)):
+            try:
+                library.match(product, problem, site.overrides)
+                return Region.of([store], Kernel("library", (store,), product, library.microseconds(product, problem)))
+            except NoMatch as reason:
+                refusals["library"] = str(reason)
+        *joined, plain = _ways(pattern, site)
+        for way in joined:
+            with suppress(Refused, Misfit):
+                return self._region(replace(problem, pattern=way), site, refusals)
+        return self._region(replace(problem, pattern=plain), site, refusals)
+
+    def _region(self, problem: MatrixProblem, site: Site, refusals: dict[str, str]) -> Region:
+        written = problem.pattern.written
+        stores = (site.store, *site.behind[: len(written) - (site.store.tensor in written)])
+        private = (site.store.tensor,) * (site.store.tensor not in written)
+        return Region(stores, _Placing(stores, *self._select(problem, site, refusals), private).add_to)
+
+
+def _ways(pattern: Contraction, site: Site) -> Iterator[Contraction]:
+    """To run it, from the one that joins the most."""
+    behind = site.behind if owns_output(site.stages, site.at) else []
+    # Only many rows make a product large enough to be worth the forms that can reduce its columns.
+    may_reduce = site.target.has_tensor_cores and (site.rows > _FEW_ROWS or site.overrides.batch_invariant)
+    for one in filter(None, [paired(pattern) if site.target.has_warpgroups else None, pattern]):
+        for reduces in dict.fromkeys([may_reduce, False]):
+            joined = with_followers(one, site.store, behind, may_reduce=reduces)
+            if count := len(joined.followers):
+                yield (
+                    without_temp(joined)
+                    if site.is_private(site.store.tensor, [site.store, *behind[:count]])
+                    else joined
+                )
+        yield one
+
+
+def _is_beside_next(site: Site) -> bool:
+    return site.target.starts_early and any(
+        isinstance(pattern, Contraction) and "AT_SIDE" in safe_waits([site.store.tensor].__contains__, pattern)
+        for pattern in site.patterns[site.at + 1 : site.at + 2]
+    )
+
+
+def _grouping_kernel(stage: Grouping, target: Target) -> Kernel:
+    return Kernel("group", (stage,), partial(grouping.render, stage, target), microseconds=3)
+
+
+@dataclass(frozen=True)
+class _Placing:
+    stores: tuple[Store, ...]
+    selection: Selection[MatrixProblem]
+    refusals: dict[str, str]
+    private: tuple[Tensor, ...] = ()
+
+    def add_to(self, draft: Draft) -> None:
+        selection = self.selection
+        problem, form, config = selection.problem, selection.form, selection.config
+        assert isinstance(form, MatrixForm)
+        pattern, side, has_few_rows = problem.pattern, problem.pattern.side, problem.rows <= _FEW_ROWS
+        groups = self._groups(draft, pattern, may_sort=not (form.groups_few_rows_itself and has_few_rows))
+        order: RowOrder = "PLANNED" if groups else "WINDOW" if pattern.key else "NATURAL"
+        side_groups = None
+        if side and side.key and not side.key.stores_unkeyed and form.reads_side_groups(problem, config):
+            side_groups = self._groups(draft, side, may_sort=not has_few_rows)
+        wait = self._wait(draft.kernels, form.waits(problem), groups, side_groups)
+
+        def render(name: str, arguments: Arguments) -> KernelSource:
+            source = form.render(problem, config, Placement(name, arguments, order, groups, side_groups, wait))
+            return replace(source, citations=list(dict.fromkeys(store.line.text for store in self.stores)))
+
+        details = [describe(pattern), *form.describe_accesses(problem, config)]
+        details += ["its main product runs beside the kernel ahead"] * (wait == "AT_SIDE")
+        estimate, number = selection.microseconds, self.stores[0].number
+        draft.kernels.append(
+            Kernel(
+                form.name, self.stores, render, estimate, number, selection, details, self.refusals, (), self.private
+            )
+        )
+
+    def _wait(self, kernels: list[Kernel], wanted: Sequence[Wait], *groups: RowGroups | None) -> Wait:
+        """Where it starts with frozen tensors alone, a `loops` kernel ahead lets it start at once."""
+        pattern = self.selection.problem.pattern
+        if not self.selection.problem.target.starts_early:
+            return "AT_START"
+        ahead, safe = kernels[-1] if kernels else None, safe_waits(may_be_written, pattern, *groups)
+        if ahead and ahead.schedule == "loops" and safe.intersection(wanted):
+            kernels[-1] = replace(ahead, releases_next=True)
+        elif ahead and _may_be_overlapped(ahead):
+            safe = safe_waits({stage.tensor for stage in ahead.stages}.__contains__, pattern, *groups)
+        return next((wait for wait in wanted if wait in safe), "AT_START")
+
+    def _groups(self, draft: Draft, pattern: Contraction, *, may_sort: bool) -> RowGroups | None:
+        """The rows sorted by their key: the caller's plan, an earlier kernel's work, or that of a new one."""
+        if not pattern.key:
+            return None
+        row, source, slots = pattern.row, pattern.key.source, pattern.key.slots
+        if source.op == "load" and source.payload.plan_capacity and source.args == (row.var,):
+            return RowGroups(source.payload, source.payload.plan_capacity, slots)
+        if not may_sort:
+            return None
+        identity = substitute(source, {row.var: _ANY_ROW}), row.extent
+        if identity not in draft.sorted_by or any(tensor.role != "in" for tensor in tensors_read(source)):
+            words = buffer_words(row.extent, slots)
+            buffer = Tensor(f"groups{len(draft.kernels)}", I32, (words,), "temp", layout=Layout(0, 4))
+            draft.sorted_by[identity] = RowGroups(buffer, row.extent, slots)
+            stage = Grouping(row, source, slots, row.extent, buffer, pattern.store.line)
+            draft.kernels.append(_grouping_kernel(stage, self.selection.problem.target))
+        return draft.sorted_by[identity]
+
+
+def _may_be_overlapped(kernel: Kernel) -> bool:
+    """A kernel that may have no blocks is skipped then, and the next would run beside an earlier one."""
+    return kernel.schedule not in ("library", "sort", "scatter", "gather")

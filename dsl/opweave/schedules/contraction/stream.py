@@ -1,0 +1,270 @@
+"""`stream`: a contraction with few rows a key, whose time goes to reading the right operand once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import ceil, hypot, log2
+from types import MappingProxyType
+
+from ...codegen.module import KernelSource, Launch
+from ...codegen.target import Target
+from ...ir.nodes import const
+from ..choices import Config
+from ..costs import resident_blocks, sumprod, usable_processors
+from .hooks import Widths
+from .matrix import MatrixForm, Placement, Wait, merge_bytes, merging
+from .problem import USUAL_REACH, MatrixProblem, access_bytes, groups_fit, is_certain, raw_words
+from .side import SideShape
+
+_MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
+# Estimates, fitted to a sweep on an H100.
+_MICROSECONDS = (
+    0.17,  # a wave of blocks
+    0.48,  # a round of loads
+    0.68,  # a merge through shared memory
+    1.2,  # a merge across a cluster
+    0.014,  # a KiB of the right operand, on one processor
+    0.0029,  # a KiB of the left operand
+    0.044,  # a thousand stores
+    0.0025,  # a warp
+    0.00031,  # a warp's load instruction
+    0.32,  # a round of a side sum's loads
+    0.058,  # a block that is started, on one processor
+    0.0025,  # a block of a cluster, likewise
+    0.033,  # a full tile, on one processor
+    3.4,  # a register file's worth that the next kernel would need
+    0.012,  # a load that one warp must issue before its round ends
+    0.3,  # a block of a cluster, in each wave after the first
+    0.008,  # a thousand decoded elements, on one processor. This one is counted from the code, not fitted
+)
+
+
+@dataclass(frozen=True)
+class StreamConfig(Config):
+    run: int  # consecutive depths that a lane loads
+    unroll: int  # steps of 4 runs whose loads are in flight together
+    blocks: int  # of 8 columns, in a group
+    groups: int  # in a warp
+    column_warps: int
+    depth_warps: int
+    split: int  # blocks of a cluster that share the depth
+    crowd: int = 32  # the most blocks to start for each processor
+    rows: int = 16
+    reach: int = USUAL_REACH  # more evens out long and short extents, and starts blocks that find no work
+
+    FORM = "stream"
+    SPACE = MappingProxyType({
+        "run": (4, 8, 16, 32), "unroll": (1, 2, 4, 8), "blocks": (1, 2, 4), "groups": (1, 2),
+        "column_warps": (1, 2, 4, 8), "depth_warps": (1, 2, 4, 8, 16), "split": (1, 2, 4, 8),
+        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16), "reach": (32, 64, 128, 256),
+    })  # fmt: skip
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.column_warps * self.depth_warps
+
+    @property
+    def columns(self) -> int:
+        return 8 * self.blocks * self.groups * self.column_warps
+
+    @property
+    def depth(self) -> int:
+        """What a cluster takes in one round."""
+        return 4 * self.run * self.unroll * self.depth_warps * self.split
+
+
+class Stream(MatrixForm[StreamConfig]):
+    name = "stream"
+    config_type = StreamConfig
+    groups_few_rows_itself = True
+
+    def is_for(self, target: Target) -> bool:
+        return not target.is_cpu
+
+    def waits(self, problem: MatrixProblem) -> tuple[Wait, ...]:
+        return "AT_SIDE", "AT_LEFT", "AT_ROWS"
+
+    def fits(self, problem: MatrixProblem, config: StreamConfig) -> bool:
+        return (
+            config.threads <= 512
+            and (config.split == 1 or problem.target.has_clusters)
+            and (config.run == 4 or problem.pattern.dtype.size == 2)
+            and config.run <= _longest_run(problem)
+            and config.reach <= _longest_reach(problem)
+            and (config.rows == 16 or _swaps(problem, config))
+            and 4 * config.run * config.unroll <= (problem.pattern.exact_depth or config.depth)
+            and self._shared_bytes(problem, config) <= problem.target.shared_bytes
+            and (
+                (config.unroll, config.blocks, config.groups) == (1, 1, 1)
+                or self._registers(problem, config) <= min(168, 65536 // config.threads)
+            )
+        )
+
+    def plausible(self, problem: MatrixProblem) -> Iterator[StreamConfig]:
+        depth, columns = problem.expected_depth(), problem.expected_columns()
+        # Along the columns a load takes one depth, so a short run wastes fewer of them on a low extent.
+        is_long = depth > 16 and (problem.right_along_depth or is_certain(problem.pattern.depth.extent))
+        run, space = 8 if is_long and problem.pattern.dtype.size == 2 else 4, StreamConfig.SPACE
+        run = _longest_run(problem) if run == 8 else run
+        rows = 8 if problem.rows <= 8 and problem.decodes_right and not problem.pattern.key else 16
+        shapes = [(1, 1, 1), (2, 1, 1), *itertools.product([4], space["groups"], space["column_warps"])]
+        for unroll, (blocks, groups, column_warps), depth_warps, split in itertools.product(
+            space["unroll"], shapes, space["depth_warps"], space["split"]
+        ):
+            config = StreamConfig(
+                run, unroll, blocks, groups, column_warps, depth_warps, split, rows=rows if blocks > 1 else 16
+            )
+            is_useful = config.depth < 2 * max(depth, 4 * run) and config.columns < 2 * max(columns, 8)
+            if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
+                yield replace(config, crowd=self._usual_crowd(problem, config))
+                if _longest_reach(problem) > max(2 * USUAL_REACH, config.columns):
+                    yield replace(config, reach=_longest_reach(problem))
+
+    def _usual_crowd(self, problem: MatrixProblem, config: StreamConfig) -> int:
+        """The next kernel starts only once all of this one's blocks have."""
+        wanted = self._resident(problem, config) * (0.5 if problem.beside_next else 2)
+        return min(_MOST_USUAL_CROWD, 1 << int(log2(max(1, wanted))))
+
+    def microseconds(self, problem: MatrixProblem, config: StreamConfig) -> float:
+        return hypot(problem.floor, sumprod(_MICROSECONDS, self.features(problem, config)))
+
+    def features(self, problem: MatrixProblem, config: StreamConfig) -> tuple[float, ...]:
+        """What the cost model counts, in the order of `_MICROSECONDS`."""
+        size, processors = problem.pattern.dtype.size, usable_processors(problem.target, config.split)
+        depth, side = problem.expected_depth(), self._side(problem, config)
+        blocks = (
+            problem.row_tiles(config.rows)
+            * problem.batches
+            * ceil(problem.expected_columns() / config.columns)
+            * config.split
+        )
+        waves = blocks / (processors * min(config.crowd, self._resident(problem, config)))
+        waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
+        rounds, turns = ceil(depth / config.depth), ceil(blocks / processors)
+        idle = turns * (config.reach - USUAL_REACH) / problem.expected_columns()
+        rows = min(config.rows, problem.rows / problem.row_tiles(config.rows))
+        loads = config.unroll * (config.rows // 8 * ceil(config.run / 8) + config.blocks * config.groups)
+        right = turns * config.columns * depth / config.split / 1024
+        return (
+            waves,
+            waves * rounds,
+            waves * self._merges(problem, config),
+            waves * (config.split > 1),
+            right * problem.right_element_bytes,
+            turns * rows * config.column_warps * depth / config.split * size / 1024,
+            turns * rows * config.columns / config.split / config.blocks / 1024,
+            turns * config.threads / 32,
+            turns * config.threads / 32 * rounds * loads,
+            waves * side.rounds(config.rows) if side else 0,
+            min(turns, config.crowd) + idle,
+            turns * config.split * (config.split > 1),
+            turns * rows / config.rows,
+            problem.beside_next
+            * max(0, min(turns, config.crowd) * config.threads * self._registers(problem, config) / 65536 - 0.3),
+            waves * rounds * loads,
+            (waves - 1) * (config.split - 1),
+            right * problem.decodes_right,
+        )
+
+    def summing_order(self, config: StreamConfig) -> Hashable:
+        is_shared = config.depth_warps * config.split > 1
+        return config.run, config.unroll * is_shared, config.depth_warps, config.split
+
+    def widths(self, problem: MatrixProblem, config: StreamConfig) -> Widths:
+        along_depth = problem.right_along_depth
+        store = _merged_width(problem, config) if self._merges(problem, config) else 2 * config.blocks
+        return Widths(
+            config.run,
+            config.run if along_depth else config.blocks,
+            store,
+            along_depth,
+            depth_step=config.depth // config.split,
+            column_step=config.columns,
+        )
+
+    def render(self, problem: MatrixProblem, config: StreamConfig, place: Placement) -> KernelSource:
+        most_blocks, resident = const(problem.target.processors * config.crowd), self._resident(problem, config)
+        launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), config.split, resident)
+        skeleton = merging("Stream", config.split, "common/fragments.h", "common/stream.h")
+        return self._source(
+            skeleton, problem, config, place, launch, config.rows, config.columns, self._side(problem, config),
+            reach=config.reach, UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups,
+            DEPTH_WARPS=config.depth_warps, HALVES=config.rows // 8, SWAPS=_swaps(problem, config),
+            MERGES=self._merges(problem, config),
+            SKIPS_STEPS=config.depth_warps == 1 and not is_certain(problem.pattern.depth.extent),
+        )  # fmt: skip
+
+    @staticmethod
+    def _side(problem: MatrixProblem, config: StreamConfig) -> SideShape | None:
+        return SideShape.of(problem, config.columns, config.threads // 32, most_words=32)
+
+    @staticmethod
+    def _merges(problem: MatrixProblem, config: StreamConfig) -> bool:
+        """Shared memory also turns stores that cannot be wide into ones whose lanes are neighbours."""
+        return (
+            config.depth_warps * config.split > 1
+            or problem.store_bytes < 8
+            or bool(problem.pattern.side)
+            or _swaps(problem, config)
+        )
+
+    def _shared_bytes(self, problem: MatrixProblem, config: StreamConfig) -> int:
+        if not self._merges(problem, config):
+            return 16
+        return sum(
+            merge_bytes(config.rows, config.columns, config.depth_warps, config.split, self._side(problem, config))
+        )
+
+    def _registers(self, problem: MatrixProblem, config: StreamConfig) -> int:
+        pattern, steps, side = problem.pattern, config.unroll * config.run, self._side(problem, config)
+        words = raw_words(
+            pattern.left, pattern.depth.var, config.rows // 8 * (steps if config.run <= 8 else config.run)
+        )
+        words += (
+            config.rows // 4 * config.blocks * config.groups * (2 if pattern.exact_depth else 1)
+            + 12 * problem.decodes_right
+        )
+        width = config.run if problem.right_along_depth else config.blocks
+        words += steps * (problem.decodes_right and not problem.right_along_depth)  # each depth's address
+        words += raw_words(pattern.right, problem.right_lane, steps * config.blocks * config.groups, width)
+        outputs = config.rows * config.columns / config.split / config.threads
+        return int(40 + max(words, side.registers if side else 0) + outputs * (2 if problem.store_bytes < 8 else 1))
+
+    def _resident(self, problem: MatrixProblem, config: StreamConfig) -> int:
+        return resident_blocks(
+            problem.target, config.threads, self._registers(problem, config), self._shared_bytes(problem, config)
+        )
+
+
+def _swaps(problem: MatrixProblem, config: StreamConfig) -> bool:
+    """Whether the right operand takes the matrix step's side of 16."""
+    return problem.decodes_right and not problem.pattern.key and config.blocks > 1
+
+
+def _longest_reach(problem: MatrixProblem) -> int:
+    reaches = StreamConfig.SPACE["reach"]
+    if is_certain(problem.pattern.column.extent):
+        return USUAL_REACH
+    return int(next((reach for reach in reaches if reach >= problem.columns), reaches[-1]))
+
+
+def _merged_width(problem: MatrixProblem, config: StreamConfig) -> int:
+    widest = min(8, problem.store_bytes // problem.pattern.store.tensor.element.size)
+    return max(1, min(widest, config.rows * config.columns // config.split // config.threads))
+
+
+@lru_cache(64)
+def _longest_run(problem: MatrixProblem) -> int:
+    """Codes come 16 bytes at a time, which is more than 8 of them."""
+    pattern = problem.pattern
+    if not (problem.decodes_right and problem.right_along_depth and problem.right_loads):
+        return 8
+    if min(access_bytes(operand, pattern.depth.var) for operand in (pattern.left, pattern.right)) < 8:
+        return 8
+    longest = min(
+        16 / max(problem.right_loads.values()), 32 if problem.target.has_tensor_cores else 16, problem.depth / 4
+    )
+    return next((run for run in (32, 16) if run <= longest and groups_fit(pattern.right, pattern.depth.var, run)), 8)

@@ -1,0 +1,202 @@
+"""`tiled`: a contraction with many rows a key, on tensor cores fed from shared memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil, hypot
+from types import MappingProxyType
+
+from ...analysis.pattern import NoMatch
+from ...codegen.module import KernelSource, Launch
+from ...codegen.target import Target
+from ...ir.nodes import const
+from ..choices import Config
+from ..costs import resident_blocks, sumprod, usable_processors
+from .hooks import Widths, is_copyable
+from .matrix import MatrixForm, Placement, merge_bytes, merging
+from .problem import MatrixProblem
+from .side import SideShape
+
+_is_copyable = lru_cache(64)(is_copyable)
+# Estimates, fitted to a sweep on an H100.
+_MICROSECONDS = (
+    0.6,  # a wave of blocks
+    0.34,  # a slab's latency that the ring does not hide
+    3.0,  # a merge across a cluster
+    0.009,  # a slab's barrier, on one processor
+    0.014,  # a KiB of the left operand
+    0.003,  # a KiB of the right operand
+    0.003,  # a KiB of fragments from shared memory
+    0.047,  # a thousand sums
+    0.11,  # the same, where no other block hides their epilogue
+    2.9,  # a round of a side sum's loads
+    0.027,  # a block of a cluster, on one processor
+    0.055,  # a tile, likewise
+    0.5,  # a slab that passes through registers to be decoded, so that no ring hides its latency. Not fitted
+)
+
+
+@dataclass(frozen=True)
+class TiledConfig(Config):
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    row_warps: int
+    column_warps: int
+    split: int  # blocks of a cluster that share the depth
+
+    FORM = "tiled"
+    SPACE = MappingProxyType({
+        "rows": (64, 128), "columns": (16, 32, 64, 128, 256), "depth": (16, 32, 64, 128, 256), "stages": (2, 3, 4, 6),
+        "row_warps": (1, 2, 4, 8), "column_warps": (1, 2, 4, 8), "split": (1, 2, 4, 8),
+    })  # fmt: skip
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.row_warps * self.column_warps
+
+
+def needs_16_bit_operands(problem: MatrixProblem) -> None:
+    if problem.pattern.dtype.size != 2:
+        raise NoMatch("tensor cores take two f16 or two bf16 operands, and the spec does not round these to one")
+
+
+class Tiled(MatrixForm[TiledConfig]):
+    name = "tiled"
+    config_type = TiledConfig
+    reduces_columns = True
+
+    def is_for(self, target: Target) -> bool:
+        return True
+
+    def match(self, problem: MatrixProblem, *, forced: bool) -> None:
+        super().match(problem, forced=forced)
+        if problem.target.is_cpu:
+            raise NoMatch("a CPU has no tensor cores")
+        needs_16_bit_operands(problem)
+        if not forced and problem.rows <= (512 if problem.pattern.key else 32):
+            raise NoMatch("too few rows share a right operand to fill a tile")
+
+    def fits(self, problem: MatrixProblem, config: TiledConfig) -> bool:
+        return (
+            128 <= config.threads <= 256
+            and problem.pattern.group_length <= min(config.columns, 32 * self.widths(problem, config).store)
+            and min(config.rows // config.row_warps, config.columns // config.column_warps) >= 16
+            and (config.split == 1 or problem.target.has_clusters)
+            and config.depth <= (problem.pattern.exact_depth or config.depth)
+            and self._shared_bytes(problem, config) <= problem.target.shared_bytes
+            and (self._registers(problem, config) <= 240 or config.columns * config.depth <= 512)
+        )
+
+    def plausible(self, problem: MatrixProblem) -> Iterator[TiledConfig]:
+        depth, columns_in_use = problem.expected_depth(), problem.expected_columns()
+        tiles = [(64, 16, 4, 1), (64, 32, 4, 1), (64, 64, 2, 2), (64, 64, 4, 2), (64, 128, 2, 4), (64, 256, 2, 4),
+                 (128, 16, 8, 1), (128, 32, 8, 1), (128, 64, 4, 2), (128, 128, 2, 4)]  # fmt: skip
+        for (rows, columns, row_warps, column_warps), slab, stages, split in itertools.product(
+            tiles, (16, 32, 64, 128), (2, 3, 4), TiledConfig.SPACE["split"]
+        ):
+            if (
+                min(depth, 32) // 2 < slab < 2 * max(depth, 16)
+                and ((stages, split) == (2, 1) or (stages + 1) * slab * split <= depth)
+                and columns < 2 * max(columns_in_use, 16)
+            ):
+                yield TiledConfig(rows, columns, slab, stages, row_warps, column_warps, split)
+
+    def microseconds(self, problem: MatrixProblem, config: TiledConfig) -> float:
+        return hypot(problem.floor, sumprod(_MICROSECONDS, self.features(problem, config)))
+
+    def features(self, problem: MatrixProblem, config: TiledConfig) -> tuple[float, ...]:
+        """What the cost model counts, in the order of `_MICROSECONDS`."""
+        depth, side = problem.expected_depth(), self._side(problem, config)
+        processors, resident = problem.target.processors, self._resident(problem, config)
+        blocks = (
+            problem.row_tiles(config.rows)
+            * problem.batches
+            * ceil(problem.expected_columns() / config.columns)
+            * config.split
+        )
+        waves, turns = blocks / (usable_processors(problem.target, config.split) * resident), ceil(blocks / processors)
+        waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
+        slabs = ceil(depth / config.depth / config.split)
+        fragments = config.rows * config.column_warps + config.columns * config.row_warps
+        return (
+            waves,
+            waves * slabs / (config.stages - 1),
+            waves * (config.split > 1),
+            turns * slabs,
+            turns * slabs * config.depth * config.rows / 512,
+            turns * slabs * config.depth * config.columns / 512,
+            turns * slabs * config.depth * fragments / 512,
+            turns * config.rows * config.columns / 1024,
+            turns * config.rows * config.columns / 1024 / resident,
+            waves * side.rounds(config.rows) if side else 0,
+            turns * config.split * (config.split > 1),
+            turns,
+            waves * slabs * problem.decodes_right,
+        )
+
+    def summing_order(self, config: TiledConfig) -> Hashable:
+        return config.split, config.depth * (config.split > 1)
+
+    def reads_side_groups(self, problem: MatrixProblem, config: TiledConfig) -> bool:
+        return problem.pattern.key is None and problem.rows <= 512
+
+    def widths(self, problem: MatrixProblem, config: TiledConfig) -> Widths:
+        store = min(8, problem.store_bytes // problem.pattern.store.tensor.element.size)
+        return Widths(
+            8, 8, store, problem.right_along_depth, copies=True, depth_step=config.depth, column_step=config.columns
+        )
+
+    def render(self, problem: MatrixProblem, config: TiledConfig, place: Placement) -> KernelSource:
+        resident = self._resident(problem, config)
+        most_blocks = const(problem.target.processors * resident * 8)
+        launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), config.split, resident)
+        skeleton = merging("Tiled", config.split, "common/tiled.h")
+        return self._source(
+            skeleton, problem, config, place, launch, config.rows, config.columns, self._side(problem, config),
+            DEPTH=config.depth, STAGES=config.stages, ROW_WARPS=config.row_warps, COLUMN_WARPS=config.column_warps,
+            DEPTH_WARPS=1, FETCH_OUT_FIRST=self._fetches_out_first(problem),
+        )  # fmt: skip
+
+    @staticmethod
+    def _fetches_out_first(problem: MatrixProblem) -> bool:
+        """After a short main loop the epilogue's loads would be most of the wait."""
+        return problem.depth <= 256
+
+    @staticmethod
+    def _side(problem: MatrixProblem, config: TiledConfig) -> SideShape | None:
+        return SideShape.of(problem, config.columns, config.threads // 32, most_words=32)
+
+    def _shared_bytes(self, problem: MatrixProblem, config: TiledConfig) -> int:
+        right = (
+            config.columns * (config.depth + 8) if problem.right_along_depth else config.depth * (config.columns + 8)
+        )
+        partials, inbox = merge_bytes(config.rows, config.columns, 1, config.split, self._side(problem, config))
+        return max(2 * config.stages * (config.rows * (config.depth + 8) + right), partials) + inbox
+
+    def _registers(self, problem: MatrixProblem, config: TiledConfig) -> int:
+        pattern, widths = problem.pattern, self.widths(problem, config)
+        sums = config.rows * config.columns // config.threads
+        turns = sums / config.split / widths.store
+        epilogue = turns * (
+            ceil(widths.store * pattern.store.tensor.element.size / 4) + 2 / ceil(config.columns / widths.store / 32)
+        )
+        staged = 0.0
+        for operand, lane, lines in (
+            (pattern.left, pattern.depth.var, config.rows),
+            (pattern.right, problem.right_lane, config.columns),
+        ):
+            is_copied = _is_copyable(operand, lane, pattern)
+            staged += ceil(lines * config.depth / 8 / config.threads) * (2 if is_copied else 12)
+        side = self._side(problem, config)
+        sums = max(2 * sums + 24 if pattern.exact_depth else sums, side.registers if side else 0)
+        return int(48 + staged + (sums + epilogue if self._fetches_out_first(problem) else max(sums, epilogue)))
+
+    def _resident(self, problem: MatrixProblem, config: TiledConfig) -> int:
+        return resident_blocks(
+            problem.target, config.threads, self._registers(problem, config), self._shared_bytes(problem, config)
+        )

@@ -1,0 +1,259 @@
+"""A config of the warpgroup form of `tiled`, and what one of its blocks takes of a processor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from math import ceil
+from types import MappingProxyType
+
+from ...analysis.boxes import PANEL, Box, StagedBox, box_of, output_box, staged_box
+from ...analysis.exactness import as_integer
+from ...ir.dtypes import FP8
+from ..choices import Config
+from ..costs import resident_blocks
+from .hooks import is_copyable, most_row_bytes
+from .problem import MatrixProblem
+from .side import SideShape
+
+NEIGHBOUR_BYTES, _NEIGHBOUR_REGISTERS = 12 * 1024, 16 * 1024  # of a small kernel that runs beside this one
+_MOVED_REGISTERS = 192
+_FEWEST_STAGED_ROWS = 64  # with fewer, the copy engine's latency costs more than it saves
+
+
+@dataclass(frozen=True)
+class WarpgroupConfig(Config):
+    rows: int
+    warpgroups: int  # that multiply
+    panels: int  # of 64 columns, in a warpgroup
+    depth: int
+    stages: int
+    split: int  # blocks of a cluster that share the depth
+    share: int  # blocks of a cluster that have the same rows
+    stack: int = 1  # blocks of a cluster that have the same columns
+    side_warps: int = 0
+    side_ahead: int = 0  # KiB of a side sum's operand to prefetch
+
+    FORM = "tiled_warpgroups"
+    SPACE = MappingProxyType({
+        "rows": (8, 16, 32, 64, 128, 256), "warpgroups": (1, 2), "panels": (1, 2), "depth": (64, 128, 256),
+        "stages": (2, 3, 4, 5, 6, 8, 12), "split": (1, 2, 4, 8), "share": (1, 2, 4), "stack": (1, 2, 4),
+        "side_warps": (0, 3, 4, 7, 11), "side_ahead": (0, 128, 256),
+    })  # fmt: skip
+
+    @property
+    def columns(self) -> int:
+        return PANEL * self.panels * self.warpgroups
+
+    @property
+    def cluster(self) -> int:
+        return self.split * self.share * self.stack
+
+
+@lru_cache(64)
+def operand_boxes(problem: MatrixProblem) -> dict[str, Box]:
+    pattern = problem.pattern
+    right_lines = pattern.column.var if problem.right_along_depth else pattern.depth.var
+    found = {
+        "left": box_of(pattern.left, pattern.dtype, pattern.depth.var, pattern.row.var, [pattern.depth]),
+        "right": box_of(pattern.right, pattern.dtype, problem.right_lane, right_lines, [pattern.depth]),
+    }
+    if pattern.twin:
+        found["twin"] = box_of(pattern.twin.right, pattern.dtype, problem.right_lane, right_lines, [pattern.depth])
+    if pattern.dtype.size == 1 and not problem.right_along_depth:  # tensor cores do not transpose bytes
+        del found["right"]
+    return {role: box for role, box in found.items() if box}
+
+
+@lru_cache(64)
+def as_multiplied(problem: MatrixProblem) -> MatrixProblem:
+    """With operands of one byte, where both fit one and the copy engine can bring them."""
+    pattern = problem.pattern
+    if not pattern.byte_dtype or pattern.side or pattern.twin:
+        return problem
+    left, right = (as_integer(operand) or operand for operand in (pattern.left, pattern.right))
+    in_bytes = replace(problem, pattern=replace(pattern, dtype=pattern.byte_dtype, left=left, right=right))
+    return in_bytes if is_copied(in_bytes) else problem
+
+
+@lru_cache(64)
+def decodes_in_registers(problem: MatrixProblem) -> bool:
+    """Whether the right operand's codes can wait in the ring as they are stored."""
+    if not (problem.decodes_right and problem.right_loads) or operand_boxes(problem).keys() != {"left"}:
+        return False
+    return bool(staged_box(next(iter(problem.right_loads)), problem.pattern, PANEL, 2 * PANEL))
+
+
+def is_copied(problem: MatrixProblem) -> bool:
+    """Whether the copy engine alone fills the ring."""
+    return len(operand_boxes(problem)) >= 2 or decodes_in_registers(problem)
+
+
+@lru_cache(64)
+def copies_left_async(problem: MatrixProblem) -> bool:
+    """Whether warps bring the left operand with `cp.async`, as they can rows that are gathered or padded."""
+    pattern = problem.pattern
+    return operand_boxes(problem).keys() == {"right"} and is_copyable(pattern.left, pattern.depth.var, pattern)
+
+
+@lru_cache(64)
+def _products(problem: MatrixProblem) -> tuple[MatrixProblem, ...]:
+    """The main one, and its twin as if it were that."""
+    twin = problem.pattern.twin
+    return (problem, replace(problem, pattern=replace(problem.pattern, right=twin.right))) if twin else (problem,)
+
+
+@lru_cache(256)
+def _staged(problem: MatrixProblem, columns: int, depth: int) -> tuple[StagedBox, ...]:
+    """The most strictly aligned first. Loads that make no box go to global memory."""
+    boxes = [staged_box(load, problem.pattern, columns, depth) for load in problem.right_loads]
+    return tuple(sorted(filter(None, boxes), key=lambda box: -box.swizzle)) if boxes[0] else ()
+
+
+@lru_cache(64)
+def _output_box(problem: MatrixProblem) -> Box | None:
+    return output_box(problem.pattern, PANEL, may_store_anything=problem.owns_output)
+
+
+@dataclass(frozen=True)
+class Block:
+    problem: MatrixProblem
+    config: WarpgroupConfig
+
+    @cached_property
+    def output_box(self) -> Box | None:
+        # Beside four loading warps, one more to store would leave too few registers.
+        has_helper = self.config.side_warps or self.loading_warps == 1
+        is_staged = has_helper and self.config.split == 1 and self.config.rows >= _FEWEST_STAGED_ROWS
+        return _output_box(self.problem) if is_staged else None
+
+    @property
+    def boxes(self) -> dict[str, Box]:
+        return operand_boxes(self.problem) | ({"out": self.output_box} if self.output_box else {})
+
+    @cached_property
+    def staged(self) -> tuple[tuple[StagedBox, ...], ...]:
+        """For each product, or none."""
+        if not decodes_in_registers(self.problem):
+            return ()
+        each = tuple(_staged(one, self.columns, self.config.depth) for one in _products(self.problem))
+        return each if all(each) else ()
+
+    @property
+    def columns(self) -> int:
+        """Of the output. One warpgroup takes a twin, and the other the same columns of the main product."""
+        return self.config.columns // self.problem.products
+
+    @property
+    def stage_bytes(self) -> int:
+        config, line = self.config, self.problem.pattern.dtype.size * self.config.depth
+        rights = [sum(ceil(box.bytes / 128) * 128 for box in own) for own in self.staged] or [line * config.columns]
+        return line * config.rows + sum(ceil(right / 1024) * 1024 for right in rights)
+
+    @property
+    def burst(self) -> int:
+        """The steps that `NarrowProducts` starts at once, or 0 for the ring's own main loop."""
+        config, dtype = self.config, self.problem.pattern.dtype
+        if dtype in FP8 or not (self.staged or dtype.size == 1):
+            return 4 * (dtype in FP8)
+        has_room = config.panels * config.rows <= 128 or not self.staged
+        return max(1, min(4 if has_room else 2 // config.panels, config.depth * dtype.size // 64))
+
+    @cached_property
+    def side(self) -> SideShape | None:
+        config = self.config
+        most_words = 64 if config.panels * config.rows >= 128 and self.most_registers >= 128 else 32
+        shape = SideShape.of(self.problem, config.columns // config.split, config.side_warps, most_words)
+        return shape and replace(shape, prefetched_kib=config.side_ahead, swizzled=bool(self.output_box))
+
+    @property
+    def added_depth(self) -> int:
+        """The most depths of a side sum that the warpgroups add themselves, or 0. With few rows, keys are many."""
+        side, config = self.problem.side, self.config
+        if not (side and side.pattern.is_added and side.pattern.dtype.size == 2 and self.output_box):
+            return 0
+        if self.problem.is_invariant:  # a tile's keys decide whether they do, and they skip a rounding
+            return 0
+        has_room = min(config.rows, config.columns) >= 2 * PANEL and side.expected_depth(PANEL) <= PANEL
+        has_registers = self.moves_registers or self.registers + 32 <= self.most_registers
+        depth = next(depth for depth in (16, 32, PANEL) if depth >= min(side.depth, PANEL))
+        return depth if has_room and has_registers and side.rows > 256 else 0
+
+    @property
+    def moves_registers(self) -> bool:
+        """From the third warpgroup to two whose sums leave them few."""
+        return self._is_full and self.threads == 384 and bool(self.side or self.staged)
+
+    @property
+    def _is_full(self) -> bool:
+        return (self.config.warpgroups, self.config.panels * self.config.rows) == (2, 256) and bool(self.output_box)
+
+    @property
+    def has_registers(self) -> bool:
+        return self.registers <= (_MOVED_REGISTERS if self.moves_registers else self.most_registers)
+
+    @property
+    def loading_warps(self) -> int:
+        return 1 if is_copied(self.problem) else 4
+
+    @cached_property
+    def threads(self) -> int:
+        helpers = max(self.config.side_warps, 3 if self._is_full and self.staged else bool(self.output_box))
+        return 128 * self.config.warpgroups + 32 * (self.loading_warps + helpers)
+
+    @property
+    def most_registers(self) -> int:
+        """A processor has four register files, and a warp lives in one."""
+        return min(255, 512 // ceil(self.threads / 128) // 8 * 8)
+
+    @cached_property
+    def registers(self) -> int:
+        others = max(self.side.registers + 16 if self.side else 0, 96 if self.loading_warps > 1 else 0)
+        config, promotes = self.config, self.problem.pattern.dtype in FP8
+        decoded = 0
+        if self.staged and not promotes:  # FP8 only passes through, in registers that adding its sums needs later
+            decoded = 8 * config.panels * self.burst + 16 * (len(self.staged[0]) < len(self.problem.right_loads))
+        return max(config.panels * config.rows // 2 * (1 + promotes) + decoded + 40, others)
+
+    @property
+    def strip(self) -> int:
+        is_used = self.config.split == 1 and not self.output_box
+        return (
+            min(
+                self.config.rows,
+                16 if self.side or any(not one.group for one in self.problem.pattern.followers) else 32,
+            )
+            * is_used
+        )
+
+    @cached_property
+    def bytes_beside_ring(self) -> int:
+        config, row_bytes = self.config, most_row_bytes(self.problem.pattern)
+        tile = (
+            self.side.shared_bytes(config.rows) if self.side else 2 * config.rows * self.columns * bool(self.output_box)
+        )
+        rest = 4 * max(1, config.warpgroups * self.strip) * (PANEL + 4) + row_bytes * (config.rows if tile else 1)
+        return ceil((max(tile, 256) + rest + 256 + 512 * bool(self.added_depth)) / 1024) * 1024
+
+    @property
+    def shared_bytes(self) -> int:
+        config = self.config
+        partials = ceil(4 * config.rows * (config.columns + 4) / 1024) * 1024 * (config.split > 1)
+        return max(config.stages * self.stage_bytes, partials) + self.bytes_beside_ring
+
+    @property
+    def resident(self) -> int:
+        return resident_blocks(self.problem.target, ceil(self.threads / 128) * 128, self.registers, self.shared_bytes)
+
+    @property
+    def neighbourly_registers(self) -> int:
+        """A limit that leaves a small kernel its room, or 0 where none is needed or possible."""
+        limit = min(self.most_registers, (65536 - _NEIGHBOUR_REGISTERS) // (ceil(self.threads / 128) * 128) // 8 * 8)
+        return limit if self.side and self.resident == 1 and self.registers <= limit and not self.added_depth else 0
+
+    def leaves_room(self, blocks: int) -> bool:
+        """Whether a small kernel fits a processor beside so many of these."""
+        return (
+            blocks * ceil(self.threads / 128) * 128 * self.registers + _NEIGHBOUR_REGISTERS <= 65536
+            and blocks * (self.shared_bytes + 1024) + NEIGHBOUR_BYTES <= self.problem.target.shared_bytes + 1024
+        )

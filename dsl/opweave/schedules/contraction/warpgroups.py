@@ -1,0 +1,263 @@
+"""The form of `tiled` for sm_90a: blocks that stay, with tensor copies and warpgroup products."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from math import ceil
+
+from ...analysis.boxes import PANEL, Box, StagedBox
+from ...analysis.pattern import NoMatch
+from ...codegen.module import MATRIX_HEADERS, KernelSource, Launch, Skeleton, TensorMap
+from ...codegen.names import c_type
+from ...codegen.target import Target
+from ...ir.nodes import const
+from ..costs import slowest, sumprod, usable_processors
+from .hooks import Widths
+from .matrix import TILE_HEADERS, MatrixForm, Placement, Wait
+from .problem import MatrixProblem
+from .tiled import needs_16_bit_operands
+from .warpgroup_block import (
+    NEIGHBOUR_BYTES,
+    Block,
+    WarpgroupConfig,
+    as_multiplied,
+    copies_left_async,
+    decodes_in_registers,
+    is_copied,
+    operand_boxes,
+)
+
+_MOST_SORTED_ROWS = 4096  # each tile looks through all the groups
+# Estimates, fitted to a sweep on an H100.
+_MICROSECONDS = (
+    0.81,  # the slowest of the tensor cores, memory, the L2, a processor's intake and the ring's latency
+    1.1,  # a wave of blocks
+    0.3,  # a thousand sums in the epilogue
+    0.82,  # a merge across a cluster
+    0.25,  # a thousand sums in such a merge
+    0.001,  # a slab, on one processor
+    0.58,  # a round of a side sum's loads
+    0.85,  # a microsecond's worth of a side sum's operand that several row tiles read
+    0.77,  # a microsecond of the kernel ahead, where this one leaves it no room
+    0.18,  # a cluster
+    2.0,  # on narrow types: a kernel
+    0.22,  # on narrow types: a microsecond of the slowest
+)
+_L2_BYTES_PER_MICROSECOND, _INTAKE_BYTES_PER_MICROSECOND = 6.5e6, 105e3
+_LATENCY_MICROSECONDS = 1.1
+_DECODED_PER_MICROSECOND, _DECODED_BY_ONE_WARPGROUP = 50e3, 28e3  # elements on one processor
+_CODE_LINES_PER_MICROSECOND = 400  # that one processor's copy engine brings, however short they are
+
+
+class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
+    name = "tiled"
+    config_type = WarpgroupConfig
+    takes_twins = reduces_columns = True
+
+    @property
+    def title(self) -> str:
+        return "tiled on warpgroups"
+
+    def is_for(self, target: Target) -> bool:
+        return target.has_warpgroups
+
+    def match(self, problem: MatrixProblem, *, forced: bool) -> None:
+        needs_16_bit_operands(problem)
+        if (problem := as_multiplied(problem)).pattern.exact_depth and problem.pattern.dtype.size != 1:
+            raise NoMatch("it sums integers only from two i8 operands in aligned rows")
+        if problem.pattern.key:
+            raise NoMatch("a tensor copy takes consecutive rows, and these are grouped")
+        if not forced and min(problem.depth, problem.columns) < PANEL:
+            raise NoMatch(f"the depth or the columns would not fill a panel of {PANEL}")
+        if not forced and problem.rows <= 32 and "right" not in operand_boxes(problem) and not is_copied(problem):
+            raise NoMatch("with so few rows, an operand that needs decoding goes faster through registers alone")
+
+    def waits(self, problem: MatrixProblem) -> tuple[Wait, ...]:
+        return ("AT_SIDE", "AT_ROWS") if is_copied(as_multiplied(problem)) else ("AT_SIDE",)
+
+    def fits(self, problem: MatrixProblem, config: WarpgroupConfig) -> bool:
+        problem = as_multiplied(problem)
+        block, boxes = Block(problem, config), operand_boxes(problem)
+        return (
+            config.cluster <= 8
+            and config.depth * problem.pattern.dtype.size >= 128
+            and bool(block.staged) == decodes_in_registers(problem)
+            and (config.warpgroups == 2 or not problem.pattern.twin)
+            and block.columns // config.split >= max(16, problem.pattern.group_length)
+            and (config.share == 1 or ("left" in boxes and config.rows // config.share >= 8))
+            and (config.stack == 1 or "right" in boxes)
+            and (config.side_warps > 0 if problem.side else config.side_warps == config.side_ahead == 0)
+            and block.has_registers
+            and block.shared_bytes <= problem.target.shared_bytes
+        )
+
+    def plausible(self, problem: MatrixProblem) -> Iterator[WarpgroupConfig]:
+        problem, space = as_multiplied(problem), WarpgroupConfig.SPACE
+        tallest = next((rows for rows in space["rows"] if rows >= problem.rows), space["rows"][-1])
+        heights = [rows for rows in space["rows"] if min(tallest, 64, max(32, tallest // 2)) <= rows <= tallest]
+        side_warps = [0] if not problem.side else [3, 7] if is_copied(problem) else [4]
+        splits = [n for n in space["split"][:3] if n == 1 or (problem.depth >= 512 * n and problem.rows <= 512)]
+        for rows, (warpgroups, panels), depth, split, (share, stack), helpers in itertools.product(
+            heights, [(1, 1), (2, 1), (2, 2)], space["depth"], splits, [(1, 1), (2, 1), (4, 1), (1, 2)], side_warps
+        ):
+            if depth > max(128 // problem.pattern.dtype.size, problem.depth // split // 4) or split * share * stack > 4:
+                continue
+            if (
+                (share > 1 and rows < 16 * share)
+                or (stack > 1 and rows >= problem.rows)
+                or (split > 1 and rows < tallest // 2)
+            ):
+                continue
+            ahead = 128 * bool(problem.side and problem.rows <= 512)
+            config = WarpgroupConfig(rows, warpgroups, panels, depth, 2, split, share, stack, helpers, ahead)
+            yield from _deepest_rings(problem, config)
+
+    def microseconds(self, problem: MatrixProblem, config: WarpgroupConfig) -> float:
+        return sumprod(_MICROSECONDS, self.features(problem, config))
+
+    def features(self, problem: MatrixProblem, config: WarpgroupConfig) -> tuple[float, ...]:
+        """What the cost model counts, in the order of `_MICROSECONDS`."""
+        side = (block := Block(problem := as_multiplied(problem), config)).side
+        tiles = problem.row_tiles(config.rows * config.stack) * ceil(problem.columns / block.columns / config.share)
+        blocks, processors = tiles * problem.batches * config.cluster, usable_processors(problem.target, config.cluster)
+        turns, resident = ceil(blocks / processors), block.resident
+        waves, slabs = ceil(turns / resident), ceil(problem.depth / config.depth / config.split)
+        sums, rows_read = config.rows * config.columns, min(config.rows, problem.rows)
+        line_bytes = problem.pattern.dtype.size * config.depth
+        right_lines = (
+            config.columns * problem.right_element_bytes / problem.pattern.dtype.size
+        )  # as many bytes as these
+        # A short product waits for shared memory, and a lone warpgroup pauses between slabs.
+        is_lone = config.warpgroups * min(turns, resident) == 1
+        efficiency = min(1, 0.6 + config.rows / 640) * (0.85 if is_lone else 1)
+        decoded_per_microsecond = _DECODED_BY_ONE_WARPGROUP if is_lone else _DECODED_PER_MICROSECOND
+        from_l2 = right_lines / config.stack + rows_read / config.share
+        side_microseconds = side.problem.right_bytes / problem.target.bytes_per_microsecond if side else 0
+        limits = (
+            turns
+            * slabs
+            * line_bytes
+            * sums
+            * problem.target.processors
+            / problem.target.operations_per_microsecond
+            / efficiency,
+            problem.right_bytes / problem.target.bytes_per_microsecond + side_microseconds,
+            blocks * slabs * line_bytes * from_l2 / _L2_BYTES_PER_MICROSECOND,
+            turns * slabs * line_bytes * (right_lines + rows_read) / _INTAKE_BYTES_PER_MICROSECOND,
+            waves
+            * slabs
+            * _LATENCY_MICROSECONDS
+            * (1 / (config.stages - 1) if is_copied(problem) or copies_left_async(problem) else config.depth / PANEL),
+            bool(block.staged) * turns * slabs * config.depth * config.columns / decoded_per_microsecond,
+            bool(block.staged) * turns * slabs * (config.columns + 32) / _CODE_LINES_PER_MICROSECOND,
+        )
+        is_crowded = blocks > 0.75 * problem.target.processors and not block.leaves_room(min(turns, resident))
+        return (
+            slowest(*limits),
+            waves,
+            waves * sums / 1024 * (config.split == 1) * (0.3 if block.output_box else 1),
+            waves * (config.split > 1),
+            turns * sums / 1024 * (config.split > 1),
+            waves * slabs,
+            waves * side.rounds(config.rows) if side and block.added_depth < side.problem.depth else 0,
+            side_microseconds * (problem.rows > config.rows and not block.added_depth),
+            bool(side) * is_crowded * (2 + problem.depth / 2048),
+            config.cluster > 1,
+            block.burst > 0,
+            (block.burst > 0) * slowest(*limits),
+        )
+
+    def summing_order(self, config: WarpgroupConfig) -> Hashable:
+        return config.split, config.depth * (config.split > 1)
+
+    def reads_side_groups(self, problem: MatrixProblem, config: WarpgroupConfig) -> bool:
+        return config.rows > 16 and problem.rows <= _MOST_SORTED_ROWS
+
+    def widths(self, problem: MatrixProblem, config: WarpgroupConfig) -> Widths:
+        block = Block(problem := as_multiplied(problem), config)
+        right, store = 4 // problem.pattern.dtype.size if block.staged else 8, 1 if block.output_box else 8
+        return Widths(
+            8,
+            right,
+            store,
+            problem.right_along_depth or bool(block.staged),
+            copies=copies_left_async(problem),
+            depth_step=config.depth,
+            column_step=block.columns * config.share,
+        )
+
+    def describe_accesses(self, problem: MatrixProblem, config: WarpgroupConfig) -> list[str]:
+        block = Block(as_multiplied(problem), config)
+        copied = {box.load.payload.name for box in block.boxes.values()}
+        copied |= {box.load.payload.name for own in block.staged for box in own}
+        others = [line for line in super().describe_accesses(problem, config) if line.split(":")[0] not in copied]
+        return [*(f"{name}: tensor copies" for name in sorted(copied)), *others]
+
+    def render(self, problem: MatrixProblem, config: WarpgroupConfig, place: Placement) -> KernelSource:
+        block = Block(problem := as_multiplied(problem), config)
+        right_lines = (block.columns if problem.right_along_depth else config.depth) // config.stack
+        lines = {"left": config.rows // config.share, "right": right_lines, "twin": right_lines, "out": config.rows}
+        maps = {role: _tensor_map(box, 128, lines[role], 128) for role, box in block.boxes.items()}
+        if "twin" in maps:
+            maps["codes[0]"] = maps.pop("twin")
+        staged = [box for own in block.staged for box in own]
+        maps |= {f"codes[{at}]": _tensor_map(box, box.piece, box.lines, box.swizzle) for at, box in enumerate(staged)}
+        most_blocks = const(usable_processors(problem.target, config.cluster) * block.resident)
+        launch = Launch(
+            most_blocks,
+            block.threads,
+            block.shared_bytes,
+            config.cluster,
+            block.resident,
+            maps=maps,
+            most_registers=block.neighbourly_registers,
+        )
+        return self._source(
+            _skeleton(block), problem, config, place, launch, config.rows, block.columns * config.share,
+            block.side, block.boxes, config.stack, block.staged,
+            PAIRED=bool(problem.pattern.twin), LEFT_ASYNC=copies_left_async(problem),
+            WARPGROUPS=config.warpgroups, DEPTH=config.depth, STAGES=config.stages, SHARE=config.share,
+            ADDED_DEPTH=block.added_depth, STRIP=block.strip, STAGED="out" in maps,
+            LOADING_WARPS=block.loading_warps, LEFT_BOXED="left" in maps,
+            RIGHT_BOXED="right" in maps or bool(block.staged), DECODES=bool(block.staged), BURST=block.burst,
+            MOVES_REGISTERS=block.moves_registers, READS_RIGHT_ONCE=problem.rows <= config.rows * config.stack,
+        )  # fmt: skip
+
+
+def _skeleton(block: Block) -> Skeleton:
+    headers = [
+        *MATRIX_HEADERS,
+        *TILE_HEADERS,
+        "cuda/warpgroup.h",
+        "cuda/ring.h",
+        "cuda/epilogues.h",
+        "cuda/tiled_warpgroups.h",
+    ]
+    headers += ["cuda/added_side.h"] if block.added_depth else []
+    headers += ["cuda/narrow_steps.h", "cuda/narrow_products.h"] if block.burst else []
+    rows, operand = block.config.rows, c_type(block.problem.pattern.dtype)
+    return Skeleton(
+        "TiledWarpgroups",
+        tuple(headers),
+        "TensorMaps",
+        ("left", "right", "out"),
+        (rows, 32) if block.added_depth else (rows,),
+        ((rows, operand, bool(block.staged), False),) if block.burst else (),
+    )
+
+
+def _tensor_map(box: Box | StagedBox, line_bytes: int, lines: int, swizzle: int) -> TensorMap:
+    return TensorMap(box.load.payload, box.axes, (line_bytes // box.load.payload.element.size, lines), swizzle)
+
+
+def _deepest_rings(problem: MatrixProblem, config: WarpgroupConfig) -> list[WarpgroupConfig]:
+    """Those that leave room for one block a processor, for a small kernel beside that, and for two blocks."""
+    block = Block(problem, config)
+    fixed, stage = block.bytes_beside_ring, block.stage_bytes
+    whole = problem.target.shared_bytes + 1024
+    rooms = [whole - 1024, whole - 1024 - NEIGHBOUR_BYTES * bool(problem.side), whole // 2 - 1024]
+    counts = WarpgroupConfig.SPACE["stages"][config.depth == PANEL or block.burst > 0 :]
+    deepest = (max((n for n in counts if fixed + n * stage <= room), default=0) for room in rooms)
+    return [replace(config, stages=stages) for stages in dict.fromkeys(deepest) if stages]

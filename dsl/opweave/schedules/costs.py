@@ -1,0 +1,25 @@
+"""What the cost models share."""
+
+from collections.abc import Sequence
+from math import ceil
+
+from ..codegen.target import Target
+
+
+def slowest(*microseconds: float) -> float:
+    """Of things that go on at once, though never quite without hindering each other."""
+    return float(sum(time**4 for time in microseconds) ** 0.25)
+
+
+def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
+    by_registers = 65536 // (threads * min(255, ceil(registers / 8) * 8))
+    return max(1, min(by_registers, (target.shared_bytes + 1024) // (shared_bytes + 1024), 2048 // threads, 16))
+
+
+def usable_processors(target: Target, cluster: int) -> int:
+    """A cluster lies within one group of 14 to 18 processors, so large ones leave some of each unused."""
+    return max(cluster, int(target.processors * {4: 0.91, 8: 0.85}.get(cluster, 1)) // cluster * cluster)
+
+
+def sumprod(weights: Sequence[float], counts: Sequence[float]) -> float:
+    return sum(weight * count for weight, count in zip(weights, counts, strict=True))

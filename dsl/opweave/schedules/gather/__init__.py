@@ -1,0 +1,1 @@
+"""`gather` and `scatter`: sums of rows that the data choose."""
