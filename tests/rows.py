@@ -7,7 +7,7 @@ import opweave as ow
 from opweave import In, InOut, grid, span
 
 T, N, H = ow.Size(runtime=True, example=8192), ow.Size(example=4096), ow.Size(example=32)
-SLOTS, F, f32 = ow.Size(runtime=True, example=16384), ow.DType(), ow.f32
+B, SLOTS, F, f32 = ow.Size(runtime=True, example=3), ow.Size(runtime=True, example=16384), ow.DType(), ow.f32
 
 
 @ow.op
@@ -115,6 +115,24 @@ def histogram(at: In = ow.index(N)[T], bins: ow.Int = N):
     return counts
 
 
+@ow.op
+def scaled_columns(x: In = F[T, N]):
+    y = ow.empty(F[T, N])
+    for n in span(N):
+        top = ow.amax(abs(x[t, n]) for t in span(T))
+        for t in span(T):
+            y[t, n] = x[t, n] / (1 + top)
+    return y
+
+
+@ow.op
+def pooled(x: In = F[B, T, N], keep: In = F[B, T]):
+    y = ow.empty(F[B, N])
+    for b, n in grid(B, N):
+        y[b, n] = ow.sum(ow.where(keep[b, t] > 0, x[b, t, n], 0) for t in span(T))
+    return y
+
+
 def _rotated(a, b, cos, sin):
     return a * cos[:, None] - b * sin[:, None], a * sin[:, None] + b * cos[:, None]
 
@@ -126,6 +144,8 @@ def _centred_groups(x, groups):
 
 # Each gives the op's result, or else what it leaves in its first argument.
 IN_TORCH = {
+    scaled_columns: lambda x: x / (1 + x.abs().amax(0)),
+    pooled: lambda x, keep: (x * (keep > 0)[..., None]).sum(1),
     log_softmax: lambda x: x.log_softmax(1),
     logsumexp: lambda x: x.logsumexp(1),
     add_and_norm: lambda x, residual: functional.rms_norm(x + residual, x.shape[1:], eps=1e-6),

@@ -5,7 +5,7 @@
 // Planned for T=32 K=4096. It is right for any T.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   quantize_fp8_groups_loops_0: max(min((T * 32 + 7) // 8, 10240), 1) blocks, 128 threads, 48 bytes of shared memory
+//   quantize_fp8_groups_loops_0: max(min((T * 32 + 15) // 16, 10240), 1) blocks, 256 threads, 48 bytes of shared memory
 
 #include "opweave.h"
 
@@ -24,7 +24,7 @@ struct Args {
 // codes[t, k] = x[t, k] / scales[t, k // group]
 namespace kernel0 {
 struct Config {
-  static constexpr int THREADS = 128;
+  static constexpr int THREADS = 256;
   static constexpr int TEAM = 16;
   static constexpr int CLUSTER = 1;
 };
@@ -76,7 +76,7 @@ using Kernel = Loops<Op, Config>;
 
 extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
-SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<128>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<256>))
 void quantize_fp8_groups_loops_0(Args args) {
   static syclex::work_group_static<kernel0::Kernel::Shared> memory;
   kernel0::Kernel::run(args, memory);

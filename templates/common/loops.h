@@ -41,7 +41,7 @@ template <class Op, class Config> struct Loops {
     bool live;
 
     // Makes the team's stores visible to its members.
-    OW_FN void sync() const {
+    OW_FN void sync() {
       if constexpr (SIZE > 1) warps.sync();
     }
     // Over each COUNT neighbouring members.

@@ -6,6 +6,7 @@ template <int WARPS, int BLOCKS> struct ClusterTeam {
   struct Shared { i64 slots[2][SLOTS], arrivals[2]; };
   Shared& shared;
   u32 round = 0;
+  bool has_met = false;
 
   OW_FN static u32 address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
   OW_FN explicit ClusterTeam(Shared& memory) : shared(memory) {
@@ -13,13 +14,22 @@ template <int WARPS, int BLOCKS> struct ClusterTeam {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n\tfence.mbarrier_init.release.cluster;"
                    :: "r"(address(&shared.arrivals[thread_index()])) : "memory");
     __syncthreads();
-    asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
-  OW_FN void sync() const { asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory"); }
+  // Until every block's mbarriers are ready. That is put off, so that a row's loads start first.
+  OW_FN void meet() {
+    if (!has_met) asm volatile("barrier.cluster.wait;" ::: "memory");
+    has_met = true;
+  }
+  OW_FN void sync() {
+    meet();
+    asm volatile("barrier.cluster.arrive;\n\tbarrier.cluster.wait;" ::: "memory");
+  }
 
   template <class How, class T> OW_FN T among_warps(T total) {
     i64* const slots = shared.slots[round % 2];
     const u32 arrivals = address(&shared.arrivals[round % 2]), slot = u32(block_index()) % BLOCKS * WARPS + warp_index();
+    meet();
     i64 bits;
     if constexpr (is_same<T, float>) bits = bits_of_float(total);
     else bits = total;

@@ -81,9 +81,14 @@ template <class Op, class Config> struct Ring {
     int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
     if (LEFT_BOXED && RIGHT_BOXED && loader > 0) return;
     typename Op::Row own_rows[Left::TURNS];
+    const T* starts[Left::TURNS];
     if constexpr (Config::LEFT_ASYNC)
 #pragma unroll
-      for (int turn = 0; turn < Left::TURNS; ++turn) own_rows[turn] = Walk::row(args, tile, rows, (turn * LOADERS + u32(loader)) / (DEPTH / 8));
+      for (int turn = 0; turn < Left::TURNS; ++turn) {
+        own_rows[turn] = Walk::row(args, tile, rows, (turn * LOADERS + u32(loader)) / (DEPTH / 8));
+        starts[turn] = Op::left_start(args, tile, own_rows[turn]);
+        asm("" : "+l"(starts[turn]));  // or the compiler would work it out again for each slab
+      }
     for_each_slab(tile, [&](Stage& stage, int k) {
       signals.empty[current].wait(parity ^ 1);
       if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
@@ -95,11 +100,12 @@ template <class Op, class Config> struct Ring {
                          [&](int line, int place, const auto& raw) { return Op::decode_right(args, tile, column(line, place), depth(line, place), raw); });
       }
       if constexpr (Config::LEFT_ASYNC) {
-        const int place = loader % (DEPTH / 8) * 8;
+        const u32 place = u32(loader) % (DEPTH / 8) * 8, line = u32(loader) / (DEPTH / 8);
+        const i64 offset = Op::left_offset(args, tile, k + place);
 #pragma unroll
         for (int turn = 0; turn < Left::TURNS; ++turn)
-          if (const int at = (turn * LOADERS + u32(loader)) / (DEPTH / 8); Left::TURNS > 1 || at < ROWS)
-            copy_async(&stage.left.lines[place / 64][at][place % 64 ^ at % 8 * 8], Op::left_source(args, tile, own_rows[turn], k + place));
+          if (const u32 at = line + turn * (LOADERS * 8 / DEPTH); Left::TURNS > 1 || at < ROWS)
+            copy_or_zero(&stage.left.lines[place / 64][at][place % 64 ^ at % 8 * 8], starts[turn] + offset, Op::has_left(args, tile, own_rows[turn], k + place));
         signals.full[current].arrive_after_copies();
       } else if constexpr (!LEFT_BOXED) {
         auto row = [&](int line) { return Walk::row(args, tile, rows, line); };

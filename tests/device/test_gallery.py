@@ -17,10 +17,10 @@ def test_a_spec_agrees_with_torch(device, exhibit):
 
 
 @pytest.mark.parametrize("exhibit", EXHIBITS, ids=lambda one: one.name)
-def test_only_the_logsumexp_is_slow_on_an_h100(exhibit):
+def test_no_case_is_slow_on_an_h100(exhibit):
     case = exhibit.case()
     program = program_for(case.op, arguments := case.arguments("meta"), TARGETS["sm_90a"])
-    assert bool(slowness_of(program, bind(case.op._spec, arguments).sizes)) == (exhibit.spec == "causal_with_logsumexp")
+    assert slowness_of(program, bind(case.op._spec, arguments).sizes) == []
 
 
 def test_every_spec_is_timed(cpu):

@@ -114,6 +114,18 @@ def tanh(x):
     return _rounded(math.tanh(real(x).value), real(x).error + 32 * ROUNDOFF)
 
 
+def exp(x):
+    if (x := real(x)).error > 0.1 or x.value > 60:
+        raise Undecided
+    return _rounded(value := math.exp(x.value), value * (1.2 * x.error + (32 + 2 * abs(x.value)) * ROUNDOFF))
+
+
+def log(x):
+    if (x := real(x)).value <= 8 * x.error:
+        raise Undecided
+    return _rounded(value := math.log(x.value), 1.2 * x.error / x.value + 32 * ROUNDOFF * (1 + abs(value)))
+
+
 def total(terms):
     terms = list(terms)
     if all(isinstance(term, int) for term in terms):

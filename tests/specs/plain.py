@@ -30,6 +30,7 @@ class Type:
     limit: int = 0
     has_none: bool = False
     packed_axis: int | None = None
+    is_unique: bool = False
 
     def __getitem__(self, shape):
         return replace(self, shape=shape if isinstance(shape, tuple) else (shape,))
@@ -144,9 +145,9 @@ def _language():
         **dtypes,
         **{name: name for name in ("In", "InOut", "Out", "Static", "Int", "Float")},
         **{name: getattr(loops, name) for name in ("span", "grid", "ragged", "softmax", "bucket_sort")},
-        **{name: getattr(arithmetic, name) for name in ("minimum", "maximum", "cdiv", "tanh")},
+        **{name: getattr(arithmetic, name) for name in ("minimum", "maximum", "cdiv", "tanh", "exp", "log")},
         op=lambda function: function,
-        index=lambda limit, none=None: Type("", (), "index", limit, none is not None),
+        index=lambda limit, none=None, unique=False: Type("", (), "index", limit, none is not None, is_unique=unique),
         extent=lambda limit: Type("", (), "extent", limit),
         lengths=lambda limit: Type("", (), "lengths", limit),
         offsets=lambda limit: Type("", (), "offsets", limit),

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 from hypothesis import strategies as st
 
+from . import regions
 from .trial import Trial
 from .writer import LARGE_CONSTANTS, SIZES, Writer
 
@@ -406,6 +407,11 @@ STATEMENTS = {
     layer: [None, "tiled"],
     statistics: [None],
     maps: [None],
+    regions.rows: [None],
+    regions.pairs: [None],
+    regions.followed: [None],
+    regions.spelled_out: [None],
+    regions.routed: [None, "tiled"],
 }
 
 

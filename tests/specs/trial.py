@@ -129,6 +129,10 @@ def _filled(name, kind, chance):
     if kind.promise in ("lengths", "offsets"):
         edges = sorted(chance.randint(0, kind.limit) for _ in range(count))
         return Array(kind, edges if kind.promise == "offsets" else [b - a for a, b in zip([0, *edges], edges)])
+    if kind.is_unique:
+        if count > kind.limit and not kind.has_none:
+            raise Undecided
+        return Array(kind, chance.sample([*range(kind.limit), *[-1] * count * kind.has_none], count))
     choices = range(-3, 7)
     if kind.promise:
         choices = range(-kind.has_none, kind.limit + (kind.promise == "extent"))

@@ -3,15 +3,19 @@
 import json
 import re
 import warnings
+from math import prod
 
 import pytest
 import torch
 
+import fused
 import opweave as ow
+import rows
 import spellings
 from helpers import ROOT
 from opweave.codegen.target import TARGETS
 from opweave.ir.fingerprint import fingerprint
+from opweave.ir.nodes import evaluate
 from opweave.ops.built_in import BUILT_IN
 from opweave.planner.slowness import slowness_of
 from opweave.runtime import table_format
@@ -36,11 +40,11 @@ def by_name(op):
     return op.__name__
 
 
-@pytest.mark.parametrize("rows", [8, 64, 2048])
-def test_axes_that_are_not_flattened_change_nothing(rows):
-    (plain,) = planned(spellings.linear, T=rows).kernels
-    others = [planned(spellings.on_sequences, B=batch, S=rows // batch) for batch in (1, 4, rows)]
-    for program in [*others, planned(spellings.into_heads, T=rows), planned(spellings.from_heads, T=rows)]:
+@pytest.mark.parametrize("tokens", [8, 64, 2048])
+def test_axes_that_are_not_flattened_change_nothing(tokens):
+    (plain,) = planned(spellings.linear, T=tokens).kernels
+    others = [planned(spellings.on_sequences, B=batch, S=tokens // batch) for batch in (1, 4, tokens)]
+    for program in [*others, planned(spellings.into_heads, T=tokens), planned(spellings.from_heads, T=tokens)]:
         assert [(one.config, one.microseconds) for one in program.kernels] == [(plain.config, plain.microseconds)]
 
 
@@ -62,7 +66,16 @@ def test_each_product_runs_once_and_at_full_speed(op, products):
 
 
 @pytest.mark.parametrize(
-    "op", [*spellings.IN_TORCH, spellings.append, spellings.moving_average, *BUILT_IN.values()], ids=by_name
+    "op",
+    [
+        *spellings.IN_TORCH,
+        spellings.append,
+        spellings.moving_average,
+        *rows.IN_TORCH,
+        *fused.IN_TORCH,
+        *BUILT_IN.values(),
+    ],
+    ids=by_name,
 )
 def test_no_plan_is_slow(op):
     assert slowness(op) == ""
@@ -142,3 +155,50 @@ def test_a_table_from_before_the_passes_keeps_its_other_kernels(tmp_path, monkey
     assert program.origin.endswith("table.json")
     stages = table_format.choice_record(program.choice)["stages"]
     assert stages == entry["stages"]
+
+
+def test_logits_are_never_stored():
+    case = Case(fused.loss, T=4096, N=128256)
+    program, sizes = planned(case.op, T=4096, N=128256), bind(case.op._spec, case.arguments("meta")).sizes
+    temps = [tensor for tensor in program.arguments.tensors if tensor.role == "temp"]
+    assert sum(prod(evaluate(size, sizes) for size in one.shape) * one.element.size for one in temps) < 64 * 2**20
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        *(op for op in rows.IN_TORCH if op is not rows.histogram),
+        fused.two_weights,
+        fused.stored_halves,
+        fused.with_its_input,
+    ],
+    ids=by_name,
+)
+def test_one_kernel_and_no_scratch(op):
+    program = planned(op)
+    assert len(program.kernels) == 1
+    assert not [tensor.name for tensor in program.arguments.tensors if tensor.role == "temp"]
+
+
+@pytest.mark.parametrize("spelling", ["inside", "outside", "logsumexp", "masked"])
+def test_a_logsumexp_comes_with_the_attention(spelling):
+    main, _merge = planned(fused.ATTENTION[spelling]).kernels
+    assert (main.config.FORM, len(main.stages)) == ("chain_warpgroups", 2)
+
+
+def test_a_size_is_planned_for_its_hint():
+    def batched(usual):
+        count = ow.Size(runtime=True, usual=usual)
+
+        @ow.op
+        def product(x: ow.In = F[count, T, K], w: ow.In = F[count, N, K]):
+            y = ow.empty(F[count, T, N])
+            for b, t, n in ow.grid(count, T, N):
+                y[b, t, n] = ow.sum(x[b, t, k] * w[b, n, k] for k in ow.span(K))
+            return y
+
+        return planned(product, T=64, N=128).kernels[0].config
+
+    assert batched(1).split > 1 == batched(512).split
+    with pytest.raises(ow.SpecError, match="usual takes a positive"):
+        ow.Size(usual=0)

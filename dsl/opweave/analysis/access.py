@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import accumulate
 from math import gcd
 
-from ..ir.nodes import Node, const, find, is_data_free, make, mul, rewriter, var
+from ..ir.nodes import TRUE, Node, const, find, is_data_free, make, mul, rewriter, var
 from ..ir.program import Store, Tensor
 from ..ir.text import text
 from .polynomial import Polynomial
@@ -128,6 +128,17 @@ def is_contiguous(reduction: Node) -> bool:
     return all(run and run.contiguous for run in runs)
 
 
+def is_across(reduction: Node) -> bool:
+    """Whether it runs down columns: its neighbouring results read neighbouring elements, and its terms do not."""
+    every = reduction.free | {reduction.args[0]}
+    loads = [load for load in find("load", reduction) if load.free == every]
+
+    def is_along(variable: Node) -> bool:
+        return all((run := run_along(load, variable)) and run.contiguous for load in loads)
+
+    return not is_along(reduction.args[0]) and any(map(is_along, reduction.free))
+
+
 @dataclass(frozen=True)
 class Repeat:
     """A load whose element serves `count` consecutive values of a variable: a word's fields, or a scale's group."""
@@ -190,3 +201,9 @@ def _label(load: Node, lane: Node, width: int) -> str:
 @lru_cache(256)
 def loads_along(operand: Node, *variables: Node) -> tuple[Node, ...]:
     return tuple(load for load in find("load", operand) if load.free.issuperset(variables))
+
+
+def padding_of(operand: Node) -> tuple[Node, Node]:
+    """The test outside which it is zero, and its value inside."""
+    is_padded = operand.op == "where" and operand.args[2] is const(0.0)
+    return (operand.args[0], operand.args[1]) if is_padded else (TRUE, operand)

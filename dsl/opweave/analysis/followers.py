@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import permutations
 
 from ..ir import nodes
 from ..ir.nodes import Node, const, find, make, mul, substitute
@@ -17,6 +19,7 @@ from .safety import store_validity
 from .teams import Group
 
 GROUP_LENGTH = 64  # columns whose sums neighbouring threads hold
+_MOST_DIGITS = 4
 
 
 def fills_its_tensor(store: Store) -> bool:
@@ -82,7 +85,8 @@ def _follower(store: Store, pattern: Contraction, first: Store, values: dict[Nod
             return None
         group = Group(nodes.var(total.payload, total.kind), total.payload, GROUP_LENGTH, placed(total.args[2]))
         store = replace(store, value=substitute(store.value, {total: group.result}))
-    return Follower(replace(store, loops=(), guards=guards).map(placed), group)
+    needed = tuple(guard for guard in map(placed, guards) if not pattern.facts.proves(guard))
+    return Follower(replace(replace(store, loops=(), guards=()).map(placed), guards=needed), group)
 
 
 def _is_masked(total: Node, load: Node) -> bool:
@@ -95,17 +99,23 @@ def _places(loops: Sequence[Loop], load: Node, first: Store, *, may_pad: bool) -
     """Each loop's variable in terms of the contraction's, if the load visits every element once."""
     places: dict[Node, Node] = {}
     for index, size, own in zip(load.args, first.tensor.shape, first.indices):
-        used = [loop for loop in loops if loop.var in index.free]
-        flat = nodes.ZERO
-        for loop in used:
-            flat = nodes.add(mul(flat, loop.extent), loop.var)
+        used = _as_digits([loop for loop in loops if loop.var in index.free], index)
+        if used is None:
+            return None
         count = mul(*(loop.extent for loop in used))
         is_padded = may_pad and used[1:] == [loops[-1]] and used[0].extent is nodes.ceil_div(size, GROUP_LENGTH)
-        if Polynomial.of(flat) != Polynomial.of(index) or not (
-            is_padded or Polynomial.of(count) == Polynomial.of(size)
-        ):
+        if not (is_padded or Polynomial.of(count) == Polynomial.of(size)):
             return None
         if places.keys() & {loop.var for loop in used}:
             return None
         places |= digits(used, own)
     return places if len(places) == len(loops) else None
+
+
+def _as_digits(loops: Sequence[Loop], index: Node) -> list[Loop] | None:
+    """The loops from the slowest to the fastest, if the index counts through them."""
+    for order in permutations(loops) if len(loops) <= _MOST_DIGITS else ():
+        flat = reduce(lambda high, loop: nodes.add(mul(high, loop.extent), loop.var), order, nodes.ZERO)
+        if Polynomial.of(flat) == Polynomial.of(index):
+            return list(order)
+    return None

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import SlowKernelWarning
+from ..planner.floors import floor_microseconds
+from ..runtime.backend import backend_for
+from ..runtime.binding import bind
+from ..runtime.op import Op, program_for
 from .gallery_workload import EXHIBITS, Exhibit, specs
 from .report import Report, summary
 from .timing import Work, median_us, require_close
@@ -24,14 +29,22 @@ def against_torch(device: torch.device, exhibits: Sequence[Exhibit] = EXHIBITS) 
     return report
 
 
-def checked(exhibit: Exhibit, device: torch.device) -> tuple[list[Any], list[Any], bool]:
-    """Our arguments and torch's, once both have given the same, and whether our call warned that it is slow."""
+class Checked(NamedTuple):
+    ours: list[Any]
+    theirs: list[Any]
+    is_slow: bool  # our call warned
+    first_seconds: float
+
+
+def checked(exhibit: Exhibit, device: torch.device) -> Checked:
+    """Our arguments and torch's, once both have given the same."""
     op, (ours, theirs) = specs()[exhibit.spec], exhibit.arguments(device)
     with warnings.catch_warnings(record=True, action="always", category=SlowKernelWarning) as caught:
-        got = _results(op, ours)
+        start, got = time.perf_counter(), _results(op, ours)
+        seconds = time.perf_counter() - start
     for one, expected in zip(got, _results(exhibit.in_torch, theirs), strict=True):
         require_close(exhibit.name, one.float(), expected.float(), 2e-2)
-    return ours, theirs, any(warning.category is SlowKernelWarning for warning in caught or ())
+    return Checked(ours, theirs, any(one.category is SlowKernelWarning for one in caught or ()), seconds)
 
 
 def _results(function: Callable[..., Any], arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -41,14 +54,24 @@ def _results(function: Callable[..., Any], arguments: Sequence[Any]) -> Sequence
 
 
 def _row(exhibit: Exhibit, device: torch.device) -> dict[str, object]:
-    ours, theirs, is_slow = checked(exhibit, device)
+    ours, theirs, is_slow, first_seconds = checked(exhibit, device)
     work: dict[str, Work] = {"Eager": partial(exhibit.in_torch, *theirs)}
     if device.type == "cuda":
         torch.compiler.reset()
         work["Compiled"] = partial(torch.compile(lambda *given: exhibit.in_torch(*given), dynamic=False), *theirs)
     times = _cold_us(work | {"opweave": partial(specs()[exhibit.spec], *ours)}, device, 1 if is_slow else _CALLS)
     ratio = min(times[name] for name in work) / times["opweave"]
-    return {"Case": exhibit.name + " (warns)" * is_slow, **times, "Speed-up": ratio}
+    head: dict[str, object] = {"Case": exhibit.name + " (warns)" * is_slow}
+    head |= {"Floor": _floor(specs()[exhibit.spec], ours, device)} if device.type == "cuda" else {}
+    return {**head, **times, "Speed-up": ratio, "First call, s": first_seconds}
+
+
+def _floor(op: Op, arguments: Sequence[Any], device: torch.device) -> float | str:
+    target = backend_for(device).target
+    program = program_for(op, arguments, target)
+    if any(tensor.is_offsets for tensor in program.arguments.tensors):  # then the data decide how much there is to do
+        return ""
+    return floor_microseconds(program.kernels, bind(op._spec, arguments).sizes, target)
 
 
 def _cold_us(work: dict[str, Work], device: torch.device, calls: int) -> dict[str, float]:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 
 from ..analysis.axes import can_merge
 from ..analysis.bounds import Facts
-from ..analysis.boxes import paired
 from ..analysis.conflicts import colliding_loops, determined
 from ..analysis.followers import GROUP_LENGTH
 from ..analysis.nests import covers, in_storage_order
@@ -23,12 +22,12 @@ from ..ir.nodes import Node, add, anonymous, ceil_div, const, find, make, mul, n
 from ..ir.program import Body, Layout, Loop, Stage, Store, Tensor, tensors_read
 from ..ir.softmax import LEAST_TOP
 from .editing import Editor, each_store, over, widest
-from .merged_loops import as_one_product
+from .merged_loops import as_one_product, has_twins
 from .reductions import has_schedule, is_large
 
 
 def inline_products(body: Body, target: Target) -> Body:
-    """Leaves out a product's temp where its one user then has twin products, or reductions that can go in groups."""
+    """Leaves out a product's temp where its one user then has twins, merged loops, or reductions in groups."""
     for producer in body.stages:
         if not (isinstance(producer, Store) and producer in body.stages and producer.tensor.role == "temp"):
             continue
@@ -44,7 +43,7 @@ def inline_products(body: Body, target: Target) -> Body:
 
 
 def _is_plain_product(store: Store, until_its_use: Sequence[Stage]) -> bool:
-    if len(find("reduce", store.value)) != 1 or not covers(store) or len(store.loops) != len(store.indices):
+    if not covers(store) or len(store.loops) != len(store.indices):
         return False
     if {stage.tensor for stage in until_its_use}.intersection(tensors_read(store.value)):
         return False
@@ -52,7 +51,7 @@ def _is_plain_product(store: Store, until_its_use: Sequence[Stage]) -> bool:
 
 
 def _inlined(producer: Store, user: Store, target: Target) -> Store | None:
-    loads, (total,) = [load for load in user.loads if load.payload is producer.tensor], find("reduce", producer.value)
+    loads = [load for load in user.loads if load.payload is producer.tensor]
     if (
         user.tensor is producer.tensor
         or set(loads).intersection(find("load", *user.inputs[:-1]))
@@ -63,14 +62,17 @@ def _inlined(producer: Store, user: Store, target: Target) -> Store | None:
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
         if node not in loads:
             return None
-        names = {total.args[0]: nodes.var(total.args[0].payload.name), **dict(zip(producer.indices, args))}
+        names = {total.args[0]: nodes.var(total.args[0].payload.name) for total in find("reduce", producer.value)}
+        names |= zip(producer.indices, args)
         return make("cast", substitute(producer.value, names), payload=producer.tensor.element)
 
     inlined = replace(user, value=rewriter(rule)(user.value))
     if found := as_one_product(inlined):
         facts = Facts().within(*user.loops)
         is_once = all({loop.var for loop in user.loops} <= determined(load.args, facts) for load in loads)
-        return inlined if is_once and target.has_warpgroups and paired(found[1]) else None
+        # Otherwise the planner joins the two, unless a tuning table has a config for each.
+        gains = has_twins(found[0], target) if found[1].side else found[0].loops != inlined.loops
+        return inlined if is_once and gains else None
     return inlined if target.has_tensor_cores and _reductions_of_a_product(inlined) else None
 
 

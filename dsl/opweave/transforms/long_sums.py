@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from ..analysis.access import is_contiguous
+from ..analysis.access import is_across, is_contiguous
 from ..analysis.bounds import Facts
 from ..analysis.conflicts import colliding_loops
 from ..analysis.nests import in_storage_order
@@ -20,7 +20,7 @@ from .reductions import has_schedule
 _THREADS, _BLOCKS = 2**18, 2**8  # that fill a large GPU
 _FEWEST_PARTS, _MOST_PARTS = 8, 256
 _SHORTEST_PART = 16  # terms, for each thread that shares it
-_TEAM = 256
+_TEAM, _SHORTEST_IN_A_BATCH = 256, 512
 
 
 def split_long_reductions(body: Body, target: Target) -> Body:
@@ -28,7 +28,7 @@ def split_long_reductions(body: Body, target: Target) -> Body:
 
 
 def _split(store: Store, editor: Editor) -> Store:
-    if any(loop.extent.op != "const" for loop in store.loops) or colliding_loops(store):
+    if not all(nodes.is_fixed(loop.extent) for loop in store.loops) or colliding_loops(store):
         return store
     for total in find("reduce", store.value):
         loops = [loop for loop in in_storage_order(store) if loop.var in total.free]
@@ -41,7 +41,10 @@ def _split(store: Store, editor: Editor) -> Store:
 
 def _parts(total: Node, loops: list[Loop]) -> int:
     """A block shares a contiguous reduction, and a single thread takes any other."""
-    extent, points = total.args[1], max(1, prod(loop.extent.payload for loop in loops))
+    extent, points = total.args[1], max(1, prod(loop.extent.payload for loop in loops if loop.extent.op == "const"))
+    if any(loop.extent.op != "const" for loop in loops):  # the batch may be small, and must not decide the order
+        is_long = extent.op != "const" or extent.payload >= _SHORTEST_IN_A_BATCH
+        return _FEWEST_PARTS if is_long and is_across(total) and points * _FEWEST_PARTS <= _THREADS else 0
     wanted, team = (_BLOCKS, _TEAM) if is_contiguous(total) else (_THREADS, 1)
     most = extent.payload // (_SHORTEST_PART * team) if extent.op == "const" else _MOST_PARTS
     count = min(wanted // points, most, _MOST_PARTS)

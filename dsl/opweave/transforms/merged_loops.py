@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from ..analysis.access import run_along
 from ..analysis.axes import can_merge, flattened, merged, rejoined
+from ..analysis.boxes import paired
 from ..analysis.chain import has_nested_reductions
 from ..analysis.conflicts import colliding_loops
 from ..analysis.contraction import Contraction, as_contraction
@@ -15,18 +16,18 @@ from ..analysis.pattern import NoMatch
 from ..analysis.polynomial import Polynomial
 from ..codegen.target import Target
 from ..ir.nodes import Node, find, make, rewriter, substitute
-from ..ir.program import Body, Loop, Store
+from ..ir.program import Body, Loop, Store, tensors_read
 from .editing import each_store
-from .merged_tensors import merged_indices
+from .merged_tensors import merge_tensor_axes, merged_indices
 
 _FULL_TILE = 64
 
 
 def merge_loops(body: Body, target: Target) -> Body:
-    return each_store(body, lambda store, _: found[0] if (found := as_one_product(store)) else _with_long_rows(store))
+    return each_store(body, lambda store, _: found[0] if (found := as_one_product(store)) else with_long_rows(store))
 
 
-def _with_long_rows(store: Store) -> Store:
+def with_long_rows(store: Store) -> Store:
     """A team shares a reduction over grid(H, D) only as one loop, whose vectors must be consecutive elements."""
     before = find("reduce", store.value)
     merged = _with_one_depth(store) if has_nested_reductions(store) else store
@@ -50,6 +51,13 @@ def as_one_product(store: Store) -> tuple[Store, Contraction] | None:
         if pattern and wider is not store and (found := _pattern_of(wider)) and _gains(pattern, found, role):
             store, pattern = wider, found
     return (store, pattern) if pattern else None
+
+
+def has_twins(store: Store, target: Target) -> bool:
+    """Whether a contraction's two sums can run side by side, once its tensors' axes are merged too."""
+    tensors = tuple(dict.fromkeys(tensors_read(store.target, *store.inputs)))
+    (flat,) = merge_tensor_axes(Body(tensors, (), (store,), ()), target).stores
+    return target.has_warpgroups and (pattern := _pattern_of(flat)) is not None and paired(pattern) is not None
 
 
 def _pattern_of(store: Store) -> Contraction | None:

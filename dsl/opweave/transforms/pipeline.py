@@ -17,6 +17,7 @@ from .long_sums import split_long_reductions
 from .merged_loops import merge_loops
 from .merged_tensors import merge_tensor_axes
 from .reductions import store_reductions
+from .repeats import share_reductions
 from .softmax import spell_softmax
 
 Pass = Callable[[Body, Target], Body]
@@ -24,6 +25,7 @@ PASSES: tuple[Pass, ...] = (
     sum_groups,
     fold_fills,
     spell_softmax,
+    share_reductions,
     split_at_groups,
     inline_products,
     reduce_in_epilogues,

@@ -13,9 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 
-from ..analysis.access import is_contiguous
+from ..analysis.access import is_across, is_contiguous
 from ..analysis.bounds import Facts
-from ..analysis.boxes import paired
 from ..analysis.chain import Chain, as_chain
 from ..analysis.conflicts import colliding_loops
 from ..analysis.contraction import Contraction
@@ -30,7 +29,7 @@ from ..ir.dtypes import F32
 from ..ir.nodes import Node, find, make, substitute
 from ..ir.program import Body, Layout, Loop, Store, Tensor, sizes_in, tensors_read
 from .editing import Editor, box_of, each_store, over, widest
-from .merged_loops import as_one_product
+from .merged_loops import as_one_product, has_twins, with_long_rows
 
 _SHORTEST = 16  # terms. A shorter reduction is cheaper to repeat than a kernel is to start
 _FEWEST_REPEATS, _FEWEST_TEAMS = 4, 32
@@ -116,9 +115,12 @@ def _is_gather(store: Store) -> bool:
 def _worth_storing(store: Store, candidates: list[_Candidate], target: Target) -> _Candidate | None:
     outer = [one for one in candidates if not one.is_inner and not one.repeats > 1]
     if found := as_one_product(store):
-        return None if target.has_warpgroups and paired(found[1]) else _second_product(found[1], outer)
+        return None if has_twins(found[0], target) else _second_product(found[1], outer)
     if chain := _chain_in(store):
         return _repeated_for_each_key(chain, candidates)
+    # The inner half of a sum over grid(H, D) will be gone once its loops are merged.
+    halves = {one.total.args[2] for one in candidates}.difference(find("reduce", with_long_rows(store).value))
+    candidates = [one for one in candidates if one.total not in halves or one.repeats == 1]
     products = [one for one in candidates if is_large(one.product) and one.total is not store.value]
     repeated = [one for one in candidates if one.repeats >= _FEWEST_REPEATS]
     if _is_gather(store):
@@ -131,6 +133,8 @@ def _worth_storing(store: Store, candidates: list[_Candidate], target: Target) -
         return repeated[0]
     if products:
         return products[0]
+    if columns := [one for one in repeated if is_across(one.total)]:  # a team's loads would each take a sector
+        return columns[0]
     # A team of `loops` shares the reductions of one set of loops. The finest leaves it the most points.
     shared = [one for one in candidates if not one.is_inner and (one.repeats > 1 or is_contiguous(one.total))]
     finest = max((one.loops for one in shared), key=len, default=None)

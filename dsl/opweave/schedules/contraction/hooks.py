@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import accumulate
 from textwrap import indent
 
-from ...analysis.access import run_along, varies_within_a_vector
+from ...analysis.access import padding_of, run_along, varies_within_a_vector
 from ...analysis.boxes import Box, StagedBox
 from ...analysis.contraction import Contraction, Follower
 from ...analysis.exactness import as_integer, reads_codes
@@ -24,6 +24,7 @@ from ...ir import nodes
 from ...ir.dtypes import F32
 from ...ir.nodes import ZERO, Node, make
 from ...ir.program import Tensor
+from .async_left import async_left, async_left_hooks
 from .decoding import decoded
 from .staged_hooks import staged_names, staged_reads, staged_struct, write_copies
 
@@ -39,6 +40,7 @@ class Widths:
     store: int
     right_along_depth: bool
     copies: bool = False  # the skeleton copies plain operands asynchronously
+    copies_rows: bool = False  # it copies the left one as `AsyncLeft` has it
     prefetches: bool = False  # it asks the L2 for the right operand ahead of time
     # It asks for no operand past a depth, or outside columns, that these divide.
     depth_step: int = 0
@@ -55,17 +57,11 @@ class SideHooks:
 
 def is_copyable(operand: Node, lane: Node, pattern: Contraction) -> bool:
     """Whether an operand is a tensor's own elements or padding, in aligned runs of 16 bytes."""
-    mask, load = _padding(operand)
+    mask, load = padding_of(operand)
     run = run_along(load, lane) if load.op == "load" and load.payload.dtype == pattern.dtype else None
     width = 16 // pattern.dtype.size
     is_aligned = run and run.contiguous and run.alignment(load.payload, lane, width) == width
     return bool(is_aligned and not varies_within_a_vector(mask, lane))
-
-
-def _padding(operand: Node) -> tuple[Node, Node]:
-    """The test outside which it is zero, and its value inside."""
-    is_padded = operand.op == "where" and operand.args[2] is nodes.const(0.0)
-    return (operand.args[0], operand.args[1]) if is_padded else (nodes.TRUE, operand)
 
 
 def contraction_hooks(
@@ -324,6 +320,8 @@ class _Hooks:
             return self._vector_code(lane, width, has_row=role == "left")
 
         parameters = f"{_COMMON}, {'const Row& row' if role == 'left' else f'int {self.column}'}, int {self.depth}"
+        if role == "left" and self.widths.copies_rows and (left := async_left(self.pattern)):
+            return [*async_left_hooks(left, start, _COMMON, self.depth)]
         code, names, dtype = start(), staged_names(staged), self.pattern.dtype
         packs, hooks = self._fetch(role, parameters, code, [operand], staged_reads(code, names))
         hooks = [*self._copies(names, first_map), *hooks] if staged else hooks
@@ -351,7 +349,7 @@ class _Hooks:
             hooks.append(code.function.render(f"auto right_address({parameters})"))
         if self.widths.copies and is_copyable(operand, lane, self.pattern):
             code = start()
-            (mask, load), count = _padding(operand), inside_depth if along_depth else str(width)
+            (mask, load), count = padding_of(operand), inside_depth if along_depth else str(width)
             count = count if mask is nodes.TRUE else f"{code.function.value(code.at_base(mask))} ? {count} : 0"
             code.function.line(f"return {code.source(load, count)};")
             hooks.append(code.function.render(f"Source<Operand> {role}_source({parameters})"))
@@ -386,7 +384,9 @@ class _Hooks:
     def _follow(self, code: VectorCode, follower: Follower, packs: Mapping[Node, str]) -> None:
         function, store, group = code.function, follower.store, follower.group
         if group is None:
-            code.store(store, [*self.lane_guards, *store.guards], packs)
+            guards, column = [*self.lane_guards, *store.guards], self.pattern.column.var
+            with function.guarded(guard for guard in guards if column not in guard.free):
+                code.store(store, [guard for guard in guards if column in guard.free], packs)
             return
         totals = Totals.start(function, group.how, group.term, code.lanes.width)
         totals.add(code, group.term, packs)

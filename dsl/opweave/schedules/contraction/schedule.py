@@ -65,8 +65,8 @@ class Contractions(Schedule[Contraction]):
         return pattern.row.extent
 
     def region(self, pattern: Contraction, site: Site) -> Region:
-        store, is_owner = site.store, owns_output(site.stages, site.at)
-        problem = MatrixProblem(pattern, _is_beside_next(site), is_owner, target=site.target, rows=site.points)
+        store = site.store
+        problem = MatrixProblem(pattern, _is_beside_next(site), target=site.target, rows=site.points)
         refusals = {"chain": "it is a single contraction"} if site.overrides.schedule == "chain" else {}
         if store.by_library and (product := dense_product(store)):
             try:
@@ -84,6 +84,7 @@ class Contractions(Schedule[Contraction]):
         written = problem.pattern.written
         stores = (site.store, *site.behind[: len(written) - (site.store.tensor in written)])
         private = (site.store.tensor,) * (site.store.tensor not in written)
+        problem = replace(problem, owns_output=owns_output(site.stages, site.at + len(private)))
         return Region(stores, _Placing(stores, *self._select(problem, site, refusals), private).add_to)
 
 

@@ -12,6 +12,7 @@ from ...analysis.exactness import as_integer
 from ...ir.dtypes import FP8
 from ..choices import Config
 from ..costs import resident_blocks
+from .async_left import async_left
 from .hooks import is_copyable, most_row_bytes
 from .problem import MatrixProblem
 from .side import SideShape
@@ -93,7 +94,8 @@ def is_copied(problem: MatrixProblem) -> bool:
 def copies_left_async(problem: MatrixProblem) -> bool:
     """Whether warps bring the left operand with `cp.async`, as they can rows that are gathered or padded."""
     pattern = problem.pattern
-    return operand_boxes(problem).keys() == {"right"} and is_copyable(pattern.left, pattern.depth.var, pattern)
+    is_alone = operand_boxes(problem).keys() == {"right"}
+    return is_alone and is_copyable(pattern.left, pattern.depth.var, pattern) and bool(async_left(pattern))
 
 
 @lru_cache(64)
@@ -212,8 +214,19 @@ class Block:
         config, promotes = self.config, self.problem.pattern.dtype in FP8
         decoded = 0
         if self.staged and not promotes:  # FP8 only passes through, in registers that adding its sums needs later
-            decoded = 8 * config.panels * self.burst + 16 * (len(self.staged[0]) < len(self.problem.right_loads))
+            decoded = 8 * config.panels * self.burst + min(16, self._unstaged_registers)
         return max(config.panels * config.rows // 2 * (1 + promotes) + decoded + 40, others)
+
+    @property
+    def _unstaged_registers(self) -> int:
+        """For what a slab loads from global memory, as it does scales that make no box."""
+        has_any = bool(self.staged) and len(self.staged[0]) < len(self.problem.right_loads)
+        return 8 * self.config.panels * self.config.depth // PANEL * has_any
+
+    @property
+    def would_spill(self) -> bool:
+        """It would be right, and slow."""
+        return self._unstaged_registers > 32 and self.registers + self._unstaged_registers - 16 > self.most_registers
 
     @property
     def strip(self) -> int:

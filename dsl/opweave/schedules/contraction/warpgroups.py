@@ -99,8 +99,10 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
         heights = [rows for rows in space["rows"] if min(tallest, 64, max(32, tallest // 2)) <= rows <= tallest]
         side_warps = [0] if not problem.side else [3, 7] if is_copied(problem) else [4]
         splits = [n for n in space["split"][:3] if n == 1 or (problem.depth >= 512 * n and problem.rows <= 512)]
+        # Clusters of four leave a tenth of the SMs idle, more than they save once tensor cores set the time.
+        clusters = [(1, 1), (2, 1), *[(4, 1)] * (problem.rows <= 512), (1, 2)]
         for rows, (warpgroups, panels), depth, split, (share, stack), helpers in itertools.product(
-            heights, [(1, 1), (2, 1), (2, 2)], space["depth"], splits, [(1, 1), (2, 1), (4, 1), (1, 2)], side_warps
+            heights, [(1, 1), (2, 1), (2, 2)], space["depth"], splits, clusters, side_warps
         ):
             if depth > max(128 // problem.pattern.dtype.size, problem.depth // split // 4) or split * share * stack > 4:
                 continue
@@ -112,7 +114,7 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
                 continue
             ahead = 128 * bool(problem.side and problem.rows <= 512)
             config = WarpgroupConfig(rows, warpgroups, panels, depth, 2, split, share, stack, helpers, ahead)
-            yield from _deepest_rings(problem, config)
+            yield from _deepest_rings(problem, config) if not Block(problem, config).would_spill else ()
 
     def microseconds(self, problem: MatrixProblem, config: WarpgroupConfig) -> float:
         return sumprod(_MICROSECONDS, self.features(problem, config))
@@ -183,7 +185,7 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
             right,
             store,
             problem.right_along_depth or bool(block.staged),
-            copies=copies_left_async(problem),
+            copies_rows=copies_left_async(problem),
             depth_step=config.depth,
             column_step=block.columns * config.share,
         )

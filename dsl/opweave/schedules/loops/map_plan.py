@@ -9,8 +9,8 @@ from ...analysis.bounds import Facts
 from ...codegen.arguments import Arguments
 from ...codegen.function import Function
 from ...codegen.module import KernelSource
-from ...ir.nodes import find
 from ...ir.program import Tensor
+from ..choices import bucket_of
 from .config import LoopsConfig
 from .maps import can_repeat, loaded_words, repeated
 from .nest_hooks import write_point
@@ -18,9 +18,10 @@ from .nests import Nest, can_shift, widened
 from .plan import SKELETON, LoopsPlan, describe_nest, iterations, run_hooks, usual_width, widest
 
 _THREADS, _REGISTERS = 256, 64
-_THREADS_FOR_A_PROCESSOR = 512  # with fewer, narrower vectors shorten each thread's wait for its instructions
-_USUAL_REPEAT, _WORTH_A_REPEAT = 4, 0.6  # rows, and the share of their loads that is left
-_MOST_REPEATED_STORES, _MOST_LOADED_WORDS = 16, 52
+# With fewer threads than this, narrower vectors and smaller blocks spread the work further.
+_THREADS_FOR_A_PROCESSOR, _NARROW_WIDTH = 512, 4
+_REPEATS, _CACHED_LOADS = (8, 4), 4
+_MOST_REPEATED_STORES, _MOST_LOADED_WORDS = 16, 64
 
 
 @dataclass(frozen=True)
@@ -34,22 +35,24 @@ class MapPlan(LoopsPlan):
         if target.is_cpu:  # the device's own compiler vectorises across work-items
             return LoopsConfig(_THREADS, 1, 1)
         nest = self._nest(usual_width(self.joined.stores))
-        threads, wanted = (
-            iterations(self.site, nest.parallel) // nest.width,
-            target.processors * _THREADS_FOR_A_PROCESSOR,
-        )
-        width, has_loop = nest.width, bool(find("reduce", nest.store.value))
-        while width > 2 and threads * nest.width < wanted * width and not (nest.across or nest.is_shifted or has_loop):
-            width //= 2
-        config = LoopsConfig(_THREADS, 1, width)
-        if threads >= 4 * wanted * _USUAL_REPEAT and self._takes(longer := replace(config, repeat=_USUAL_REPEAT)):
-            is_worth_it = loaded_words(repeated(nest, _USUAL_REPEAT)) < _WORTH_A_REPEAT * _USUAL_REPEAT * loaded_words(
-                nest
-            )
-            return (
-                longer if is_worth_it and loaded_words(repeated(nest, _USUAL_REPEAT)) <= _MOST_LOADED_WORDS else config
-            )
-        return config
+        threads = iterations(self.site, nest.parallel) // nest.width
+        wanted = target.processors * _THREADS_FOR_A_PROCESSOR
+        if len(nest.parallel) == 1 and bucket_of(self.site.points)[1] is None:  # a flat tensor may be far longer
+            threads = max(threads, wanted)
+        width = nest.width
+        if threads < wanted and not (nest.across or nest.is_shifted):
+            width = min(width, _NARROW_WIDTH)
+        fitting = (count for count in _REPEATS if threads >= wanted * 2 * count and self._gains_from(count, nest))
+        repeat = next(fitting, 1)
+        return LoopsConfig(_THREADS // (2 if repeat > 1 or threads < wanted else 1), 1, width, repeat=repeat)
+
+    def _gains_from(self, repeat: int, nest: Nest) -> bool:
+        """Whether it loads so much more than it stores that the caches set its time, and rows share most of that."""
+        if not self._takes(LoopsConfig(_THREADS, 1, nest.width, repeat=repeat)):
+            return False
+        alone, together = loaded_words(nest), loaded_words(repeated(nest, repeat))
+        stored = sum(store.tensor.element.size for store in nest.stores) * nest.width / 4
+        return alone > _CACHED_LOADS * stored and together <= min(_MOST_LOADED_WORDS, repeat * alone / 2)
 
     def _nest(self, width: int) -> Nest:
         nest = widened(self.joined, width)

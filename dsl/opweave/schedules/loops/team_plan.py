@@ -38,7 +38,9 @@ from .team_hooks import TeamWriter
 
 _WORTH_SHARING = 16  # terms in a reduction
 _CPU_WIDTH = 16
-_SMALLEST_BLOCK, _USUAL_BLOCK, _SMALLEST_TEAM = 128, 512, 8
+_SMALLEST_TEAM, _USUAL_BLOCK, _LARGE_BLOCK, _LARGEST_CLUSTER = 8, 256, 512, 8
+_WORTH_A_CLUSTER = 4096  # vectors
+_RESIDENT_THREADS, _CACHED_BYTES = 1024, 20 * 2**20
 _USUAL_WORDS, _FEW_WORDS, _MOST_WORDS = 16, 24, 64  # of a thread's registers, for rows
 _THREADS_FOR_A_PROCESSOR = 512
 
@@ -105,16 +107,19 @@ class TeamPlan(LoopsPlan):
         if target.is_cpu:
             return LoopsConfig(1, 1, _CPU_WIDTH)
         width = max([usual_width(self.stores), *(length // 32 for length in self._group_lengths)])
-        vectors, members = self._vectors(width), self._members(width)
         # A team's size decides the order of its sums.
         points = 2**31 if self.site.overrides.batch_invariant and self.outer else iterations(self.site, self.outer)
-        most = _USUAL_BLOCK * (8 if target.has_clusters and vectors >= 8 * _USUAL_BLOCK else 1)
-        while members < min(vectors, most) and points * members < target.processors * _THREADS_FOR_A_PROCESSOR:
+        vectors, members = self._vectors(width), self._members(width)
+        wanted = target.processors * _THREADS_FOR_A_PROCESSOR
+        most = _LARGE_BLOCK * _LARGEST_CLUSTER if target.has_clusters and vectors >= _WORTH_A_CLUSTER else _USUAL_BLOCK
+        while members < min(vectors, most) and points * members < wanted:
             members *= 2
         members = max([members, *(length // width for length in self._group_lengths)])
-        team = min(members, _USUAL_BLOCK)
-        threads = max(team, 32 if target.emulates_warps else _SMALLEST_BLOCK) if team <= 32 else team
-        return LoopsConfig(threads, team, width, members // team)
+        largest = target.most_threads if points * members >= wanted else _LARGE_BLOCK
+        team = min(members, largest)
+        # Blocks start at a limited rate, so small teams fill large ones, if there are enough of them.
+        shared = 32 if target.emulates_warps else _USUAL_BLOCK // (1 if points * members >= wanted else 2)
+        return LoopsConfig(shared if team <= 32 else team, team, width, members // team if target.has_clusters else 1)
 
     def _vectors(self, width: int) -> int:
         """Of the longest step."""
@@ -126,22 +131,25 @@ class TeamPlan(LoopsPlan):
         return max(counts)
 
     def _members(self, width: int) -> int:
-        """Where points are many: the fewest that keep the rows in a few registers each, or else a block."""
+        """Where points are many: the fewest that keep the rows in a few registers each, or else in the L2."""
         vectors, runs = self._vectors(width), [load for step in self._plain_steps for load in step.runs]
         own = {load: width * load.payload.element.size / 4 for load in runs if load.free >= self.variables}
         turns = max(1, min(MOST_TURNS, int(_USUAL_WORDS / max(1, sum(own.values())))))
         members = max(_SMALLEST_TEAM, 1 << (ceil(vectors / turns) - 1).bit_length())
-        if members <= _USUAL_BLOCK:
+        if members <= _LARGE_BLOCK:
             return members
-        is_read_again = any(isinstance(step, Storing) and own.keys() & step.runs for step in self._plain_steps)
-        is_known = all(step.position.extent.op == "const" for step in self._plain_steps if step.position)
-        most = 8 * _USUAL_BLOCK if self.site.target.has_clusters and is_read_again and is_known else _USUAL_BLOCK
-        return min(members, most) if members <= 2 * most else _USUAL_BLOCK
+        passes = sum(bool(own.keys() & step.runs) for step in self._plain_steps if isinstance(step, Storing))
+        if not passes or vectors <= _LARGE_BLOCK * MOST_TURNS:
+            return _LARGE_BLOCK
+        # A longer row is read again from the L2, so only so many may be under way at once.
+        at_once = max(1, _CACHED_BYTES // int(4 * vectors * sum(own.values())))
+        needed = self.site.target.processors * _RESIDENT_THREADS // at_once
+        return min(max(_LARGE_BLOCK, 1 << (needed - 1).bit_length()), _LARGE_BLOCK * _LARGEST_CLUSTER)
 
     @cached_property
     def residence(self) -> Residence:
         config, steps = self.config, self._steps(self.config.width)
-        most_words = 0 if self.site.target.is_cpu else _FEW_WORDS if config.threads > _USUAL_BLOCK else _MOST_WORDS
+        most_words = 0 if self.site.target.is_cpu else _FEW_WORDS if config.threads > _LARGE_BLOCK else _MOST_WORDS
         return Residence(steps, config.members, config.width, self._shifted(steps), most_words).with_online_sums()
 
     def _shifted(self, steps: Sequence[Step]) -> Node | None:
