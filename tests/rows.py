@@ -126,6 +126,27 @@ def scaled_columns(x: In = F[T, N]):
 
 
 @ow.op
+def column_moments(x: In = F[T, N]):
+    y, squares = ow.zeros(f32[N]), ow.zeros(f32[N])
+    for t, n in grid(T, N):
+        y[n] += x[t, n]
+        squares[n] += x[t, n] * x[t, n] / 3
+    for n in span(N):
+        y[n] += squares[n]
+    return y
+
+
+@ow.op
+def centred_channels(x: In = F[T, 2 * H, N]):
+    y = ow.empty(F[T, 2 * H, N])
+    for t, g in grid(T, 2):
+        mean = ow.sum(x[t, g * H + h, n] for h, n in grid(H, N)) / (H * N)
+        for h, n in grid(H, N):
+            y[t, g * H + h, n] = x[t, g * H + h, n] - mean
+    return y
+
+
+@ow.op
 def pooled(x: In = F[B, T, N], keep: In = F[B, T]):
     y = ow.empty(F[B, N])
     for b, n in grid(B, N):
@@ -144,6 +165,8 @@ def _centred_groups(x, groups):
 
 # Each gives the op's result, or else what it leaves in its first argument.
 IN_TORCH = {
+    column_moments: lambda x: (x + x * x / 3).sum(0),
+    centred_channels: lambda x: ((rows := x.view(len(x), 2, -1)) - rows.mean(2, True)).view(x.shape),
     scaled_columns: lambda x: x / (1 + x.abs().amax(0)),
     pooled: lambda x, keep: (x * (keep > 0)[..., None]).sum(1),
     log_softmax: lambda x: x.log_softmax(1),

@@ -61,13 +61,12 @@ def gated_delta_step(
     state: InOut = f32[B, H, D, D], q: In = F[B, H, D], k: In = F[B, H, D], v: In = F[B, H, D],
     log_decay: In = f32[B, H], rate: In = f32[B, H],
 ) -> Out:  # fmt: skip
-    """The correction is stored, since the state that it reads is overwritten before its last use."""
-    y, correction = ow.empty(F[B, H, D]), ow.temp(f32[B, H, D])
+    y = ow.empty(F[B, H, D])
     for b, h, row in grid(B, H, D):
         decay = ow.exp(log_decay[b, h])
         recalled = decay * ow.sum(state[b, h, row, d] * k[b, h, d] for d in span(D))
-        correction[b, h, row] = (v[b, h, row] - recalled) * rate[b, h]
+        correction = (v[b, h, row] - recalled) * rate[b, h]
         for d in span(D):
-            state[b, h, row, d] = decay * state[b, h, row, d] + correction[b, h, row] * k[b, h, d]
+            state[b, h, row, d] = decay * state[b, h, row, d] + correction * k[b, h, d]
         y[b, h, row] = ow.sum(state[b, h, row, d] * q[b, h, d] for d in span(D))
     return y

@@ -37,7 +37,7 @@ struct Op {
   OW_FN static i64 points(const Args& args) { return i64(i64(args.B_) * args.K_) * 5; }
   template <class Team>
   OW_FN static void run(const Args& args, i64 point, Team&) {
-    const int b_ = point / (i64(args.K_) * 5);
+    const int b_ = point / 5 / args.K_;
     const int k_ = point / 5 % args.K_;
     const int part_ = point % 5;
     float y_[64];

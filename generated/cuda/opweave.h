@@ -86,6 +86,11 @@ template <class T> OW_FN T narrow(float x) {
 }
 // Within two ulps, and without a branch.
 OW_FN float quick_quotient(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+// Rounded as `/` is, above 2^-100 (Brisebarre, Muller and Raina, 2004). No load could move ahead of that one's branch.
+OW_FN float constant_quotient(float a, float b) {
+  const float inverse = 1 / b, near = __fmul_rn(a, inverse), rest = __fmaf_rn(-near, b, a);
+  return fabsf(rest) > 0 && fabsf(near) <= 3.4028235e38f ? __fmaf_rn(rest, inverse, near) : near;
+}
 OW_FN void atomic_sum(int* to, int term) { atomicAdd(to, term); }
 OW_FN void atomic_sum(i64* to, i64 term) { atomicAdd(reinterpret_cast<u64*>(to), u64(term)); }
 template <class T> OW_FN void atomic_max(T* to, T term) { atomicMax(to, term); }

@@ -54,7 +54,8 @@ struct Op {
       }
     }
     const float max_ = team.template reduce<Max>(lanes_);
-    const float scales_ = widen(narrow<float>(maximum<float>(max_, 0.0001f) / 448.0f));
+    const float cast_ = widen(narrow<float>(constant_quotient(maximum<float>(max_, 0.0001f), 448.0f)));
+    const float scales_ = cast_;
     if (team.member == 0 && team.live) args.scales_[t_ * args.scales_stride[0] + g_] = narrow<float>(scales_);
     #pragma unroll
     for (int turn = 0; turn < 1; ++turn) {

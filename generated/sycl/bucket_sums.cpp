@@ -92,7 +92,7 @@ struct Op {
 
   struct Point { bool live; int lists; int b_; int h_; int bucket_; int starts_of_1_; int starts_of_12_; };
   OW_FN static Point point(const Args& args, int index) {
-    const int b_ = index / 16384;
+    const int b_ = index / 512 / 32;
     const int h_ = index / 512 % 32;
     const int bucket_ = index % 512;
     const int starts_of_1_raw_ = args.starts_of_1_[b_ * args.starts_of_1_stride[0] + h_ * args.starts_of_1_stride[1] + (bucket_ + 1)];
@@ -197,7 +197,7 @@ struct Op {
     Pack<float, 4> value_{};
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      value_.set(i, (point.query_mask_ != 0) ? (sum[i] / 32.0f) : 0.0f);
+      value_.set(i, (point.query_mask_ != 0) ? constant_quotient(sum[i], 32.0f) : 0.0f);
     }
     if (place < 64) store<4>(args.out_ + (point.b_ * args.out_stride[0] + point.q_ * args.out_stride[1] + place), narrow<bf16>(value_));
   }

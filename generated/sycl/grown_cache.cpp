@@ -34,8 +34,8 @@ struct Op {
   OW_FN static i64 points(const Args& args) { return i64(i64(i64(args.B_) * 8) * args.C_) * 16; }
   template <class Team>
   OW_FN static void run(const Args& args, i64 point, Team& team) {
-    const int b_ = point / (i64(i64(8) * args.C_) * 16);
-    const int g_ = point / (i64(args.C_) * 16) % 8;
+    const int b_ = point / 16 / args.C_ / 8;
+    const int g_ = point / 16 / args.C_ % 8;
     const int j_ = point / 16 % args.C_;
     const int d_vector_ = point % 16;
     const int d_ = d_vector_ * 8;

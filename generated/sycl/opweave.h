@@ -138,6 +138,7 @@ OW_FN float widen(f16 x) { return widen(Pack<f16, 1>{u16(x)})[0]; }
 OW_FN float widen(float x) { return x; }
 template <class T> OW_FN T narrow(float x) { return narrow<T>(Pack<float, 1>{x})[0]; }
 OW_FN float quick_quotient(float a, float b) { return a / b; }
+OW_FN float constant_quotient(float a, float b) { return a / b; }
 template <class T> OW_FN void atomic_sum(T* to, T term) { __atomic_fetch_add(to, term, __ATOMIC_RELAXED); }
 template <class T> OW_FN void atomic_max(T* to, T term) { __atomic_fetch_max(to, term, __ATOMIC_RELAXED); }
 

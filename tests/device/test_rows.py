@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import opweave as ow
 import rows
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
@@ -85,3 +86,19 @@ def test_a_broken_promise_gives_one_of_the_rows(cuda):
 def test_the_evaluator_knows_the_copies_of_an_update_in_place(cpu):
     with forcing(gpu_forms=True):
         check(rows.rotate_halves, *Case(rows.rotate_halves, T=3, H=2).arguments(cpu))
+
+
+def test_a_division_by_a_constant_is_rounded_correctly(device):
+    divisors = 3.0, 127.0, 448.0, -0.1, 2 - 2**-23
+
+    @ow.op
+    def quotients(x: ow.In = ow.f32[rows.T]):
+        y = ow.empty(ow.f32[len(divisors), rows.T])
+        for at, divisor in enumerate(divisors):
+            for t in ow.span(rows.T):
+                y[at, t] = x[t] / divisor
+        return y
+
+    x = torch.cat([torch.randn(2**18) * 1e3, torch.tensor([0, -0.0, torch.inf, -torch.inf, 3e38, 1e-25, 448])])
+    wanted = (x.double() / torch.tensor(divisors).double()[:, None]).float()
+    assert torch.equal(quotients(x.to(device)).cpu().view(torch.int32), wanted.view(torch.int32))

@@ -93,7 +93,8 @@ def activation(s):
 def attention(s):
     s.rows, keys = {"t": "T"}, "for j in ow.span(t + 1)"
     heads, head, pair = s.pick(({"h": "32"}, "h", "h // 4"), ({"g": "8", "i": "4"}, "g * 4 + i", "g"))
-    score = s.times("0.1", f"ow.sum({s.times(f'q[t, {head}, e]', f'k[j, {pair}, e]')} for e in ow.span(128))")
+    dot = f"ow.sum({s.times(f'q[t, {head}, e]', f'k[j, {pair}, e]')} for e in ow.span(128))"
+    score = s.pick(s.times("0.1", dot), f"{dot} / 10")
     share = f"ow.exp({score} - ow.amax({score} {keys}))"
     total, value = f"ow.sum({share} {keys})", f"v[j, {pair}, d]"
     mixed = s.pick(
@@ -118,3 +119,4 @@ def test_every_spelling_gets_the_plain_ones_kernels(family, tokens):
         source, program = plan_of(family, seed, tokens)
         assert [one.schedule for one in program.kernels] == [one.schedule for one in plain.kernels], source
         assert program.microseconds == pytest.approx(plain.microseconds, rel=0.1), source
+        assert ("ONLY_SCALES = true" in program.sources[0].hooks) == (family is attention), source

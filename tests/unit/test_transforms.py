@@ -167,7 +167,11 @@ def test_logits_are_never_stored():
 @pytest.mark.parametrize(
     "op",
     [
-        *(op for op in rows.IN_TORCH if op is not rows.histogram),
+        *(
+            op
+            for op in rows.IN_TORCH
+            if op not in (rows.histogram, rows.scaled_columns, rows.pooled, rows.column_moments)
+        ),
         fused.two_weights,
         fused.stored_halves,
         fused.with_its_input,
@@ -202,3 +206,22 @@ def test_a_size_is_planned_for_its_hint():
     assert batched(1).split > 1 == batched(512).split
     with pytest.raises(ow.SpecError, match="usual takes a positive"):
         ow.Size(usual=0)
+
+
+@pytest.mark.parametrize("op", [rows.scaled_columns, rows.pooled, rows.column_moments], ids=by_name)
+def test_columns_are_reduced_in_parts_with_one_pass_of_wide_loads(op):
+    parts, *others = planned(op).kernels
+    assert all(store.tensor.name.startswith("partial") for store in parts.stages) and parts.config.width > 1
+    assert not any(store.tensor.name.startswith("partial") for kernel in others for store in kernel.stages)
+
+
+def test_a_team_follows_a_rows_run_time_length():
+    @ow.op
+    def centred(x: ow.In = rows.F[rows.B, rows.T]):
+        y = ow.empty(rows.F[rows.B, rows.T])
+        for b, t in ow.grid(rows.B, rows.T):
+            y[b, t] = x[b, t] - ow.amax(x[b, j] for j in ow.span(rows.T))
+        return y
+
+    short, long = (planned(centred, B=4096, T=length).kernels[0].config.members for length in (100, 8000))
+    assert short <= 16 and long >= 128

@@ -126,6 +126,9 @@ def as_chain(store: Store, owns_output: bool) -> Chain:
     if find("reduce", *checks) and not owns_output:
         raise NoMatch("an operand is gathered along the keys, so every key needs a check before the store")
     guards += [check for check in checks if not find("reduce", check)]
+    score = substitute(score, {product: dot})
+    if softmax and (has_values or shares in epilogue.free):
+        score = _without_divisions(score, dot, key)
     summed = make("where", make("lt", first, last), mul(*outside, result), _NOTHING) if outside else result
     return Chain(
         batch=tuple(batch),
@@ -141,7 +144,7 @@ def as_chain(store: Store, owns_output: bool) -> Chain:
         right=right,
         value=value,
         dot=dot,
-        score=substitute(score, {product: dot}),
+        score=score,
         is_softmax=bool(softmax),
         sink=softmax.sink if softmax else None,
         dtype=next(
@@ -158,6 +161,16 @@ def as_chain(store: Store, owns_output: bool) -> Chain:
         ),
         facts=facts,
     )
+
+
+def _without_divisions(score: Node, dot: Node, key: Node) -> Node:
+    """dot / sqrt(D) becomes a product, which errs less than the exponential that takes it."""
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        is_scaled = node.op == "div" and dot in args[0].free and not args[1].free & {dot, key}
+        return mul(args[0], make("div", const(1.0), args[1])) if is_scaled else None
+
+    return nodes.rewriter(rule)(score)
 
 
 def is_chain(store: Store) -> bool:

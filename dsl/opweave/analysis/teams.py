@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import prod
 
 from ..ir import nodes
-from ..ir.nodes import Node, const, find, make, rewriter, substitute
-from ..ir.program import Loop, Store
-from .access import run_along
+from ..ir.nodes import Node, Symbol, const, find, make, rewriter, substitute
+from ..ir.program import Loop, Store, sizes_in
+from .access import is_contiguous, run_along
 from .axes import digits, rejoined
 from .conflicts import colliding_loops
 from .nests import in_storage_order
@@ -95,3 +96,11 @@ def _inner_loops(store: Store, outer: frozenset[Node]) -> tuple[Sequence[Loop], 
     if not finer or {members} == lengths:
         return loops, 1
     return ([*loops, Loop(nodes.var("member"), const(max(lengths)))], max(lengths)) if members == 1 else None
+
+
+@lru_cache(1024)
+def row_size(store: Store) -> Symbol | None:
+    """A run-time size, other than the store's first, that sets the length of a row that it reduces."""
+    first = sizes_in(*(loop.extent for loop in store.loops))[:1]
+    rows = (total for total in find("reduce", store.value) if nodes.is_fixed(total.args[1]) and is_contiguous(total))
+    return next((size for total in rows for size in sizes_in(total.args[1]) if size not in first), None)

@@ -255,6 +255,8 @@ class Function:
             return f"math::{op}({bare(args[0])})"
         if op == "div" and _is_approximate(node.args[1]):
             return f"quick_quotient({bare(args[0])}, {bare(args[1])})"
+        if op == "div" and node.args[1].op == "const" and 2**-30 < abs(node.args[1].payload) < 2**30:
+            return f"constant_quotient({bare(args[0])}, {bare(args[1])})"
         if op in ("int", "float"):
             return f"{op}({bare(args[0])})"
         return self._arithmetic(node, args)

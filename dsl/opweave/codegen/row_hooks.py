@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..analysis.bounds import Facts
-from ..ir.nodes import Node, find, mul
+from ..ir.nodes import Node, find
 from ..ir.program import Loop, Tensor
 from .arguments import Arguments
 from .function import Function, bare
@@ -53,7 +53,9 @@ def row_hooks(arguments: Arguments, rows: Loop, key: Node | None, groups: RowGro
 def unflatten(function: Function, loops: Sequence[Loop], flat: str) -> None:
     """Define the loops' variables from one index that counts through them all, the last fastest."""
     for at, loop in enumerate(loops):
-        inner = mul(*(later.extent for later in loops[at + 1 :]))
+        # One extent at a time, so that the loops share their slow divisions by run-time sizes.
+        extents = [function.value(later.extent) for later in reversed(loops[at:])]
         # An empty box has no points, but a compiler refuses a constant division by zero.
-        step, extent = ("1" if text == "0" else text for text in map(function.value, (inner, loop.extent)))
-        function.define(loop.var, flat + (f" / {step}" if step != "1" else "") + (f" % {extent}" if at else ""))
+        *steps, extent = ("1" if text == "0" else text for text in extents)
+        quotient = " / ".join([flat, *(step for step in steps if step != "1")])
+        function.define(loop.var, quotient + (f" % {extent}" if at else ""))

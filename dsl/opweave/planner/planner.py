@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from ..analysis.chain import Chain
 from ..analysis.pattern import NoMatch
+from ..analysis.teams import row_size
 from ..codegen.arguments import Arguments
 from ..codegen.target import Target
 from ..errors import ScheduleError
 from ..ir import nodes
 from ..ir.nodes import ZERO, Node, Symbol, mul
 from ..ir.program import Body, Stage, Store, sizes_in
-from ..schedules.choices import Config, Misfit, Overrides, typical_points, typical_rows
+from ..schedules.choices import Config, Misfit, Overrides, typical_length, typical_points, typical_rows
 from ..schedules.loops.schedule import loops_region
 from ..schedules.registry import MATCHING
 from ..schedules.schedule import Draft, Refused, Region, Schedule, Site
@@ -26,6 +27,7 @@ class Bucket(NamedTuple):
 
     rows: int
     points: int
+    length: int = 0  # see `row_size`
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,16 @@ class Planner:
         self._patterns = [match.pattern for match in self._matches]
         self.row_counts = [_row_count(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
         self._point_counts = [_point_count(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
+        self._row_sizes = [_row_size(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
 
     def buckets(self, sizes: Mapping[Symbol, int]) -> tuple[Bucket, ...]:
-        counts = zip(self.row_counts, self._point_counts)
         return tuple(
-            Bucket(typical_rows(nodes.evaluate(rows, sizes)), _points(points, sizes)) for rows, points in counts
+            Bucket(
+                typical_rows(nodes.evaluate(rows, sizes)),
+                _points(points, sizes),
+                typical_length(sizes[row]) if row else 0,
+            )
+            for rows, points, row in zip(self.row_counts, self._point_counts, self._row_sizes)
         )
 
     def program(self, buckets: Sequence[Bucket], configs: Mapping[int, Config]) -> Program:
@@ -73,8 +80,8 @@ class Planner:
         stages, refusals = self._body.stages, [dict(match.refusals) for match in self._matches]
 
         def site(at: int, free: range) -> Site:
-            (rows, points), target, overrides = buckets[at], self._target, self._overrides
-            return Site(stages, self._patterns, at, free, rows, points, target, overrides, configs, refusals[at])
+            target, overrides = self._target, self._overrides
+            return Site(stages, self._patterns, at, free, *buckets[at], target, overrides, configs, refusals[at])
 
         def in_loops(first: int, stop: int) -> Iterator[Region]:
             while first < stop:
@@ -134,7 +141,12 @@ def _row_count(stage: Stage, matches: Sequence[_Match]) -> Node:
 
 def _point_count(stage: Stage, matches: Sequence[_Match]) -> Node:
     """A store ahead of a chain has the same kernel for any batch, as the chain does."""
-    return _counting(matches) or mul(*_runtime_extents(stage))
+    row = _row_size(stage, matches)
+    return _counting(matches) or mul(*(size for size in _runtime_extents(stage) if row not in sizes_in(size)))
+
+
+def _row_size(stage: Stage, matches: Sequence[_Match]) -> Symbol | None:
+    return row_size(stage) if isinstance(stage, Store) and not _counting(matches) else None
 
 
 def _runtime_extents(stage: Stage) -> list[Node]:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 BUCKET_LIMITS = (2, 8, 16, 32, 64, 128, 256, 1024, 4096)
 TYPICAL_ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
 _MANY_POINTS = (2**19, 2**17, 2**15)
+_LENGTHS = (2**7, 2**9, 2**11, 2**13, 2**15, 2**17)
 
 
 def typical_rows(rows: int) -> int:
@@ -20,6 +21,11 @@ def typical_rows(rows: int) -> int:
 def typical_points(count: int) -> int:
     """A product of sizes, such as a batch's pixels, is often far above the last bucket's rows."""
     return next((points for points in _MANY_POINTS if count > points // 2), typical_rows(count))
+
+
+def typical_length(length: int) -> int:
+    """Of a row whose length only the call knows."""
+    return next((typical for typical in _LENGTHS if length <= typical), _LENGTHS[-1])
 
 
 def bucket_of(rows: int) -> tuple[int, int | None]:

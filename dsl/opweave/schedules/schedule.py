@@ -57,6 +57,7 @@ class Site:
     free: range  # the stages around it that no region has
     rows: int  # to expect
     points: int  # likewise, but with buckets above the last; for `loops`, of all its run-time sizes together
+    length: int  # of the rows that it reduces, if only the call knows that
     target: Target
     overrides: Overrides
     configs: Mapping[int, Config]

@@ -27,7 +27,7 @@ from .reductions import has_schedule, is_large
 
 
 def inline_products(body: Body, target: Target) -> Body:
-    """Leaves out a product's temp where its one user then has twins, merged loops, or reductions in groups."""
+    """Leaves out a product's temp where its one user then has twin products, or reductions that can go in groups."""
     for producer in body.stages:
         if not (isinstance(producer, Store) and producer in body.stages and producer.tensor.role == "temp"):
             continue
@@ -70,9 +70,7 @@ def _inlined(producer: Store, user: Store, target: Target) -> Store | None:
     if found := as_one_product(inlined):
         facts = Facts().within(*user.loops)
         is_once = all({loop.var for loop in user.loops} <= determined(load.args, facts) for load in loads)
-        # Otherwise the planner joins the two, unless a tuning table has a config for each.
-        gains = has_twins(found[0], target) if found[1].side else found[0].loops != inlined.loops
-        return inlined if is_once and gains else None
+        return inlined if is_once and has_twins(found[0], target) else None
     return inlined if target.has_tensor_cores and _reductions_of_a_product(inlined) else None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from ..analysis.access import is_across, is_contiguous
@@ -13,7 +14,7 @@ from ..analysis.safety import validity
 from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.nodes import Node, add, ceil_div, const, find, make, mul, substitute
-from ..ir.program import Body, Loop, Store
+from ..ir.program import Body, Loop, Stage, Store, Tensor, tensors_read
 from .editing import Editor, each_store
 from .reductions import has_schedule
 
@@ -24,10 +25,10 @@ _TEAM, _SHORTEST_IN_A_BATCH = 256, 512
 
 
 def split_long_reductions(body: Body, target: Target) -> Body:
-    return body if target.is_cpu else each_store(body, _split)
+    return body if target.is_cpu else each_store(body, partial(_split, set()))
 
 
-def _split(store: Store, editor: Editor) -> Store:
+def _split(parts: set[Tensor], store: Store, editor: Editor) -> Store:
     if not all(nodes.is_fixed(loop.extent) for loop in store.loops) or colliding_loops(store):
         return store
     for total in find("reduce", store.value):
@@ -36,6 +37,7 @@ def _split(store: Store, editor: Editor) -> Store:
             store = replace(
                 store, value=substitute(store.value, {total: _in_parts(total, loops, count, store, editor)})
             )
+            _ahead_of_merges(editor.stages, parts)
     return store
 
 
@@ -66,6 +68,15 @@ def _in_parts(total: Node, loops: list[Loop], count: int, store: Store, editor: 
     length = mul(ceil_div(make("max", extent, nodes.ZERO), count * _SHORTEST_PART), const(_SHORTEST_PART))
     first = mul(part.var, length)
     own = make("min", length, make("sub", extent, first))
-    partial = make("reduce", step, own, substitute(term, {variable: add(first, step)}), payload=total.payload)
-    load = editor.stored(store, f"partial_{total.payload}", [part, *loops], partial)
+    share = make("reduce", step, own, substitute(term, {variable: add(first, step)}), payload=total.payload)
+    load = editor.stored(store, f"partial_{total.payload}", [part, *loops], share)
     return make("reduce", part.var, part.extent, load, payload=total.payload)
+
+
+def _ahead_of_merges(stages: list[Stage], parts: set[Tensor]) -> None:
+    """The last stage moves ahead of those that merge earlier parts, so that one kernel can take all the parts."""
+    at, read = len(stages) - 1, set(tensors_read(*stages[-1].inputs))
+    while at and stages[at - 1].tensor not in read and parts.intersection(tensors_read(*stages[at - 1].inputs)):
+        at -= 1
+    parts.add(stages[-1].tensor)
+    stages.insert(at, stages.pop())

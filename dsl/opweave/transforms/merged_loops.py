@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 from ..analysis.access import run_along
@@ -16,15 +17,34 @@ from ..analysis.pattern import NoMatch
 from ..analysis.polynomial import Polynomial
 from ..codegen.target import Target
 from ..ir.nodes import Node, find, make, rewriter, substitute
-from ..ir.program import Body, Loop, Store, tensors_read
-from .editing import each_store
+from ..ir.program import Body, Loop, Store, Tensor, tensors_read
+from .editing import Editor, each_store
 from .merged_tensors import merge_tensor_axes, merged_indices
 
 _FULL_TILE = 64
 
 
 def merge_loops(body: Body, target: Target) -> Body:
-    return each_store(body, lambda store, _: found[0] if (found := as_one_product(store)) else with_long_rows(store))
+    joined: dict[Tensor, list[list[int]]] = {}  # the axes of a product's tensor that one loop now counts through
+
+    def rewrite(store: Store, _: Editor) -> Store:
+        if not (found := as_one_product(store)):
+            return _like_its_product(with_long_rows(store), joined)
+        product, indices = found[0], list(enumerate(found[0].indices))
+        new = (loop.var for loop in product.loops if loop not in store.loops)
+        joined[store.tensor] = [[axis for axis, index in indices if index.free == {variable}] for variable in new]
+        return product
+
+    return each_store(body, rewrite)
+
+
+def _like_its_product(store: Store, joined: Mapping[Tensor, list[list[int]]]) -> Store:
+    """In the product's epilogue it would otherwise divide each row's number to find its own elements."""
+    if find("reduce", *store.inputs) or not (found := [load for load in store.loads if load.payload in joined]):
+        return store
+    for variables in [{found[0].args[axis] for axis in axes} for axes in joined[found[0].payload]]:
+        store = store if colliding_loops(store) else _merging(store, variables)
+    return store
 
 
 def with_long_rows(store: Store) -> Store:
@@ -113,8 +133,8 @@ def _is_an_index(load: Node, store: Store) -> bool:
 def _with_one_depth(store: Store) -> Store:
     """A sum over grid(H, D) is traced as a sum of sums."""
 
-    def rule(node: Node, _: tuple[Node, ...]) -> Node | None:
-        loops, term = [], node
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        loops, term = [], make("reduce", *args, payload=node.payload) if node.op == "reduce" else node
         while (term.op, term.payload) == ("reduce", node.payload) and can_merge(loop := Loop(*term.args[:2])):
             loops.append(loop)
             term = term.args[2]

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..analysis.bounds import Facts
+from ..analysis.polynomial import Polynomial
 from ..analysis.safety import in_range
 from ..codegen.target import Target
 from ..ir.nodes import Node, add, all_of, make, mul, rewriter
@@ -42,7 +43,13 @@ def _joined(high: Node, low: Node, *, size: Node) -> Node | None:
     quotient = make("floordiv", *low.args)
     if high.op == "mod" and high.args[0] is quotient:
         return make("mod", low.args[0], mul(high.args[1], size))
-    return low.args[0] if high is quotient else None
+    if high is quotient:
+        return low.args[0]
+    step, offset = Polynomial.of(high).split(quotient)
+    # As in x[g * C + c, s]. A larger offset could wrap, and a run-time size would hide the rows' alignment.
+    is_small = all(len(monomial) <= 1 and abs(factor) < 2**16 for monomial, factor in offset.terms.items())
+    is_plain = step.constant == 1 and size.op == "const" and is_small and all(atom.op == "var" for atom in offset.atoms)
+    return add(mul(offset.node(), size), low.args[0]) if is_plain else None
 
 
 def _is_worth_merging(body: Body, tensor: Tensor, axis: int) -> bool:

@@ -40,13 +40,26 @@ def joined(nests: Iterable[Nest], width: int) -> list[Nest]:
     """The nest of the first store, of the first two and so on, for as long as one thread can run them."""
     found: list[Nest] = []
     for nest in nests:
-        if found and not (found[-1].parallel == nest.parallel and _is_plain(found[-1]) and _is_plain(nest)):
+        if found and not (found[-1].parallel == nest.parallel and _can_join(found[-1], nest)):
             break
         store = _after(found[-1], nest.store) if found else nest.store
         if store is None or widened(nest, width).across:
             return found or [nest]
         found.append(replace(nest, stores=(*found[-1].stores, store)) if found else nest)
     return found
+
+
+def _can_join(nest: Nest, other: Nest) -> bool:
+    """Reductions of one length share a loop. None may read what the nest stores."""
+    if any(one.serial or one.is_atomic for one in (nest, other)):
+        return False
+    own, others = (find("reduce", *(node for store in one.stores for node in store.inputs)) for one in (nest, other))
+    if not (own or others):
+        return True
+    stores, totals = (*nest.stores, other.store), (*own, *others)
+    is_alike = all(find("reduce", store.value) for store in stores) and totals[0].args[1].is_data_free
+    reads_stored = {store.tensor for store in stores}.intersection(tensors_read(*totals))
+    return is_alike and not reads_stored and len({(total.args[1], total.free) for total in totals}) == 1
 
 
 def _is_plain(nest: Nest) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from ...analysis.conflicts import atomic_update
@@ -67,10 +68,10 @@ def _write_vectors(function: Function, nest: Nest, flat: str) -> None:
     function.line(f"const {function.type_of(last.var)} {base} = {function.value(vector.var)} * {nest.width}{skew};")
     with function.guarded(_common_guards(nest)):
         code = lanes_of(function, last, nest.width, base, is_shifted=nest.is_shifted)
-        own = [total for total in find("reduce", nest.store.value) if last.var in total.free]
+        own = [total for total in find("reduce", *(store.value for store in nest.stores)) if last.var in total.free]
         results = {total: stand_in(total, total.payload) for total in own}
         values = [substitute(store.value, results) for store in nest.stores]
-        packs = {result: _write_lanes_reduction(code, total) for total, result in results.items()}
+        packs = {results[total]: name for total, name in _write_lanes_reductions(code, own).items()}
         packs |= code.fetch_all(*values) | fetch_interleaved(code, *values)
         computed = [code.computed(value, store.tensor.element, packs) for store, value in zip(nest.stores, values)]
         pack_of, woven = dict(zip(nest.stores, computed)), interleaved_stores(nest)
@@ -83,10 +84,17 @@ def _write_vectors(function: Function, nest: Nest, flat: str) -> None:
                 store_interleaved(code, pattern, [pack_of[store] for store in group])
 
 
-def _write_lanes_reduction(code: VectorCode, reduction: Node) -> str:
-    """One for each lane, in one loop whose loads are wide."""
-    term = reduction.args[2]
-    totals = Totals.start(code.function, reduction.payload, term, code.lanes.width)
-    with code.function.loop(Loop(*reduction.args[:2]), pragma="unroll 8"):
-        totals.add(code, term, code.fetch_all(term))
-    return totals.name
+def _write_lanes_reductions(code: VectorCode, reductions: Sequence[Node]) -> dict[Node, str]:
+    """A total for each lane. Those of one length share a loop, and its wide loads."""
+    names: dict[Node, str] = {}
+    for extent in dict.fromkeys(one.args[1] for one in reductions):
+        alike = [one for one in reductions if one.args[1] is extent]
+        loop = Loop(alike[0].args[0], extent)
+        terms = [substitute(one.args[2], {one.args[0]: loop.var}) for one in alike]
+        totals = [Totals.start(code.function, one.payload, one.args[2], code.lanes.width) for one in alike]
+        with code.function.loop(loop, pragma="unroll 8"):
+            packs = code.fetch_all(*terms)
+            for total, term in zip(totals, terms):
+                total.add(code, term, packs)
+        names |= {one: total.name for one, total in zip(alike, totals)}
+    return names

@@ -73,7 +73,7 @@ def widened(nest: Nest, width: int, *, is_in_team: bool = False) -> Nest:
     in_runs = [one for one in nest.stores if not any(one in group for group in woven.values())]
     if any(lane in guard.free for guard in guards) or not all(_is_contiguous(one.target, lane) for one in in_runs):
         return nest
-    reductions = find("reduce", *guards, *store.indices, store.value)
+    reductions = find("reduce", *guards, *(node for one in nest.stores for node in (*one.indices, one.value)))
     if own := [reduction for reduction in reductions if lane in reduction.free]:
         return replace(nest, width=width) if _gains_from_lanes(nest, own) and not is_in_team else nest
     others = [loop for loop in nest.parallel[:-1] if not any(loop.var in node.free for node in (*guards, *reductions))]
@@ -133,7 +133,7 @@ def _is_long(loop: Loop, width: int) -> bool:
 
 def _gains_from_lanes(nest: Nest, reductions: Sequence[Node]) -> bool:
     """Whether a thread should run a vector of reductions at once, which leaves fewer threads with wider loads."""
-    lane, in_value = nest.parallel[-1].var, find("reduce", nest.store.value)
+    lane, in_value = nest.parallel[-1].var, find("reduce", *(store.value for store in nest.stores))
     if any(one not in in_value or lane in one.args[1].free or find("reduce", *one.args) for one in reductions):
         return False
     streamed = [load for one in reductions for load in find("load", one) if {lane, one.args[0]} <= load.free]

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import log2
 
-from ...analysis.access import describe_access
+from ...analysis.access import describe_access, interleaved_along
+from ...analysis.teams import row_size
 from ...codegen.arguments import Arguments
 from ...codegen.function import Function
 from ...codegen.module import KernelSource, Launch, Skeleton
@@ -106,6 +107,8 @@ def iterations(site: Site, loops: Sequence[Loop], around: Sequence[Loop] = ()) -
     """To expect. The run-time sizes of the site's own loops make its bucket of points between them."""
     own, used = (sizes_in(*(loop.extent for loop in some)) for some in (site.store.loops, loops))
     values = {symbol: symbol.usual or PLAIN_EXTENT for symbol in sizes_in(*(one.extent for one in (*around, *loops)))}
+    if site.length and (row := row_size(site.store)):
+        own, values[row] = [symbol for symbol in own if symbol is not row], site.length
     values |= dict.fromkeys(own, 1) | dict.fromkeys(own[:1], site.points if set(own) <= set(used) else site.rows)
     return usual_count(loops, around, values, PLAIN_EXTENT)
 
@@ -156,5 +159,10 @@ def usual_width(stores: Sequence[Store]) -> int:
     """The lanes that fill 16 bytes of the largest element among the accesses that vary along the most loops."""
     loads = [load for store in stores for load in (store.target, *store.loads) if not load.payload.refinement]
     most = max(len(load.free) for load in loads)
-    sizes = [load.payload.element.size for load in loads if len(load.free) == most]
+    sizes = [load.payload.element.size * _step(load) for load in loads if len(load.free) == most]
     return int(min(max(16 // max(sizes), 4 // min(sizes)), widest(stores)))
+
+
+def _step(load: Node) -> int:
+    """Elements from one lane to the next: a vector of x[2 * n] fetches their neighbours too."""
+    return max((woven.step for lane in load.free if (woven := interleaved_along(load, lane))), default=1)

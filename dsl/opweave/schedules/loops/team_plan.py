@@ -40,7 +40,7 @@ _WORTH_SHARING = 16  # terms in a reduction
 _CPU_WIDTH = 16
 _SMALLEST_TEAM, _USUAL_BLOCK, _LARGE_BLOCK, _LARGEST_CLUSTER = 8, 256, 512, 8
 _WORTH_A_CLUSTER = 4096  # vectors
-_RESIDENT_THREADS, _CACHED_BYTES = 1024, 20 * 2**20
+_CACHED_BYTES = 20 * 2**20
 _USUAL_WORDS, _FEW_WORDS, _MOST_WORDS = 16, 24, 64  # of a thread's registers, for rows
 _THREADS_FOR_A_PROCESSOR = 512
 
@@ -115,8 +115,7 @@ class TeamPlan(LoopsPlan):
         while members < min(vectors, most) and points * members < wanted:
             members *= 2
         members = max([members, *(length // width for length in self._group_lengths)])
-        largest = target.most_threads if points * members >= wanted else _LARGE_BLOCK
-        team = min(members, largest)
+        team = min(members, _LARGE_BLOCK, target.most_threads)
         # Blocks start at a limited rate, so small teams fill large ones, if there are enough of them.
         shared = 32 if target.emulates_warps else _USUAL_BLOCK // (1 if points * members >= wanted else 2)
         return LoopsConfig(shared if team <= 32 else team, team, width, members // team if target.has_clusters else 1)
@@ -143,7 +142,7 @@ class TeamPlan(LoopsPlan):
             return _LARGE_BLOCK
         # A longer row is read again from the L2, so only so many may be under way at once.
         at_once = max(1, _CACHED_BYTES // int(4 * vectors * sum(own.values())))
-        needed = self.site.target.processors * _RESIDENT_THREADS // at_once
+        needed = self.site.target.processors * _THREADS_FOR_A_PROCESSOR // at_once
         return min(max(_LARGE_BLOCK, 1 << (needed - 1).bit_length()), _LARGE_BLOCK * _LARGEST_CLUSTER)
 
     @cached_property
