@@ -61,6 +61,12 @@ def spec(q: ow.In = ow.f32[T, K], kv: ow.In = ow.f32[U, K], y: ow.InOut = ow.f32
         score = lambda j: ow.sum(q[t, k] * kv[j % U, k] for k in ow.span(K)) / 8
         y[t, d] = ow.sum(p * kv[j % U, d] for j, p in ow.softmax(score, t + 2147483644, t + 2147483648))
 """, sizes={"T": 3, "U": 5, "K": 8}),
+    "a diagonal, whose step is wider than a vector": Trial("""
+@ow.op
+def spec(x: ow.In = ow.i64[T], y: ow.InOut = ow.i64[D * D], d: ow.Int = D):
+    for i in ow.span(D):
+        y[i * D + i] -= ow.sum(x[t] for t in ow.span(T))
+""", sizes={"T": 4, "D": 5}),
 }  # fmt: skip
 
 

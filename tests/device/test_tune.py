@@ -86,8 +86,9 @@ def test_later_calls_use_what_a_sweep_found(device, tables):
 def test_a_candidate_that_crashes_hangs_or_is_wrong_is_dropped(device, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     monkeypatch.syspath_prepend(tmp_path)
-    exec(SPEC, scope := {})  # as in a notebook, no worker could import it
-    # An odd width leaves no choice of vectors, so that only the block's size varies.
+    # A guard on each element leaves no choice of vectors, so that only the block's size varies.
+    guarded = SPEC.replace("out[t, n] =", "with ow.when(x[t, n] < 1e9): out[t, n] =")
+    exec(guarded, scope := {})  # as in a notebook, no worker could import it
     result = tune.sweep(Case(scope["double"], T=400, N=301, x="strided"), device, timeout=2, width=4)
 
     (outcome,) = result.outcomes

@@ -160,7 +160,7 @@ def usual_width(stores: Sequence[Store]) -> int:
     loads = [load for store in stores for load in (store.target, *store.loads) if not load.payload.refinement]
     most = max(len(load.free) for load in loads)
     sizes = [load.payload.element.size * _step(load) for load in loads if len(load.free) == most]
-    return int(min(max(16 // max(sizes), 4 // min(sizes)), widest(stores)))
+    return int(min(max(16 // max(sizes), 4 // min(sizes), 1), widest(stores)))
 
 
 def _step(load: Node) -> int:
