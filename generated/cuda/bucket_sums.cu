@@ -195,7 +195,7 @@ struct Op {
     Pack<float, 4> value_{};
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      value_.set(i, (point.query_mask_ != 0) ? constant_quotient(sum[i], 32.0f) : 0.0f);
+      value_.set(i, (point.query_mask_ != 0) ? (sum[i] / 32.0f) : 0.0f);
     }
     if (place < 64) store<4>(args.out_ + (point.b_ * args.out_stride[0] + point.q_ * args.out_stride[1] + place), narrow<bf16>(value_));
   }

@@ -57,12 +57,20 @@ template <class T> OW_FN T narrow(float x) {
   if constexpr (is_same<T, float>) return x;
   else return T(u16(narrow_pair<T>(x, 0.f)));
 }
-// Within two ulps, and without a branch.
-OW_FN float quick_quotient(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
-// Rounded as `/` is, above 2^-100 (Brisebarre, Muller and Raina, 2004). No load could move ahead of that one's branch.
+// Within two ulps, and without a branch. Quotients by one divisor share its reciprocal.
+OW_FN float quick_quotient(float a, float b) {
+  const float scale = fabsf(b) > 8.5e37f ? 0.25f : fabsf(b) < 1.2e-38f ? 16777216.f : 1.f;
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b * scale));
+  return __fmul_rn(__fmul_rn(a, scale), inverse);
+}
+// The exact remainder corrects the product, so above 2^-100 it rounds as `/` does. No load could move ahead of that one's branch.
 OW_FN float constant_quotient(float a, float b) {
-  const float inverse = 1 / b, near = __fmul_rn(a, inverse), rest = __fmaf_rn(-near, b, a);
-  return fabsf(rest) > 0 && fabsf(near) <= 3.4028235e38f ? __fmaf_rn(rest, inverse, near) : near;
+  const float inverse = 1 / b, near = __fmul_rn(a, inverse), rest = __fmaf_rn(-near, b, a), nearest = __fmaf_rn(rest, inverse, near);
+  float result;  // zeros and infinities stay as they are
+  asm("{.reg .pred p; setp.gt.f32 p, %3, 0f00000000; setp.num.and.f32 p, %1, %1, p; selp.f32 %0, %1, %2, p;}"
+      : "=f"(result) : "f"(nearest), "f"(near), "f"(fabsf(rest)));
+  return result;
 }
 OW_FN void atomic_sum(int* to, int term) { atomicAdd(to, term); }
 OW_FN void atomic_sum(i64* to, i64 term) { atomicAdd(reinterpret_cast<u64*>(to), u64(term)); }

@@ -27,3 +27,9 @@ def test_every_spec_is_timed(cpu):
     assert {exhibit.spec for exhibit in EXHIBITS} == specs().keys()
     (row,) = gallery.against_torch(torch.device(cpu), EXHIBITS[:1]).rows
     assert row["Speed-up"] == row["Eager"] / row["opweave"] > 0
+
+
+def test_a_convolutions_taps_are_copied_asynchronously():
+    case = next(one for one in EXHIBITS if one.spec == "conv2d").case()
+    (source,) = program_for(case.op, case.arguments("meta"), TARGETS["sm_90a"]).sources
+    assert source.constants["LEFT_ASYNC"]

@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
+from math import log2
 
 from ..analysis.access import local_indices, local_shape
 from ..analysis.bounds import Facts
@@ -255,7 +256,7 @@ class Function:
             return f"math::{op}({bare(args[0])})"
         if op == "div" and _is_approximate(node.args[1]):
             return f"quick_quotient({bare(args[0])}, {bare(args[1])})"
-        if op == "div" and node.args[1].op == "const" and 2**-30 < abs(node.args[1].payload) < 2**30:
+        if op == "div" and _is_plain_divisor(node.args[1]):
             return f"constant_quotient({bare(args[0])}, {bare(args[1])})"
         if op in ("int", "float"):
             return f"{op}({bare(args[0])})"
@@ -319,6 +320,11 @@ class Function:
 
 
 @lru_cache(1024)
+def _is_plain_divisor(node: Node) -> bool:
+    """A constant of a moderate size. The C++ compilers see to powers of two."""
+    return node.op == "const" and 2**-30 < abs(node.payload) < 2**30 and not log2(abs(node.payload)).is_integer()
+
+
 def _is_approximate(node: Node) -> bool:
     """Whether a function that is not rounded correctly decides its last bits, so that no quotient by it is exact."""
     if node.op == "var":

@@ -133,14 +133,15 @@ def _is_an_index(load: Node, store: Store) -> bool:
 def _with_one_depth(store: Store) -> Store:
     """A sum over grid(H, D) is traced as a sum of sums."""
 
-    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
-        loops, term = [], make("reduce", *args, payload=node.payload) if node.op == "reduce" else node
+    def rule(node: Node, _: tuple[Node, ...]) -> Node | None:
+        loops, term = [], node
         while (term.op, term.payload) == ("reduce", node.payload) and can_merge(loop := Loop(*term.args[:2])):
             loops.append(loop)
             term = term.args[2]
         if len(loops) < 2:
             return None
         depth, parts = flattened(loops)
-        return make("reduce", depth.var, depth.extent, rejoined(substitute(term, parts)), payload=node.payload)
+        return make("reduce", depth.var, depth.extent, rejoined(substitute(rewrite(term), parts)), payload=node.payload)
 
-    return store.map(rewriter(rule))
+    rewrite = rewriter(rule)
+    return store.map(rewrite)

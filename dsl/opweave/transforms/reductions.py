@@ -31,7 +31,7 @@ from ..ir.program import Body, Layout, Loop, Store, Tensor, sizes_in, tensors_re
 from .editing import Editor, box_of, each_store, over, widest
 from .merged_loops import as_one_product, has_twins, with_long_rows
 
-_SHORTEST = 16  # terms. A shorter reduction is cheaper to repeat than a kernel is to start
+_SHORTEST, _SHORTEST_FOR_MANY = 16, 9  # terms. A shorter reduction is cheaper to repeat than a kernel is to start
 _FEWEST_REPEATS, _FEWEST_TEAMS = 4, 32
 _LONGEST_SIDE = 256  # a second sum up to this depth runs inside the first one's kernel
 _MOST_ELEMENTS, _MOST_IN_A_ROW = 2**28, 2**18  # of a temp; and for each value of its run-time sizes
@@ -211,7 +211,9 @@ def _candidates(store: Store) -> Iterator[_Candidate]:
             needed |= loop.extent.free if loop.var in needed else set()
         loops = tuple(loop for loop in every if loop.var in needed)
         guards = tuple(guard for guard in store.guards if guard.free <= needed)
-        if _length(Facts().within(*every).ceiling(total.args[1])) < _SHORTEST and not find("reduce", total.args[2]):
+        repeats = prod(_length(size) for size, loop in zip(box_of(store.loops), store.loops) if loop not in loops)
+        shortest = _SHORTEST_FOR_MANY if repeats >= _UNKNOWN else _SHORTEST
+        if _length(Facts().within(*every).ceiling(total.args[1])) < shortest and not find("reduce", total.args[2]):
             continue
         if not _fits(loops, store) or store.tensor in tensors_read(total, *guards, *(loop.extent for loop in loops)):
             continue
@@ -222,7 +224,6 @@ def _candidates(store: Store) -> Iterator[_Candidate]:
             store, loops, total, Tensor("", widest(total), shape, "temp", layout=Layout(len(shape) - 1)), guards
         )
         if (witnesses := _witnesses(alone, store)) is not None:
-            repeats = prod(_length(size) for size, loop in zip(box_of(store.loops), store.loops) if loop not in loops)
             product = as_one_product(alone)
             is_inner = not set(loops) <= set(store.loops)
             yield _Candidate(total, loops, guards, repeats, is_inner, product and product[1], witnesses)
