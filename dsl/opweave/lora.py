@@ -7,6 +7,7 @@ T is tokens, K and N are widths, L is slots, R the pool's rank and S slices. Ind
 from collections.abc import Sequence as _Sequence
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
+from typing import Literal as _Literal
 
 import torch as _torch
 from torch import Tensor as _Tensor
@@ -59,15 +60,17 @@ def lora_linear(
     scales: _Tensor | None = None,
     column_scales: _Tensor | None = None,
     lora_bias: _Tensor | None = None,
+    activations: _Literal["fp8"] | None = None,
 ) -> _Tensor:
     """Return column_scale * (x W^T + scale * ((x A^T) B^T + lora_bias)) + bias as [T, N], with each row's own adapter.
 
     weight is [N, K] or a `QuantWeight`, bias is [N], and DoRA's `column_scales` and `lora_bias` are [L, N]. The rest is
-    as in `add_lora`. A row with no adapter, and a slice of rank 0, get x W^T + bias.
+    as in `add_lora`. A row with no adapter, and a slice of rank 0, get x W^T + bias. With an FP8 weight,
+    `activations` quantizes x for the base product as `quant.linear` does.
     """
     slices = _widths_of(b) if slices is None else slices
     rest = a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias
-    op, arguments = _linear_call(x, weight, rest)
+    op, arguments = _linear_call(x, weight, rest) if activations is None else _fp8_call(x, weight, activations, rest)
     y: _Tensor = op(*arguments)
     return y
 
@@ -76,6 +79,15 @@ def _linear_call(x: _Tensor, weight: "_Tensor | QuantWeight", rest: tuple[_Any, 
     """The spec for this kind of weight, and its arguments."""
     quantized = getattr(weight, "_lora_call", None)
     return (_specs.lora_linear, (x, weight, *rest)) if quantized is None else quantized(x, *rest)
+
+
+def _fp8_call(x: _Tensor, weight: _Any, activations: str, rest: tuple[_Any, ...]) -> tuple[_Op, tuple[_Any, ...]]:
+    if activations != "fp8":
+        raise _ArgumentError(f"lora_linear: activations is {activations!r}, expected None or 'fp8'")
+    if (scheme := getattr(weight, "scheme", "dense")) != "fp8":
+        raise _ArgumentError(f"lora_linear: activations='fp8' takes an FP8 QuantWeight, and weight is {scheme}")
+    call: tuple[_Op, tuple[_Any, ...]] = weight._quantizing_lora_call(x, activations, *rest)
+    return call
 
 
 def _widths_of(b: _Tensor | _Sequence[_Tensor]) -> tuple[int, ...]:

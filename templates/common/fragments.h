@@ -14,6 +14,7 @@ template <class Op, class Shape> struct Fragments {
   static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
   StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
   typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
+  typename Op::LeftRaw left[UNROLL][2];
 
   // This lane has OWN_ROWS rows, and in each group a vector of their sums from `column_of(group)` on.
   OW_FN static int row_of(int i) { return SWAPS ? lane_index() % 4 * 2 + i % 2 + i / 2 * 8 : lane_index() / 4 + 8 * i; }
@@ -46,33 +47,37 @@ template <class Op, class Shape> struct Fragments {
 
   // All of a round's loads of the right operand are in flight before `add_round` uses the first.
   OW_FN void fetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
-    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(tile, first_depth, step)) break;
-#pragma unroll
-      for (int i = 0; i < GROUPS * PIECES; ++i) {
-        const int group = i / PIECES, piece = i % PIECES;
-        right[step][group][piece] =
-            Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
-      }
+      fetch_right(args, tile, first_column, first_depth, step);
     }
   }
-
-  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+  OW_FN void fetch_right(const Args& args, const Tile& tile, int first_column, int first_depth, int step) {
     const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
-    typename Op::LeftRaw left[UNROLL][2];
-    auto fetch_left = [&](int step) {
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
-    };
+    for (int i = 0; i < GROUPS * PIECES; ++i) {
+      const int group = i / PIECES, piece = i % PIECES;
+      right[step][group][piece] = Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+    }
+  }
+  OW_FN void fetch_left(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_depth, int step) {
 #pragma unroll
-    for (int step = 0; step < UNROLL * FETCHES_LEFT_AHEAD; ++step) fetch_left(step);
+    for (int half = 0; half < HALVES; ++half)
+      left[step][half] = Op::fetch_left(args, tile, row[half], first_depth + lane_index() % 4 * RUN + step * STEP);
+  }
+
+  // If it ROLLS, both operands have been fetched, and each step's registers at once take those of the round at `next_depth`.
+  template <bool ROLLS = false, bool IS_LAST = true>
+  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth, int next_depth = 0) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+#pragma unroll
+    for (int step = 0; step < UNROLL * (FETCHES_LEFT_AHEAD && !ROLLS); ++step) fetch_left(args, tile, row, first_depth, step);
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(tile, first_depth, step)) break;
-      if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
+      if constexpr (!FETCHES_LEFT_AHEAD && !ROLLS) fetch_left(args, tile, row, first_depth, step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
       Pack<T, RUN> bottom{};
@@ -96,6 +101,7 @@ template <class Op, class Shape> struct Fragments {
           else add_run(sums[group][i].recent, top, bottom, columns[i]);
         }
       }
+      if constexpr (!IS_LAST) fetch_right(args, tile, first_column, next_depth, step), fetch_left(args, tile, row, next_depth, step);
     }
 #pragma unroll
     for (int i = 0; i < GROUPS * BLOCKS * HALVES / 2; ++i) sums[i % GROUPS][i / GROUPS].settle();

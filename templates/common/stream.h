@@ -42,12 +42,26 @@ template <class Op, class Config> struct Stream {
         out[i / 2][i % 2] = Op::fetch_out(args, tile, row[i % 2], first + Product::column_of(i / 2));
     }
 
+    if constexpr (Config::ROLLS) {
+      int depth = Walk::rank() * ROUND;
+      if (const int own = depth_warp * Product::ROUND; depth < tile.depth) {
+        if constexpr (!ROWS_WAIT) fetch_round(depth);
+        if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+#pragma unroll
+        for (int step = 0; step < Config::UNROLL; ++step) product.fetch_left(args, tile, row, depth + own, step);
 #pragma unroll 1
-    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
-      if constexpr (!ROWS_WAIT) fetch_round(depth);
-      if constexpr (LEFT_WAITS) wait_for_previous_kernel();
-      product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
-      if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+        for (; depth + SPLIT * ROUND < tile.depth; depth += SPLIT * ROUND)
+          product.template add_round<true, false>(args, tile, row, first, depth + own, depth + own + SPLIT * ROUND);
+        product.template add_round<true>(args, tile, row, first, depth + own);
+      }
+    } else {
+#pragma unroll 1
+      for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
+        if constexpr (!ROWS_WAIT) fetch_round(depth);
+        if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+        product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
+        if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+      }
     }
     if constexpr (LEFT_WAITS) wait_for_previous_kernel();
 

@@ -27,13 +27,37 @@ template <class T, int LINES, int LENGTH> struct Boxed {
   }
 };
 
+// The scales of a thread's two columns in each panel. Where a warp's columns share them, each lane holds one block's.
+template <class Op, int PANELS> struct ColumnScales {
+  int first_column, held = -1;  // those of blocks [32 held, 32 held + 32)
+  float scales[PANELS];
+
+  OW_FN int column(int panel) const { return first_column + 64 * panel + thread_index() % 128 / 32 * 16; }
+  OW_FN void fetch(const Args& args, const typename Op::Tile& tile, u32 block) {
+    if (!Op::WARPS_SHARE_SCALES || int(block / 32) == held) return;
+    held = block / 32;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) scales[panel] = Op::column_scale(args, tile, column(panel), 32 * held + lane_index());
+  }
+  OW_FN Pack<float, 2> of(const Args& args, const typename Op::Tile& tile, int panel, u32 block) const {
+    if constexpr (!Op::COLUMN_SCALES) return {1.f, 1.f};
+    else if constexpr (Op::WARPS_SHARE_SCALES) {
+      const float scale = shuffle(scales[panel], block % 32);
+      return {scale, scale};
+    } else {
+      const int own = column(panel) + lane_index() / 4;
+      return {Op::column_scale(args, tile, own, block), Op::column_scale(args, tile, own + 8, block)};
+    }
+  }
+};
+
 // The main loop for narrow types. The right operand stays packed in the ring, and is decoded into the registers that the
 // tensor cores read, a burst of steps while the last burst is multiplied. Or both operands are bytes that they take as they are.
 template <class Op, class Config> struct NarrowProducts {
   using T = typename Op::Operand;
   using Slabs = Ring<Op, Config>;
   static constexpr int ROWS = Config::ROWS, LINE = Slabs::LINE, STEP = LINE / 4, BURST = Config::BURST;
-  // Tensor cores keep about 14 bits of a sum of FP8 products, so each burst's is added in f32.
+  // Tensor cores keep about 14 bits of a sum of FP8 products, so each burst's is added in f32, with its scales if it has any.
   static constexpr bool PROMOTES = is_same<T, e4m3> || is_same<T, e5m2>, DECODES = Config::DECODES;
 
   template <bool TWIN, int PANELS>
@@ -41,34 +65,56 @@ template <class Op, class Config> struct NarrowProducts {
                              typename Op::Total (&sums)[PANELS][ROWS / 2]) {
     static_assert(PROMOTES || Config::DEPTH / STEP / BURST % 2 == 0, "a slab must end with the second set of registers");
     u32 registers[2][PANELS][BURST][4];
-    typename Op::Total recent[PANELS][ROWS / 2];
-    auto& into = PROMOTES ? recent : sums;
+    ColumnScales<Op, PANELS> column_scales{base + first_column};
     int last = -1;
     pin(sums);
     ring.for_each_slab(tile, [&](typename Slabs::Stage& stage, int slab_depth) {
+      if constexpr (Op::COLUMN_SCALES) column_scales.fetch(args, tile, slab_depth / (BURST * STEP));
       ring.signals.full[ring.current].wait(ring.parity);
       const u32 left = shared_address(stage.left.lines), right = shared_address(&stage.right) + first_column * 128;
 #pragma unroll
-      for (int first = 0; first < Config::DEPTH; first += BURST * STEP) {
-        auto& own = registers[first / (BURST * STEP) % 2];
+      for (int burst = 0; burst < Config::DEPTH / (BURST * STEP); ++burst) {
+        const int first = burst * BURST * STEP;
+        auto& own = registers[burst % 2];
         if constexpr (TWIN) decode<typename Slabs::Twin>(args, tile, stage.twin, base, slab_depth, first_column, first, own);
         else if constexpr (DECODES) decode<Op>(args, tile, stage.right, base, slab_depth, first_column, first, own);
-        begin_products();
-#pragma unroll
-        for (int i = 0; i < BURST * PANELS; ++i) {
-          const int step = i / PANELS, panel = i % PANELS, k = first + step * STEP, adds = !PROMOTES || step > 0;
+        auto start = [&](auto& into, int panel, int step) {
+          const int k = first + step * STEP, adds = !PROMOTES || step > 0;
           const i64 wide = swizzled_lines(left, k / LINE * ROWS * 64 + k % LINE / STEP * 16);
-          if constexpr (DECODES) narrow_step(into[panel], own[panel][step], wide, adds, T());
-          else narrow_step(into[panel], swizzled_lines(right, (k / LINE * Slabs::COLUMNS + 64 * panel) * 64 + k % LINE / STEP * 16), wide, adds, T());
-        }
-        commit_products();
-        wait_for_products<!PROMOTES>();
+          if constexpr (DECODES) narrow_step(into, own[panel][step], wide, adds, T());
+          else narrow_step(into, swizzled_lines(right, (k / LINE * Slabs::COLUMNS + 64 * panel) * 64 + k % LINE / STEP * 16), wide, adds, T());
+        };
         if constexpr (PROMOTES) {
-          if (first + BURST * STEP == Config::DEPTH) ring.release(ring.current);
-          pin(recent);
+          // One panel at a time, so that the sums and the burst's fit the registers. The other warpgroup fills the pauses.
 #pragma unroll
-          for (int i = 0; i < PANELS * ROWS / 2; ++i) sums[i / (ROWS / 2)][i % (ROWS / 2)] += recent[i / (ROWS / 2)][i % (ROWS / 2)];
-        } else if (first == 0 && last >= 0) ring.release(last);
+          for (int panel = 0; panel < PANELS; ++panel) {
+            float recent[ROWS / 2];
+            begin_products();
+#pragma unroll
+            for (int step = 0; step < BURST; ++step) start(recent, panel, step);
+            commit_products();
+            const auto by_column = column_scales.of(args, tile, panel, (slab_depth + first) / (BURST * STEP));
+            wait_for_products<0>();
+            const bool is_last = first + BURST * STEP == Config::DEPTH && panel == PANELS - 1;
+            if (is_last && !Op::ROW_SCALES) ring.release(ring.current);
+            pin(recent);
+#pragma unroll
+            for (int i = 0; i < ROWS / 2; i += 4) {
+              Pack<float, 2> by_row{1.f, 1.f};
+              if constexpr (Op::ROW_SCALES) by_row = load<2, 2>(&stage.row_scales[burst][2 * i + lane_index() % 4 * 2]);
+#pragma unroll
+              for (int j = 0; j < 4; ++j) sums[panel][i + j] += recent[i + j] * (by_row[j % 2] * by_column[j / 2]);
+            }
+            if (is_last && Op::ROW_SCALES) warp_barrier(), ring.release(ring.current);
+          }
+        } else {
+          begin_products();
+#pragma unroll
+          for (int i = 0; i < BURST * PANELS; ++i) start(sums[i % PANELS], i % PANELS, i / PANELS);
+          commit_products();
+          wait_for_products<1>();
+          if (first == 0 && last >= 0) ring.release(last);
+        }
       }
       last = ring.current;
     });

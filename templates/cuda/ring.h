@@ -11,7 +11,7 @@ template <class Op, class Config> struct Ring {
   static constexpr int PARTS = Config::SPLIT / SHARE / STACK, PEERS = SHARE + STACK - 1;
   static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
   static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
-  static constexpr bool PAIRED = Config::PAIRED;
+  static constexpr bool PAIRED = Config::PAIRED, ONLY_BOXES = LEFT_BOXED && RIGHT_BOXED && !Op::ROW_SCALES;
   static constexpr int LINE = 128 / sizeof(T);
 
   // Panels of swizzled lines, each 128 bytes long.
@@ -44,7 +44,9 @@ template <class Op, class Config> struct Ring {
   using Right = RightOf<Op>;
   struct SingleStage { Right right; Left left; };
   struct PairedStage { Right right; alignas(1024) RightOf<Twin> twin; Left left; };
-  using Stage = typename Choose<PAIRED, PairedStage, SingleStage>::type;
+  static constexpr int BLOCK = 32 * Config::BURST, BLOCKS = Op::ROW_SCALES ? DEPTH / (BLOCK + !BLOCK) : 1;  // with a scale each
+  struct ScaledStage { Right right; Left left; float row_scales[BLOCKS][ROWS]; };
+  using Stage = typename Choose<PAIRED, PairedStage, typename Choose<Op::ROW_SCALES, ScaledStage, SingleStage>::type>::type;
   struct Signals { Signal full[STAGES], empty[STAGES]; };
 
   Stage* stages;
@@ -67,7 +69,7 @@ template <class Op, class Config> struct Ring {
 
   OW_FN void start(int loader, const TensorMaps& maps, int readers) {
     if (loader < STAGES) {
-      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (LEFT_BOXED && RIGHT_BOXED ? 0 : LOADERS));
+      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (ONLY_BOXES ? 0 : LOADERS));
       signals.empty[loader].start(readers * PEERS);
     }
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
@@ -79,7 +81,7 @@ template <class Op, class Config> struct Ring {
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
     int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
-    if (LEFT_BOXED && RIGHT_BOXED && loader > 0) return;
+    if (ONLY_BOXES && loader > 0) return;
     typename Op::Row own_rows[Left::TURNS];
     const T* starts[Left::TURNS];
     if constexpr (Config::LEFT_ASYNC)
@@ -93,6 +95,7 @@ template <class Op, class Config> struct Ring {
       signals.empty[current].wait(parity ^ 1);
       if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
       if (loader == 0) copy_left(args, maps, stage, rows.first, tile, k);
+      if constexpr (Op::ROW_SCALES) fill_scales(args, rows, tile, k / BLOCK, loader, stage.row_scales), signals.full[current].arrive();
       if constexpr (!RIGHT_BOXED) {
         auto column = [&](int line, int place) { return base + (ALONG_DEPTH ? line : place); };
         auto depth = [&](int line, int place) { return k + (ALONG_DEPTH ? place : line); };
@@ -114,6 +117,21 @@ template <class Op, class Config> struct Ring {
       }
       if constexpr (!(LEFT_BOXED && RIGHT_BOXED) && !Config::LEFT_ASYNC) publish_to_async_units(), signals.full[current].arrive();
     });
+  }
+
+  // The next blocks' scales mostly lie in the same sectors, so most of these loads hit the L1.
+  OW_FN static void fill_scales(const Args& args, const typename Walk::Rows& rows, const Tile& tile, int first, int loader, float (&to)[BLOCKS][ROWS]) {
+    constexpr int COUNT = BLOCKS * ROWS, TURNS = (COUNT + LOADERS - 1) / LOADERS, AT_ONCE = TURNS < 4 ? TURNS : 4;
+    warp_barrier();
+#pragma unroll 1
+    for (u32 at = loader; at < COUNT; at += AT_ONCE * LOADERS) {
+      float scales[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i)
+        scales[i] = Op::row_scale(args, tile, Walk::row(args, tile, rows, (at + i * LOADERS) % ROWS), first + (at + i * LOADERS) / ROWS);
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) (&to[0][0])[at + i * LOADERS] = scales[i];
+    }
   }
 
   // Starts the right operand's copies into the empty ring, and returns their count once the kernel ahead has ended.

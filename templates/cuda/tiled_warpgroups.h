@@ -59,11 +59,11 @@ template <class Op, class Config> struct TiledWarpgroups {
         Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base());
       });
     else if (multiplies) {
-      if constexpr (Config::MOVES_REGISTERS) take_registers<192>();
+      if constexpr (Config::TAKEN_REGISTERS) take_registers<Config::TAKEN_REGISTERS>();
       if (TWO_LOOPS && warp >= 4) for_each_turn(args, multiply_twin);
       else for_each_turn(args, multiply_tile);
     } else {
-      if constexpr (Config::MOVES_REGISTERS) yield_registers<120>();
+      if constexpr (Config::TAKEN_REGISTERS) yield_registers<3 * 168 - 2 * Config::TAKEN_REGISTERS>();
       for_each_turn(args, serve_tile);
     }
     if constexpr (Config::LEFT_ASYNC) commit_copies(), wait_for_copies<0>();

@@ -23,13 +23,13 @@ def hoist_factors(node: Node, args: tuple[Node, ...]) -> Node | None:
 
     def unrounded(factor: Node) -> list[Node]:
         """A rounding of scale * code can be skipped where its dtype holds the code."""
-        if not (_is_wide_rounding(factor) and variable in factor.free):
+        if not (is_wide_rounding(factor) and variable in factor.free):
             return [factor]
         parts = factors(factor.args[0])
         staying = [part for part in parts if not can_leave(part)]
         if len(staying) == len(parts) or not holds(factor.payload, mul(*staying), Facts()):
             return [factor]
-        return [part.args[0] if _is_wide_rounding(part) and can_leave(part) else part for part in parts]
+        return [part.args[0] if is_wide_rounding(part) and can_leave(part) else part for part in parts]
 
     if term.op == "div" and can_leave(term.args[1]):
         term, divisor = term.args
@@ -61,5 +61,5 @@ def factors(term: Node) -> list[Node]:
     return found + waiting[::-1]
 
 
-def _is_wide_rounding(node: Node) -> bool:
+def is_wide_rounding(node: Node) -> bool:
     return node.op == "cast" and node.kind == "float" and isinstance(node.payload, DType) and not node.payload.is_narrow

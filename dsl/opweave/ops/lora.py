@@ -1,5 +1,7 @@
 """Multi-LoRA as specs. `opweave.lora` adapts the callers' signatures to these."""
 
+from collections.abc import Callable
+
 from .. import (
     DType,
     Float,
@@ -74,14 +76,14 @@ def is_adapted(ranks: In, l: Value, s: Value) -> Value:
 
 
 def with_adapters(
-    x: In, base_x: In, weight: In, a: In, b: In, plan: In, slices: Static,
+    x: In, base_x: Callable[[Value, Value], Value], weight: In, a: In, b: In, plan: In, slices: Static,
     bias: In, ranks: In, scales: In, column_scales: In, lora_bias: In,
 ) -> Out:  # fmt: skip
     """The base product of `base_x`, with the expand added before the only store."""
     h, y = shrunk(x, a, plan, ranks, scales), empty(F[T, N])
     for t in span(T):
         for s, n in ragged(slices):
-            base = sum(base_x[t, k] * weight[n, k] for k in span(K))
+            base = sum(base_x(t, k) * weight[n, k] for k in span(K))
             adapted = base + cast(F, expanded(h, b, ranks, t, l := plan[t], s, n))
             adapted = adapted if lora_bias is None else adapted + scales[l, s] * lora_bias[l, n]
             adapted = adapted if column_scales is None else adapted * column_scales[l, n]
@@ -125,7 +127,9 @@ def lora_linear(
     lora_bias: In = optional(F[L, N]),
 ) -> Out:
     """column_scale * (x W^T + scale * ((x A^T) B^T + lora_bias)) + bias, with each row's own adapter."""
-    return with_adapters(x, x, weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias)
+    return with_adapters(
+        x, lambda t, k: x[t, k], weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias
+    )
 
 
 @lora_linear.body

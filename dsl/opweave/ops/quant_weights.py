@@ -163,9 +163,29 @@ def _lora_linear(
     lora_bias: In = optional(F[L, N]),
 ) -> Out:
     """As lora_linear."""
-    return with_adapters(
-        x, reordered(x, order), weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias
-    )
+    left = activation(reordered(x, order), "none", None)
+    return with_adapters(x, left, weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias)
+
+
+@op
+def _quantizing_lora_linear(
+    x: In = F[T, K],
+    weight: In = F[N, K],
+    a: In = unit_axis(split(F[L, S * R, K], axis=1, parts=S), axis=1),
+    b: In = unit_axis(split(F[L, N, R], axis=1, parts=SLICES), axis=1),
+    plan: In = grouped(SLOT[T]),
+    slices: Static = SLICES,
+    bias: In = optional(F[N]),
+    ranks: In = fill(RANK[L, S], R),
+    scales: In = fill(SCALE[L, S], 1),
+    column_scales: In = optional(COLUMN_SCALE[L, N]),
+    lora_bias: In = optional(F[L, N]),
+    input_scale: In = optional(f32[1]),
+    activations: Static = one_of("fp8_groups", "fp8"),
+) -> Out:
+    """As lora_linear, where the base product takes x in FP8. The adapters take it as it is."""
+    left = activation(x, activations, input_scale)
+    return with_adapters(x, left, weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias)
 
 
 @op
@@ -180,4 +200,5 @@ def _dense(weight: In = F[N, K], depth: Static = K, dtype: Static = F) -> Out:
 VIEWS = {one.__name__: one for one in (int2, int4, int8, fp8, mxfp4)}
 LINEAR = {name: _linear.with_views(f"linear_{name}", weight=one) for name, one in VIEWS.items()}
 LORA_LINEAR = {name: _lora_linear.with_views(f"lora_linear_{name}", weight=one) for name, one in VIEWS.items()}
+LORA_LINEAR_W8A8 = _quantizing_lora_linear.with_views("lora_linear_w8a8", weight=fp8)
 DENSE = {name: _dense.with_views(f"dequantize_{name}", weight=one) for name, one in VIEWS.items()}

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import prod
 
+from ..analysis.blocks import block_scales
 from ..analysis.chain import Chain
 from ..analysis.contraction import Contraction
 from ..codegen.target import Target
@@ -55,4 +56,4 @@ def _operations(kernel: Kernel, sizes: Mapping[Symbol, int]) -> int:
     if not isinstance(pattern, Contraction) and kernel.schedule != "library":
         return 0
     terms = sum(_count(stores[0], total.free | {total.args[0]}, sizes) for total in find("reduce", stores[0].value))
-    return terms * (1 if pattern and pattern.byte_dtype else 2)
+    return terms * (1 if pattern and (pattern.byte_dtype or block_scales(pattern)) else 2)

@@ -67,7 +67,8 @@ class _Survey:
                 )
         elif isinstance(plan, Selection) and isinstance(pattern := plan.problem.pattern, Contraction | Chain):
             found = self._repeated_in_score(pattern) if isinstance(pattern, Chain) else None
-            yield from filter(None, [found or (self._in_f32(pattern) if has_tensor_cores else None)])
+            could_gain = has_tensor_cores and kernel.schedule != "tiled"  # which scales the partial sums of codes
+            yield from filter(None, [found or (self._in_f32(pattern) if could_gain else None)])
 
     def _count(self, store: Store, *loops: Loop) -> int:
         def length(loop: Loop) -> int:

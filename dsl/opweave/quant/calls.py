@@ -24,12 +24,7 @@ def linear(
     if activations not in (None, "int8", "fp8"):
         raise ArgumentError(f"linear: activations is {activations!r}, expected None, 'int8' or 'fp8'")
     w._check_depth("linear", x)
-    stored, input_scale = w._stored, None
-    kind: str = activations or "none"
-    if activations and (activations == "fp8") == (stored.scheme == "fp8"):
-        input_scale = stored.tensors.get("input_scale")
-        has_blocks = stored.group == quant_weights.ACTIVATION_GROUP < stored.depth
-        kind = "fp8_groups" if activations == "fp8" and has_blocks and input_scale is None else kind
+    stored, (input_scale, kind) = w._stored, w._quantizing(activations)
     rows = x if x.dim() == 2 else x[None] if x.dim() == 1 else x.flatten(0, -2)
     op = quant_weights.LINEAR[stored.scheme]
     y: Tensor = op(rows, *stored.arguments, stored.tensors.get("order"), bias, input_scale, kind)

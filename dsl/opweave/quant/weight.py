@@ -135,6 +135,19 @@ class QuantWeight:
         stored = self._stored
         return quant_weights.LORA_LINEAR[stored.scheme], (x, *stored.arguments, stored.tensors.get("order"), *rest)
 
+    def _quantizing_lora_call(self, x: Tensor, activations: str, *rest: Any) -> tuple[Op, tuple[Any, ...]]:
+        self._check_depth("lora_linear", x)
+        return quant_weights.LORA_LINEAR_W8A8, (x, *self._stored.arguments, *rest, *self._quantizing(activations))
+
+    def _quantizing(self, activations: str | None) -> tuple[Tensor | None, str]:
+        """The checkpoint's input scale if it is for that type, and the spec's name for the way."""
+        stored = self._stored
+        if not activations or (activations == "fp8") != (stored.scheme == "fp8"):
+            return None, activations or "none"
+        input_scale = stored.tensors.get("input_scale")
+        has_blocks = stored.group == quant_weights.ACTIVATION_GROUP < stored.depth
+        return input_scale, "fp8_groups" if activations == "fp8" and has_blocks and input_scale is None else activations
+
     def _check_depth(self, caller: str, x: Tensor) -> None:
         """The op cannot, since several depths have the same number of words."""
         if not isinstance(x, Tensor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from ..analysis.blocks import block_scales
 from ..analysis.bounds import Facts
 from ..analysis.chain import has_nested_reductions
 from ..analysis.contraction import as_contraction
@@ -26,7 +27,7 @@ def multiply_codes(body: Body, target: Target) -> Body:
     def rewrite(store: Store, editor: Editor) -> Store:
         if not reads_codes(store.value) or has_nested_reductions(store):
             return store
-        return _decode_left_first(_expand_offsets(store.map(rewriter(hoist_factors)), editor), editor)
+        return _decode_left_first(_expand_offsets(store.map(rewriter(hoist_factors)), editor), editor, target)
 
     return each_store(body, rewrite)
 
@@ -89,7 +90,7 @@ def _summed(editor: Editor, store: Store, depth: Loop, code: Node) -> Node:
     return substitute(editor.stored(store, name, [row, *loops], total, dtype), {row.var: ZERO})
 
 
-def _decode_left_first(store: Store, editor: Editor) -> Store:
+def _decode_left_first(store: Store, editor: Editor, target: Target) -> Store:
     """Every block of columns would decode the left operand again, and no copy engine could move it."""
     try:
         pattern = as_contraction(store)
@@ -106,6 +107,8 @@ def _decode_left_first(store: Store, editor: Editor) -> Store:
         return store
     loops = [*(loop for loop in store.loops if loop.var in pattern.left.free), pattern.depth]
     left = editor.stored(store, "decoded", loops, pattern.left, pattern.dtype)
+    if target.has_warpgroups and block_scales(pattern):  # the unread stage keeps the numbers that tuning tables have
+        return store
     (total,) = find("reduce", store.value)
     new = make("reduce", pattern.depth.var, pattern.depth.extent, mul(left, pattern.right), payload="sum")
     return replace(store, value=substitute(store.value, {total: new}))

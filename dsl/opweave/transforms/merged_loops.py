@@ -73,11 +73,14 @@ def as_one_product(store: Store) -> tuple[Store, Contraction] | None:
     return (store, pattern) if pattern else None
 
 
-def has_twins(store: Store, target: Target) -> bool:
-    """Whether a contraction's two sums can run side by side, once its tensors' axes are merged too."""
+def final_pattern(store: Store, target: Target) -> Contraction | None:
+    """Of a store whose loops are merged, once its tensors' axes are too."""
     tensors = tuple(dict.fromkeys(tensors_read(store.target, *store.inputs)))
-    (flat,) = merge_tensor_axes(Body(tensors, (), (store,), ()), target).stores
-    return target.has_warpgroups and (pattern := _pattern_of(flat)) is not None and paired(pattern) is not None
+    return _pattern_of(*merge_tensor_axes(Body(tensors, (), (store,), ()), target).stores)
+
+
+def has_twins(store: Store, target: Target) -> bool:
+    return target.has_warpgroups and (pattern := final_pattern(store, target)) is not None and bool(paired(pattern))
 
 
 def _pattern_of(store: Store) -> Contraction | None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ..codegen.target import Target
 from ..ir.program import Body, Store
+from .block_sums import join_block_sums
 from .codes import multiply_codes
 from .collisions import separate_collisions
 from .epilogues import inline_products, reduce_in_epilogues
@@ -19,14 +20,17 @@ from .merged_tensors import merge_tensor_axes
 from .reductions import store_reductions
 from .repeats import share_reductions
 from .softmax import spell_softmax
+from .unread import drop_unread_temps
 
 Pass = Callable[[Body, Target], Body]
 PASSES: tuple[Pass, ...] = (
+    drop_unread_temps,
     sum_groups,
     fold_fills,
     spell_softmax,
     share_reductions,
     split_at_groups,
+    join_block_sums,
     inline_products,
     reduce_in_epilogues,
     store_reductions,

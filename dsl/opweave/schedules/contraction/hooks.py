@@ -9,6 +9,7 @@ from itertools import accumulate
 from textwrap import indent
 
 from ...analysis.access import padding_of, run_along, varies_within_a_vector
+from ...analysis.blocks import BlockScales
 from ...analysis.boxes import Box, StagedBox
 from ...analysis.contraction import Contraction, Follower
 from ...analysis.exactness import as_integer, reads_codes
@@ -26,6 +27,7 @@ from ...ir.nodes import ZERO, Node, make
 from ...ir.program import Tensor
 from .async_left import async_left, async_left_hooks
 from .decoding import decoded
+from .scale_hooks import scale_hooks
 from .staged_hooks import staged_names, staged_reads, staged_struct, write_copies
 
 _COMMON = "const Args& args, const Tile& tile"
@@ -73,6 +75,7 @@ def contraction_hooks(
     side: SideHooks | None = None,
     boxed: Mapping[str, Box] | None = None,
     staged: Sequence[Sequence[StagedBox]] = (),
+    scales: BlockScales | None = None,
 ) -> str:
     """`boxed` has those of "left", "right", "twin" and "out" that the skeleton moves through tensor maps.
 
@@ -87,9 +90,9 @@ def contraction_hooks(
         simple_hook(arguments, "int parts", parts),
         *hooks.operands(boxed or {}, staged[0] if staged else ()),
     ]
-    lines += ["struct Staged;"] * (boxed is not None and not staged) + ["struct Twin;"] * (
-        boxed is not None and not pattern.twin
-    )
+    if boxed is not None:
+        lines += ["struct Staged;"] * (not staged) + ["struct Twin;"] * (not pattern.twin)
+        lines += scale_hooks(scales, pattern, hooks.function, hooks.column, _COMMON)
     if pattern.twin:
         members = hooks.twin(pattern.twin.right, (boxed or {}).get("twin"), staged)
         lines += ["", "struct Twin {", indent("\n".join(members), "  "), "};"]
@@ -177,7 +180,7 @@ class _Hooks:
         return self._operand("right", operand, *self._operands[1][2:], staged[1], first_map=len(staged[0]))
 
     def _copies(self, names: Mapping[StagedBox, str], first_map: int) -> list[str]:
-        function = self._function(has_row=False)
+        function = self.function(has_row=False)
         function.know(self.pattern.column.var, self.column)
         function.know(self.pattern.depth.var, self.depth)
         write_copies(function, names, first_map)
@@ -194,7 +197,7 @@ class _Hooks:
         ]
 
     def _corner(self, role: str, box: Box) -> str:
-        pattern, function = self.pattern, self._function(has_row=False)
+        pattern, function = self.pattern, self.function(has_row=False)
         names = {pattern.row.var: "first_row", pattern.column.var: self.column, pattern.depth.var: self.depth}
         names = {variable: name for variable, name in names.items() if variable in box.load.free}
         for variable, name in names.items():
@@ -237,7 +240,7 @@ class _Hooks:
             )
         return first, f"minimum<int>({last}, {function.count(extent)})"
 
-    def _function(self, *, has_row: bool) -> Function:
+    def function(self, *, has_row: bool) -> Function:
         """Skeletons call the later hooks only for live tiles."""
         function = Function(self.arguments, self.pattern.facts.given(self.tile_guards))
         for name in (self.column, self.depth):
@@ -249,7 +252,7 @@ class _Hooks:
         return function
 
     def _row(self) -> list[str]:
-        function = self._function(has_row=False)
+        function = self.function(has_row=False)
         function.know(self.pattern.row.var, "index", "live")
         values = [function.holds(self.row_guards, "live")]
 
@@ -284,7 +287,7 @@ class _Hooks:
         return is_whole and _is_multiple(self.pattern.column.extent, step)
 
     def _vector_code(self, lane: Node, width: int, *, has_row: bool) -> VectorCode:
-        function = self._function(has_row=has_row)
+        function = self.function(has_row=has_row)
         for variable in () if has_row else {self.pattern.column.var, self.pattern.depth.var} - {lane}:
             scalar = self._lanes(variable, 1, is_operand=True)
             function.know(variable, scalar.base, scalar.any_live)

@@ -125,7 +125,9 @@ class MatrixForm(Form[MatrixProblem, C]):
             place.name,
             skeleton.including(*["cuda/neighbours.h"] * bool(pattern.group_length)),
             shared,
-            contraction_hooks(pattern, place.arguments, widths, parts, place.groups, side_hooks, boxed, staged),
+            contraction_hooks(
+                pattern, place.arguments, widths, parts, place.groups, side_hooks, boxed, staged, problem.scales
+            ),
             replace(
                 launch,
                 blocks=mul(clusters, const(launch.cluster)),

@@ -8,6 +8,7 @@ from math import ceil, prod
 
 from ...analysis import exactness
 from ...analysis.access import STEP, loads_along, repeat_along, run_along
+from ...analysis.blocks import BlockScales
 from ...analysis.contraction import Contraction
 from ...ir import nodes
 from ...ir.nodes import ONE, Node, ceil_div, const, find, make
@@ -24,10 +25,11 @@ class MatrixProblem(Problem):
     pattern: Contraction
     beside_next: bool = False  # the next kernel runs at the same time, and needs room
     owns_output: bool = False  # the elements that it does not store may hold anything
+    scales: BlockScales | None = None  # of partial sums, where the pattern is left with the codes
 
     @cached_property
     def side(self) -> MatrixProblem | None:
-        return replace(self, pattern=self.pattern.side, beside_next=False) if self.pattern.side else None
+        return replace(self, pattern=self.pattern.side, beside_next=False, scales=None) if self.pattern.side else None
 
     @property
     def columns(self) -> int:

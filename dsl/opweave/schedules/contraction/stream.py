@@ -54,12 +54,14 @@ class StreamConfig(Config):
     crowd: int = 32  # the most blocks to start for each processor
     rows: int = 16
     reach: int = USUAL_REACH  # more evens out long and short extents, and starts blocks that find no work
+    rolls: bool = False  # a step's registers take the next round's loads as soon as it has used them
 
     FORM = "stream"
+    OPTIONAL = MappingProxyType({"rolls": False})
     SPACE = MappingProxyType({
         "run": (4, 8, 16, 32), "unroll": (1, 2, 4, 8), "blocks": (1, 2, 4), "groups": (1, 2),
         "column_warps": (1, 2, 4, 8), "depth_warps": (1, 2, 4, 8, 16), "split": (1, 2, 4, 8),
-        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16), "reach": (32, 64, 128, 256),
+        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16), "reach": (32, 64, 128, 256), "rolls": (False, True),
     })  # fmt: skip
 
     @property
@@ -93,6 +95,7 @@ class Stream(MatrixForm[StreamConfig]):
             and (config.split == 1 or problem.target.has_clusters)
             and (config.run == 4 or problem.pattern.dtype.size == 2)
             and config.run <= _longest_run(problem)
+            and (not config.rolls or _can_roll(problem, config))
             and config.reach <= _longest_reach(problem)
             and (config.rows == 16 or _swaps(problem, config))
             and 4 * config.run * config.unroll <= (problem.pattern.exact_depth or config.depth)
@@ -119,7 +122,8 @@ class Stream(MatrixForm[StreamConfig]):
             )
             is_useful = config.depth < 2 * max(depth, 4 * run) and config.columns < 2 * max(columns, 8)
             if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
-                yield replace(config, crowd=self._usual_crowd(problem, config))
+                for rolls in [False, *[True] * _can_roll(problem, config)]:
+                    yield replace(own := replace(config, rolls=rolls), crowd=self._usual_crowd(problem, own))
                 if _longest_reach(problem) > max(2 * USUAL_REACH, config.columns):
                     yield replace(config, reach=_longest_reach(problem))
 
@@ -193,7 +197,7 @@ class Stream(MatrixForm[StreamConfig]):
             skeleton, problem, config, place, launch, config.rows, config.columns, self._side(problem, config),
             reach=config.reach, UNROLL=config.unroll, BLOCKS=config.blocks, GROUPS=config.groups,
             DEPTH_WARPS=config.depth_warps, HALVES=config.rows // 8, SWAPS=_swaps(problem, config),
-            MERGES=self._merges(problem, config),
+            MERGES=self._merges(problem, config), ROLLS=config.rolls,
             SKIPS_STEPS=config.depth_warps == 1 and not is_certain(problem.pattern.depth.extent),
         )  # fmt: skip
 
@@ -221,7 +225,9 @@ class Stream(MatrixForm[StreamConfig]):
     def _registers(self, problem: MatrixProblem, config: StreamConfig) -> int:
         pattern, steps, side = problem.pattern, config.unroll * config.run, self._side(problem, config)
         words = raw_words(
-            pattern.left, pattern.depth.var, config.rows // 8 * (steps if config.run <= 8 else config.run)
+            pattern.left,
+            pattern.depth.var,
+            config.rows // 8 * (steps if config.run <= 8 or config.rolls else config.run),
         )
         words += (
             config.rows // 4 * config.blocks * config.groups * (2 if pattern.exact_depth else 1)
@@ -242,6 +248,10 @@ class Stream(MatrixForm[StreamConfig]):
 def _swaps(problem: MatrixProblem, config: StreamConfig) -> bool:
     """Whether the right operand takes the matrix step's side of 16."""
     return problem.decodes_right and not problem.pattern.key and config.blocks > 1
+
+
+def _can_roll(problem: MatrixProblem, config: StreamConfig) -> bool:
+    return config.unroll > 1 and problem.depth > config.depth and is_certain(problem.pattern.depth.extent)
 
 
 def _longest_reach(problem: MatrixProblem) -> int:

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from math import ceil
 from types import MappingProxyType
 
+from ...analysis.blocks import block_scales
 from ...analysis.boxes import PANEL, Box, StagedBox, box_of, output_box, staged_box
 from ...analysis.exactness import as_integer
 from ...ir.dtypes import FP8
@@ -18,7 +19,7 @@ from .problem import MatrixProblem
 from .side import SideShape
 
 NEIGHBOUR_BYTES, _NEIGHBOUR_REGISTERS = 12 * 1024, 16 * 1024  # of a small kernel that runs beside this one
-_MOVED_REGISTERS = 192
+_BESIDE_HELPERS, _BESIDE_A_LOADER = 192, 232  # registers that two warpgroups can take from the third
 _FEWEST_STAGED_ROWS = 64  # with fewer, the copy engine's latency costs more than it saves
 
 
@@ -70,7 +71,10 @@ def operand_boxes(problem: MatrixProblem) -> dict[str, Box]:
 def as_multiplied(problem: MatrixProblem) -> MatrixProblem:
     """With operands of one byte, where both fit one and the copy engine can bring them."""
     pattern = problem.pattern
-    if not pattern.byte_dtype or pattern.side or pattern.twin:
+    if scales := block_scales(pattern):
+        codes = replace(pattern, dtype=scales.dtype, left=scales.left, right=scales.right)
+        return replace(problem, pattern=codes, scales=scales)
+    if not pattern.byte_dtype or pattern.twin or (pattern.side and pattern.byte_dtype not in FP8):
         return problem
     left, right = (as_integer(operand) or operand for operand in (pattern.left, pattern.right))
     in_bytes = replace(problem, pattern=replace(pattern, dtype=pattern.byte_dtype, left=left, right=right))
@@ -150,14 +154,16 @@ class Block:
     def stage_bytes(self) -> int:
         config, line = self.config, self.problem.pattern.dtype.size * self.config.depth
         rights = [sum(ceil(box.bytes / 128) * 128 for box in own) for own in self.staged] or [line * config.columns]
-        return line * config.rows + sum(ceil(right / 1024) * 1024 for right in rights)
+        scales = self.problem.scales
+        row_scales = 4 * config.rows * config.depth // scales.length if scales and scales.row_scale else 0
+        return line * config.rows + sum(ceil(part / 1024) * 1024 for part in (*rights, row_scales))
 
     @property
     def burst(self) -> int:
         """The steps that `NarrowProducts` starts at once, or 0 for the ring's own main loop."""
         config, dtype = self.config, self.problem.pattern.dtype
         if dtype in FP8 or not (self.staged or dtype.size == 1):
-            return 4 * (dtype in FP8)
+            return self.problem.scales.length // 32 if self.problem.scales else 4 * (dtype in FP8)
         has_room = config.panels * config.rows <= 128 or not self.staged
         return max(1, min(4 if has_room else 2 // config.panels, config.depth * dtype.size // 64))
 
@@ -172,19 +178,27 @@ class Block:
     def added_depth(self) -> int:
         """The most depths of a side sum that the warpgroups add themselves, or 0. With few rows, keys are many."""
         side, config = self.problem.side, self.config
-        if not (side and side.pattern.is_added and side.pattern.dtype.size == 2 and self.output_box):
+        if not (side and side.pattern.is_added and self.output_box):
+            return 0
+        if side.pattern.dtype.size != 2 or self.problem.pattern.dtype.size != 2:
             return 0
         if self.problem.is_invariant:  # a tile's keys decide whether they do, and they skip a rounding
             return 0
         has_room = min(config.rows, config.columns) >= 2 * PANEL and side.expected_depth(PANEL) <= PANEL
-        has_registers = self.moves_registers or self.registers + 32 <= self.most_registers
+        has_registers = self.taken_registers or self.registers + 32 <= self.most_registers
         depth = next(depth for depth in (16, 32, PANEL) if depth >= min(side.depth, PANEL))
         return depth if has_room and has_registers and side.rows > 256 else 0
 
     @property
-    def moves_registers(self) -> bool:
-        """From the third warpgroup to two whose sums leave them few."""
-        return self._is_full and self.threads == 384 and bool(self.side or self.staged)
+    def taken_registers(self) -> int:
+        """By each thread of two warpgroups whose sums leave them few, or 0 if the third keeps its own."""
+        if not (self._is_full and self.threads == 384):
+            return 0
+        return _BESIDE_HELPERS if self.side or self.staged else _BESIDE_A_LOADER * self._promotes
+
+    @property
+    def _promotes(self) -> bool:
+        return self.problem.pattern.dtype in FP8
 
     @property
     def _is_full(self) -> bool:
@@ -192,7 +206,7 @@ class Block:
 
     @property
     def has_registers(self) -> bool:
-        return self.registers <= (_MOVED_REGISTERS if self.moves_registers else self.most_registers)
+        return self.registers <= (self.taken_registers or self.most_registers)
 
     @property
     def loading_warps(self) -> int:
@@ -200,7 +214,8 @@ class Block:
 
     @cached_property
     def threads(self) -> int:
-        helpers = max(self.config.side_warps, 3 if self._is_full and self.staged else bool(self.output_box))
+        needs_registers = self._is_full and (self.staged or self._promotes)
+        helpers = max(self.config.side_warps, 3 if needs_registers else bool(self.output_box))
         return 128 * self.config.warpgroups + 32 * (self.loading_warps + helpers)
 
     @property
@@ -211,11 +226,11 @@ class Block:
     @cached_property
     def registers(self) -> int:
         others = max(self.side.registers + 16 if self.side else 0, 96 if self.loading_warps > 1 else 0)
-        config, promotes = self.config, self.problem.pattern.dtype in FP8
+        config, promotes = self.config, self._promotes
         decoded = 0
         if self.staged and not promotes:  # FP8 only passes through, in registers that adding its sums needs later
             decoded = 8 * config.panels * self.burst + min(16, self._unstaged_registers)
-        return max(config.panels * config.rows // 2 * (1 + promotes) + decoded + 40, others)
+        return max((config.panels + promotes) * config.rows // 2 + decoded + 40, others)
 
     @property
     def _unstaged_registers(self) -> int:

@@ -64,7 +64,8 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
         return target.has_warpgroups
 
     def match(self, problem: MatrixProblem, *, forced: bool) -> None:
-        needs_16_bit_operands(problem)
+        if not as_multiplied(problem).scales:
+            needs_16_bit_operands(problem)
         if (problem := as_multiplied(problem)).pattern.exact_depth and problem.pattern.dtype.size != 1:
             raise NoMatch("it sums integers only from two i8 operands in aligned rows")
         if problem.pattern.key:
@@ -195,6 +196,8 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
         copied = {box.load.payload.name for box in block.boxes.values()}
         copied |= {box.load.payload.name for own in block.staged for box in own}
         others = [line for line in super().describe_accesses(problem, config) if line.split(":")[0] not in copied]
+        if scales := block.problem.scales:
+            others.append(f"it multiplies {scales.dtype.name} codes, and scales the sum of each {scales.length}")
         return [*(f"{name}: tensor copies" for name in sorted(copied)), *others]
 
     def render(self, problem: MatrixProblem, config: WarpgroupConfig, place: Placement) -> KernelSource:
@@ -224,7 +227,7 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
             ADDED_DEPTH=block.added_depth, STRIP=block.strip, STAGED="out" in maps,
             LOADING_WARPS=block.loading_warps, LEFT_BOXED="left" in maps,
             RIGHT_BOXED="right" in maps or bool(block.staged), DECODES=bool(block.staged), BURST=block.burst,
-            MOVES_REGISTERS=block.moves_registers, READS_RIGHT_ONCE=problem.rows <= config.rows * config.stack,
+            TAKEN_REGISTERS=block.taken_registers, READS_RIGHT_ONCE=problem.rows <= config.rows * config.stack,
         )  # fmt: skip
 
 

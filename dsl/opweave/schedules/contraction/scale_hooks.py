@@ -1,0 +1,39 @@
+"""The hooks that give the scales of a block's partial sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from ...analysis.blocks import BlockScales
+from ...analysis.contraction import Contraction
+from ...codegen.function import Function, bare
+from ...ir.nodes import ceil_div
+from ...ir.program import Loop
+
+_COLUMNS_OF_A_WARP = 16
+
+
+def scale_hooks(
+    scales: BlockScales | None, pattern: Contraction, new_function: Callable[..., Function], column: str, common: str
+) -> Iterator[str]:
+    """A block past the depth has codes of zero, and gets a scale that keeps them so."""
+    flags = {
+        "ROW_SCALES": scales and scales.row_scale,
+        "COLUMN_SCALES": scales and scales.column_scale,
+        "WARPS_SHARE_SCALES": scales and scales.columns % _COLUMNS_OF_A_WARP == 0,
+    }
+    yield f"static constexpr bool {', '.join(f'{name} = {str(bool(flag)).lower()}' for name, flag in flags.items())};"
+    if scales is None:
+        return
+    for role, value in (("row", scales.row_scale), ("column", scales.column_scale)):
+        if value is None:
+            continue
+        function, blocks = new_function(has_row=role == "row"), ceil_div(pattern.depth.extent, scales.length)
+        function.facts, block = function.facts.within(Loop(scales.block, blocks)), function.names.fresh("block")
+        is_inside = f"{block} * {scales.length} < tile.depth"
+        function.know(scales.block, block, is_inside)
+        if role == "column":
+            function.know(pattern.column.var, column, f"{column} < {function.count(pattern.column_ceiling)}")
+        function.line(f"return {is_inside} ? {bare(function.value(value))} : 0.f;")
+        own = "const Row& row" if role == "row" else f"int {column}"
+        yield function.render(f"float {role}_scale({common}, {own}, int {block})")
