@@ -29,7 +29,7 @@ def compiled(case, arch="sm_90a", overrides=NO_OVERRIDES):
         (BUILT_IN["linear_int4"], {"zeros": "given", "W_SCALE": "f16"}, "k16.f32.bf16.bf16"),
         (BUILT_IN["linear_int8"], {"G": 4096, "activations": "int8", "zeros": "given"}, "k32.s32.s8.s8"),
         (BUILT_IN["linear_fp8"], {"G": 4096, "activations": "fp8"}, "k32.f32.e4m3.e4m3"),
-        (BUILT_IN["linear_fp8"], {"B": 128, "activations": "fp8_groups", "F": "f16"}, "k16.f32.f16.f16"),
+        (BUILT_IN["linear_fp8"], {"B": 128, "activations": "fp8_groups", "F": "f16"}, "k32.f32.e4m3.e4m3"),
         (BUILT_IN["static_quant_linear"], dict.fromkeys(["x_scale", "x_offset", "w_offset"], "given"), "k32.s32.s8.s8"),
         (BUILT_IN["mxfp4_linear"], {}, "k16.f32.bf16.bf16"),
         (BUILT_IN["lora_linear_int4"], {"order": "given"}, "k16.f32.bf16.bf16"),

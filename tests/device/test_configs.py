@@ -56,3 +56,15 @@ def test_blocks_that_reach_past_a_short_extent(few_processors, config, reach):
     with overriding(choice=Choice(0, ((0, replace(config, reach=reach)),))):
         lora.add_lora(y, x, a, b, slots, slices=slices, ranks=ranks)
     assert_exact(y, expected)
+
+
+@pytest.mark.parametrize(("depth_warps", "split"), [(1, 1), (4, 2)])
+def test_loads_that_roll(few_processors, depth_warps, split):
+    y, x, a, b = (
+        integers(*shape, device=few_processors) for shape in ((20, 64), (20, 1352), (5, 40, 1352), (5, 64, 40))
+    )
+    rows = torch.randint(-1, 5, (20,), device=few_processors)
+    expected = add_lora_oracle(y, x, a, b, rows)
+    with overriding(choice=Choice(0, ((0, StreamConfig(8, 2, 2, 1, 1, depth_warps, split, rolls=True)),))):
+        lora.add_lora(y, x, a, b, rows)
+    assert_exact(y, expected)

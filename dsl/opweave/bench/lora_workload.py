@@ -15,10 +15,24 @@ from .. import batch_invariant, lora
 from .peers import Sglang, Vllm
 
 Shape = tuple[int, tuple[int, ...]]  # a projection's input width and its slices
+# The hidden size, the widths of q and of k, and the MLP's, of one shard.
+_WIDTHS = {
+    "Qwen3-0.6B": (1024, 2048, 1024, 3072),
+    "Llama-3.2-1B": (2048, 2048, 512, 8192),
+    "Qwen2.5-1.5B": (1536, 1536, 256, 8960),
+    "Llama-3.2-3B": (3072, 3072, 1024, 8192),
+    "Qwen3-4B": (2560, 4096, 1024, 9728),
+    "Qwen2.5-7B": (3584, 3584, 512, 18944),
+    "Llama-3-8B": (4096, 4096, 1024, 14336),
+    "Gemma-2-9B": (3584, 4096, 2048, 14336),
+    "Qwen3-14B": (5120, 5120, 1024, 17408),
+    "Qwen3-32B / 4": (5120, 2048, 256, 6400),
+    "Llama-3-70B / 8": (8192, 1024, 128, 3584),
+    "Llama-3-70B / 4": (8192, 2048, 256, 7168),
+}
 MODELS: dict[str, tuple[Shape, ...]] = {
-    "Llama-3-8B": ((4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (14336, 14336)), (14336, (4096,))),
-    "Qwen2.5-7B": ((3584, (3584, 512, 512)), (3584, (3584,)), (3584, (18944, 18944)), (18944, (3584,))),
-    "width 2049": ((2049, (2049, 2049, 2049)), (2049, (2049,)), (2049, (2049, 2049)), (2049, (2049,))),
+    name: ((hidden, (query, key, key)), (query, (hidden,)), (hidden, (inner, inner)), (inner, (hidden,)))
+    for name, (hidden, query, key, inner) in (_WIDTHS | {"width 2049": (2049,) * 4}).items()
 }
 MOST_DECODE_TOKENS = 256
 _T = TypeVar("_T")

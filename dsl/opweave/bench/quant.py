@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .. import lora
 from ..quant import QuantWeight
+from ..runtime.backend import backend_for
 from . import quant_workload as ways
 from .lora import Bench
 from .lora_workload import MODELS, Batch, Projection, after_base, sglang_linear
@@ -56,9 +58,10 @@ def _run_all(products: Sequence[Product], inputs: Sequence[object]) -> None:
         product.run(inputs[at % len(inputs)])
 
 
-def grid(bench: Bench) -> Report:
+def grid(bench: Bench, *, is_spaced: bool = False) -> Report:
     is_cuda, weights, humming = bench.device.type == "cuda", _weights(bench.device), load_humming()
-    report = Report("quant.linear, Llama-3-8B", notes=["- Humming was not found."] * (is_cuda and not humming))
+    title, spacer = "quant.linear, Llama-3-8B" + ", after a small kernel" * is_spaced, weights[0].new_ones(1024)
+    report = Report(title, notes=["- Humming was not found."] * (is_cuda and not humming))
     elements = sum(weight.numel() for weight in weights[: len(_SHAPES)])
     for scheme in ways.SCHEMES if is_cuda else ["int4"]:
         makers: dict[str, Maker | None] = {
@@ -68,6 +71,8 @@ def grid(bench: Bench) -> Report:
             "bf16": ways.dense,
         }
         made = {name: list(map(make, weights)) for name, make in makers.items() if make}
+        if is_spaced:
+            made = {name: [ways.after_a_kernel(one, spacer) for one in each] for name, each in made.items()}
         speed_ups: dict[str, list[float]] = {}
         for rows in (1, 16, 64, 256, 4096) if is_cuda else (1, 16):
             has_torch = rows >= _FEWEST_INT_MM_ROWS if scheme == "int8" else scheme != "int4" or rows <= _MOST_FEW_ROWS
@@ -79,6 +84,25 @@ def grid(bench: Bench) -> Report:
                 report.rows[-1]["Speed-up"] = speed_up = min(peers) / times["opweave"]
                 speed_ups.setdefault("up to" if rows <= _MOST_FEW_ROWS else "over", []).append(speed_up)
         report.notes += [summary(f"{scheme}, {side} {_MOST_FEW_ROWS} rows", each) for side, each in speed_ups.items()]
+    return report
+
+
+def in_blocks(bench: Bench) -> Report:
+    report = Report("FP8 in blocks of 128 x 128, Llama-3-8B")
+    if not backend_for(bench.device).target.has_warpgroups:
+        return replace(report, notes=["- Its peer needs compute capability 9.0."])
+    makers: dict[str, Maker] = {
+        "bf16": ways.dense,
+        "torch": ways.torch_in_blocks,
+        "opweave": ways.ours_in_blocks,
+        "Weights only": partial(ways.ours_in_blocks, activations=None),
+    }
+    weights = _weights(bench.device)
+    made = {name: list(map(make, weights)) for name, make in makers.items()}
+    for rows in (1, 16, 64, 256, 4096):
+        times = _measure(weights, made, rows)
+        ratios = {"Speed-up": times["torch"] / times["opweave"], "Over bf16": times["bf16"] / times["Weights only"]}
+        report.rows.append({"Rows": rows, **times, **ratios})
     return report
 
 
@@ -104,10 +128,6 @@ def with_lora(bench: Bench) -> Report:
     bases = [ways.humming(humming, "int4", weight) if humming else ways.torch_int4(weight) for weight in weights]
     spacer, speed_ups = torch.ones(1024, device=device), []
 
-    def after_spacer(run: Callable[[Tensor], Tensor], most_error: float) -> Product:
-        """As in a model, no product overlaps the one before it."""
-        return Product(lambda x: (spacer.neg_(), run(x))[1], most_error)
-
     for rank, tokens, adapters in (cell for cell in bench.cells if cell[0] == 16 and cell[1] <= 32):
         batch = Batch.of(tokens, adapters, device)
         pools = [Projection.random(shape, adapters, rank, device) for shape in _SHAPES * (len(weights) // len(_SHAPES))]
@@ -125,7 +145,10 @@ def with_lora(bench: Bench) -> Report:
                 for pool, weight in zip(pools, packed)
             ],
         }
-        contenders = {name: [after_spacer(run, bases[0].most_error) for run in each] for name, each in runs.items()}
+        contenders = {
+            name: [ways.after_a_kernel(Product(run, bases[0].most_error), spacer) for run in each]
+            for name, each in runs.items()
+        }
         times = _measure(weights, contenders, tokens, [partial(pool.delta, batch=batch) for pool in pools])
         peer, own = times.values()
         speed_ups.append(peer / own)

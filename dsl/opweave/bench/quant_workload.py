@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import In, Out, Size, bf16, empty, f32, grid, i32, op, quant
+from .. import In, Out, Size, amax, bf16, e4m3, empty, f32, grid, i32, maximum, op, quant, span
 
 GROUP = 128
 _HUMMING_CONFIGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -84,6 +84,40 @@ def torch_fp8(weight: Tensor) -> Product:
         return torch._scaled_mm(rows, codes.T, row_scales, scales.view(1, -1), out_dtype=x.dtype)
 
     return Product(run, _most_error("fp8"))
+
+
+def ours_in_blocks(weight: Tensor, activations: Any = "fp8") -> Product:
+    packed = quant.QuantWeight.quantize(weight, "fp8", block_size=(GROUP, GROUP))
+    return Product(partial(quant.linear, w=packed, activations=activations), _most_error("fp8"))
+
+
+@op
+def _quantized_for_cublas(x: In = bf16[M, N]) -> Out:
+    """As `quantize_fp8` in groups, with the scales transposed."""
+    codes, scales = empty(e4m3[M, N]), empty(f32[N // GROUP, M])
+    for m, g in grid(M, N // GROUP):
+        scales[g, m] = scale = maximum(amax(abs(x[m, g * GROUP + n]) for n in span(GROUP)), 1e-4) / 448
+        for n in span(GROUP):
+            codes[m, g * GROUP + n] = x[m, g * GROUP + n] / scale
+    return codes, scales
+
+
+def torch_in_blocks(weight: Tensor) -> Product:
+    """cuBLAS takes rows in fours, so they are padded outside the timed region."""
+    blocks = weight.float().unflatten(0, (-1, GROUP)).unflatten(2, (-1, GROUP))
+    scales = blocks.abs().amax((1, 3)) / 448
+    codes = (blocks / scales[:, None, :, None]).to(torch.float8_e4m3fn).view(weight.shape)
+
+    def run(given: tuple[Tensor, int]) -> Tensor:
+        rows, row_scales = _quantized_for_cublas(given[0])
+        return torch._scaled_mm(rows, codes.T, row_scales.T, scales.T, out_dtype=weight.dtype)[: given[1]]
+
+    return Product(run, _most_error("fp8"), lambda x: (torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 4)), len(x)))
+
+
+def after_a_kernel(product: Product, spacer: Tensor) -> Product:
+    """As in a model, where no product overlaps the one before it."""
+    return replace(product, run=lambda x: (spacer.neg_(), product.run(x))[1])
 
 
 @op

@@ -36,6 +36,8 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "lora-pools": Bench.pools,
     "lora-idle": Bench.idle,
     "quant": quant.grid,
+    "quant-spaced": partial(quant.grid, is_spaced=True),
+    "quant-blocks": quant.in_blocks,
     "quant-ops": quant.unpacked_ops,
     "quant-lora": quant.with_lora,
     "attention": attention.grid,

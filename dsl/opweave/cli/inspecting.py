@@ -119,7 +119,7 @@ def explain(
         if kernel.microseconds:
             lines.append(f"estimate: {kernel.microseconds:.3g} us, for the typical rows of its bucket")
         if kernel.microseconds and chosen.has_tensor_cores:
-            lines.append(f"floor: {floor_microseconds([kernel], sizes, chosen):.3g} us on an H100, for these sizes")
+            lines.append(f"floor: {floor_microseconds([kernel], sizes, chosen):.3g} us, for these sizes")
         lines += [f"not {name}: {reason}" for name, reason in kernel.refusals.items()]
         print(*(f"  {line}" for line in lines), sep="\n")
     temps = (tensor for tensor in program.arguments.tensors if tensor.role == "temp")

@@ -1,7 +1,11 @@
 """The devices that source is written for."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+# An SM's in bf16, by the instructions that kernels use. Those not listed are consumer chips.
+_OPERATIONS_PER_CYCLE = {(8, 0): 2048, (9, 0): 4096, (10, 0): 2048, (10, 3): 2048}
+_REACHED_BYTES, _REACHED_OPERATIONS = 0.91, 0.73  # of the peaks, on an H100
 
 
 @dataclass(frozen=True)
@@ -11,7 +15,7 @@ class Target:
     processors: int
     shared_bytes: int  # the most for one block
     device: str = ""  # its name, by which tuning tables are found
-    bytes_per_microsecond: float = 3.05e6  # of its memory. This and the next are an H100's
+    bytes_per_microsecond: float = 3.05e6  # that a copy reaches. A CUDA device gives its own for this and the next
     operations_per_microsecond: float = 780e6  # of its tensor cores, at the clocks that they keep up
 
     @property
@@ -53,14 +57,26 @@ class Target:
         return self.dialect == "cuda"
 
 
+def cuda_target(properties: Any) -> Target:
+    """From torch's properties of a device. Rates are rounded, so that cards of one kind get the same kernels."""
+    version, processors = (properties.major, properties.minor), properties.multi_processor_count
+    peak_bytes = 2 * properties.memory_clock_rate / 1e3 * properties.memory_bus_width / 8
+    peak_operations = processors * properties.clock_rate / 1e3 * _OPERATIONS_PER_CYCLE.get(version, 1024)
+    return Target(
+        "cuda", f"sm_{version[0]}{version[1]}{'a' * (version[0] == 9)}", processors,
+        properties.shared_memory_per_block_optin, properties.name,
+        float(f"{_REACHED_BYTES * peak_bytes:.3g}"), float(f"{_REACHED_OPERATIONS * peak_operations:.2g}"),
+    )  # fmt: skip
+
+
 # For generating source without a device.
 TARGETS = {
     target.arch: target
     for target in (
-        Target("cuda", "sm_80", 108, 163 * 1024),
+        Target("cuda", "sm_80", 108, 163 * 1024, "", 1.86e6, 230e6),
         Target("cuda", "sm_90a", 132, 227 * 1024, "NVIDIA H100 80GB HBM3"),
-        Target("cuda", "sm_100", 148, 227 * 1024),
-        Target("cuda", "sm_120", 170, 99 * 1024),
+        Target("cuda", "sm_100", 148, 227 * 1024, "", 7e6, 430e6),
+        Target("cuda", "sm_120", 170, 99 * 1024, "", 1.63e6, 310e6),
         Target("sycl", "xpu", 20, 64 * 1024),
         Target("sycl", "emulated", 4, 64 * 1024),
         Target("sycl", "cpu", 16, 0),

@@ -156,6 +156,29 @@ def delta_first(
     return y
 
 
+@lora_linear.body
+def base_first(
+    x: In, weight: In, a: In, b: In, plan: In, slices: Static,
+    bias: In, ranks: In, scales: In, column_scales: In, lora_bias: In,
+) -> Out:  # fmt: skip
+    """The library's product and then `add_lora`, which leaves rows without an adapter alone."""
+    y = empty(F[T, N])
+    for t, n in grid(T, N):
+        y[t, n] = library(sum(x[t, k] * weight[n, k] for k in span(K)))
+    h = shrunk(x, a, plan, ranks, scales)
+    for t in span(T):
+        for s, n in ragged(slices):
+            total = y[t, n] + expanded(h, b, ranks, t, l := plan[t], s, n)
+            total = total if lora_bias is None else total + scales[l, s] * lora_bias[l, n]
+            total = total if column_scales is None else total * column_scales[l, n]
+            if bias is None:
+                with when(l >= 0), when(ranks[l, s] > 0):
+                    y[t, n] = total
+            else:
+                y[t, n] = where(is_adapted(ranks, l, s), total, y[t, n]) + bias[n]
+    return y
+
+
 @op
 def add_lora_embedding(
     y: InOut = F[T, N],

@@ -15,11 +15,13 @@ from ..errors import ScheduleError
 from ..ir import nodes
 from ..ir.nodes import ZERO, Node, Symbol, mul
 from ..ir.program import Body, Stage, Store, sizes_in
-from ..schedules.choices import Config, Misfit, Overrides, typical_length, typical_points, typical_rows
+from ..schedules.choices import Config, Misfit, Overrides, typical_length, typical_points, typical_rows, typical_slots
 from ..schedules.loops.schedule import loops_region
 from ..schedules.registry import MATCHING
 from ..schedules.schedule import Draft, Refused, Region, Schedule, Site
 from .program import Program
+
+_INVARIANT_SLOTS = 32
 
 
 class Bucket(NamedTuple):
@@ -27,7 +29,8 @@ class Bucket(NamedTuple):
 
     rows: int
     points: int
-    length: int = 0  # see `row_size`
+    length: int  # see `row_size`
+    slots: int
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,19 @@ class Planner:
         self.row_counts = [_row_count(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
         self._point_counts = [_point_count(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
         self._row_sizes = [_row_size(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
+        self._slot_counts = [one.schedule.slot_count(one.pattern) if one.schedule else ZERO for one in self._matches]
 
     def buckets(self, sizes: Mapping[Symbol, int]) -> tuple[Bucket, ...]:
-        return tuple(
-            Bucket(
-                typical_rows(nodes.evaluate(rows, sizes)),
-                _points(points, sizes),
-                typical_length(sizes[row]) if row else 0,
-            )
-            for rows, points, row in zip(self.row_counts, self._point_counts, self._row_sizes)
-        )
+        return tuple(self._bucket(at, sizes) for at in range(len(self._matches)))
+
+    def _bucket(self, at: int, sizes: Mapping[Symbol, int]) -> Bucket:
+        rows, points = typical_rows(nodes.evaluate(self.row_counts[at], sizes)), _points(self._point_counts[at], sizes)
+        length, pool = typical_length(sizes[row]) if (row := self._row_sizes[at]) else 0, self._slot_counts[at]
+        if pool.op == "const":
+            return Bucket(rows, points, length, max(1, pool.payload))
+        if self._overrides.batch_invariant or self._target.is_cpu:  # the order of sums must not follow the pool
+            return Bucket(rows, points, length, _INVARIANT_SLOTS)
+        return Bucket(rows, points, length, typical_slots(min(nodes.evaluate(pool, sizes), points)))
 
     def program(self, buckets: Sequence[Bucket], configs: Mapping[int, Config]) -> Program:
         """Raises Misfit for a config that its stage cannot take."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..codegen.module import KernelSource
-from ..codegen.target import Target
+from ..codegen.target import cuda_target
 from ..errors import BackendError
 from ..ir.nodes import evaluate
 from ..planner.carve_outs import carve_outs
@@ -45,10 +45,7 @@ class CudaBackend(Backend):
         device: Any = torch.cuda.get_device_properties(index)
         if torch.version.hip or device.major < 8:
             raise BackendError(f"opweave needs an NVIDIA GPU of compute capability 8.0 or later, not {device.name}")
-        arch = f"sm_{device.major}{device.minor}{'a' * (device.major == 9)}"
-        self.target = Target(
-            "cuda", arch, device.multi_processor_count, device.shared_memory_per_block_optin, device.name
-        )
+        self.target = cuda_target(device)
         self.device_name, self._index = device.name, index
         self._modules: list[Any] = []  # a captured graph may use one at any time, so none is unloaded
 

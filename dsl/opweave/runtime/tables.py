@@ -6,14 +6,17 @@ import fcntl
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ..shipped import shipped
 from .files import write_atomically
 from .table_format import CallKey, Entry, Table, Unreadable, decode, encode
+
+_HOPPER = re.compile(r"\bG?H[128]00\b")  # one chip, with other memories and numbers of SMs
 
 
 class TuningWarning(UserWarning):
@@ -41,23 +44,33 @@ def tables_in(folder: Path) -> dict[Path, Table]:
     return found
 
 
-def entries_for(op: str, spec: str, device: str, call: CallKey) -> list[tuple[Path, Entry]]:
-    """In the order in which they count."""
+class Found(NamedTuple):
+    path: Path
+    entry: Entry
+    relative: str  # the device that it was tuned on, if that is another
+
+
+def entries_for(op: str, specs: Sequence[str], device: str, call: CallKey) -> list[Found]:
+    """In the order in which they count. `specs` are the op's fingerprints, today's last."""
+
+    def serves(table: Table) -> bool:
+        return table.spec in specs and (table.device == device or all(map(_HOPPER.search, (table.device, device))))
+
     own = tables_in(user_folder())
-    if not any((table.spec, table.device) == (spec, device) for table in own.values()):
-        for path, table in own.items():
-            if table.spec == spec:
-                ignore(path, f"it is for {table.device}, and this device is {device}")
-            elif (table.op, table.device) == (op, device):
-                ignore(path, f"the spec of {op} has changed since it was tuned")
+    for path, table in () if any(map(serves, own.values())) else own.items():
+        if table.spec in specs:
+            ignore(path, f"it is for {table.device}, and this device is {device}")
+        elif (table.op, table.device) == (op, device):
+            ignore(path, f"the spec of {op} has changed since it was tuned")
+    newest_first = sorted(own.items(), key=lambda pair: pair[1].spec != specs[-1])
     found = [
-        (path, entry)
-        for path, table in (own | tables_in(shipped("generated/tuning"))).items()
-        if (table.spec, table.device) == (spec, device)
+        Found(path, entry, table.device * (table.device != device))
+        for path, table in (dict(newest_first) | tables_in(shipped("generated/tuning"))).items()
+        if serves(table)
         for entry in table.entries
         if entry.call.main == call.main
     ]
-    return sorted(found, key=lambda pair: pair[1].call != call)
+    return sorted(found, key=lambda one: (bool(one.relative), one.entry.call != call))
 
 
 def store(folder: Path, table: Table) -> Path:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from math import gcd
-from pathlib import Path
 from typing import Any
 
 from ..analysis.limits import MOST_SIZE, wrapping_at
@@ -30,9 +29,11 @@ from ..schedules.choices import NO_OVERRIDES, Choice, Misfit, Overrides
 from ..transforms.pipeline import is_reshaped, transformed
 from . import tables
 from .binding import Binding, View
-from .table_format import CallKey, Entry
+from .table_format import CallKey
 
 Rows = tuple[tuple[Bucket, ...], ...]  # for each body, what its planner takes from the run-time sizes
+
+_TRUSTED_HINT = 1.1
 
 
 class Variant:
@@ -100,7 +101,9 @@ class Variant:
             raise ScheduleError(f"{self._spec.name}: {reason}") from None
 
     def _tuned(self, rows: Rows) -> Program | None:
-        for path, entry in self._entries:
+        for path, entry, relative in self._entries:
+            if entry.covers(max(rows[0]).rows) and relative:
+                return self._hinted(rows, entry.choice, f"the tuning table {path}, as a hint from an {relative}")
             if entry.covers(max(rows[0]).rows):
                 choice = self._still_fitting(rows, entry.choice) if self._is_reshaped else entry.choice
                 some = ", but for kernels that have changed since it was made" * (choice != entry.choice)
@@ -113,6 +116,14 @@ class Variant:
                     return replace(self.untuned(rows), origin=f"the cost model, since in the table {path}, {error}")
         return None
 
+    def _hinted(self, rows: Rows, choice: Choice, origin: str) -> Program | None:
+        """A relative's choice counts unless the cost model expects this device to be much better off with its own."""
+        with suppress(ScheduleError):
+            hinted = self._chosen(rows, self._still_fitting(rows, choice))
+            if hinted.microseconds <= _TRUSTED_HINT * self.untuned(rows).microseconds:
+                return replace(hinted, origin=origin)
+        return None
+
     def _still_fitting(self, rows: Rows, choice: Choice) -> Choice:
         kept = Choice(choice.body)
         for number, config in choice.configs:
@@ -122,11 +133,13 @@ class Variant:
         return kept
 
     @cached_property
-    def _entries(self) -> list[tuple[Path, Entry]]:
+    def _entries(self) -> list[tables.Found]:
         if self._overrides != NO_OVERRIDES or not self._target.device:
             return []
         spec = self._spec
-        return tables.entries_for(spec.name, fingerprint(spec.sample_bodies), self._target.device, self.key)
+        # A table from before a body was added still names the same bodies.
+        known = [fingerprint(spec.sample_bodies[: count + 1]) for count in range(len(spec.sample_bodies))]
+        return tables.entries_for(spec.name, known, self._target.device, self.key)
 
 
 class Variants:

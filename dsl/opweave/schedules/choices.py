@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 # Kernels never see a run-time size when they compile. The planner sees only which of these buckets the rows are in.
 BUCKET_LIMITS = (2, 8, 16, 32, 64, 128, 256, 1024, 4096)
 TYPICAL_ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
+TYPICAL_SLOTS = (2, 8, 32, 128)
 _MANY_POINTS = (2**19, 2**17, 2**15)
 _LENGTHS = (2**7, 2**9, 2**11, 2**13, 2**15, 2**17)
 
@@ -26,6 +27,11 @@ def typical_points(count: int) -> int:
 def typical_length(length: int) -> int:
     """Of a row whose length only the call knows."""
     return next((typical for typical in _LENGTHS if length <= typical), _LENGTHS[-1])
+
+
+def typical_slots(slots: int) -> int:
+    """A plan for more slots than there are is safe."""
+    return next((typical for typical in TYPICAL_SLOTS if slots <= typical), TYPICAL_SLOTS[-1])
 
 
 def bucket_of(rows: int) -> tuple[int, int | None]:

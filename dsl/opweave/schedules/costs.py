@@ -1,6 +1,5 @@
 """What the cost models share."""
 
-from collections.abc import Sequence
 from math import ceil
 
 from ..codegen.target import Target
@@ -19,7 +18,3 @@ def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: 
 def usable_processors(target: Target, cluster: int) -> int:
     """A cluster lies within one group of 14 to 18 processors, so large ones leave some of each unused."""
     return max(cluster, int(target.processors * {4: 0.91, 8: 0.85}.get(cluster, 1)) // cluster * cluster)
-
-
-def sumprod(weights: Sequence[float], counts: Sequence[float]) -> float:
-    return sum(weight * count for weight, count in zip(weights, counts, strict=True))

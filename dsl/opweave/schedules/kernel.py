@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..analysis.dense import DenseProduct
 from ..codegen.arguments import Arguments
@@ -41,6 +41,7 @@ class Kernel:
     derived: Mapping[Symbol, Node] = field(default_factory=dict)  # see Arguments
     reach: tuple[Node, ...] = ()  # positions that it keeps in 32 bits
     releases_next: bool = False  # the next kernel may start before the one ahead of this one has ended
+    counted: Callable[[Any], Any] | None = None  # what a fitted estimate counts under one traffic, for the fit
 
     @property
     def config(self) -> Config | None:

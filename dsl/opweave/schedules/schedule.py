@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from ..analysis.pattern import NoMatch
 from ..codegen.row_hooks import RowGroups
 from ..codegen.target import Target
-from ..ir.nodes import Node
+from ..ir.nodes import ZERO, Node
 from ..ir.program import Stage, Store, Tensor, tensors_read
 from .choices import Config, Overrides
 from .forms import Form, P
@@ -58,6 +58,7 @@ class Site:
     rows: int  # to expect
     points: int  # likewise, but with buckets above the last; for `loops`, of all its run-time sizes together
     length: int  # of the rows that it reduces, if only the call knows that
+    slots: int  # of the pool that a key chooses from
     target: Target
     overrides: Overrides
     configs: Mapping[int, Config]
@@ -110,6 +111,10 @@ class Schedule(ABC, Generic[Pattern]):
     @abstractmethod
     def row_count(self, pattern: Pattern) -> Node:
         """The size whose bucket a plan depends on."""
+
+    def slot_count(self, pattern: Pattern) -> Node:
+        """Likewise, of the pool that a key chooses from, or 0."""
+        return ZERO
 
     @abstractmethod
     def region(self, pattern: Pattern, site: Site) -> Region:

@@ -37,7 +37,7 @@ class Search:
     def _propose(self, start: Choice, kernels: Sequence[Kernel]) -> None:
         for kernel in kernels:
             best, count = self._best(start), self._width * (2 if kernel is kernels[0] else 1)
-            self._try(best.having(kernel.number, config) for config in _proposals(kernel, count))
+            self._try(best.having(kernel.number, config) for config in proposals(kernel, count))
 
     def _step(self, start: Choice, kernels: Sequence[Kernel]) -> None:
         for _ in range(_MOST_STEPS):
@@ -64,7 +64,7 @@ class Search:
         self._measure([choice for choice in dict.fromkeys(choices) if choice not in self._times])
 
 
-def _proposals(kernel: Kernel, count: int) -> list[Config]:
+def proposals(kernel: Kernel, count: int) -> list[Config]:
     """The best by their estimates, first those that differ in several fields. A slower form gets fewer."""
     assert kernel.options
     rankings = sorted(filter(None, kernel.options.rankings()), key=lambda ranking: ranking[0][0])

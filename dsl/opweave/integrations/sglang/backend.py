@@ -48,7 +48,9 @@ class OpweaveLoRABackend(TritonV2LoRABackend):  # type: ignore[misc]
             for name, layer in block.items()
             if isinstance(layer, _LINEAR) and layer.set_lora and not name.endswith(_HOSTS_OWN)
         ]
-        _logger.info(compile_ahead(found, self._ranks.device, self._batch.is_invariant, most_rows=None))
+        _logger.info(
+            compile_ahead(found, self._ranks.device, len(self._ranks), self._batch.is_invariant, most_rows=None)
+        )
 
     def _take_over(self, layer: Any) -> Whole:
         base, a, b = layer.base_layer, layer.lora_a, layer.lora_b

@@ -47,6 +47,6 @@ class Routing:
         waiting = [routing for routing in _routings if routing.uncompiled]
         layers = [layer for routing in waiting for layer in routing.uncompiled]
         most_rows = max(routing._plan.capacity for routing in waiting)
-        _logger.info(compile_ahead(layers, self._plan.device, self.batch.is_invariant, most_rows))
+        _logger.info(compile_ahead(layers, self._plan.device, self._plan.num_slots, self.batch.is_invariant, most_rows))
         for routing in waiting:
             routing.uncompiled.clear()

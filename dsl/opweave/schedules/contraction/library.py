@@ -5,9 +5,8 @@ from __future__ import annotations
 from ...analysis.dense import DenseProduct
 from ...analysis.pattern import NoMatch
 from ..choices import Overrides
+from .estimates import Counts
 from .problem import MatrixProblem
-
-_LAUNCH_MICROSECONDS = 3.5
 
 
 def match(product: DenseProduct, problem: MatrixProblem, overrides: Overrides) -> None:
@@ -26,9 +25,6 @@ def match(product: DenseProduct, problem: MatrixProblem, overrides: Overrides) -
         raise NoMatch("torch would copy a tensor that has no axis of stride 1")
 
 
-def microseconds(product: DenseProduct, problem: MatrixProblem) -> float:
-    return (
-        _LAUNCH_MICROSECONDS
-        + problem.floor
-        + problem.output_bytes / problem.target.bytes_per_microsecond * product.accumulates
-    )
+def counts(product: DenseProduct, problem: MatrixProblem) -> Counts:
+    added = problem.output_bytes / problem.target.bytes_per_microsecond * product.accumulates
+    return Counts("library", {"floor": problem.floor}, extras={"launch": 1, "accumulation": added})

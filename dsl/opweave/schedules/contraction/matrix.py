@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Literal
 
 from ...analysis.access import describe_access, loads_along
@@ -16,6 +17,7 @@ from ...codegen.row_hooks import RowGroups
 from ...ir import groups as layout
 from ...ir.nodes import ONE, add, ceil_div, const, make, mul
 from ..forms import C, Form
+from .estimates import Counts
 from .hooks import SideHooks, Widths, contraction_hooks
 from .problem import USUAL_REACH, MatrixProblem
 from .side import SideShape
@@ -47,6 +49,13 @@ class MatrixForm(Form[MatrixProblem, C]):
             raise NoMatch("it would run the second product as a side sum")
         if problem.pattern.group_length and not self.reduces_columns:
             raise NoMatch("it would have to store the product")
+
+    def microseconds(self, problem: MatrixProblem, config: C) -> float:
+        return prod(self.counts(one, config).microseconds ** share for one, share in problem.extremes.items())
+
+    def counts(self, problem: MatrixProblem, config: C) -> Counts:
+        """Under one traffic. A form whose estimate is not fitted has none."""
+        raise NotImplementedError
 
     @abstractmethod
     def widths(self, problem: MatrixProblem, config: C) -> Widths: ...

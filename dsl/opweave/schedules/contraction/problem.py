@@ -16,6 +16,7 @@ from ...ir.program import Store
 from ..costs import slowest
 from ..expected import PLAIN_BATCH, expected, usual_of
 from ..forms import Problem
+from .traffic import Traffic, extremes
 
 USUAL_REACH = 32  # columns that start at once, likewise
 
@@ -23,6 +24,8 @@ USUAL_REACH = 32  # columns that start at once, likewise
 @dataclass(frozen=True)
 class MatrixProblem(Problem):
     pattern: Contraction
+    slots: int = 1  # to expect in the pool that a key chooses from
+    traffic: Traffic | None = None  # for an estimate alone. No kernel depends on it
     beside_next: bool = False  # the next kernel runs at the same time, and needs room
     owns_output: bool = False  # the elements that it does not store may hold anything
     scales: BlockScales | None = None  # of partial sums, where the pattern is left with the codes
@@ -31,22 +34,40 @@ class MatrixProblem(Problem):
     def side(self) -> MatrixProblem | None:
         return replace(self, pattern=self.pattern.side, beside_next=False, scales=None) if self.pattern.side else None
 
-    @property
+    @cached_property
     def columns(self) -> int:
         return expected(self.pattern.column_ceiling)
 
-    @property
+    @cached_property
     def depth(self) -> int:
         return expected(self.pattern.depth_ceiling)
 
-    def expected_columns(self) -> int:
+    @cached_property
+    def extremes(self) -> dict[MatrixProblem, float]:
+        """The same under each traffic that it may meet, with that one's share of an estimate."""
+        patterns = [self.pattern, *filter(None, [self.pattern.side])]
+        varies = any(one.key or usual_of(one.column.extent) or usual_of(one.depth.extent) for one in patterns)
+        shares = extremes(self.rows, self.slots) if varies and not self.traffic else {self.traffic: 1.0}
+        return {replace(self, traffic=traffic): share for traffic, share in shares.items()}
+
+    @property
+    def usual_columns(self) -> int:
         """An extent that the data decide is often far below its ceiling."""
         return min(self.columns, usual_of(self.pattern.column.extent) or self.columns)
 
-    def expected_depth(self, at_least: int = 0) -> int:
-        return min(self.depth, max(at_least, usual_of(self.pattern.depth.extent) or self.depth))
-
     @property
+    def usual_depth(self) -> int:
+        return min(self.depth, usual_of(self.pattern.depth.extent) or self.depth)
+
+    @cached_property
+    def used_columns(self) -> int:
+        return self.usual_columns if self.traffic and not self.traffic.is_full else self.columns
+
+    @cached_property
+    def used_depth(self) -> int:
+        return self.usual_depth if self.traffic and not self.traffic.is_full else self.depth
+
+    @cached_property
     def batches(self) -> int:
         return prod(expected(loop.extent, PLAIN_BATCH) for loop in self.pattern.batch)
 
@@ -55,16 +76,24 @@ class MatrixProblem(Problem):
         return 2 if self.pattern.twin else 1
 
     @property
+    def most_groups(self) -> int:
+        return min(self.rows, self.slots) if self.pattern.key else 1
+
+    @cached_property
+    def _own_traffic(self) -> Traffic:
+        return self.traffic if self.traffic and self.pattern.key else Traffic.even(self.rows, self.most_groups)
+
+    @property
     def groups(self) -> int:
-        """A batch's groups are not known until it runs; expect a few, and more with more rows."""
-        return min(self.rows, 16 if self.rows <= 512 else 8) if self.pattern.key else 1
+        """In use."""
+        return len(self._own_traffic.counts)
 
     def row_tiles(self, height: int) -> int:
-        return self.groups * ceil(self.rows / self.groups / height)
+        return self._own_traffic.tiles(height)
 
     @property
     def _right_elements(self) -> int:
-        return self.products * self.batches * self.expected_columns() * self.expected_depth()
+        return self.products * self.batches * self.used_columns * self.used_depth
 
     @cached_property
     def right_loads(self) -> dict[Node, float]:
@@ -82,7 +111,7 @@ class MatrixProblem(Problem):
     def decodes_right(self) -> bool:
         return reads_codes(self.pattern.right)
 
-    @property
+    @cached_property
     def right_bytes(self) -> int:
         return int(self.groups * self._right_elements * self.right_element_bytes)
 
@@ -94,7 +123,7 @@ class MatrixProblem(Problem):
 
     @property
     def output_bytes(self) -> int:
-        return self.rows * self.batches * self.expected_columns() * sum(one.tensor.element.size for one in self._stores)
+        return self.rows * self.batches * self.used_columns * sum(one.tensor.element.size for one in self._stores)
 
     @property
     def operations(self) -> int:

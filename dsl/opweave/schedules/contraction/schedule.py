@@ -26,12 +26,14 @@ from ..kernel import Kernel
 from ..schedule import Draft, Refused, Region, Schedule, Site, owns_output, store_at
 from ..selection import Selection
 from . import grouping, library
+from .estimates import Counts
 from .matrix import MatrixForm, Placement, RowOrder, Wait
 from .overlap import may_be_written, safe_waits
 from .problem import MatrixProblem
 from .stream import Stream
 from .stream_cpu import StreamCpu
 from .tiled import Tiled
+from .traffic import Traffic
 from .warpgroups import TiledWarpgroups
 
 _FEW_ROWS = 32  # up to here, grouping inside a kernel costs less than a kernel that sorts
@@ -64,14 +66,22 @@ class Contractions(Schedule[Contraction]):
     def row_count(self, pattern: Contraction) -> Node:
         return pattern.row.extent
 
+    def slot_count(self, pattern: Contraction) -> Node:
+        return next((one.key.slots for one in (pattern, pattern.side) if one and one.key), ZERO)
+
     def region(self, pattern: Contraction, site: Site) -> Region:
         store = site.store
-        problem = MatrixProblem(pattern, _is_beside_next(site), target=site.target, rows=site.points)
+        problem = MatrixProblem(
+            pattern, site.slots, beside_next=_is_beside_next(site), target=site.target, rows=site.points
+        )
         refusals = {"chain": "it is a single contraction"} if site.overrides.schedule == "chain" else {}
         if store.by_library and (product := dense_product(store)):
             try:
                 library.match(product, problem, site.overrides)
-                return Region.of([store], Kernel("library", (store,), product, library.microseconds(product, problem)))
+                counts = library.counts(product, problem)
+                return Region.of(
+                    [store], Kernel("library", (store,), product, counts.microseconds, counted=lambda _: counts)
+                )
             except NoMatch as reason:
                 refusals["library"] = str(reason)
         *joined, plain = _ways(pattern, site)
@@ -139,14 +149,14 @@ class _Placing:
             source = form.render(problem, config, Placement(name, arguments, order, groups, side_groups, wait))
             return replace(source, citations=list(dict.fromkeys(store.line.text for store in self.stores)))
 
+        def counts(traffic: Traffic) -> Counts:
+            return form.counts(replace(problem, traffic=traffic), config)
+
         details = [describe(pattern), *form.describe_accesses(problem, config)]
         details += ["its main product runs beside the kernel ahead"] * (wait == "AT_SIDE")
         estimate, number = selection.microseconds, self.stores[0].number
-        draft.kernels.append(
-            Kernel(
-                form.name, self.stores, render, estimate, number, selection, details, self.refusals, (), self.private
-            )
-        )
+        kernel = Kernel(form.name, self.stores, render, estimate, number, selection, details, self.refusals)
+        draft.kernels.append(replace(kernel, private=self.private, counted=counts))
 
     def _wait(self, kernels: list[Kernel], wanted: Sequence[Wait], *groups: RowGroups | None) -> Wait:
         """Where it starts with frozen tensors alone, a `loops` kernel ahead lets it start at once."""

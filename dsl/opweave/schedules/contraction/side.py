@@ -38,7 +38,7 @@ class SideShape:
             problem.depth <= 4 * run * unroll  # over several rounds the sums would take as many registers again
             and 2 * groups * unroll * step_words <= most_words
             and columns % (16 * blocks * groups) == 0
-            and columns // (16 * blocks * groups) * max(problem.groups, problem.rows // 16) >= warps
+            and columns // (16 * blocks * groups) * max(problem.most_groups, problem.rows // 16) >= warps
             and groups < 4
         ):
             groups *= 2
@@ -79,7 +79,9 @@ class SideShape:
 
     def constants(self, order: str) -> Constants:
         pattern = self.problem.pattern
-        turn_bytes = self.warps * self.chunk * self.problem.expected_depth(64) * pattern.dtype.size
+        turn_bytes = (
+            self.warps * self.chunk * min(self.problem.depth, max(64, self.problem.usual_depth)) * pattern.dtype.size
+        )
         prefetches = self.problem.target.has_tensor_cores and self.prefetched_kib > 0
         return {
             "ORDER": order,

@@ -6,40 +6,21 @@ import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import ceil, hypot, log2
+from math import ceil, log2
 from types import MappingProxyType
 
 from ...codegen.module import KernelSource, Launch
 from ...codegen.target import Target
 from ...ir.nodes import const
 from ..choices import Config
-from ..costs import resident_blocks, sumprod, usable_processors
+from ..costs import resident_blocks, usable_processors
+from .estimates import Counts
 from .hooks import Widths
 from .matrix import MatrixForm, Placement, Wait, merge_bytes, merging
 from .problem import USUAL_REACH, MatrixProblem, access_bytes, groups_fit, is_certain, raw_words
 from .side import SideShape
 
 _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
-# Estimates, fitted to a sweep on an H100.
-_MICROSECONDS = (
-    0.17,  # a wave of blocks
-    0.48,  # a round of loads
-    0.68,  # a merge through shared memory
-    1.2,  # a merge across a cluster
-    0.014,  # a KiB of the right operand, on one processor
-    0.0029,  # a KiB of the left operand
-    0.044,  # a thousand stores
-    0.0025,  # a warp
-    0.00031,  # a warp's load instruction
-    0.32,  # a round of a side sum's loads
-    0.058,  # a block that is started, on one processor
-    0.0025,  # a block of a cluster, likewise
-    0.033,  # a full tile, on one processor
-    3.4,  # a register file's worth that the next kernel would need
-    0.012,  # a load that one warp must issue before its round ends
-    0.3,  # a block of a cluster, in each wave after the first
-    0.008,  # a thousand decoded elements, on one processor. This one is counted from the code, not fitted
-)
 
 
 @dataclass(frozen=True)
@@ -107,7 +88,7 @@ class Stream(MatrixForm[StreamConfig]):
         )
 
     def plausible(self, problem: MatrixProblem) -> Iterator[StreamConfig]:
-        depth, columns = problem.expected_depth(), problem.expected_columns()
+        depth, columns = problem.used_depth, problem.used_columns
         # Along the columns a load takes one depth, so a short run wastes fewer of them on a low extent.
         is_long = depth > 16 and (problem.right_along_depth or is_certain(problem.pattern.depth.extent))
         run, space = 8 if is_long and problem.pattern.dtype.size == 2 else 4, StreamConfig.SPACE
@@ -132,46 +113,43 @@ class Stream(MatrixForm[StreamConfig]):
         wanted = self._resident(problem, config) * (0.5 if problem.beside_next else 2)
         return min(_MOST_USUAL_CROWD, 1 << int(log2(max(1, wanted))))
 
-    def microseconds(self, problem: MatrixProblem, config: StreamConfig) -> float:
-        return hypot(problem.floor, sumprod(_MICROSECONDS, self.features(problem, config)))
-
-    def features(self, problem: MatrixProblem, config: StreamConfig) -> tuple[float, ...]:
-        """What the cost model counts, in the order of `_MICROSECONDS`."""
+    def counts(self, problem: MatrixProblem, config: StreamConfig) -> Counts:
         size, processors = problem.pattern.dtype.size, usable_processors(problem.target, config.split)
-        depth, side = problem.expected_depth(), self._side(problem, config)
+        depth, side = problem.used_depth, self._side(problem, config)
         blocks = (
             problem.row_tiles(config.rows)
             * problem.batches
-            * ceil(problem.expected_columns() / config.columns)
+            * ceil(problem.used_columns / config.columns)
             * config.split
         )
         waves = blocks / (processors * min(config.crowd, self._resident(problem, config)))
         waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
         rounds, turns = ceil(depth / config.depth), ceil(blocks / processors)
-        idle = turns * (config.reach - USUAL_REACH) / problem.expected_columns()
+        idle = turns * (config.reach - USUAL_REACH) / problem.used_columns
         rows = min(config.rows, problem.rows / problem.row_tiles(config.rows))
         loads = config.unroll * (config.rows // 8 * ceil(config.run / 8) + config.blocks * config.groups)
         right = turns * config.columns * depth / config.split / 1024
-        return (
-            waves,
-            waves * rounds,
-            waves * self._merges(problem, config),
-            waves * (config.split > 1),
-            right * problem.right_element_bytes,
-            turns * rows * config.column_warps * depth / config.split * size / 1024,
-            turns * rows * config.columns / config.split / config.blocks / 1024,
-            turns * config.threads / 32,
-            turns * config.threads / 32 * rounds * loads,
-            waves * side.rounds(config.rows) if side else 0,
-            min(turns, config.crowd) + idle,
-            turns * config.split * (config.split > 1),
-            turns * rows / config.rows,
-            problem.beside_next
+        steps = {
+            "wave": waves,
+            "round": waves * rounds,
+            "merge": waves * self._merges(problem, config),
+            "cluster_merge": waves * (config.split > 1),
+            "right_kib": right * problem.right_element_bytes,
+            "left_kib": turns * rows * config.column_warps * depth / config.split * size / 1024,
+            "thousand_stores": turns * rows * config.columns / config.split / config.blocks / 1024,
+            "warp": turns * config.threads / 32,
+            "load_instruction": turns * config.threads / 32 * rounds * loads,
+            "side_round": waves * side.rounds(config.rows) if side else 0,
+            "block": min(turns, config.crowd) + idle,
+            "clustered_block": turns * config.split * (config.split > 1),
+            "full_tile": turns * rows / config.rows,
+            "crowded_registers": problem.beside_next
             * max(0, min(turns, config.crowd) * config.threads * self._registers(problem, config) / 65536 - 0.3),
-            waves * rounds * loads,
-            (waves - 1) * (config.split - 1),
-            right * problem.decodes_right,
-        )
+            "load_in_a_round": waves * rounds * loads,
+            "later_cluster": (waves - 1) * (config.split - 1),
+            "thousand_decoded": right * problem.decodes_right,
+        }
+        return Counts(config.FORM, {"floor": problem.floor}, steps)
 
     def summing_order(self, config: StreamConfig) -> Hashable:
         is_shared = config.depth_warps * config.split > 1

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil, hypot
+from math import ceil
 from types import MappingProxyType
 
 from ...analysis.pattern import NoMatch
@@ -14,29 +14,14 @@ from ...codegen.module import KernelSource, Launch
 from ...codegen.target import Target
 from ...ir.nodes import const
 from ..choices import Config
-from ..costs import resident_blocks, sumprod, usable_processors
+from ..costs import resident_blocks, usable_processors
+from .estimates import Counts
 from .hooks import Widths, is_copyable
 from .matrix import MatrixForm, Placement, merge_bytes, merging
 from .problem import MatrixProblem
 from .side import SideShape
 
 _is_copyable = lru_cache(64)(is_copyable)
-# Estimates, fitted to a sweep on an H100.
-_MICROSECONDS = (
-    0.6,  # a wave of blocks
-    0.34,  # a slab's latency that the ring does not hide
-    3.0,  # a merge across a cluster
-    0.009,  # a slab's barrier, on one processor
-    0.014,  # a KiB of the left operand
-    0.003,  # a KiB of the right operand
-    0.003,  # a KiB of fragments from shared memory
-    0.047,  # a thousand sums
-    0.11,  # the same, where no other block hides their epilogue
-    2.9,  # a round of a side sum's loads
-    0.027,  # a block of a cluster, on one processor
-    0.055,  # a tile, likewise
-    0.5,  # a slab that passes through registers to be decoded, so that no ring hides its latency. Not fitted
-)
 
 
 @dataclass(frozen=True)
@@ -93,7 +78,7 @@ class Tiled(MatrixForm[TiledConfig]):
         )
 
     def plausible(self, problem: MatrixProblem) -> Iterator[TiledConfig]:
-        depth, columns_in_use = problem.expected_depth(), problem.expected_columns()
+        depth, columns_in_use = problem.used_depth, problem.used_columns
         tiles = [(64, 16, 4, 1), (64, 32, 4, 1), (64, 64, 2, 2), (64, 64, 4, 2), (64, 128, 2, 4), (64, 256, 2, 4),
                  (128, 16, 8, 1), (128, 32, 8, 1), (128, 64, 4, 2), (128, 128, 2, 4)]  # fmt: skip
         for (rows, columns, row_warps, column_warps), slab, stages, split in itertools.product(
@@ -106,38 +91,35 @@ class Tiled(MatrixForm[TiledConfig]):
             ):
                 yield TiledConfig(rows, columns, slab, stages, row_warps, column_warps, split)
 
-    def microseconds(self, problem: MatrixProblem, config: TiledConfig) -> float:
-        return hypot(problem.floor, sumprod(_MICROSECONDS, self.features(problem, config)))
-
-    def features(self, problem: MatrixProblem, config: TiledConfig) -> tuple[float, ...]:
-        """What the cost model counts, in the order of `_MICROSECONDS`."""
-        depth, side = problem.expected_depth(), self._side(problem, config)
+    def counts(self, problem: MatrixProblem, config: TiledConfig) -> Counts:
+        depth, side = problem.used_depth, self._side(problem, config)
         processors, resident = problem.target.processors, self._resident(problem, config)
         blocks = (
             problem.row_tiles(config.rows)
             * problem.batches
-            * ceil(problem.expected_columns() / config.columns)
+            * ceil(problem.used_columns / config.columns)
             * config.split
         )
         waves, turns = blocks / (usable_processors(problem.target, config.split) * resident), ceil(blocks / processors)
         waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
         slabs = ceil(depth / config.depth / config.split)
         fragments = config.rows * config.column_warps + config.columns * config.row_warps
-        return (
-            waves,
-            waves * slabs / (config.stages - 1),
-            waves * (config.split > 1),
-            turns * slabs,
-            turns * slabs * config.depth * config.rows / 512,
-            turns * slabs * config.depth * config.columns / 512,
-            turns * slabs * config.depth * fragments / 512,
-            turns * config.rows * config.columns / 1024,
-            turns * config.rows * config.columns / 1024 / resident,
-            waves * side.rounds(config.rows) if side else 0,
-            turns * config.split * (config.split > 1),
-            turns,
-            waves * slabs * problem.decodes_right,
-        )
+        steps = {
+            "wave": waves,
+            "exposed_slab": waves * slabs / (config.stages - 1),
+            "cluster_merge": waves * (config.split > 1),
+            "slab": turns * slabs,
+            "left_kib": turns * slabs * config.depth * config.rows / 512,
+            "right_kib": turns * slabs * config.depth * config.columns / 512,
+            "fragment_kib": turns * slabs * config.depth * fragments / 512,
+            "thousand_sums": turns * config.rows * config.columns / 1024,
+            "thousand_exposed_sums": turns * config.rows * config.columns / 1024 / resident,
+            "side_round": waves * side.rounds(config.rows) if side else 0,
+            "clustered_block": turns * config.split * (config.split > 1),
+            "tile": turns,
+            "decoded_slab": waves * slabs * problem.decodes_right,
+        }
+        return Counts(config.FORM, {"floor": problem.floor}, steps)
 
     def summing_order(self, config: TiledConfig) -> Hashable:
         return config.split, config.depth * (config.split > 1)

@@ -184,7 +184,7 @@ class Block:
             return 0
         if self.problem.is_invariant:  # a tile's keys decide whether they do, and they skip a rounding
             return 0
-        has_room = min(config.rows, config.columns) >= 2 * PANEL and side.expected_depth(PANEL) <= PANEL
+        has_room = min(config.rows, config.columns) >= 2 * PANEL and side.usual_depth <= PANEL
         has_registers = self.taken_registers or self.registers + 32 <= self.most_registers
         depth = next(depth for depth in (16, 32, PANEL) if depth >= min(side.depth, PANEL))
         return depth if has_room and has_registers and side.rows > 256 else 0

@@ -13,7 +13,8 @@ from ...codegen.module import MATRIX_HEADERS, KernelSource, Launch, Skeleton, Te
 from ...codegen.names import c_type
 from ...codegen.target import Target
 from ...ir.nodes import const
-from ..costs import slowest, sumprod, usable_processors
+from ..costs import slowest, usable_processors
+from .estimates import Counts
 from .hooks import Widths
 from .matrix import TILE_HEADERS, MatrixForm, Placement, Wait
 from .problem import MatrixProblem
@@ -30,21 +31,6 @@ from .warpgroup_block import (
 )
 
 _MOST_SORTED_ROWS = 4096  # each tile looks through all the groups
-# Estimates, fitted to a sweep on an H100.
-_MICROSECONDS = (
-    0.81,  # the slowest of the tensor cores, memory, the L2, a processor's intake and the ring's latency
-    1.1,  # a wave of blocks
-    0.3,  # a thousand sums in the epilogue
-    0.82,  # a merge across a cluster
-    0.25,  # a thousand sums in such a merge
-    0.001,  # a slab, on one processor
-    0.58,  # a round of a side sum's loads
-    0.85,  # a microsecond's worth of a side sum's operand that several row tiles read
-    0.77,  # a microsecond of the kernel ahead, where this one leaves it no room
-    0.18,  # a cluster
-    2.0,  # on narrow types: a kernel
-    0.22,  # on narrow types: a microsecond of the slowest
-)
 _L2_BYTES_PER_MICROSECOND, _INTAKE_BYTES_PER_MICROSECOND = 6.5e6, 105e3
 _LATENCY_MICROSECONDS = 1.1
 _DECODED_PER_MICROSECOND, _DECODED_BY_ONE_WARPGROUP = 50e3, 28e3  # elements on one processor
@@ -117,11 +103,7 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
             config = WarpgroupConfig(rows, warpgroups, panels, depth, 2, split, share, stack, helpers, ahead)
             yield from _deepest_rings(problem, config) if not Block(problem, config).would_spill else ()
 
-    def microseconds(self, problem: MatrixProblem, config: WarpgroupConfig) -> float:
-        return sumprod(_MICROSECONDS, self.features(problem, config))
-
-    def features(self, problem: MatrixProblem, config: WarpgroupConfig) -> tuple[float, ...]:
-        """What the cost model counts, in the order of `_MICROSECONDS`."""
+    def counts(self, problem: MatrixProblem, config: WarpgroupConfig) -> Counts:
         side = (block := Block(problem := as_multiplied(problem), config)).side
         tiles = problem.row_tiles(config.rows * config.stack) * ceil(problem.columns / block.columns / config.share)
         blocks, processors = tiles * problem.batches * config.cluster, usable_processors(problem.target, config.cluster)
@@ -138,39 +120,39 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
         decoded_per_microsecond = _DECODED_BY_ONE_WARPGROUP if is_lone else _DECODED_PER_MICROSECOND
         from_l2 = right_lines / config.stack + rows_read / config.share
         side_microseconds = side.problem.right_bytes / problem.target.bytes_per_microsecond if side else 0
-        limits = (
-            turns
+        limits = {
+            "tensor_cores": turns
             * slabs
             * line_bytes
             * sums
             * problem.target.processors
             / problem.target.operations_per_microsecond
             / efficiency,
-            problem.right_bytes / problem.target.bytes_per_microsecond + side_microseconds,
-            blocks * slabs * line_bytes * from_l2 / _L2_BYTES_PER_MICROSECOND,
-            turns * slabs * line_bytes * (right_lines + rows_read) / _INTAKE_BYTES_PER_MICROSECOND,
-            waves
+            "memory": problem.right_bytes / problem.target.bytes_per_microsecond + side_microseconds,
+            "l2": blocks * slabs * line_bytes * from_l2 / _L2_BYTES_PER_MICROSECOND,
+            "intake": turns * slabs * line_bytes * (right_lines + rows_read) / _INTAKE_BYTES_PER_MICROSECOND,
+            "latency": waves
             * slabs
             * _LATENCY_MICROSECONDS
             * (1 / (config.stages - 1) if is_copied(problem) or copies_left_async(problem) else config.depth / PANEL),
-            bool(block.staged) * turns * slabs * config.depth * config.columns / decoded_per_microsecond,
-            bool(block.staged) * turns * slabs * (config.columns + 32) / _CODE_LINES_PER_MICROSECOND,
-        )
+            "decoding": bool(block.staged) * turns * slabs * config.depth * config.columns / decoded_per_microsecond,
+            "code_lines": bool(block.staged) * turns * slabs * (config.columns + 32) / _CODE_LINES_PER_MICROSECOND,
+        }
         is_crowded = blocks > 0.75 * problem.target.processors and not block.leaves_room(min(turns, resident))
-        return (
-            slowest(*limits),
-            waves,
-            waves * sums / 1024 * (config.split == 1) * (0.3 if block.output_box else 1),
-            waves * (config.split > 1),
-            turns * sums / 1024 * (config.split > 1),
-            waves * slabs,
-            waves * side.rounds(config.rows) if side and block.added_depth < side.problem.depth else 0,
-            side_microseconds * (problem.rows > config.rows and not block.added_depth),
-            bool(side) * is_crowded * (2 + problem.depth / 2048),
-            config.cluster > 1,
-            block.burst > 0,
-            (block.burst > 0) * slowest(*limits),
-        )
+        steps = {
+            "wave": waves,
+            "thousand_sums": waves * sums / 1024 * (config.split == 1) * (0.3 if block.output_box else 1),
+            "cluster_merge": waves * (config.split > 1),
+            "thousand_merged": turns * sums / 1024 * (config.split > 1),
+            "slab": waves * slabs,
+            "side_round": waves * side.rounds(config.rows) if side and block.added_depth < side.problem.depth else 0,
+            "side_again": side_microseconds * (problem.rows > config.rows and not block.added_depth),
+            "crowded": bool(side) * is_crowded * (2 + problem.depth / 2048),
+            "cluster": config.cluster > 1,
+            "narrow": block.burst > 0,
+            "narrow_slowest": (block.burst > 0) * slowest(*limits.values()),
+        }
+        return Counts(config.FORM, limits, extras=steps)
 
     def summing_order(self, config: WarpgroupConfig) -> Hashable:
         return config.split, config.depth * (config.split > 1)
