@@ -4,7 +4,7 @@ ICPX ?= icpx
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo demo-adapters test test-slow test-all test-hosts fuzz-specs lint bench bench-hosts peers tables samples build-cuda build-sycl sanitize
+.PHONY: demo demo-adapters test test-slow test-all test-hosts fuzz-specs lint bench bench-hosts peers tables timings costs samples build-cuda build-sycl build-xpu sanitize
 
 # pip would compile every file to bytecode on one core, and most are never imported.
 $(INSTALLED): pyproject.toml constraints.txt
@@ -85,6 +85,16 @@ tables: $(INSTALLED)
 	$(TUNE) linear_int8 --tokens 1,16,64 G=-1 W_SCALE=f32 activations=int8
 	$(TUNE) linear_fp8 --tokens 1,16,64 G=-1 W_SCALE=f32 activations=fp8
 
+# On a GPU, after a change to a contraction's kernels. Delete the timings that the change outdates first.
+TIMINGS := generated/timings.jsonl
+SEED ?= 1
+timings: $(INSTALLED)
+	$(BIN)/python -m opweave.costing measure $(TIMINGS) --seed $(SEED)
+
+costs: $(INSTALLED)
+	$(BIN)/python -m opweave.costing fit $(TIMINGS)
+	$(BIN)/python -m opweave.costing regret $(TIMINGS)
+
 samples: $(INSTALLED)
 	$(BIN)/opweave gen --samples
 
@@ -99,6 +109,10 @@ build/cuda/%.o: generated/cuda/%.cu generated/cuda/opweave.h
 build/sycl/%.o: generated/sycl/%.cpp generated/sycl/opweave.h
 	@mkdir -p $(@D)
 	$(ICPX) -fsycl -fp-model=precise -Wno-psabi -c $< -o $@
+
+# It needs ocloc and no GPU.
+build-xpu: $(INSTALLED)
+	$(BIN)/python tests/intel_gpus.py
 
 # Without torch's allocator each tensor is an allocation of its own, so memcheck sees its ends. API errors are
 # left out: cuda-bindings probes for driver functions that may not exist, and opweave checks its own calls.

@@ -1,10 +1,11 @@
-OW_FN Pack<float, 4> shuffle_four(Pack<float, 4> pack, int lane) {
+template <class T> OW_FN Pack<T, 4> shuffle_four(Pack<T, 4> pack, int lane) {
 {% if target.emulates_warps %}
   return shuffle(pack, lane);
 {% else %}
+  struct Words { u32 at[sizeof(T)]; } words = __builtin_bit_cast(Words, pack);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) pack.set(i, shuffle(pack[i], lane));
-  return pack;
+  for (u32& word : words.at) word = shuffle(word, lane);
+  return __builtin_bit_cast(Pack<T, 4>, words);
 {% endif %}
 }
 
@@ -13,11 +14,10 @@ OW_FN Pack<float, 4> shuffle_four(Pack<float, 4> pack, int lane) {
 template <class T>
 OW_FN void plain_matrix_step(float (&sums)[4], const Pack<T, 4>& top, const Pack<T, 4>& bottom, const Pack<T, 4>& column) {
   const int lane = lane_index();
-  const Pack<float, 4> upper = widen(top), lower = widen(bottom), right = widen(column);
 #pragma unroll 1
   for (int c = 0; c < 4; ++c) {
-    const Pack<float, 4> a = shuffle_four(upper, lane / 4 * 4 + c), b = shuffle_four(lower, lane / 4 * 4 + c);
-    const Pack<float, 4> even = shuffle_four(right, lane % 4 * 8 + c), odd = shuffle_four(right, lane % 4 * 8 + 4 + c);
+    const Pack<float, 4> a = widen(shuffle_four(top, lane / 4 * 4 + c)), b = widen(shuffle_four(bottom, lane / 4 * 4 + c));
+    const Pack<float, 4> even = widen(shuffle_four(column, lane % 4 * 8 + c)), odd = widen(shuffle_four(column, lane % 4 * 8 + 4 + c));
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       sums[0] += a[i] * even[i], sums[1] += a[i] * odd[i], sums[2] += b[i] * even[i], sums[3] += b[i] * odd[i];

@@ -36,12 +36,12 @@ def lora_linear(bench: Bench, model: str) -> Report:
         count = len(weights) * (4 if tokens <= MOST_DECODE_TOKENS and device.type == "cuda" else 1)
         layers = [[Projection.random(shape, adapters, rank, device) for shape in shapes] for _ in range(count)]
         adders = bench.peer_contenders(batch, adapters, rank)
-        peers = {name: _on_dense(ways.after_base(add)) for name, add in adders.items()}
+        peers = {name: on_dense(ways.after_base(add)) for name, add in adders.items()}
         if bench.peers.sglang:
-            peers["triton_v2"] = _on_dense(ways.sglang_linear(bench.peers.sglang, batch, adapters, rank))
-        ours = _ours(batch, adapters)
-        contenders = {**peers, "opweave": ours, "Invariant": ways.invariant(ours)}
-        times = _measure(layers, weights, batch, base, contenders)
+            peers["triton_v2"] = on_dense(ways.sglang_linear(bench.peers.sglang, batch, adapters, rank))
+        own = ours(batch, adapters)
+        contenders = {**peers, "opweave": own, "Invariant": ways.invariant(own)}
+        times = measure_layers(layers, weights, batch, base, contenders)
         tax = min(times[name] for name in peers) - times[base]
         if tokens > MOST_DECODE_TOKENS:  # there a peer may cost less alone than it adds
             alone = bench.measure(shapes, batch, {name: Entry(add, layers) for name, add in adders.items()})
@@ -58,16 +58,16 @@ def lora_linear(bench: Bench, model: str) -> Report:
     return report
 
 
-def _ours(batch: Batch, slots: int) -> Linear:
+def ours(batch: Batch, slots: int) -> Linear:
     plan = lora.route(batch.indices, slots)
     return lambda pool, x, weight: lora.lora_linear(x, weight, pool.a, pool.b, plan, slices=pool.slices)
 
 
-def _on_dense(run: ways.WithBase) -> Linear:
+def on_dense(run: ways.WithBase) -> Linear:
     return lambda pool, x, weight: run(pool, x, lambda rows: rows @ weight.T)
 
 
-def _measure(
+def measure_layers(
     layers: Sequence[Sequence[Projection]],
     weights: Sequence[Sequence[Tensor]],
     batch: Batch,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import batch_invariant, lora
+from ..schedules.contraction.traffic import Traffic
 from .peers import Sglang, Vllm
 
 Shape = tuple[int, tuple[int, ...]]  # a projection's input width and its slices
@@ -43,9 +44,12 @@ class Batch:
     indices: Tensor
 
     @staticmethod
-    def of(tokens: int, adapters: int, device: torch.device) -> Batch:
-        """Decode comes in shuffled order, and prefill as one run per adapter."""
+    def of(tokens: int, adapters: int, device: torch.device, *, is_skewed: bool = False) -> Batch:
+        """Decode comes in shuffled order, and prefill as one run per adapter. Skewed traffic follows Zipf's law."""
         indices = torch.arange(tokens, dtype=torch.int32) % adapters
+        if is_skewed:
+            counts = torch.tensor(Traffic.zipf(tokens, adapters).counts)
+            indices = torch.arange(len(counts), dtype=torch.int32).repeat_interleave(counts)
         order = torch.randperm(tokens, generator=torch.Generator().manual_seed(0))
         return Batch((indices[order] if tokens <= MOST_DECODE_TOKENS else indices.sort().values).to(device))
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ..bench import any_op, attention, gallery, linear, lsh, matmul, overhead, peers, plot, quant
+from ..bench import any_op, attention, gallery, linear, lsh, matmul, overhead, peers, plot, quant, untuned
 from ..bench.lora import Bench, Cell
 from ..bench.report import Report
 from ..errors import ArgumentError
@@ -32,6 +32,7 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "lora-2049": partial(Bench.grid, model="width 2049"),
     "lora-linear": partial(linear.lora_linear, model="Llama-3-8B"),
     "lora-linear-qwen": partial(linear.lora_linear, model="Qwen2.5-7B"),
+    "lora-untuned": untuned.grid,
     "lora-pairs": Bench.pairs,
     "lora-pools": Bench.pools,
     "lora-idle": Bench.idle,

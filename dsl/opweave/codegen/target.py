@@ -17,6 +17,7 @@ class Target:
     device: str = ""  # its name, by which tuning tables are found
     bytes_per_microsecond: float = 3.05e6  # that a copy reaches. A CUDA device gives its own for this and the next
     operations_per_microsecond: float = 780e6  # of its tensor cores, at the clocks that they keep up
+    registers: int = 255  # 32-bit words that a thread can have before it spills
 
     @property
     def emulates_warps(self) -> bool:
@@ -31,6 +32,11 @@ class Target:
     def most_threads(self) -> int:
         """Of a block."""
         return 1024 if self.dialect == "cuda" else 512
+
+    @property
+    def most_held_words(self) -> int:
+        """Of a thread's registers, for data that it loads ahead or keeps."""
+        return (self.registers + 1) // 4
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -69,6 +75,14 @@ def cuda_target(properties: Any) -> Target:
     )  # fmt: skip
 
 
+def intel_registers(least_sub_group: int) -> int:
+    """A sub-group of 32 shares 256 registers, each with a word for every lane of the least sub-group.
+
+    Our counts are of NVIDIA's compiler. Intel's needs about half as many again, with its shuffles for a matrix step.
+    """
+    return 256 * least_sub_group // 32 * 5 // 8
+
+
 # For generating source without a device.
 TARGETS = {
     target.arch: target
@@ -77,7 +91,7 @@ TARGETS = {
         Target("cuda", "sm_90a", 132, 227 * 1024, "NVIDIA H100 80GB HBM3"),
         Target("cuda", "sm_100", 148, 227 * 1024, "", 7e6, 430e6),
         Target("cuda", "sm_120", 170, 99 * 1024, "", 1.63e6, 310e6),
-        Target("sycl", "xpu", 20, 64 * 1024),
+        Target("sycl", "xpu", 20, 64 * 1024, registers=intel_registers(16)),
         Target("sycl", "emulated", 4, 64 * 1024),
         Target("sycl", "cpu", 16, 0),
     )

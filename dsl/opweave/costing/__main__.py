@@ -5,7 +5,9 @@ from pathlib import Path
 
 import typer
 
-from . import measuring
+from ..bench.report import summary
+from . import fitting, measuring, timings
+from .samples import LEFT_OUT
 
 app = typer.Typer(add_completion=False)
 
@@ -18,7 +20,19 @@ def measure(file: Path, seconds: float = 300, seed: int = 0) -> None:
 
 @app.command()
 def fit(file: Path) -> None:
-    """Fit the weights to the file's timings, and print their regret."""
+    """Fit the weights to the file's timings, but for some models, and store them."""
+    used = [timing for timing in timings.read(file) if timing.sample.model not in LEFT_OUT]
+    fitting.store(fitting.fitted(list(fitting.points(used))))
+
+
+@app.command()
+def regret(file: Path) -> None:
+    """Print the time of the stored weights' choices over that of the fastest."""
+    found = timings.read(file)
+    for title, is_left_out in (("In the fit", False), ("Left out", True)):
+        each = [fitting.regrets(timing) for timing in found if (timing.sample.model in LEFT_OUT) == is_left_out]
+        for at, traffic in enumerate(("even traffic", "Zipf traffic", "one adapter")):
+            print(summary(f"{title}, {traffic}", [ratios[at] for ratios in each if at < len(ratios)]))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from .cache import cached
 
 INSTALL = 'install it with `pip install ".[sycl]"` in an opweave checkout, on x86-64 Linux'
 _OPTIONS = ["-w"]
+LARGE_REGISTER_FILE = "-ze-opt-large-register-file"  # for the driver of an Intel GPU
 _ICPX_OPTIONS = ["-fsycl", "-fsycl-device-only", "-fsycl-device-obj=spirv", "-fp-model=precise", *_OPTIONS]
 
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 
 from ..codegen.module import KernelSource
-from ..codegen.target import Target
+from ..codegen.target import Target, intel_registers
 from ..errors import BackendError
 from ..ir.nodes import evaluate
 from ..planner.program import Program
 from .backend import Backend, Geometry, Launcher, loading
-from .spirv import INSTALL, compile_sycl, compiler, wheel_file
+from .spirv import INSTALL, LARGE_REGISTER_FILE, compile_sycl, compiler, wheel_file
 
 
 def _add_cpu_driver() -> None:
@@ -66,6 +67,8 @@ class SyclBackend(Backend):
         # The GPU forms count processors as NVIDIA does; an Intel core has 8 vector engines.
         processors = found.max_compute_units if device.type == "cpu" else max(1, found.max_compute_units // 8)
         self.target = Target("sycl", device.type, processors, found.local_mem_size, self.device_name)
+        if device.type == "xpu":
+            self.target = replace(self.target, registers=intel_registers(min(found.sub_group_sizes)))
 
     def _queue(self) -> Any:
         if self._device.type == "cpu":
@@ -75,6 +78,7 @@ class SyclBackend(Backend):
     def _load(self, program: Program, source: str, kernels: Sequence[KernelSource]) -> dict[str, Any]:
         programs = _dpctl().program
         options = "-cl-opt-disable" if program.target.emulates_warps else ""  # its many barriers optimise for minutes
+        options = LARGE_REGISTER_FILE if self._device.type == "xpu" else options
         try:
             loaded = [
                 programs.create_program_from_spirv(self._queue(), module, options) for module in compile_sycl(source)

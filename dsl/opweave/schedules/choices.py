@@ -82,6 +82,7 @@ class Overrides:
     choice: Choice | None = None
     batch_invariant: bool = False  # sum in one order, whatever the number of rows
     strict: bool = False  # a slow plan is an error
+    uses_tables: bool = True
 
 
 NO_OVERRIDES = Overrides()

@@ -4,10 +4,12 @@ from math import ceil
 
 from ..codegen.target import Target
 
+OVERLAP = 4  # the power of the norm that `slowest` takes
+
 
 def slowest(*microseconds: float) -> float:
     """Of things that go on at once, though never quite without hindering each other."""
-    return float(sum(time**4 for time in microseconds) ** 0.25)
+    return float(sum(time**OVERLAP for time in microseconds) ** (1 / OVERLAP))
 
 
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:

@@ -30,16 +30,18 @@ class ChainWarpsConfig(Config):
     keys: int  # of a slab
     stages: int
     crowd: int  # blocks for each processor, which the keys are split to reach
+    column_warps: int = 1  # that share the values' columns, and each repeat the scores
 
     FORM = "chain_warps"
+    OPTIONAL = MappingProxyType({"column_warps": 1})
     SPACE = MappingProxyType({
         "row_warps": (1, 2, 4, 8), "key_warps": (1, 2, 4, 8), "keys": (16, 32, 64, 128), "stages": (1, 2, 3, 4, 6),
-        "crowd": (1, 2, 3, 4),
+        "crowd": (1, 2, 3, 4), "column_warps": (1, 2, 4, 8),
     })  # fmt: skip
 
     @property
     def threads(self) -> int:
-        return 32 * self.row_warps * self.key_warps
+        return 32 * self.row_warps * self.key_warps * self.column_warps
 
 
 class ChainWarps(ChainForm[ChainWarpsConfig]):
@@ -53,7 +55,8 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
         return (
             config.threads <= 256
             and own_keys >= 16
-            and (own_keys == 16 or self._registers(problem, config) <= 255)
+            and config.column_warps in (1, self._column_warps(problem))
+            and (own_keys == 16 or self._registers(problem, config) <= problem.target.registers)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
         )
 
@@ -62,8 +65,8 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
         for row_warps, key_warps, keys, stages in itertools.product(
             space["row_warps"], space["key_warps"], space["keys"], space["stages"][:4]
         ):
-            config = ChainWarpsConfig(row_warps, key_warps, keys, stages, 1)
-            is_small = config.threads <= 64 and keys <= 32
+            config = ChainWarpsConfig(row_warps, key_warps, keys, stages, 1, self._column_warps(problem))
+            is_small = config.threads <= 64 * config.column_warps and keys <= 32
             if 8 * row_warps < max(problem.rows, 16) and (is_small or not problem.target.emulates_warps):
                 yield replace(config, crowd=min(self._resident(problem, config), 2 if config.threads >= 128 else 4))
 
@@ -97,6 +100,7 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
         launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), resident=resident)
         return self._source(
             _SKELETON, problem, config, place, launch, KEY_WARPS=config.key_warps, STAGES=config.stages,
+            COLUMN_WARPS=config.column_warps,
             READS_KEYS_ONCE=problem.rows <= 16 * config.row_warps,
         )  # fmt: skip
 
@@ -104,14 +108,22 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
     def _padded(problem: ChainProblem) -> tuple[int, int]:
         return ceil(problem.depth / 32) * 32, ceil(problem.columns / 16) * 16
 
+    def _column_warps(self, problem: ChainProblem) -> int:
+        """More than one only where a warp's sums would take much of a small register file."""
+        columns, target = self._padded(problem)[1], problem.target
+        counts = [count for count in ChainWarpsConfig.SPACE["column_warps"] if columns % (16 * count) == 0]
+        fitting = (count for count in counts if columns // count <= target.most_held_words)
+        return 1 if target.has_tensor_cores else int(next(fitting, counts[-1]))
+
     def _shared_bytes(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
         depth, columns = self._padded(problem)
         ring = config.stages * config.keys * (depth + columns + 8) * problem.pattern.dtype.size
-        return max(ring, config.threads // 2 * (columns + 10) * 4)
+        return max(ring, config.threads // config.column_warps // 2 * (columns + 10) * 4)
 
     def _registers(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
         depth, columns = self._padded(problem)
-        return 56 + depth * problem.pattern.dtype.size // 8 + columns // 2 + config.keys // config.key_warps * 3 // 4
+        left = depth * problem.pattern.dtype.size // 8 * (config.column_warps == 1)
+        return 56 + left + columns // 2 // config.column_warps + config.keys // config.key_warps * 3 // 4
 
     def _resident(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
         return resident_blocks(

@@ -21,6 +21,7 @@ from .problem import USUAL_REACH, MatrixProblem, access_bytes, groups_fit, is_ce
 from .side import SideShape
 
 _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
+_ROOM_FOR_LONG_RUNS = 64  # registers
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Stream(MatrixForm[StreamConfig]):
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
             and (
                 (config.unroll, config.blocks, config.groups) == (1, 1, 1)
-                or self._registers(problem, config) <= min(168, 65536 // config.threads)
+                or self._registers(problem, config) <= min(168, 65536 // config.threads, problem.target.registers)
             )
         )
 
@@ -93,6 +94,8 @@ class Stream(MatrixForm[StreamConfig]):
         is_long = depth > 16 and (problem.right_along_depth or is_certain(problem.pattern.depth.extent))
         run, space = 8 if is_long and problem.pattern.dtype.size == 2 else 4, StreamConfig.SPACE
         run = _longest_run(problem) if run == 8 else run
+        if problem.target.registers < _ROOM_FOR_LONG_RUNS and problem.decodes_right:
+            run = 8 if run > 8 else 4
         rows = 8 if problem.rows <= 8 and problem.decodes_right and not problem.pattern.key else 16
         shapes = [(1, 1, 1), (2, 1, 1), *itertools.product([4], space["groups"], space["column_warps"])]
         for unroll, (blocks, groups, column_warps), depth_warps, split in itertools.product(
@@ -181,7 +184,9 @@ class Stream(MatrixForm[StreamConfig]):
 
     @staticmethod
     def _side(problem: MatrixProblem, config: StreamConfig) -> SideShape | None:
-        return SideShape.of(problem, config.columns, config.threads // 32, most_words=32)
+        return SideShape.of(
+            problem, config.columns, config.threads // 32, most_words=problem.target.most_held_words // 2
+        )
 
     @staticmethod
     def _merges(problem: MatrixProblem, config: StreamConfig) -> bool:

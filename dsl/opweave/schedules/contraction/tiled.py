@@ -22,6 +22,7 @@ from .problem import MatrixProblem
 from .side import SideShape
 
 _is_copyable = lru_cache(64)(is_copyable)
+_MOST_REGISTERS = 240
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Tiled(MatrixForm[TiledConfig]):
             raise NoMatch("too few rows share a right operand to fill a tile")
 
     def fits(self, problem: MatrixProblem, config: TiledConfig) -> bool:
+        budget = min(_MOST_REGISTERS, problem.target.registers)
         return (
             128 <= config.threads <= 256
             and problem.pattern.group_length <= min(config.columns, 32 * self.widths(problem, config).store)
@@ -74,7 +76,10 @@ class Tiled(MatrixForm[TiledConfig]):
             and (config.split == 1 or problem.target.has_clusters)
             and config.depth <= (problem.pattern.exact_depth or config.depth)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
-            and (self._registers(problem, config) <= 240 or config.columns * config.depth <= 512)
+            and (
+                self._registers(problem, config) <= budget
+                or (config.columns * config.depth <= 512 and budget == _MOST_REGISTERS)
+            )
         )
 
     def plausible(self, problem: MatrixProblem) -> Iterator[TiledConfig]:
@@ -151,7 +156,9 @@ class Tiled(MatrixForm[TiledConfig]):
 
     @staticmethod
     def _side(problem: MatrixProblem, config: TiledConfig) -> SideShape | None:
-        return SideShape.of(problem, config.columns, config.threads // 32, most_words=32)
+        return SideShape.of(
+            problem, config.columns, config.threads // 32, most_words=problem.target.most_held_words // 2
+        )
 
     def _shared_bytes(self, problem: MatrixProblem, config: TiledConfig) -> int:
         right = (

@@ -100,7 +100,9 @@ class Gathering(Form[GatherProblem, GatherConfig]):
     def fits(self, problem: GatherProblem, config: GatherConfig) -> bool:
         if problem.target.is_cpu:
             return config.lanes == config.unroll == config.warps == 1
-        has_registers = config.turns * config.unroll * problem.width <= 64
+        has_registers = config.turns * config.unroll * problem.width <= max(
+            problem.width, problem.target.most_held_words
+        )
         return (
             has_registers and config.unroll <= config.lanes and not (problem.target.emulates_warps and config.warps > 1)
         )

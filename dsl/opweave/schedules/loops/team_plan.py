@@ -41,7 +41,7 @@ _CPU_WIDTH = 16
 _SMALLEST_TEAM, _USUAL_BLOCK, _LARGE_BLOCK, _LARGEST_CLUSTER = 8, 256, 512, 8
 _WORTH_A_CLUSTER = 4096  # vectors
 _CACHED_BYTES = 20 * 2**20
-_USUAL_WORDS, _FEW_WORDS, _MOST_WORDS = 16, 24, 64  # of a thread's registers, for rows
+_USUAL_WORDS, _FEW_WORDS = 16, 24  # of a thread's registers, for rows
 _THREADS_FOR_A_PROCESSOR = 512
 
 
@@ -148,7 +148,8 @@ class TeamPlan(LoopsPlan):
     @cached_property
     def residence(self) -> Residence:
         config, steps = self.config, self._steps(self.config.width)
-        most_words = 0 if self.site.target.is_cpu else _FEW_WORDS if config.threads > _LARGE_BLOCK else _MOST_WORDS
+        most_words = 0 if self.site.target.is_cpu else self.site.target.most_held_words
+        most_words = min(most_words, _FEW_WORDS) if config.threads > _LARGE_BLOCK else most_words
         return Residence(steps, config.members, config.width, self._shifted(steps), most_words).with_online_sums()
 
     def _shifted(self, steps: Sequence[Step]) -> Node | None:
