@@ -42,6 +42,9 @@ OW_FN void copy_or_zero(void* shared, const void* from, bool copies) {
   asm volatile("{.reg .pred zeros; setp.eq.u32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}"
                :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from), "r"(u32(copies)) : "memory");
 }
+OW_FN void copy_word(float* shared, Source<float> from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from.at), "r"(4 * from.count) : "memory");
+}
 OW_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> OW_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 {% endraw %}

@@ -95,7 +95,7 @@ template <class Op, class Config> struct Ring {
       signals.empty[current].wait(parity ^ 1);
       if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
       if (loader == 0) copy_left(args, maps, stage, rows.first, tile, k);
-      if constexpr (Op::ROW_SCALES) fill_scales(args, rows, tile, k / BLOCK, loader, stage.row_scales), signals.full[current].arrive();
+      if constexpr (Op::ROW_SCALES) fill_scales(args, rows, tile, k / BLOCK, loader, stage.row_scales);
       if constexpr (!RIGHT_BOXED) {
         auto column = [&](int line, int place) { return base + (ALONG_DEPTH ? line : place); };
         auto depth = [&](int line, int place) { return k + (ALONG_DEPTH ? place : line); };
@@ -119,19 +119,25 @@ template <class Op, class Config> struct Ring {
     });
   }
 
-  // The next blocks' scales mostly lie in the same sectors, so most of these loads hit the L1.
-  OW_FN static void fill_scales(const Args& args, const typename Walk::Rows& rows, const Tile& tile, int first, int loader, float (&to)[BLOCKS][ROWS]) {
+  // A scale that must be worked out holds the loader up for its loads, about half a microsecond a slab.
+  OW_FN void fill_scales(const Args& args, const typename Walk::Rows& rows, const Tile& tile, int first, int loader, float (&to)[BLOCKS][ROWS]) {
     constexpr int COUNT = BLOCKS * ROWS, TURNS = (COUNT + LOADERS - 1) / LOADERS, AT_ONCE = TURNS < 4 ? TURNS : 4;
     warp_barrier();
 #pragma unroll 1
     for (u32 at = loader; at < COUNT; at += AT_ONCE * LOADERS) {
-      float scales[AT_ONCE];
+      auto scale = [&](int i) {
+        return Op::row_scale(args, tile, Walk::row(args, tile, rows, (at + i * LOADERS) % ROWS), first + (at + i * LOADERS) / ROWS);
+      };
+      decltype(scale(0)) scales[AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i)
-        scales[i] = Op::row_scale(args, tile, Walk::row(args, tile, rows, (at + i * LOADERS) % ROWS), first + (at + i * LOADERS) / ROWS);
+      for (int i = 0; i < AT_ONCE; ++i) scales[i] = scale(i);
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) (&to[0][0])[at + i * LOADERS] = scales[i];
+      for (int i = 0; i < AT_ONCE; ++i) {
+        if constexpr (Op::COPIES_SCALES) copy_word(&to[0][0] + at + i * LOADERS, scales[i]);
+        else (&to[0][0])[at + i * LOADERS] = scales[i];
+      }
     }
+    Op::COPIES_SCALES ? signals.full[current].arrive_after_copies() : signals.full[current].arrive();
   }
 
   // Starts the right operand's copies into the empty ring, and returns their count once the kernel ahead has ended.

@@ -66,7 +66,7 @@ template <class Op, class Config> struct TiledWarpgroups {
       if constexpr (Config::TAKEN_REGISTERS) yield_registers<3 * 168 - 2 * Config::TAKEN_REGISTERS>();
       for_each_turn(args, serve_tile);
     }
-    if constexpr (Config::LEFT_ASYNC) commit_copies(), wait_for_copies<0>();
+    if constexpr (Config::LEFT_ASYNC || Op::COPIES_SCALES) commit_copies(), wait_for_copies<0>();
     Walk::end();
     if constexpr (Slabs::PEERS > 1 && PARTS == 1) cluster_barrier();  // others may still signal this block
   }

@@ -12,7 +12,7 @@ from functools import lru_cache
 from math import gcd
 
 from ..ir import nodes
-from ..ir.dtypes import FP8, DType
+from ..ir.dtypes import F32, FP8, DType
 from ..ir.nodes import Node, const, make, mul, substitute, walk
 from .boxes import box_of
 from .contraction import Contraction
@@ -31,6 +31,12 @@ class BlockScales:
     row_scale: Node | None
     column_scale: Node | None
     columns: int  # neighbours that share a scale
+
+    @property
+    def copies_row_scales(self) -> bool:
+        """Whether they are a tensor's own f32 elements."""
+        scale = self.row_scale
+        return bool(scale and scale.op == "load" and scale.payload.dtype == F32 and not scale.payload.parts)
 
 
 @lru_cache(256)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 # An SM's in bf16, by the instructions that kernels use. Those not listed are consumer chips.
 _OPERATIONS_PER_CYCLE = {(8, 0): 2048, (9, 0): 4096, (10, 0): 2048, (10, 3): 2048}
 _REACHED_BYTES, _REACHED_OPERATIONS = 0.91, 0.73  # of the peaks, on an H100
+_L2_BYTES_FOR_A_PROCESSOR = 49e3  # in a microsecond
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Target:
     def most_threads(self) -> int:
         """Of a block."""
         return 1024 if self.dialect == "cuda" else 512
+
+    @property
+    def l2_bytes_per_microsecond(self) -> float:
+        return _L2_BYTES_FOR_A_PROCESSOR * self.processors
 
     @property
     def most_held_words(self) -> int:

@@ -33,7 +33,8 @@ class Timing:
 def traffics(sample: Sample) -> list[Traffic]:
     """All slots evenly, by Zipf's law, and one slot of the usual rank."""
     rows, slots = sample.settings["T"], sample.settings.get("L", 0)
-    return [Traffic.even(rows, slots), *[Traffic.zipf(rows, slots), Traffic.even(rows, 1, is_full=False)] * bool(slots)]
+    others = [Traffic.zipf(rows, slots), Traffic.even(rows, 1, is_full=False)] if slots else []
+    return [Traffic.even(rows, slots), *others]
 
 
 def read(path: Path) -> list[Timing]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..costs import slowest
@@ -21,6 +21,13 @@ class Counts:
     limits: Mapping[str, float]  # microseconds of things that go on at once
     steps: Mapping[str, float] = field(default_factory=dict)  # that follow each other, and are one more limit together
     extras: Mapping[str, float] = field(default_factory=dict)  # that nothing hides
+
+    def scaled(self, factor: float) -> Counts:
+        parts = self.limits, self.steps, self.extras
+        return Counts(self.form, *({name: factor * count for name, count in part.items()} for part in parts))
+
+    def adding(self, **extras: float) -> Counts:
+        return replace(self, extras={**self.extras, **extras})
 
     @property
     def microseconds(self) -> float:

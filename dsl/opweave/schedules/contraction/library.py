@@ -8,6 +8,8 @@ from ..choices import Overrides
 from .estimates import Counts
 from .problem import MatrixProblem
 
+_COLUMNS_THAT_FILL_A_DEVICE = 8192
+
 
 def match(product: DenseProduct, problem: MatrixProblem, overrides: Overrides) -> None:
     tensors = product.output, product.left, product.right
@@ -26,5 +28,15 @@ def match(product: DenseProduct, problem: MatrixProblem, overrides: Overrides) -
 
 
 def counts(product: DenseProduct, problem: MatrixProblem) -> Counts:
-    added = problem.output_bytes / problem.target.bytes_per_microsecond * product.accumulates
-    return Counts("library", {"floor": problem.floor}, extras={"launch": 1, "accumulation": added})
+    target = problem.target
+    limits = {
+        "memory": problem.right_bytes / target.bytes_per_microsecond,
+        "tensor_cores": problem.operations / target.operations_per_microsecond,
+    }
+    extras = {
+        "launch": 1,
+        "streaming": problem.floor,
+        "accumulation": product.accumulates * problem.output_bytes / target.bytes_per_microsecond,
+        "thousand_depths": problem.depth / 1024 * (problem.columns < _COLUMNS_THAT_FILL_A_DEVICE),
+    }
+    return Counts("library", limits, extras=extras)

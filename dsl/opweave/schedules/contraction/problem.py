@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import ceil, prod
+from typing import NamedTuple
 
 from ...analysis import exactness
 from ...analysis.access import STEP, loads_along, repeat_along, run_along
@@ -18,7 +19,14 @@ from ..expected import PLAIN_BATCH, expected, usual_of
 from ..forms import Problem
 from .traffic import Traffic, extremes
 
-USUAL_REACH = 32  # columns that start at once, likewise
+USUAL_REACH = 32  # columns that start at once, where the data decide how many there are
+_START_MICROSECONDS = 2.5
+
+
+class Blocks(NamedTuple):
+    busy: int
+    idle: int
+    passes: int  # of a busy one, over columns past the reach
 
 
 @dataclass(frozen=True)
@@ -26,13 +34,26 @@ class MatrixProblem(Problem):
     pattern: Contraction
     slots: int = 1  # to expect in the pool that a key chooses from
     traffic: Traffic | None = None  # for an estimate alone. No kernel depends on it
-    beside_next: bool = False  # the next kernel runs at the same time, and needs room
+    ahead: Contraction | None = None  # the kernel before it, if the two run at the same time
+    behind: Contraction | None = None  # likewise the one after it
     owns_output: bool = False  # the elements that it does not store may hold anything
     scales: BlockScales | None = None  # of partial sums, where the pattern is left with the codes
 
     @cached_property
     def side(self) -> MatrixProblem | None:
-        return replace(self, pattern=self.pattern.side, beside_next=False, scales=None) if self.pattern.side else None
+        return self._of(self.pattern.side)
+
+    @cached_property
+    def kernel_ahead(self) -> MatrixProblem | None:
+        return self._of(self.ahead)
+
+    @cached_property
+    def kernel_behind(self) -> MatrixProblem | None:
+        return self._of(self.behind)
+
+    def _of(self, pattern: Contraction | None) -> MatrixProblem | None:
+        """Another product over the same rows."""
+        return replace(self, pattern=pattern, ahead=None, behind=None, scales=None) if pattern else None
 
     @cached_property
     def columns(self) -> int:
@@ -80,16 +101,16 @@ class MatrixProblem(Problem):
         return min(self.rows, self.slots) if self.pattern.key else 1
 
     @cached_property
-    def _own_traffic(self) -> Traffic:
+    def own_traffic(self) -> Traffic:
         return self.traffic if self.traffic and self.pattern.key else Traffic.even(self.rows, self.most_groups)
 
     @property
     def groups(self) -> int:
         """In use."""
-        return len(self._own_traffic.counts)
+        return len(self.own_traffic.counts)
 
     def row_tiles(self, height: int) -> int:
-        return self._own_traffic.tiles(height)
+        return self.own_traffic.tiles(height)
 
     @property
     def _right_elements(self) -> int:
@@ -155,6 +176,27 @@ class MatrixProblem(Problem):
     @property
     def store_bytes(self) -> int:
         return access_bytes(self.pattern.store.target, self.pattern.column.var)
+
+    @property
+    def rough_microseconds(self) -> float:
+        """Whatever its config."""
+        return _START_MICROSECONDS + self.floor
+
+    @cached_property
+    def exposure(self) -> float:
+        """The share of its time that the kernel behind does not hide."""
+        if not (behind := self.kernel_behind):
+            return 1
+        side_bytes = behind.side.right_bytes if behind.side else 0
+        own = self.rough_microseconds + 2 * side_bytes / self.target.bytes_per_microsecond
+        return max(0.25, own / (own + behind.floor / 2))
+
+    def blocks(self, rows: int, columns: int, reach: int = USUAL_REACH) -> Blocks:
+        """For tiles of that shape."""
+        used, is_fixed = ceil(self.used_columns / columns), is_certain(self.pattern.column.extent)
+        started = ceil((self.columns if is_fixed else min(self.columns, reach)) / columns)
+        tiles = self.row_tiles(rows) * self.batches
+        return Blocks(tiles * min(used, started), tiles * max(0, started - used), ceil(used / started))
 
     def parts(self, columns: int, reach: int) -> Node:
         """How many blocks share the columns. If the data decide those, they cover `reach` and loop over the rest."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from ...analysis.blocks import BlockScales
 from ...analysis.contraction import Contraction
+from ...analysis.safety import in_range
 from ...codegen.function import Function, bare
 from ...ir.nodes import ceil_div
 from ...ir.program import Loop
@@ -19,6 +20,7 @@ def scale_hooks(
     """A block past the depth has codes of zero, and gets a scale that keeps them so."""
     flags = {
         "ROW_SCALES": scales and scales.row_scale,
+        "COPIES_SCALES": scales and scales.copies_row_scales,
         "COLUMN_SCALES": scales and scales.column_scale,
         "WARPS_SHARE_SCALES": scales and scales.columns % _COLUMNS_OF_A_WARP == 0,
     }
@@ -34,6 +36,10 @@ def scale_hooks(
         function.know(scales.block, block, is_inside)
         if role == "column":
             function.know(pattern.column.var, column, f"{column} < {function.count(pattern.column_ceiling)}")
-        function.line(f"return {is_inside} ? {bare(function.value(value))} : 0.f;")
-        own = "const Row& row" if role == "row" else f"int {column}"
-        yield function.render(f"float {role}_scale({common}, {own}, int {block})")
+        if is_copied := role == "row" and scales.copies_row_scales:
+            is_live = function.holds(in_range(value.payload, value.args), f"row.live && {is_inside}")
+            function.line("return {{{} + ({}), {}}};".format(*function.element(value), is_live))
+        else:
+            function.line(f"return {is_inside} ? {bare(function.value(value))} : 0.f;")
+        own, result = "const Row& row" if role == "row" else f"int {column}", "Source<float>" if is_copied else "float"
+        yield function.render(f"{result} {role}_scale({common}, {own}, int {block})")

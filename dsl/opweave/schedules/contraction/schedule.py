@@ -71,9 +71,8 @@ class Contractions(Schedule[Contraction]):
 
     def region(self, pattern: Contraction, site: Site) -> Region:
         store = site.store
-        problem = MatrixProblem(
-            pattern, site.slots, beside_next=_is_beside_next(site), target=site.target, rows=site.points
-        )
+        ahead, behind = _beside(site, site.at - 1)[0] if site.at else None, _beside(site, site.at)[1]
+        problem = MatrixProblem(pattern, site.slots, ahead=ahead, behind=behind, target=site.target, rows=site.points)
         refusals = {"chain": "it is a single contraction"} if site.overrides.schedule == "chain" else {}
         if store.by_library and (product := dense_product(store)):
             try:
@@ -115,11 +114,12 @@ def _ways(pattern: Contraction, site: Site) -> Iterator[Contraction]:
         yield one
 
 
-def _is_beside_next(site: Site) -> bool:
-    return site.target.starts_early and any(
-        isinstance(pattern, Contraction) and "AT_SIDE" in safe_waits([site.store.tensor].__contains__, pattern)
-        for pattern in site.patterns[site.at + 1 : site.at + 2]
-    )
+def _beside(site: Site, first: int) -> tuple[Contraction | None, Contraction | None]:
+    """The products at that stage and the next, if they run at the same time."""
+    ahead, behind = [*site.patterns[first : first + 2], None, None][:2]
+    if not (site.target.starts_early and isinstance(ahead, Contraction) and isinstance(behind, Contraction)):
+        return None, None
+    return (ahead, behind) if "AT_SIDE" in safe_waits([ahead.store.tensor].__contains__, behind) else (None, None)
 
 
 def _grouping_kernel(stage: Grouping, target: Target) -> Kernel:

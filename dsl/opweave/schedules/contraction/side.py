@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import ceil
+from typing import NamedTuple
 
 from ...codegen.module import Constants
 from .hooks import Widths
 from .problem import MatrixProblem, is_certain, raw_words
+
+MOST_SHUFFLED_ROWS = 512  # more are taken to come in runs of one key, as in prefill
+
+
+class SideWork(NamedTuple):
+    chunks: int  # of the busiest warp, as are the next two
+    rounds: int
+    loads: int
+    kib: float  # of the block's right operand
 
 
 @dataclass(frozen=True)
@@ -63,14 +74,13 @@ class SideShape:
     def shared_bytes(self, rows: int) -> int:
         return rows * self.columns * self.problem.pattern.sum_dtype.size
 
-    def rounds(self, rows: int) -> int:
-        """How often a warp waits for its loads, in a tile of so many rows.
-
-        It expects the whole depth, since the rounds of a long sum cost far more than a short one saves.
-        """
-        problem, rows = self.problem, min(rows, self.problem.rows)
-        groups = max(ceil(rows / 16), min(rows, problem.groups) if problem.rows <= 512 else 1)
-        return ceil(groups * self.columns / self.chunk / self.warps) * ceil(problem.depth / self.round)
+    def work(self, rows: int, owners: int = 1) -> SideWork:
+        """In a tile of so many rows, which so many blocks finish."""
+        problem = self.problem
+        chunks, depth = _groups_in_a_tile(problem, rows) / owners * self.columns / self.chunk, problem.used_depth
+        own, pieces = ceil(chunks / self.warps), self.blocks if problem.right_along_depth else self.run
+        loads = own * ceil(depth / 4 / self.run) * self.groups * pieces
+        return SideWork(own, own * ceil(depth / self.round), loads, chunks * self.chunk * depth / 512)
 
     @property
     def widths(self) -> Widths:
@@ -96,3 +106,20 @@ class SideShape:
             "AHEAD": max(1, self.prefetched_kib * 1024 // (2 * turn_bytes)) * prefetches,
             "SWIZZLED": self.swizzled,
         }
+
+
+def keys_in_a_run(problem: MatrixProblem, rows: int) -> float:
+    """That a tile meets, where each key's rows are neighbours."""
+    return 1 + (problem.groups > 1) * min(rows, problem.rows) * problem.groups / problem.rows / 2
+
+
+@lru_cache(256)
+def _groups_in_a_tile(problem: MatrixProblem, rows: int) -> float:
+    """A group is up to 16 rows with one key."""
+    rows, counts = min(rows, problem.rows), problem.own_traffic.counts
+    share = rows / problem.rows
+    if problem.rows > MOST_SHUFFLED_ROWS:
+        return ceil(rows / 16) + keys_in_a_run(problem, rows) - 1
+    if rows <= 16:
+        return sum(1 - (1 - share) ** count for count in counts)
+    return sum(ceil(ceil(count / 16) * share) for count in counts)

@@ -4,60 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
-from math import ceil, log2
-from types import MappingProxyType
+from math import log2
 
 from ...codegen.module import KernelSource, Launch
 from ...codegen.target import Target
 from ...ir.nodes import const
-from ..choices import Config
-from ..costs import resident_blocks, usable_processors
+from ..costs import resident_blocks
 from .estimates import Counts
 from .hooks import Widths
 from .matrix import MatrixForm, Placement, Wait, merge_bytes, merging
 from .problem import USUAL_REACH, MatrixProblem, access_bytes, groups_fit, is_certain, raw_words
 from .side import SideShape
+from .stream_costs import StreamConfig as StreamConfig
+from .stream_costs import stream_counts
 
 _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
 _ROOM_FOR_LONG_RUNS = 64  # registers
-
-
-@dataclass(frozen=True)
-class StreamConfig(Config):
-    run: int  # consecutive depths that a lane loads
-    unroll: int  # steps of 4 runs whose loads are in flight together
-    blocks: int  # of 8 columns, in a group
-    groups: int  # in a warp
-    column_warps: int
-    depth_warps: int
-    split: int  # blocks of a cluster that share the depth
-    crowd: int = 32  # the most blocks to start for each processor
-    rows: int = 16
-    reach: int = USUAL_REACH  # more evens out long and short extents, and starts blocks that find no work
-    rolls: bool = False  # a step's registers take the next round's loads as soon as it has used them
-
-    FORM = "stream"
-    OPTIONAL = MappingProxyType({"rolls": False})
-    SPACE = MappingProxyType({
-        "run": (4, 8, 16, 32), "unroll": (1, 2, 4, 8), "blocks": (1, 2, 4), "groups": (1, 2),
-        "column_warps": (1, 2, 4, 8), "depth_warps": (1, 2, 4, 8, 16), "split": (1, 2, 4, 8),
-        "crowd": (1, 2, 4, 8, 16, 32), "rows": (8, 16), "reach": (32, 64, 128, 256), "rolls": (False, True),
-    })  # fmt: skip
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.column_warps * self.depth_warps
-
-    @property
-    def columns(self) -> int:
-        return 8 * self.blocks * self.groups * self.column_warps
-
-    @property
-    def depth(self) -> int:
-        """What a cluster takes in one round."""
-        return 4 * self.run * self.unroll * self.depth_warps * self.split
 
 
 class Stream(MatrixForm[StreamConfig]):
@@ -108,51 +72,17 @@ class Stream(MatrixForm[StreamConfig]):
             if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
                 for rolls in [False, *[True] * _can_roll(problem, config)]:
                     yield replace(own := replace(config, rolls=rolls), crowd=self._usual_crowd(problem, own))
-                if _longest_reach(problem) > max(2 * USUAL_REACH, config.columns):
+                if _longest_reach(problem) > max(USUAL_REACH, config.columns):
                     yield replace(config, reach=_longest_reach(problem))
 
     def _usual_crowd(self, problem: MatrixProblem, config: StreamConfig) -> int:
         """The next kernel starts only once all of this one's blocks have."""
-        wanted = self._resident(problem, config) * (0.5 if problem.beside_next else 2)
+        wanted = self._resident(problem, config) * (0.5 if problem.behind else 2)
         return min(_MOST_USUAL_CROWD, 1 << int(log2(max(1, wanted))))
 
     def counts(self, problem: MatrixProblem, config: StreamConfig) -> Counts:
-        size, processors = problem.pattern.dtype.size, usable_processors(problem.target, config.split)
-        depth, side = problem.used_depth, self._side(problem, config)
-        blocks = (
-            problem.row_tiles(config.rows)
-            * problem.batches
-            * ceil(problem.used_columns / config.columns)
-            * config.split
-        )
-        waves = blocks / (processors * min(config.crowd, self._resident(problem, config)))
-        waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
-        rounds, turns = ceil(depth / config.depth), ceil(blocks / processors)
-        idle = turns * (config.reach - USUAL_REACH) / problem.used_columns
-        rows = min(config.rows, problem.rows / problem.row_tiles(config.rows))
-        loads = config.unroll * (config.rows // 8 * ceil(config.run / 8) + config.blocks * config.groups)
-        right = turns * config.columns * depth / config.split / 1024
-        steps = {
-            "wave": waves,
-            "round": waves * rounds,
-            "merge": waves * self._merges(problem, config),
-            "cluster_merge": waves * (config.split > 1),
-            "right_kib": right * problem.right_element_bytes,
-            "left_kib": turns * rows * config.column_warps * depth / config.split * size / 1024,
-            "thousand_stores": turns * rows * config.columns / config.split / config.blocks / 1024,
-            "warp": turns * config.threads / 32,
-            "load_instruction": turns * config.threads / 32 * rounds * loads,
-            "side_round": waves * side.rounds(config.rows) if side else 0,
-            "block": min(turns, config.crowd) + idle,
-            "clustered_block": turns * config.split * (config.split > 1),
-            "full_tile": turns * rows / config.rows,
-            "crowded_registers": problem.beside_next
-            * max(0, min(turns, config.crowd) * config.threads * self._registers(problem, config) / 65536 - 0.3),
-            "load_in_a_round": waves * rounds * loads,
-            "later_cluster": (waves - 1) * (config.split - 1),
-            "thousand_decoded": right * problem.decodes_right,
-        }
-        return Counts(config.FORM, {"floor": problem.floor}, steps)
+        side, merges = self._side(problem, config), self._merges(problem, config)
+        return stream_counts(problem, config, self._resident(problem, config), side, merges)
 
     def summing_order(self, config: StreamConfig) -> Hashable:
         is_shared = config.depth_warps * config.split > 1

@@ -64,7 +64,7 @@ class Tiled(MatrixForm[TiledConfig]):
         if problem.target.is_cpu:
             raise NoMatch("a CPU has no tensor cores")
         needs_16_bit_operands(problem)
-        if not forced and problem.rows <= (512 if problem.pattern.key else 32):
+        if not forced and problem.rows <= min(512, 32 * problem.most_groups):
             raise NoMatch("too few rows share a right operand to fill a tile")
 
     def fits(self, problem: MatrixProblem, config: TiledConfig) -> bool:
@@ -97,34 +97,44 @@ class Tiled(MatrixForm[TiledConfig]):
                 yield TiledConfig(rows, columns, slab, stages, row_warps, column_warps, split)
 
     def counts(self, problem: MatrixProblem, config: TiledConfig) -> Counts:
-        depth, side = problem.used_depth, self._side(problem, config)
-        processors, resident = problem.target.processors, self._resident(problem, config)
-        blocks = (
-            problem.row_tiles(config.rows)
-            * problem.batches
-            * ceil(problem.used_columns / config.columns)
-            * config.split
-        )
-        waves, turns = blocks / (usable_processors(problem.target, config.split) * resident), ceil(blocks / processors)
-        waves = (max(1.0, waves) + ceil(waves)) / 2  # the last one is seldom full
-        slabs = ceil(depth / config.depth / config.split)
-        fragments = config.rows * config.column_warps + config.columns * config.row_warps
+        resident, tiles = self._resident(problem, config), problem.blocks(config.rows, config.columns)
+        blocks = tiles.busy * config.split / usable_processors(problem.target, config.split)  # for each SM
+        turns, slabs = ceil(blocks) * tiles.passes, ceil(problem.used_depth / config.depth / config.split)
+        waves = (max(1, blocks / resident) + ceil(blocks / resident)) / 2 * tiles.passes  # the last is seldom full
+        line_kib, sums = slabs * config.depth / 512, config.rows * config.columns / 1024
+        rows = min(config.rows, problem.rows / problem.row_tiles(config.rows))
+        fragment_kib = line_kib * (config.rows * config.column_warps + config.columns * config.row_warps)
+        from_l2 = tiles.busy * config.split * tiles.passes * line_kib * (rows + config.columns) * 1024
+        limits = {"floor": problem.floor, "l2": from_l2 / problem.target.l2_bytes_per_microsecond}
         steps = {
             "wave": waves,
-            "exposed_slab": waves * slabs / (config.stages - 1),
-            "cluster_merge": waves * (config.split > 1),
-            "slab": turns * slabs,
-            "left_kib": turns * slabs * config.depth * config.rows / 512,
-            "right_kib": turns * slabs * config.depth * config.columns / 512,
-            "fragment_kib": turns * slabs * config.depth * fragments / 512,
-            "thousand_sums": turns * config.rows * config.columns / 1024,
-            "thousand_exposed_sums": turns * config.rows * config.columns / 1024 / resident,
-            "side_round": waves * side.rounds(config.rows) if side else 0,
-            "clustered_block": turns * config.split * (config.split > 1),
             "tile": turns,
+            "slab": turns * slabs,
+            "exposed_slab": waves * slabs / (config.stages - 1),
+            "left_kib": turns * line_kib * rows,
+            "right_kib": turns * line_kib * config.columns,
+            "fragment_kib": turns * fragment_kib,
+            "fragment_kib_of_a_warp": waves * fragment_kib * 32 / config.threads,
+            "thousand_sums": turns * sums,
+            "thousand_exposed_sums": waves * sums,
+            "cluster_merge": waves * (config.split > 1),
+            "clustered_block": turns * config.split * (config.split > 1),
             "decoded_slab": waves * slabs * problem.decodes_right,
+            "decoded_kib": turns * line_kib * config.columns * problem.decodes_right,
         }
-        return Counts(config.FORM, {"floor": problem.floor}, steps)
+        extras = {"start": 1, "streaming": problem.floor}
+        if side := self._side(problem, config):
+            work = side.work(config.rows, config.split)
+            extras |= {"side_round": waves * work.rounds, "side_load": waves * work.loads}
+        if ahead := problem.kernel_ahead:
+            extras["ahead"] = ahead.rough_microseconds
+        counts = Counts(config.FORM, limits, steps, extras)
+        taken = min(1, blocks) * min(ceil(blocks), resident) / resident
+        return (
+            counts.scaled(problem.exposure).adding(blocking=taken * problem.rough_microseconds)
+            if problem.behind
+            else counts
+        )
 
     def summing_order(self, config: TiledConfig) -> Hashable:
         return config.split, config.depth * (config.split > 1)

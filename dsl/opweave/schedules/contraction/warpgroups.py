@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from math import ceil
 
 from ...analysis.boxes import PANEL, Box, StagedBox
 from ...analysis.pattern import NoMatch
@@ -13,7 +12,7 @@ from ...codegen.module import MATRIX_HEADERS, KernelSource, Launch, Skeleton, Te
 from ...codegen.names import c_type
 from ...codegen.target import Target
 from ...ir.nodes import const
-from ..costs import slowest, usable_processors
+from ..costs import usable_processors
 from .estimates import Counts
 from .hooks import Widths
 from .matrix import TILE_HEADERS, MatrixForm, Placement, Wait
@@ -29,12 +28,9 @@ from .warpgroup_block import (
     is_copied,
     operand_boxes,
 )
+from .warpgroup_costs import warpgroup_counts
 
 _MOST_SORTED_ROWS = 4096  # each tile looks through all the groups
-_L2_BYTES_PER_MICROSECOND, _INTAKE_BYTES_PER_MICROSECOND = 6.5e6, 105e3
-_LATENCY_MICROSECONDS = 1.1
-_DECODED_PER_MICROSECOND, _DECODED_BY_ONE_WARPGROUP = 50e3, 28e3  # elements on one processor
-_CODE_LINES_PER_MICROSECOND = 400  # that one processor's copy engine brings, however short they are
 
 
 class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
@@ -104,55 +100,7 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
             yield from _deepest_rings(problem, config) if not Block(problem, config).would_spill else ()
 
     def counts(self, problem: MatrixProblem, config: WarpgroupConfig) -> Counts:
-        side = (block := Block(problem := as_multiplied(problem), config)).side
-        tiles = problem.row_tiles(config.rows * config.stack) * ceil(problem.columns / block.columns / config.share)
-        blocks, processors = tiles * problem.batches * config.cluster, usable_processors(problem.target, config.cluster)
-        turns, resident = ceil(blocks / processors), block.resident
-        waves, slabs = ceil(turns / resident), ceil(problem.depth / config.depth / config.split)
-        sums, rows_read = config.rows * config.columns, min(config.rows, problem.rows)
-        line_bytes = problem.pattern.dtype.size * config.depth
-        right_lines = (
-            config.columns * problem.right_element_bytes / problem.pattern.dtype.size
-        )  # as many bytes as these
-        # A short product waits for shared memory, and a lone warpgroup pauses between slabs.
-        is_lone = config.warpgroups * min(turns, resident) == 1
-        efficiency = min(1, 0.6 + config.rows / 640) * (0.85 if is_lone else 1)
-        decoded_per_microsecond = _DECODED_BY_ONE_WARPGROUP if is_lone else _DECODED_PER_MICROSECOND
-        from_l2 = right_lines / config.stack + rows_read / config.share
-        side_microseconds = side.problem.right_bytes / problem.target.bytes_per_microsecond if side else 0
-        limits = {
-            "tensor_cores": turns
-            * slabs
-            * line_bytes
-            * sums
-            * problem.target.processors
-            / problem.target.operations_per_microsecond
-            / efficiency,
-            "memory": problem.right_bytes / problem.target.bytes_per_microsecond + side_microseconds,
-            "l2": blocks * slabs * line_bytes * from_l2 / _L2_BYTES_PER_MICROSECOND,
-            "intake": turns * slabs * line_bytes * (right_lines + rows_read) / _INTAKE_BYTES_PER_MICROSECOND,
-            "latency": waves
-            * slabs
-            * _LATENCY_MICROSECONDS
-            * (1 / (config.stages - 1) if is_copied(problem) or copies_left_async(problem) else config.depth / PANEL),
-            "decoding": bool(block.staged) * turns * slabs * config.depth * config.columns / decoded_per_microsecond,
-            "code_lines": bool(block.staged) * turns * slabs * (config.columns + 32) / _CODE_LINES_PER_MICROSECOND,
-        }
-        is_crowded = blocks > 0.75 * problem.target.processors and not block.leaves_room(min(turns, resident))
-        steps = {
-            "wave": waves,
-            "thousand_sums": waves * sums / 1024 * (config.split == 1) * (0.3 if block.output_box else 1),
-            "cluster_merge": waves * (config.split > 1),
-            "thousand_merged": turns * sums / 1024 * (config.split > 1),
-            "slab": waves * slabs,
-            "side_round": waves * side.rounds(config.rows) if side and block.added_depth < side.problem.depth else 0,
-            "side_again": side_microseconds * (problem.rows > config.rows and not block.added_depth),
-            "crowded": bool(side) * is_crowded * (2 + problem.depth / 2048),
-            "cluster": config.cluster > 1,
-            "narrow": block.burst > 0,
-            "narrow_slowest": (block.burst > 0) * slowest(*limits.values()),
-        }
-        return Counts(config.FORM, limits, extras=steps)
+        return warpgroup_counts(Block(as_multiplied(problem), config))
 
     def summing_order(self, config: WarpgroupConfig) -> Hashable:
         return config.split, config.depth * (config.split > 1)
