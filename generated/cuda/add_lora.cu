@@ -5,8 +5,8 @@
 // Planned for T=32 N=6144 K=4096 L=8 S=3 R=16. It is right for any T, L.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   add_lora_stream_0: max(min(min(T, L + T // 16) * 6, 264), 1) blocks, 512 threads, 16448 bytes of shared memory
-//   add_lora_stream_1: max(min(min(T, L + T // 16) * 24, 1056), 1) blocks, 128 threads, 16 bytes of shared memory
+//   add_lora_stream_0: max(min(min(T, L + T // 16) * 6, 132), 1) * 8 blocks in clusters of 8, 128 threads, 4640 bytes of shared memory
+//   add_lora_stream_1: max(min(min(T, L + T // 16) * 48, 1056), 1) blocks, 128 threads, 16 bytes of shared memory
 
 #include "opweave.h"
 
@@ -33,20 +33,21 @@ namespace kernel0 {
 struct Config {
   static constexpr auto ORDER = RowOrder::PLANNED;
   static constexpr auto WAIT = Wait::AT_START;
-  static constexpr int THREADS = 512;
+  static constexpr int THREADS = 128;
   static constexpr int ROWS = 16;
   static constexpr int COLUMNS = 8;
-  static constexpr int SPLIT = 1;
+  static constexpr int SPLIT = 8;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
   static constexpr int HEIGHT = 0;
   static constexpr int UNROLL = 4;
   static constexpr int BLOCKS = 1;
   static constexpr int GROUPS = 1;
-  static constexpr int DEPTH_WARPS = 16;
+  static constexpr int DEPTH_WARPS = 4;
   static constexpr int HALVES = 2;
   static constexpr bool SWAPS = false;
   static constexpr bool MERGES = true;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
@@ -106,10 +107,10 @@ struct Op {
 using Kernel = Stream<Op, Config>;
 }  // namespace kernel0
 
-extern "C" __global__ void __launch_bounds__(512, 1)
+extern "C" __global__ void __cluster_dims__(8, 1, 1) __launch_bounds__(128, 5)
 add_lora_stream_0(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel0::Kernel::Shared) <= 16448, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel0::Kernel::Shared) <= 4640, "the launch gives too little shared memory");
   kernel0::Kernel::run(args, *reinterpret_cast<kernel0::Kernel::Shared*>(memory));
 }
 
@@ -120,18 +121,19 @@ struct Config {
   static constexpr auto WAIT = Wait::AT_LEFT;
   static constexpr int THREADS = 128;
   static constexpr int ROWS = 16;
-  static constexpr int COLUMNS = 256;
+  static constexpr int COLUMNS = 128;
   static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
   static constexpr int HEIGHT = 0;
   static constexpr int UNROLL = 1;
   static constexpr int BLOCKS = 4;
-  static constexpr int GROUPS = 2;
+  static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 1;
   static constexpr int HALVES = 2;
   static constexpr bool SWAPS = false;
   static constexpr bool MERGES = false;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
@@ -147,7 +149,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 24; }
+  OW_FN static int parts(const Args& args) { return 48; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; int key_; int segment_; };
@@ -194,7 +196,7 @@ struct Op {
 using Kernel = Stream<Op, Config>;
 }  // namespace kernel1
 
-extern "C" __global__ void __launch_bounds__(128, 4)
+extern "C" __global__ void __launch_bounds__(128, 5)
 add_lora_stream_1(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
   static_assert(sizeof(kernel1::Kernel::Shared) <= 16, "the launch gives too little shared memory");

@@ -44,6 +44,7 @@ struct Config {
   static constexpr bool ALIGNED = false;
   static constexpr int KEY_WARPS = 4;
   static constexpr int STAGES = 3;
+  static constexpr int COLUMN_WARPS = 1;
   static constexpr bool READS_KEYS_ONCE = true;
 };
 struct Op {

@@ -5,8 +5,8 @@
 // Planned for T=32 K=4096 N=6144. It is right for any T.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   fp8_linear_tiled_0: max(min((T + 31) // 32 * 24, 30), 1) * 4 blocks in clusters of 4, 288 threads, 205824 bytes of shared memory
-//     maps.left: x with its axes in the order (1, 0), in boxes of (128, 16), swizzle 128
+//   fp8_linear_tiled_0: max(min((T + 31) // 32 * 48, 66), 1) * 2 blocks in clusters of 2, 288 threads, 205824 bytes of shared memory
+//     maps.left: x with its axes in the order (1, 0), in boxes of (128, 32), swizzle 128
 //     maps.codes[0]: w with its axes in the order (1, 0), in boxes of (128, 256), swizzle 128
 
 #include "opweave.h"
@@ -31,8 +31,8 @@ struct Config {
   static constexpr auto WAIT = Wait::AT_START;
   static constexpr int THREADS = 288;
   static constexpr int ROWS = 32;
-  static constexpr int COLUMNS = 256;
-  static constexpr int SPLIT = 4;
+  static constexpr int COLUMNS = 128;
+  static constexpr int SPLIT = 2;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
   static constexpr bool PAIRED = false;
@@ -40,7 +40,7 @@ struct Config {
   static constexpr int WARPGROUPS = 2;
   static constexpr int DEPTH = 256;
   static constexpr int STAGES = 5;
-  static constexpr int SHARE = 2;
+  static constexpr int SHARE = 1;
   static constexpr int ADDED_DEPTH = 0;
   static constexpr int STRIP = 0;
   static constexpr bool STAGED = false;
@@ -49,7 +49,7 @@ struct Config {
   static constexpr bool RIGHT_BOXED = true;
   static constexpr bool DECODES = true;
   static constexpr int BURST = 4;
-  static constexpr bool MOVES_REGISTERS = false;
+  static constexpr int TAKEN_REGISTERS = 0;
   static constexpr bool READS_RIGHT_ONCE = true;
 };
 struct Op {
@@ -64,7 +64,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 24; }
+  OW_FN static int parts(const Args& args) { return 48; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; };
@@ -91,6 +91,7 @@ struct Op {
     return raw.w_;
   }
   struct Twin;
+  static constexpr bool ROW_SCALES = false, COPIES_SCALES = false, COLUMN_SCALES = false, WARPS_SHARE_SCALES = false;
 
   using Out = bf16;
   struct OutRaw { Pack<float, 8> w_scale_; };
@@ -111,7 +112,7 @@ struct Op {
 using Kernel = TiledWarpgroups<Op, Config>;
 }  // namespace kernel0
 
-extern "C" __global__ void __cluster_dims__(4, 1, 1) __launch_bounds__(288, 1)
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(288, 1)
 fp8_linear_tiled_0(const __grid_constant__ Args args, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char aligned_memory[];
   static_assert(sizeof(kernel0::Kernel::Shared) <= 205824, "the launch gives too little shared memory");

@@ -5,10 +5,7 @@
 // Planned for T=32 K=4096 N=6144 G=128. It is right for any T.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   linear_int4_tiled_0: max(min((T + 31) // 32 * 24, 30), 1) * 4 blocks in clusters of 4, 288 threads, 203776 bytes of shared memory
-//     maps.left: x with its axes in the order (1, 0), in boxes of (64, 16), swizzle 128
-//     maps.codes[0]: codes with its axes in the order (1, 0), in boxes of (32, 128), swizzle 128
-//     maps.codes[1]: weight_scales with its axes in the order (1, 0), in boxes of (64, 2), swizzle 0
+//   linear_int4_stream_0: max(min((T + 15) // 16 * 96, 264), 1) * 2 blocks in clusters of 2, 128 threads, 22560 bytes of shared memory
 
 #include "opweave.h"
 
@@ -30,33 +27,26 @@ namespace kernel0 {
 struct Config {
   static constexpr auto ORDER = RowOrder::NATURAL;
   static constexpr auto WAIT = Wait::AT_ROWS;
-  static constexpr int THREADS = 288;
-  static constexpr int ROWS = 32;
-  static constexpr int COLUMNS = 256;
-  static constexpr int SPLIT = 4;
+  static constexpr int THREADS = 128;
+  static constexpr int ROWS = 16;
+  static constexpr int COLUMNS = 64;
+  static constexpr int SPLIT = 2;
   static constexpr int STACK = 1;
-  static constexpr int BAND = 1;
-  static constexpr bool PAIRED = false;
-  static constexpr bool LEFT_ASYNC = false;
-  static constexpr int WARPGROUPS = 2;
-  static constexpr int DEPTH = 256;
-  static constexpr int STAGES = 6;
-  static constexpr int SHARE = 2;
-  static constexpr int ADDED_DEPTH = 0;
-  static constexpr int STRIP = 0;
-  static constexpr bool STAGED = false;
-  static constexpr int LOADING_WARPS = 1;
-  static constexpr bool LEFT_BOXED = true;
-  static constexpr bool RIGHT_BOXED = true;
-  static constexpr bool DECODES = true;
-  static constexpr int BURST = 4;
-  static constexpr bool MOVES_REGISTERS = false;
-  static constexpr bool READS_RIGHT_ONCE = true;
+  static constexpr int BAND = 128;
+  static constexpr int UNROLL = 1;
+  static constexpr int BLOCKS = 4;
+  static constexpr int GROUPS = 2;
+  static constexpr int DEPTH_WARPS = 4;
+  static constexpr int HALVES = 2;
+  static constexpr bool SWAPS = true;
+  static constexpr bool MERGES = true;
+  static constexpr bool ROLLS = false;
+  static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
   using Operand = bf16;
   using Total = float;
-  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 8, EXACT_DEPTH = 0;
+  static constexpr int LEFT_WIDTH = 32, STORE_WIDTH = 4, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = false;
@@ -65,7 +55,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 24; }
+  OW_FN static int parts(const Args& args) { return 96; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; };
@@ -74,45 +64,41 @@ struct Op {
   struct Row { bool live; int t_; };
   OW_FN static Row row(const Args& args, const Tile& tile, int index, bool live) { return {live, int(index)}; }
 
-  OW_FN static Corner<2> left_corner(const Args& args, const Tile& tile, int first_row, int k_) {
-    return {int(k_), int(first_row)};
+  struct LeftRaw { Pack<bf16, 32> x_; };
+  OW_FN static LeftRaw fetch_left(const Args& args, const Tile& tile, const Row& row, int k_) {
+    return {stream_if<32, 8>(row.live, args.x_ + (row.t_ * args.x_stride[0] + k_))};
+  }
+  OW_FN static Pack<Operand, 32> decode_left(const Args& args, const Tile& tile, const Row& row, int k_, const LeftRaw& raw) {
+    return raw.x_;
   }
 
-  struct Staged { Boxed<int, 128, 32> codes_; Boxed<bf16, 2, 128> weight_scales_; };
-  static constexpr int STAGED_BYTES = 16896;
-  OW_FN static void prefetch_maps(const TensorMaps& maps) { prefetch_map(maps.codes[0]); prefetch_map(maps.codes[1]); }
-  OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Signal& signal, i64 policy) {
-    staged.codes_.copy(maps.codes[0], Corner<2>{int(k_ >> 3), int(n_)}, signal, policy);
-    staged.weight_scales_.copy(maps.codes[1], Corner<2>{int(n_), int(k_ >> 7)}, signal, policy);
+  struct RightRaw { Pack<int, 4> codes_; Pack<bf16, 1> weight_scales_; };
+  OW_FN static RightRaw fetch_right(const Args& args, const Tile& tile, int n_, int k_) {
+    return {stream_if<4, 4, true>(true, args.codes_ + (n_ * args.codes_stride[0] + (k_ >> 3))), load_if<1, 1>(true, args.weight_scales_ + ((k_ >> 7) * args.weight_scales_stride[0] + n_))};
   }
-  struct RightRaw { Pack<int, 1> codes_; Pack<bf16, 1> weight_scales_; };
-  OW_FN static RightRaw read_right(const Args& args, const Tile& tile, int n_, int k_, const Staged& staged, int line, int place) {
-    return {staged.codes_.along<1>(line, u32(place) / 8), staged.weight_scales_.across<1>(u32(place) / 128, line)};
+  OW_FN static Pack<Operand, 32> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {
+    return decoded<bf16>(fields<Packing<u4, 0x73625140>, 32>(raw.codes_, 0), -8) * splat_stored<bf16, 32>(raw.weight_scales_[0]);
   }
-  OW_FN static Pack<Operand, 2> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {
-    return decoded<bf16>(fields<Packing<u4, 0x73625140>, 2>(raw.codes_, k_ & 7), -8) * splat_stored<bf16, 2>(raw.weight_scales_[0]);
-  }
-  struct Twin;
 
   using Out = bf16;
   struct OutRaw { };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int n_) { return {}; }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 8>& sum, const OutRaw& raw) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 4>& sum, const OutRaw& raw) {
     if (!row.live) return;
-    Pack<float, 8> value_{};
+    Pack<float, 4> value_{};
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 4; ++i) {
       value_.set(i, sum[i]);
     }
-    if (n_ < tile.last) store<8>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
+    if (n_ < tile.last) store<4>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
   }
 };
-using Kernel = TiledWarpgroups<Op, Config>;
+using Kernel = Stream<Op, Config>;
 }  // namespace kernel0
 
-extern "C" __global__ void __cluster_dims__(4, 1, 1) __launch_bounds__(288, 1)
-linear_int4_tiled_0(const __grid_constant__ Args args, const __grid_constant__ TensorMaps maps) {
-  extern __shared__ __align__(1024) char aligned_memory[];
-  static_assert(sizeof(kernel0::Kernel::Shared) <= 203776, "the launch gives too little shared memory");
-  kernel0::Kernel::run(args, maps, *reinterpret_cast<kernel0::Kernel::Shared*>(aligned_memory));
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(128, 3)
+linear_int4_stream_0(const __grid_constant__ Args args) {
+  extern __shared__ __align__(16) char memory[];
+  static_assert(sizeof(kernel0::Kernel::Shared) <= 22560, "the launch gives too little shared memory");
+  kernel0::Kernel::run(args, *reinterpret_cast<kernel0::Kernel::Shared*>(memory));
 }

@@ -5,8 +5,8 @@
 // Planned for T=32 K=4096 N=6144 L=8 S=3 R=16. It is right for any T, L.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   lora_linear_stream_0: max(min(min(T, L + T // 16) * 6, 132), 1) blocks, 256 threads, 8256 bytes of shared memory
-//   lora_linear_tiled_1: max(min((T + 31) // 32 * 48, 66), 1) * 2 blocks in clusters of 2, 384 threads, 205824 bytes of shared memory
+//   lora_linear_stream_0: max(min(min(T, L + T // 16) * 3, 33), 1) * 8 blocks in clusters of 8, 128 threads, 7200 bytes of shared memory
+//   lora_linear_tiled_1: max(min((T + 31) // 32 * 48, 66), 1) * 2 blocks in clusters of 2, 256 threads, 205824 bytes of shared memory
 //     maps.left: x with its axes in the order (1, 0), in boxes of (64, 16), swizzle 128
 //     maps.right: weight with its axes in the order (1, 0), in boxes of (64, 64), swizzle 128
 
@@ -37,20 +37,21 @@ namespace kernel0 {
 struct Config {
   static constexpr auto ORDER = RowOrder::PLANNED;
   static constexpr auto WAIT = Wait::AT_START;
-  static constexpr int THREADS = 256;
+  static constexpr int THREADS = 128;
   static constexpr int ROWS = 16;
-  static constexpr int COLUMNS = 8;
-  static constexpr int SPLIT = 1;
+  static constexpr int COLUMNS = 16;
+  static constexpr int SPLIT = 8;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
   static constexpr int HEIGHT = 0;
-  static constexpr int UNROLL = 8;
-  static constexpr int BLOCKS = 1;
+  static constexpr int UNROLL = 4;
+  static constexpr int BLOCKS = 2;
   static constexpr int GROUPS = 1;
-  static constexpr int DEPTH_WARPS = 8;
+  static constexpr int DEPTH_WARPS = 4;
   static constexpr int HALVES = 2;
   static constexpr bool SWAPS = false;
   static constexpr bool MERGES = true;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
@@ -66,7 +67,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 3; }
   OW_FN static int columns(const Args& args) { return 16; }
-  OW_FN static int parts(const Args& args) { return 2; }
+  OW_FN static int parts(const Args& args) { return 1; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; int s_; int key_; };
@@ -110,10 +111,10 @@ struct Op {
 using Kernel = Stream<Op, Config>;
 }  // namespace kernel0
 
-extern "C" __global__ void __launch_bounds__(256, 1)
+extern "C" __global__ void __cluster_dims__(8, 1, 1) __launch_bounds__(128, 4)
 lora_linear_stream_0(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel0::Kernel::Shared) <= 8256, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel0::Kernel::Shared) <= 7200, "the launch gives too little shared memory");
   kernel0::Kernel::run(args, *reinterpret_cast<kernel0::Kernel::Shared*>(memory));
 }
 
@@ -122,7 +123,7 @@ namespace kernel1 {
 struct Config {
   static constexpr auto ORDER = RowOrder::NATURAL;
   static constexpr auto WAIT = Wait::AT_SIDE;
-  static constexpr int THREADS = 384;
+  static constexpr int THREADS = 256;
   static constexpr int ROWS = 32;
   static constexpr int COLUMNS = 128;
   static constexpr int SPLIT = 2;
@@ -131,8 +132,8 @@ struct Config {
   static constexpr bool PAIRED = false;
   static constexpr bool LEFT_ASYNC = false;
   static constexpr int WARPGROUPS = 1;
-  static constexpr int DEPTH = 128;
-  static constexpr int STAGES = 8;
+  static constexpr int DEPTH = 256;
+  static constexpr int STAGES = 4;
   static constexpr int SHARE = 2;
   static constexpr int ADDED_DEPTH = 0;
   static constexpr int STRIP = 16;
@@ -142,7 +143,7 @@ struct Config {
   static constexpr bool RIGHT_BOXED = true;
   static constexpr bool DECODES = false;
   static constexpr int BURST = 0;
-  static constexpr bool MOVES_REGISTERS = false;
+  static constexpr int TAKEN_REGISTERS = 0;
   static constexpr bool READS_RIGHT_ONCE = true;
   struct Side {
     static constexpr auto ORDER = RowOrder::PLANNED;
@@ -153,7 +154,7 @@ struct Config {
     static constexpr bool SWAPS = false;
     static constexpr bool SKIPS_STEPS = false;
     static constexpr bool ONE_ROUND = true;
-    static constexpr int AHEAD = 4;
+    static constexpr int AHEAD = 10;
     static constexpr bool SWIZZLED = false;
   };
 };
@@ -195,6 +196,7 @@ struct Op {
   }
   struct Staged;
   struct Twin;
+  static constexpr bool ROW_SCALES = false, COPIES_SCALES = false, COLUMN_SCALES = false, WARPS_SHARE_SCALES = false;
 
   struct Side {
     using Sum = bf16;
@@ -254,7 +256,7 @@ struct Op {
 using Kernel = TiledWarpgroups<Op, Config>;
 }  // namespace kernel1
 
-extern "C" __global__ void __cluster_dims__(2, 1, 1) __maxnreg__(128)
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __maxnreg__(192)
 lora_linear_tiled_1(const __grid_constant__ Args args, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char aligned_memory[];
   static_assert(sizeof(kernel1::Kernel::Shared) <= 205824, "the launch gives too little shared memory");

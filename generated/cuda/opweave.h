@@ -326,7 +326,7 @@ template <int PIECE, class T, int V, int N> OW_FN Pack<T, V> woven(const Pack<T,
 struct Args;
 // Each is cuTensorMapEncodeTiled's result for the box that the launch recipe gives, with its swizzle.
 struct alignas(64) TensorMap { char bytes[128]; };
-struct TensorMaps { TensorMap left, right, out, codes[2]; };
+struct TensorMaps { TensorMap left, right, out, codes[1]; };
 
 // The narrow types, one value at a time. Bits above a code's own may be anything.
 template <class Code> constexpr int BITS = is_same<Code, u2> ? 2 : is_same<Code, u4> || is_same<Code, i4> || is_same<Code, e2m1> ? 4 : 8;
@@ -621,10 +621,42 @@ struct Groups {
   OW_FN int key(int row) const { return row < capacity ? keys()[row] : NO_KEY; }
 };
 
-OW_FN Pack<float, 4> shuffle_four(Pack<float, 4> pack, int lane) {
+// From sm_90: the blocks of a cluster send each other sums, straight into shared memory. A round is `open`, `send`,
+// `receive` and `close`. Bytes are counted on the receiver's mbarrier, which spares a fence over the whole GPU.
+struct Exchange {
+  u32 mbarrier, phase;
+
+  OW_FN static u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
+  OW_FN explicit Exchange(i64& word) : mbarrier(address(&word)), phase(0) {
+    if (thread_index() == 0)
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n\tfence.mbarrier_init.release.cluster;" :: "r"(mbarrier) : "memory");
+    close();
+  }
+  // Waits until every block has closed the last round.
+  OW_FN void open() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+  template <class T> OW_FN void send(T* shared, int block, const Pack<T, 4>& values) const {
+    const u32* const bits = reinterpret_cast<const u32*>(values.words);
+    asm volatile("{.reg .u32 to, count; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 count, %1, %2;\n\t"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [count];}"
+                 :: "r"(address(shared)), "r"(mbarrier), "r"(block), "r"(bits[0]), "r"(bits[1]), "r"(bits[2]), "r"(bits[3])
+                 : "memory");
+  }
+  OW_FN void receive(int bytes) {
+    if (thread_index() == 0)
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(mbarrier), "r"(bytes) : "memory");
+    for (u32 done = 0; !done;)
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                   : "=r"(done) : "r"(mbarrier), "r"(phase) : "memory");
+    phase ^= 1;
+  }
+  OW_FN void close() const { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+};
+
+template <class T> OW_FN Pack<T, 4> shuffle_four(Pack<T, 4> pack, int lane) {
+  struct Words { u32 at[sizeof(T)]; } words = __builtin_bit_cast(Words, pack);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) pack.set(i, shuffle(pack[i], lane));
-  return pack;
+  for (u32& word : words.at) word = shuffle(word, lane);
+  return __builtin_bit_cast(Pack<T, 4>, words);
 }
 
 // A warp adds a 16 x 16 by 16 x 8 product to its sums. With g = lane / 4 and c = lane % 4, a lane gives four depths,
@@ -632,11 +664,10 @@ OW_FN Pack<float, 4> shuffle_four(Pack<float, 4> pack, int lane) {
 template <class T>
 OW_FN void plain_matrix_step(float (&sums)[4], const Pack<T, 4>& top, const Pack<T, 4>& bottom, const Pack<T, 4>& column) {
   const int lane = lane_index();
-  const Pack<float, 4> upper = widen(top), lower = widen(bottom), right = widen(column);
 #pragma unroll 1
   for (int c = 0; c < 4; ++c) {
-    const Pack<float, 4> a = shuffle_four(upper, lane / 4 * 4 + c), b = shuffle_four(lower, lane / 4 * 4 + c);
-    const Pack<float, 4> even = shuffle_four(right, lane % 4 * 8 + c), odd = shuffle_four(right, lane % 4 * 8 + 4 + c);
+    const Pack<float, 4> a = widen(shuffle_four(top, lane / 4 * 4 + c)), b = widen(shuffle_four(bottom, lane / 4 * 4 + c));
+    const Pack<float, 4> even = widen(shuffle_four(column, lane % 4 * 8 + c)), odd = widen(shuffle_four(column, lane % 4 * 8 + 4 + c));
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       sums[0] += a[i] * even[i], sums[1] += a[i] * odd[i], sums[2] += b[i] * even[i], sums[3] += b[i] * odd[i];
@@ -701,6 +732,9 @@ template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T>
 OW_FN void copy_or_zero(void* shared, const void* from, bool copies) {
   asm volatile("{.reg .pred zeros; setp.eq.u32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}"
                :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from), "r"(u32(copies)) : "memory");
+}
+OW_FN void copy_word(float* shared, Source<float> from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from.at), "r"(4 * from.count) : "memory");
 }
 OW_FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> OW_FN void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
@@ -826,7 +860,6 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS>
 using SideOf = typename Choose<Op::HAS_SIDE, SideSum<Op, Config, COLUMNS, WARPS, OWNERS>, NoSide<Op>>::type;
 
 struct NoExchange { OW_FN explicit NoExchange(i64&) {} OW_FN void open() const {} };
-using Exchange = NoExchange;
 
 // Adds a tile's partial sums in a fixed order, first over a block's warps and then over a cluster's blocks, and runs
 // the epilogue. Block b of the cluster finishes rows b, b + SPLIT, and so on.
@@ -917,6 +950,7 @@ template <class Op, class Shape> struct Fragments {
   static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
   StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
   typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
+  typename Op::LeftRaw left[UNROLL][2];
 
   // This lane has OWN_ROWS rows, and in each group a vector of their sums from `column_of(group)` on.
   OW_FN static int row_of(int i) { return SWAPS ? lane_index() % 4 * 2 + i % 2 + i / 2 * 8 : lane_index() / 4 + 8 * i; }
@@ -949,33 +983,37 @@ template <class Op, class Shape> struct Fragments {
 
   // All of a round's loads of the right operand are in flight before `add_round` uses the first.
   OW_FN void fetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
-    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(tile, first_depth, step)) break;
-#pragma unroll
-      for (int i = 0; i < GROUPS * PIECES; ++i) {
-        const int group = i / PIECES, piece = i % PIECES;
-        right[step][group][piece] =
-            Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
-      }
+      fetch_right(args, tile, first_column, first_depth, step);
     }
   }
-
-  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+  OW_FN void fetch_right(const Args& args, const Tile& tile, int first_column, int first_depth, int step) {
     const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
-    typename Op::LeftRaw left[UNROLL][2];
-    auto fetch_left = [&](int step) {
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
-    };
+    for (int i = 0; i < GROUPS * PIECES; ++i) {
+      const int group = i / PIECES, piece = i % PIECES;
+      right[step][group][piece] = Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+    }
+  }
+  OW_FN void fetch_left(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_depth, int step) {
 #pragma unroll
-    for (int step = 0; step < UNROLL * FETCHES_LEFT_AHEAD; ++step) fetch_left(step);
+    for (int half = 0; half < HALVES; ++half)
+      left[step][half] = Op::fetch_left(args, tile, row[half], first_depth + lane_index() % 4 * RUN + step * STEP);
+  }
+
+  // If it ROLLS, both operands have been fetched, and each step's registers at once take those of the round at `next_depth`.
+  template <bool ROLLS = false, bool IS_LAST = true>
+  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth, int next_depth = 0) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+#pragma unroll
+    for (int step = 0; step < UNROLL * (FETCHES_LEFT_AHEAD && !ROLLS); ++step) fetch_left(args, tile, row, first_depth, step);
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(tile, first_depth, step)) break;
-      if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
+      if constexpr (!FETCHES_LEFT_AHEAD && !ROLLS) fetch_left(args, tile, row, first_depth, step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
       Pack<T, RUN> bottom{};
@@ -999,6 +1037,7 @@ template <class Op, class Shape> struct Fragments {
           else add_run(sums[group][i].recent, top, bottom, columns[i]);
         }
       }
+      if constexpr (!IS_LAST) fetch_right(args, tile, first_column, next_depth, step), fetch_left(args, tile, row, next_depth, step);
     }
 #pragma unroll
     for (int i = 0; i < GROUPS * BLOCKS * HALVES / 2; ++i) sums[i % GROUPS][i / GROUPS].settle();
@@ -1055,12 +1094,26 @@ template <class Op, class Config> struct Stream {
         out[i / 2][i % 2] = Op::fetch_out(args, tile, row[i % 2], first + Product::column_of(i / 2));
     }
 
+    if constexpr (Config::ROLLS) {
+      int depth = Walk::rank() * ROUND;
+      if (const int own = depth_warp * Product::ROUND; depth < tile.depth) {
+        if constexpr (!ROWS_WAIT) fetch_round(depth);
+        if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+#pragma unroll
+        for (int step = 0; step < Config::UNROLL; ++step) product.fetch_left(args, tile, row, depth + own, step);
 #pragma unroll 1
-    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
-      if constexpr (!ROWS_WAIT) fetch_round(depth);
-      if constexpr (LEFT_WAITS) wait_for_previous_kernel();
-      product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
-      if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+        for (; depth + SPLIT * ROUND < tile.depth; depth += SPLIT * ROUND)
+          product.template add_round<true, false>(args, tile, row, first, depth + own, depth + own + SPLIT * ROUND);
+        product.template add_round<true>(args, tile, row, first, depth + own);
+      }
+    } else {
+#pragma unroll 1
+      for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
+        if constexpr (!ROWS_WAIT) fetch_round(depth);
+        if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+        product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
+        if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+      }
     }
     if constexpr (LEFT_WAITS) wait_for_previous_kernel();
 
@@ -1474,7 +1527,7 @@ template <class Op, class Config> struct Ring {
   static constexpr int PARTS = Config::SPLIT / SHARE / STACK, PEERS = SHARE + STACK - 1;
   static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
   static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
-  static constexpr bool PAIRED = Config::PAIRED;
+  static constexpr bool PAIRED = Config::PAIRED, ONLY_BOXES = LEFT_BOXED && RIGHT_BOXED && !Op::ROW_SCALES;
   static constexpr int LINE = 128 / sizeof(T);
 
   // Panels of swizzled lines, each 128 bytes long.
@@ -1507,7 +1560,9 @@ template <class Op, class Config> struct Ring {
   using Right = RightOf<Op>;
   struct SingleStage { Right right; Left left; };
   struct PairedStage { Right right; alignas(1024) RightOf<Twin> twin; Left left; };
-  using Stage = typename Choose<PAIRED, PairedStage, SingleStage>::type;
+  static constexpr int BLOCK = 32 * Config::BURST, BLOCKS = Op::ROW_SCALES ? DEPTH / (BLOCK + !BLOCK) : 1;  // with a scale each
+  struct ScaledStage { Right right; Left left; float row_scales[BLOCKS][ROWS]; };
+  using Stage = typename Choose<PAIRED, PairedStage, typename Choose<Op::ROW_SCALES, ScaledStage, SingleStage>::type>::type;
   struct Signals { Signal full[STAGES], empty[STAGES]; };
 
   Stage* stages;
@@ -1530,7 +1585,7 @@ template <class Op, class Config> struct Ring {
 
   OW_FN void start(int loader, const TensorMaps& maps, int readers) {
     if (loader < STAGES) {
-      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (LEFT_BOXED && RIGHT_BOXED ? 0 : LOADERS));
+      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (ONLY_BOXES ? 0 : LOADERS));
       signals.empty[loader].start(readers * PEERS);
     }
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
@@ -1542,7 +1597,7 @@ template <class Op, class Config> struct Ring {
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
     int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
-    if (LEFT_BOXED && RIGHT_BOXED && loader > 0) return;
+    if (ONLY_BOXES && loader > 0) return;
     typename Op::Row own_rows[Left::TURNS];
     const T* starts[Left::TURNS];
     if constexpr (Config::LEFT_ASYNC)
@@ -1556,6 +1611,7 @@ template <class Op, class Config> struct Ring {
       signals.empty[current].wait(parity ^ 1);
       if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
       if (loader == 0) copy_left(args, maps, stage, rows.first, tile, k);
+      if constexpr (Op::ROW_SCALES) fill_scales(args, rows, tile, k / BLOCK, loader, stage.row_scales);
       if constexpr (!RIGHT_BOXED) {
         auto column = [&](int line, int place) { return base + (ALONG_DEPTH ? line : place); };
         auto depth = [&](int line, int place) { return k + (ALONG_DEPTH ? place : line); };
@@ -1577,6 +1633,27 @@ template <class Op, class Config> struct Ring {
       }
       if constexpr (!(LEFT_BOXED && RIGHT_BOXED) && !Config::LEFT_ASYNC) publish_to_async_units(), signals.full[current].arrive();
     });
+  }
+
+  // A scale that must be worked out holds the loader up for its loads, about half a microsecond a slab.
+  OW_FN void fill_scales(const Args& args, const typename Walk::Rows& rows, const Tile& tile, int first, int loader, float (&to)[BLOCKS][ROWS]) {
+    constexpr int COUNT = BLOCKS * ROWS, TURNS = (COUNT + LOADERS - 1) / LOADERS, AT_ONCE = TURNS < 4 ? TURNS : 4;
+    warp_barrier();
+#pragma unroll 1
+    for (u32 at = loader; at < COUNT; at += AT_ONCE * LOADERS) {
+      auto scale = [&](int i) {
+        return Op::row_scale(args, tile, Walk::row(args, tile, rows, (at + i * LOADERS) % ROWS), first + (at + i * LOADERS) / ROWS);
+      };
+      decltype(scale(0)) scales[AT_ONCE];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) scales[i] = scale(i);
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        if constexpr (Op::COPIES_SCALES) copy_word(&to[0][0] + at + i * LOADERS, scales[i]);
+        else (&to[0][0])[at + i * LOADERS] = scales[i];
+      }
+    }
+    Op::COPIES_SCALES ? signals.full[current].arrive_after_copies() : signals.full[current].arrive();
   }
 
   // Starts the right operand's copies into the empty ring, and returns their count once the kernel ahead has ended.
@@ -1916,14 +1993,14 @@ template <class Op, class Config> struct TiledWarpgroups {
         Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base());
       });
     else if (multiplies) {
-      if constexpr (Config::MOVES_REGISTERS) take_registers<192>();
+      if constexpr (Config::TAKEN_REGISTERS) take_registers<Config::TAKEN_REGISTERS>();
       if (TWO_LOOPS && warp >= 4) for_each_turn(args, multiply_twin);
       else for_each_turn(args, multiply_tile);
     } else {
-      if constexpr (Config::MOVES_REGISTERS) yield_registers<120>();
+      if constexpr (Config::TAKEN_REGISTERS) yield_registers<3 * 168 - 2 * Config::TAKEN_REGISTERS>();
       for_each_turn(args, serve_tile);
     }
-    if constexpr (Config::LEFT_ASYNC) commit_copies(), wait_for_copies<0>();
+    if constexpr (Config::LEFT_ASYNC || Op::COPIES_SCALES) commit_copies(), wait_for_copies<0>();
     Walk::end();
     if constexpr (Slabs::PEERS > 1 && PARTS == 1) cluster_barrier();  // others may still signal this block
   }
@@ -2108,15 +2185,6 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
 };
 
 // As `warpgroup_step`, over 32 bytes of depth. `tall` may be in registers, and without `adds` the sums start again.
-OW_FN void narrow_step(float (&sums)[16], const u32 (&tall)[4], i64 wide, int adds, bf16) {
-  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %21, 0;\n\t"
-               "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {"
-               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-               "}, {%16, %17, %18, %19}, %20, adds, 1, 1, 0;}"
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]),
-                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15])
-               : "r"(tall[0]), "r"(tall[1]), "r"(tall[2]), "r"(tall[3]), "l"(wide), "r"(adds));
-}
 OW_FN void narrow_step(float (&sums)[16], const u32 (&tall)[4], i64 wide, int adds, e4m3) {
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, %21, 0;\n\t"
                "wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 {"
@@ -2156,13 +2224,37 @@ template <class T, int LINES, int LENGTH> struct Boxed {
   }
 };
 
+// The scales of a thread's two columns in each panel. Where a warp's columns share them, each lane holds one block's.
+template <class Op, int PANELS> struct ColumnScales {
+  int first_column, held = -1;  // those of blocks [32 held, 32 held + 32)
+  float scales[PANELS];
+
+  OW_FN int column(int panel) const { return first_column + 64 * panel + thread_index() % 128 / 32 * 16; }
+  OW_FN void fetch(const Args& args, const typename Op::Tile& tile, u32 block) {
+    if (!Op::WARPS_SHARE_SCALES || int(block / 32) == held) return;
+    held = block / 32;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) scales[panel] = Op::column_scale(args, tile, column(panel), 32 * held + lane_index());
+  }
+  OW_FN Pack<float, 2> of(const Args& args, const typename Op::Tile& tile, int panel, u32 block) const {
+    if constexpr (!Op::COLUMN_SCALES) return {1.f, 1.f};
+    else if constexpr (Op::WARPS_SHARE_SCALES) {
+      const float scale = shuffle(scales[panel], block % 32);
+      return {scale, scale};
+    } else {
+      const int own = column(panel) + lane_index() / 4;
+      return {Op::column_scale(args, tile, own, block), Op::column_scale(args, tile, own + 8, block)};
+    }
+  }
+};
+
 // The main loop for narrow types. The right operand stays packed in the ring, and is decoded into the registers that the
 // tensor cores read, a burst of steps while the last burst is multiplied. Or both operands are bytes that they take as they are.
 template <class Op, class Config> struct NarrowProducts {
   using T = typename Op::Operand;
   using Slabs = Ring<Op, Config>;
   static constexpr int ROWS = Config::ROWS, LINE = Slabs::LINE, STEP = LINE / 4, BURST = Config::BURST;
-  // Tensor cores keep about 14 bits of a sum of FP8 products, so each burst's is added in f32.
+  // Tensor cores keep about 14 bits of a sum of FP8 products, so each burst's is added in f32, with its scales if it has any.
   static constexpr bool PROMOTES = is_same<T, e4m3> || is_same<T, e5m2>, DECODES = Config::DECODES;
 
   template <bool TWIN, int PANELS>
@@ -2170,34 +2262,56 @@ template <class Op, class Config> struct NarrowProducts {
                              typename Op::Total (&sums)[PANELS][ROWS / 2]) {
     static_assert(PROMOTES || Config::DEPTH / STEP / BURST % 2 == 0, "a slab must end with the second set of registers");
     u32 registers[2][PANELS][BURST][4];
-    typename Op::Total recent[PANELS][ROWS / 2];
-    auto& into = PROMOTES ? recent : sums;
+    ColumnScales<Op, PANELS> column_scales{base + first_column};
     int last = -1;
     pin(sums);
     ring.for_each_slab(tile, [&](typename Slabs::Stage& stage, int slab_depth) {
+      if constexpr (Op::COLUMN_SCALES) column_scales.fetch(args, tile, slab_depth / (BURST * STEP));
       ring.signals.full[ring.current].wait(ring.parity);
       const u32 left = shared_address(stage.left.lines), right = shared_address(&stage.right) + first_column * 128;
 #pragma unroll
-      for (int first = 0; first < Config::DEPTH; first += BURST * STEP) {
-        auto& own = registers[first / (BURST * STEP) % 2];
+      for (int burst = 0; burst < Config::DEPTH / (BURST * STEP); ++burst) {
+        const int first = burst * BURST * STEP;
+        auto& own = registers[burst % 2];
         if constexpr (TWIN) decode<typename Slabs::Twin>(args, tile, stage.twin, base, slab_depth, first_column, first, own);
         else if constexpr (DECODES) decode<Op>(args, tile, stage.right, base, slab_depth, first_column, first, own);
-        begin_products();
-#pragma unroll
-        for (int i = 0; i < BURST * PANELS; ++i) {
-          const int step = i / PANELS, panel = i % PANELS, k = first + step * STEP, adds = !PROMOTES || step > 0;
+        auto start = [&](auto& into, int panel, int step) {
+          const int k = first + step * STEP, adds = !PROMOTES || step > 0;
           const i64 wide = swizzled_lines(left, k / LINE * ROWS * 64 + k % LINE / STEP * 16);
-          if constexpr (DECODES) narrow_step(into[panel], own[panel][step], wide, adds, T());
-          else narrow_step(into[panel], swizzled_lines(right, (k / LINE * Slabs::COLUMNS + 64 * panel) * 64 + k % LINE / STEP * 16), wide, adds, T());
-        }
-        commit_products();
-        wait_for_products<!PROMOTES>();
+          if constexpr (DECODES) narrow_step(into, own[panel][step], wide, adds, T());
+          else narrow_step(into, swizzled_lines(right, (k / LINE * Slabs::COLUMNS + 64 * panel) * 64 + k % LINE / STEP * 16), wide, adds, T());
+        };
         if constexpr (PROMOTES) {
-          if (first + BURST * STEP == Config::DEPTH) ring.release(ring.current);
-          pin(recent);
+          // One panel at a time, so that the sums and the burst's fit the registers. The other warpgroup fills the pauses.
 #pragma unroll
-          for (int i = 0; i < PANELS * ROWS / 2; ++i) sums[i / (ROWS / 2)][i % (ROWS / 2)] += recent[i / (ROWS / 2)][i % (ROWS / 2)];
-        } else if (first == 0 && last >= 0) ring.release(last);
+          for (int panel = 0; panel < PANELS; ++panel) {
+            float recent[ROWS / 2];
+            begin_products();
+#pragma unroll
+            for (int step = 0; step < BURST; ++step) start(recent, panel, step);
+            commit_products();
+            const auto by_column = column_scales.of(args, tile, panel, (slab_depth + first) / (BURST * STEP));
+            wait_for_products<0>();
+            const bool is_last = first + BURST * STEP == Config::DEPTH && panel == PANELS - 1;
+            if (is_last && !Op::ROW_SCALES) ring.release(ring.current);
+            pin(recent);
+#pragma unroll
+            for (int i = 0; i < ROWS / 2; i += 4) {
+              Pack<float, 2> by_row{1.f, 1.f};
+              if constexpr (Op::ROW_SCALES) by_row = load<2, 2>(&stage.row_scales[burst][2 * i + lane_index() % 4 * 2]);
+#pragma unroll
+              for (int j = 0; j < 4; ++j) sums[panel][i + j] += recent[i + j] * (by_row[j % 2] * by_column[j / 2]);
+            }
+            if (is_last && Op::ROW_SCALES) warp_barrier(), ring.release(ring.current);
+          }
+        } else {
+          begin_products();
+#pragma unroll
+          for (int i = 0; i < BURST * PANELS; ++i) start(sums[i % PANELS], i % PANELS, i / PANELS);
+          commit_products();
+          wait_for_products<1>();
+          if (first == 0 && last >= 0) ring.release(last);
+        }
       }
       last = ring.current;
     });
@@ -2512,6 +2626,7 @@ template <class Op, class Config> struct ChainRows {
 
 // A chain on matrix steps. The left operand stays in registers, and slabs of KEYS keys pass through a ring in shared
 // memory. A warp takes 16 rows and its share of each slab; KEY_WARPS warps with the same rows merge at the end.
+// Where registers are few, COLUMN_WARPS warps each find the same weights and take a part of the values' columns.
 template <class Op, class Config> struct ChainWarps {
   using T = typename Op::Operand;
   using Walk = ChainTiles<Op, Config>;
@@ -2521,7 +2636,8 @@ template <class Op, class Config> struct ChainWarps {
   static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, STAGES = Config::STAGES, THREADS = Config::THREADS;
   static constexpr int KEY_WARPS = Config::KEY_WARPS, OWN = KEYS / KEY_WARPS, ALIGN = 16 / sizeof(T);
   static constexpr int DEPTH = (Op::DEPTH + 31) / 32 * 32, COLUMNS = (Op::COLUMNS + 15) / 16 * 16, PITCH = COLUMNS + 8;
-  using Left = Pack<T, 8>[2][DEPTH / 32];
+  static constexpr int COLUMN_WARPS = Config::COLUMN_WARPS, OWN_COLUMNS = COLUMNS / COLUMN_WARPS;
+  static constexpr bool HOLDS_LEFT = COLUMN_WARPS == 1;
   struct Stage {
     alignas(16) T rights[KEYS * DEPTH], values[KEYS * PITCH];
     // Two neighbouring keys must fill all banks.
@@ -2552,12 +2668,14 @@ template <class Op, class Config> struct ChainWarps {
 #pragma unroll 1
     while (filled < STAGES - 1) fill_next();
 
-    const int own_row = warp_index() / KEY_WARPS * 16 + lane_index() / 4, key_warp = warp_index() % KEY_WARPS;
+    const int own_row = warp_index() / COLUMN_WARPS / KEY_WARPS * 16 + lane_index() / 4, key_warp = warp_index() / COLUMN_WARPS % KEY_WARPS;
+    const int first_column = warp_index() % COLUMN_WARPS * OWN_COLUMNS;
     Rows rows(args, turn, own_row);
-    Left left;
+    auto fetch_left = [&](int half, int run) { return Op::left(args, turn.tile, rows.row[half], run * 32 + lane_index() % 4 * 8); };
+    Pack<T, 8> left[2][DEPTH / 32];
 #pragma unroll
-    for (int i = 0; i < DEPTH / 16; ++i) left[i % 2][i / 2] = Op::left(args, turn.tile, rows.row[i % 2], i / 2 * 32 + lane_index() % 4 * 8);
-    float sums[COLUMNS / 2] = {};
+    for (int i = 0; i < DEPTH / 16 * HOLDS_LEFT; ++i) left[i % 2][i / 2] = fetch_left(i % 2, i / 2);
+    float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
     for (int slab = 0; slab < turn.slabs; ++slab) {
       if constexpr (STAGES > 1) wait_for_copies<STAGES - 2>();
@@ -2565,16 +2683,22 @@ template <class Op, class Config> struct ChainWarps {
       fill_next();
       if constexpr (STAGES == 1) wait_for_copies<0>(), barrier();
       float dots[OWN / 2] = {};
-      add_dots(shared.stages[slab % STAGES], key_warp * OWN, left, dots);
+      if constexpr (HOLDS_LEFT) {
+#pragma unroll
+        for (int run = 0; run < DEPTH / 32; ++run) add_dots(shared.stages[slab % STAGES], key_warp * OWN, run, left[0][run], left[1][run], dots);
+      } else {
+#pragma unroll 1
+        for (int run = 0; run < DEPTH / 32; ++run) add_dots(shared.stages[slab % STAGES], key_warp * OWN, run, fetch_left(0, run), fetch_left(1, run), dots);
+      }
       rows.weigh(args, turn, slab, key_warp * OWN, dots);
       rows.rescale(sums);
-      add_values(shared.stages[slab % STAGES], key_warp * OWN, dots, sums);
+      add_values(shared.stages[slab % STAGES], key_warp * OWN, first_column, dots, sums);
     }
     rows.share_totals();
     barrier();  // the results take the ring's memory
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 2; ++i) shared.results.sums[key_warp][own_row + i / 2 % 2 * 8][i / 4 * 8 + lane_index() % 4 * 2 + i % 2] = sums[i];
-    if (lane_index() % 4 == 0)
+    for (int i = 0; i < OWN_COLUMNS / 2; ++i) shared.results.sums[key_warp][own_row + i / 2 % 2 * 8][first_column + i / 4 * 8 + lane_index() % 4 * 2 + i % 2] = sums[i];
+    if (lane_index() % 4 == 0 && first_column == 0)
 #pragma unroll
       for (int h = 0; h < 2; ++h) shared.results.top[key_warp][own_row + 8 * h] = rows.top[h], shared.results.total[key_warp][own_row + 8 * h] = rows.total[h];
     barrier();
@@ -2605,17 +2729,16 @@ template <class Op, class Config> struct ChainWarps {
   template <int N> OW_FN static auto& four(float (&all)[N], int block) { return *reinterpret_cast<float(*)[4]>(all + 4 * block); }
 
   // A lane takes 8 consecutive depths of both operands, for two steps.
-  OW_FN static void add_dots(Stage& stage, int first, const Left& left, float (&dots)[OWN / 2]) {
+  OW_FN static void add_dots(Stage& stage, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
 #pragma unroll
-    for (int i = 0; i < DEPTH / 32 * (OWN / 8); ++i) {
-      const int run = i / (OWN / 8), block = i % (OWN / 8);
+    for (int block = 0; block < OWN / 8; ++block) {
       const auto right = load<8, ALIGN>(stage.right(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8));
-      matrix_step(four(dots, block), pairs<0, 1>(left[0][run]), pairs<0, 1>(left[1][run]), pairs<0, 1>(right));
-      matrix_step(four(dots, block), pairs<2, 3>(left[0][run]), pairs<2, 3>(left[1][run]), pairs<2, 3>(right));
+      matrix_step(four(dots, block), pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(right));
+      matrix_step(four(dots, block), pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(right));
     }
   }
 
-  OW_FN static void add_values(const Stage& stage, int first, const float (&weights)[OWN / 2], float (&sums)[COLUMNS / 2]) {
+  OW_FN static void add_values(const Stage& stage, int first, int first_column, const float (&weights)[OWN / 2], float (&sums)[OWN_COLUMNS / 2]) {
     const int lane = lane_index();
 #pragma unroll
     for (int step = 0; step < OWN / 16; ++step) {
@@ -2624,8 +2747,8 @@ template <class Op, class Config> struct ChainWarps {
       for (int i = 0; i < 8; ++i) wide.set(i, weights[8 * step + i]);
       const Pack<T, 8> own = narrow<T>(wide);
 #pragma unroll
-      for (int j = 0; j < COLUMNS / 16; ++j) {
-        const int corner = (first + 16 * step) * PITCH + 16 * j;
+      for (int j = 0; j < OWN_COLUMNS / 16; ++j) {
+        const int corner = (first + 16 * step) * PITCH + first_column + 16 * j;
         Pack<T, 8> values{};
         if constexpr (sizeof(T) == 2) values = load_fragments<true>(stage.values, corner + lane % 16 * PITCH + lane / 16 * 8);
         else

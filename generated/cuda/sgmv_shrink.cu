@@ -6,7 +6,7 @@
 //
 // To launch: fill in Args, then run these in order on one stream.
 //   sgmv_shrink_group_0: 1 blocks, 512 threads, 21504 bytes of shared memory
-//   sgmv_shrink_tiled_1: max(min(min(T, L + T // 64) + (T + 63) // 64, 2112), 1) blocks, 128 threads, 87120 bytes of shared memory
+//   sgmv_shrink_tiled_1: max(min(min(T, L + T // 128) + (T + 127) // 128, 528), 1) * 2 blocks in clusters of 2, 256 threads, 164880 bytes of shared memory
 
 #include "opweave.h"
 
@@ -64,16 +64,16 @@ namespace kernel1 {
 struct Config {
   static constexpr auto ORDER = RowOrder::PLANNED;
   static constexpr auto WAIT = Wait::AT_START;
-  static constexpr int THREADS = 128;
-  static constexpr int ROWS = 64;
+  static constexpr int THREADS = 256;
+  static constexpr int ROWS = 128;
   static constexpr int COLUMNS = 16;
-  static constexpr int SPLIT = 1;
+  static constexpr int SPLIT = 2;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
-  static constexpr int HEIGHT = 1;
+  static constexpr int HEIGHT = 2;
   static constexpr int DEPTH = 128;
   static constexpr int STAGES = 4;
-  static constexpr int ROW_WARPS = 4;
+  static constexpr int ROW_WARPS = 8;
   static constexpr int COLUMN_WARPS = 1;
   static constexpr int DEPTH_WARPS = 1;
   static constexpr bool FETCH_OUT_FIRST = false;
@@ -142,9 +142,9 @@ struct Op {
 using Kernel = Tiled<Op, Config>;
 }  // namespace kernel1
 
-extern "C" __global__ void __launch_bounds__(128, 2)
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(256, 1)
 sgmv_shrink_tiled_1(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel1::Kernel::Shared) <= 87120, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel1::Kernel::Shared) <= 164880, "the launch gives too little shared memory");
   kernel1::Kernel::run(args, *reinterpret_cast<kernel1::Kernel::Shared*>(memory));
 }

@@ -5,8 +5,8 @@
 // Planned for T=32 N=6144 K=4096 L=8 S=3 R=16. It is right for any T, L.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   add_lora_stream_0: max(min(min(T, L + T // 16) * 6, 160), 1) blocks, 128 threads, 4160 bytes of shared memory
-//   add_lora_stream_1: max(min(min(T, L + T // 16) * 12, 80), 1) blocks, 256 threads, 16 bytes of shared memory
+//   add_lora_stream_0: max(min(min(T, L + T // 16) * 6, 80), 1) blocks, 256 threads, 8256 bytes of shared memory
+//   add_lora_stream_1: max(min(min(T, L + T // 16) * 384, 160), 1) blocks, 32 threads, 16 bytes of shared memory
 
 #include "opweave.h"
 
@@ -33,20 +33,21 @@ namespace kernel0 {
 struct Config {
   static constexpr auto ORDER = RowOrder::PLANNED;
   static constexpr auto WAIT = Wait::AT_START;
-  static constexpr int THREADS = 128;
+  static constexpr int THREADS = 256;
   static constexpr int ROWS = 16;
   static constexpr int COLUMNS = 8;
   static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
   static constexpr int HEIGHT = 0;
-  static constexpr int UNROLL = 4;
+  static constexpr int UNROLL = 2;
   static constexpr int BLOCKS = 1;
   static constexpr int GROUPS = 1;
-  static constexpr int DEPTH_WARPS = 4;
+  static constexpr int DEPTH_WARPS = 8;
   static constexpr int HALVES = 2;
   static constexpr bool SWAPS = false;
   static constexpr bool MERGES = true;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
@@ -108,7 +109,7 @@ using Kernel = Stream<Op, Config>;
 
 extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
-SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<128>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<256>))
 void add_lora_stream_0(Args args) {
   static syclex::work_group_static<kernel0::Kernel::Shared> memory;
   kernel0::Kernel::run(args, memory);
@@ -119,26 +120,27 @@ namespace kernel1 {
 struct Config {
   static constexpr auto ORDER = RowOrder::PLANNED;
   static constexpr auto WAIT = Wait::AT_START;
-  static constexpr int THREADS = 256;
+  static constexpr int THREADS = 32;
   static constexpr int ROWS = 16;
-  static constexpr int COLUMNS = 512;
+  static constexpr int COLUMNS = 16;
   static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
   static constexpr int HEIGHT = 0;
   static constexpr int UNROLL = 1;
-  static constexpr int BLOCKS = 4;
-  static constexpr int GROUPS = 2;
+  static constexpr int BLOCKS = 2;
+  static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 1;
   static constexpr int HALVES = 2;
   static constexpr bool SWAPS = false;
   static constexpr bool MERGES = false;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
   using Operand = bf16;
   using Total = float;
-  static constexpr int LEFT_WIDTH = 4, STORE_WIDTH = 8, EXACT_DEPTH = 0;
+  static constexpr int LEFT_WIDTH = 4, STORE_WIDTH = 4, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
   static constexpr bool SEGMENTED = true;
   static constexpr bool KEYED = true;
@@ -148,7 +150,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 12; }
+  OW_FN static int parts(const Args& args) { return 384; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; int key_; int segment_; };
@@ -177,19 +179,19 @@ struct Op {
   }
 
   using Out = bf16;
-  struct OutRaw { Pack<bf16, 8> y_; };
+  struct OutRaw { Pack<bf16, 4> y_; };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int n_) {
-    return {load_if<8, 8>(row.live && n_ + 8 > tile.first && n_ < tile.last, args.y_ + (row.t_ * args.y_stride[0] + n_))};
+    return {load_if<4, 4>(row.live && n_ + 4 > tile.first && n_ < tile.last, args.y_ + (row.t_ * args.y_stride[0] + n_))};
   }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 8>& sum, const OutRaw& raw) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 4>& sum, const OutRaw& raw) {
     if (!row.live) return;
-    Pack<float, 8> value_{};
+    Pack<float, 4> value_{};
     const auto y_ = widen(raw.y_);
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 4; ++i) {
       value_.set(i, y_[i] + sum[i]);
     }
-    if (n_ + 8 > tile.first && n_ < tile.last) store<8>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
+    if (n_ + 4 > tile.first && n_ < tile.last) store<4>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
   }
 };
 using Kernel = Stream<Op, Config>;
@@ -197,7 +199,7 @@ using Kernel = Stream<Op, Config>;
 
 extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
-SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<256>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<32>))
 void add_lora_stream_1(Args args) {
   static syclex::work_group_static<kernel1::Kernel::Shared> memory;
   kernel1::Kernel::run(args, memory);

@@ -154,7 +154,7 @@ struct Config {
   static constexpr int THREADS = 128;
   static constexpr int LANES = 8;
   static constexpr int TURNS = 2;
-  static constexpr int UNROLL = 4;
+  static constexpr int UNROLL = 2;
 };
 struct Op {
   static constexpr int WIDTH = 4;

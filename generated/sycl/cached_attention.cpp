@@ -5,8 +5,8 @@
 // Planned for B=2 S=1 G=8 Q=4 D=128 C=1024 POSITIONS=1024 PAIRS=64. It is right for any B, S, C, POSITIONS.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   cached_attention_chain_0: max(min(B * 8 * max((S * 4 + 15) // 16, 1) * max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 31) // 32, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 31) // 32, 64), 1))), 5120), 1) blocks, 64 threads, 50688 bytes of shared memory
-//   cached_attention_chain_1: where(1 < max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 31) // 32, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 31) // 32, 64), 1))), min((B * 8 * (S * 4) * 16 + 15) // 16, 320), 0) blocks, 128 threads, 16 bytes of shared memory
+//   cached_attention_chain_0: max(min(B * 8 * max((S * 4 + 15) // 16, 1) * max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))), 5120), 1) blocks, 256 threads, 25344 bytes of shared memory
+//   cached_attention_chain_1: where(1 < max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))), min((B * 8 * (S * 4) * 16 + 15) // 16, 320), 0) blocks, 128 threads, 16 bytes of shared memory
 
 #include "opweave.h"
 
@@ -17,7 +17,7 @@ struct Args {
   bf16* value_cache_;  // inout [B, 8, C, 128], stride 1 along axis 3, address and other strides multiples of 16 bytes
   const int* seqlens_k_;  // in [B]
   bf16* out_;  // out [B, S, 32, 128], stride 1 along axis 3, address and other strides multiples of 16 bytes
-  float* partials0_;  // scratch [where(1 < max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 31) // 32, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 31) // 32, 64), 1))), B * 8 * (S * 4) * max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 31) // 32, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 31) // 32, 64), 1))) * 132, 0)], stride 1 along axis 0, address and other strides multiples of 16 bytes
+  float* partials0_;  // scratch [where(1 < max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))), B * 8 * (S * 4) * max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))) * 132, 0)], stride 1 along axis 0, address and other strides multiples of 16 bytes
   float scale_;
   i64 window_;
   i64 query_stride[4];
@@ -29,21 +29,22 @@ struct Args {
   int B_;
   int S_;
   int C_;
-  int filling_parts_;  // max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 31) // 32, 64), 1)), 1)
-  int parts_;  // max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 31) // 32, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 31) // 32, 64), 1)))
+  int filling_parts_;  // max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1)
+  int parts_;  // max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1)))
   int band_;  // max(min(33554432 // max(C * 512, 1), B * 8), 1)
 };
 
 // out[b, s, head, d] = sum(cast(F, p) * value_cache[b, g, j, d] for j, p in weights)
 namespace kernel0 {
 struct Config {
-  static constexpr int THREADS = 64;
+  static constexpr int THREADS = 256;
   static constexpr int ROWS = 16;
-  static constexpr int KEYS = 32;
+  static constexpr int KEYS = 16;
   static constexpr int LONG_PART = 4096;
   static constexpr bool ALIGNED = false;
-  static constexpr int KEY_WARPS = 2;
+  static constexpr int KEY_WARPS = 1;
   static constexpr int STAGES = 3;
+  static constexpr int COLUMN_WARPS = 8;
   static constexpr bool READS_KEYS_ONCE = true;
 };
 struct Op {
@@ -124,7 +125,7 @@ using Kernel = ChainWarps<Op, Config>;
 
 extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
-SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<64>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<256>))
 void cached_attention_chain_0(Args args) {
   static syclex::work_group_static<kernel0::Kernel::Shared> memory;
   kernel0::Kernel::run(args, memory);

@@ -5,7 +5,7 @@
 // Planned for T=32 K=4096 N=6144. It is right for any T.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   fp8_linear_stream_0: max(min((T + 15) // 16 * 48, 80), 1) blocks, 128 threads, 17952 bytes of shared memory
+//   fp8_linear_stream_0: max(min((T + 15) // 16 * 384, 40), 1) blocks, 512 threads, 24672 bytes of shared memory
 
 #include "opweave.h"
 
@@ -27,25 +27,26 @@ namespace kernel0 {
 struct Config {
   static constexpr auto ORDER = RowOrder::NATURAL;
   static constexpr auto WAIT = Wait::AT_START;
-  static constexpr int THREADS = 128;
+  static constexpr int THREADS = 512;
   static constexpr int ROWS = 16;
-  static constexpr int COLUMNS = 128;
+  static constexpr int COLUMNS = 16;
   static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
   static constexpr int BAND = 128;
-  static constexpr int UNROLL = 2;
-  static constexpr int BLOCKS = 4;
-  static constexpr int GROUPS = 2;
-  static constexpr int DEPTH_WARPS = 2;
+  static constexpr int UNROLL = 1;
+  static constexpr int BLOCKS = 2;
+  static constexpr int GROUPS = 1;
+  static constexpr int DEPTH_WARPS = 16;
   static constexpr int HALVES = 2;
   static constexpr bool SWAPS = true;
   static constexpr bool MERGES = true;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
   using Operand = f16;
   using Total = float;
-  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 8, EXACT_DEPTH = 0;
+  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = false;
@@ -54,7 +55,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 48; }
+  OW_FN static int parts(const Args& args) { return 384; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; };
@@ -71,28 +72,28 @@ struct Op {
     return decoded<f16>(raw.x_);
   }
 
-  struct RightRaw { Pack<e4m3, 4> w_; };
+  struct RightRaw { Pack<e4m3, 2> w_; };
   OW_FN static RightRaw fetch_right(const Args& args, const Tile& tile, int n_, int k_) {
-    return {stream_if<4, 4>(true, args.w_ + (k_ * args.w_stride[0] + n_))};
+    return {stream_if<2, 2>(true, args.w_ + (k_ * args.w_stride[0] + n_))};
   }
-  OW_FN static Pack<Operand, 4> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {
+  OW_FN static Pack<Operand, 2> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {
     return decoded<f16>(raw.w_);
   }
 
   using Out = bf16;
-  struct OutRaw { Pack<float, 8> w_scale_; };
+  struct OutRaw { Pack<float, 1> w_scale_; };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int n_) {
-    return {load_if<8, 4>(n_ < tile.last, args.w_scale_ + (n_))};
+    return {load_if<1, 1>(n_ < tile.last, args.w_scale_ + (n_))};
   }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 8>& sum, const OutRaw& raw) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 1>& sum, const OutRaw& raw) {
     if (!row.live) return;
-    Pack<float, 8> value_{};
+    Pack<float, 1> value_{};
     const auto w_scale_ = widen(raw.w_scale_);
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 1; ++i) {
       value_.set(i, sum[i] * w_scale_[i]);
     }
-    if (n_ < tile.last) store<8>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
+    if (n_ < tile.last) store<1>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
   }
 };
 using Kernel = Stream<Op, Config>;
@@ -100,7 +101,7 @@ using Kernel = Stream<Op, Config>;
 
 extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
-SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<128>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<512>))
 void fp8_linear_stream_0(Args args) {
   static syclex::work_group_static<kernel0::Kernel::Shared> memory;
   kernel0::Kernel::run(args, memory);

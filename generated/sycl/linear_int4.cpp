@@ -5,7 +5,7 @@
 // Planned for T=32 K=4096 N=6144 G=128. It is right for any T.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   linear_int4_stream_0: max(min((T + 15) // 16 * 48, 80), 1) blocks, 128 threads, 17952 bytes of shared memory
+//   linear_int4_stream_0: max(min((T + 15) // 16 * 768, 160), 1) blocks, 128 threads, 4160 bytes of shared memory
 
 #include "opweave.h"
 
@@ -29,23 +29,24 @@ struct Config {
   static constexpr auto WAIT = Wait::AT_START;
   static constexpr int THREADS = 128;
   static constexpr int ROWS = 16;
-  static constexpr int COLUMNS = 128;
+  static constexpr int COLUMNS = 8;
   static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
   static constexpr int BAND = 128;
   static constexpr int UNROLL = 2;
-  static constexpr int BLOCKS = 4;
-  static constexpr int GROUPS = 2;
-  static constexpr int DEPTH_WARPS = 2;
+  static constexpr int BLOCKS = 1;
+  static constexpr int GROUPS = 1;
+  static constexpr int DEPTH_WARPS = 4;
   static constexpr int HALVES = 2;
-  static constexpr bool SWAPS = true;
+  static constexpr bool SWAPS = false;
   static constexpr bool MERGES = true;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
   using Operand = bf16;
   using Total = float;
-  static constexpr int LEFT_WIDTH = 16, STORE_WIDTH = 8, EXACT_DEPTH = 0;
+  static constexpr int LEFT_WIDTH = 16, STORE_WIDTH = 1, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = false;
@@ -54,7 +55,7 @@ struct Op {
   static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 48; }
+  OW_FN static int parts(const Args& args) { return 768; }
 
   // Columns [first, last) are those of the segment at or after `column`.
   struct Tile { int first, last, depth; bool live; };
@@ -82,14 +83,14 @@ struct Op {
   using Out = bf16;
   struct OutRaw { };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int n_) { return {}; }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 8>& sum, const OutRaw& raw) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 1>& sum, const OutRaw& raw) {
     if (!row.live) return;
-    Pack<float, 8> value_{};
+    Pack<float, 1> value_{};
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 1; ++i) {
       value_.set(i, sum[i]);
     }
-    if (n_ < tile.last) store<8>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
+    if (n_ < tile.last) store<1>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
   }
 };
 using Kernel = Stream<Op, Config>;

@@ -5,8 +5,9 @@
 // Planned for T=32 K=4096 N=6144 L=8 S=3 R=16. It is right for any T, L.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   lora_linear_stream_0: max(min(min(T, L + T // 16) * 6, 160), 1) blocks, 128 threads, 4160 bytes of shared memory
-//   lora_linear_stream_1: max(min((T + 15) // 16 * 96, 80), 1) blocks, 128 threads, 20752 bytes of shared memory
+//   lora_linear_stream_0: max(min(min(T, L + T // 16) * 6, 80), 1) blocks, 256 threads, 8256 bytes of shared memory
+//   lora_linear_stream_1: max(min((min(T, L + T // 16) + (T + 15) // 16) * 384, 160), 1) blocks, 32 threads, 16 bytes of shared memory
+//   lora_linear_stream_2: max(min((T + 15) // 16 * 384, 160), 1) blocks, 128 threads, 6240 bytes of shared memory
 
 #include "opweave.h"
 
@@ -35,20 +36,21 @@ namespace kernel0 {
 struct Config {
   static constexpr auto ORDER = RowOrder::PLANNED;
   static constexpr auto WAIT = Wait::AT_START;
-  static constexpr int THREADS = 128;
+  static constexpr int THREADS = 256;
   static constexpr int ROWS = 16;
   static constexpr int COLUMNS = 8;
   static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
   static constexpr int HEIGHT = 0;
-  static constexpr int UNROLL = 4;
+  static constexpr int UNROLL = 2;
   static constexpr int BLOCKS = 1;
   static constexpr int GROUPS = 1;
-  static constexpr int DEPTH_WARPS = 4;
+  static constexpr int DEPTH_WARPS = 8;
   static constexpr int HALVES = 2;
   static constexpr bool SWAPS = false;
   static constexpr bool MERGES = true;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
@@ -110,72 +112,140 @@ using Kernel = Stream<Op, Config>;
 
 extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
-SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<128>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<256>))
 void lora_linear_stream_0(Args args) {
   static syclex::work_group_static<kernel0::Kernel::Shared> memory;
   kernel0::Kernel::run(args, memory);
 }
 
-// y[t, n] = total if bias is None else total + bias[n]
+// y[t, n] = delta if bias is None or column_scales is not None else delta + bias[n]
 namespace kernel1 {
+struct Config {
+  static constexpr auto ORDER = RowOrder::PLANNED;
+  static constexpr auto WAIT = Wait::AT_START;
+  static constexpr int THREADS = 32;
+  static constexpr int ROWS = 16;
+  static constexpr int COLUMNS = 16;
+  static constexpr int SPLIT = 1;
+  static constexpr int STACK = 1;
+  static constexpr int BAND = 1;
+  static constexpr int HEIGHT = 0;
+  static constexpr int UNROLL = 1;
+  static constexpr int BLOCKS = 2;
+  static constexpr int GROUPS = 1;
+  static constexpr int DEPTH_WARPS = 1;
+  static constexpr int HALVES = 2;
+  static constexpr bool SWAPS = false;
+  static constexpr bool MERGES = false;
+  static constexpr bool ROLLS = false;
+  static constexpr bool SKIPS_STEPS = false;
+};
+struct Op {
+  using Operand = bf16;
+  using Total = float;
+  static constexpr int LEFT_WIDTH = 4, STORE_WIDTH = 4, EXACT_DEPTH = 0;
+  static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool SEGMENTED = true;
+  static constexpr bool KEYED = true;
+  static constexpr bool STORES_UNKEYED = true;
+  OW_FN static int rows(const Args& args) { return args.T_; }
+  OW_FN static Groups groups(const Args& args) { return Groups{args.plan_, int(args.plan_capacity_), int(args.L_)}; }
+  static constexpr bool HAS_SIDE = false;
+  OW_FN static int batches(const Args& args) { return 1; }
+  OW_FN static int columns(const Args& args) { return 6144; }
+  OW_FN static int parts(const Args& args) { return 384; }
+
+  // Columns [first, last) are those of the segment at or after `column`.
+  struct Tile { int first, last, depth; bool live; int key_; int segment_; };
+  OW_FN static Tile tile(const Args& args, int key, int batch, int column) {
+    const int segment_ = (column >= 2048) + (column >= 4096);
+    return {segment_ == 0 ? 0 : segment_ == 1 ? 2048 : 4096, minimum<int>(segment_ == 0 ? 2048 : segment_ == 1 ? 4096 : 6144, 6144), int((0 <= key) ? 16 : 0), true, int(key), int(segment_)};
+  }
+
+  struct Row { bool live; int t_; };
+  OW_FN static Row row(const Args& args, const Tile& tile, int index, bool live) { return {live, int(index)}; }
+
+  struct LeftRaw { Pack<bf16, 4> h_; };
+  OW_FN static LeftRaw fetch_left(const Args& args, const Tile& tile, const Row& row, int r_) {
+    return {stream_if<4, 4>(row.live && r_ < tile.depth, args.h_ + (row.t_ * args.h_stride[0] + tile.segment_ * args.h_stride[1] + r_))};
+  }
+  OW_FN static Pack<Operand, 4> decode_left(const Args& args, const Tile& tile, const Row& row, int r_, const LeftRaw& raw) {
+    return raw.h_;
+  }
+
+  struct RightRaw { Pack<bf16, 4> b_; };
+  OW_FN static RightRaw fetch_right(const Args& args, const Tile& tile, int n_, int r_) {
+    return {stream_if<4, 4>(n_ + 1 > tile.first && n_ < tile.last && r_ < tile.depth && 0 <= tile.key_, args.b_ + (tile.key_ * args.b_stride[0] + n_ * args.b_stride[1] + r_))};
+  }
+  OW_FN static Pack<Operand, 4> decode_right(const Args& args, const Tile& tile, int n_, int r_, const RightRaw& raw) {
+    return raw.b_;
+  }
+
+  using Out = bf16;
+  struct OutRaw { };
+  OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int n_) { return {}; }
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 4>& sum, const OutRaw& raw) {
+    if (!row.live) return;
+    Pack<float, 4> value_{};
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      value_.set(i, (0 <= tile.key_) ? sum[i] : 0.0f);
+    }
+    if (n_ + 4 > tile.first && n_ < tile.last) store<4>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
+  }
+};
+using Kernel = Stream<Op, Config>;
+}  // namespace kernel1
+
+extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<32>))
+void lora_linear_stream_1(Args args) {
+  static syclex::work_group_static<kernel1::Kernel::Shared> memory;
+  kernel1::Kernel::run(args, memory);
+}
+
+// y[t, n] += library(sum(x[t, k] * weight[n, k] for k in span(K)))
+namespace kernel2 {
 struct Config {
   static constexpr auto ORDER = RowOrder::NATURAL;
   static constexpr auto WAIT = Wait::AT_START;
   static constexpr int THREADS = 128;
   static constexpr int ROWS = 16;
-  static constexpr int COLUMNS = 64;
+  static constexpr int COLUMNS = 16;
   static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
   static constexpr int BAND = 128;
-  static constexpr int UNROLL = 2;
-  static constexpr int BLOCKS = 4;
-  static constexpr int GROUPS = 2;
+  static constexpr int UNROLL = 1;
+  static constexpr int BLOCKS = 2;
+  static constexpr int GROUPS = 1;
   static constexpr int DEPTH_WARPS = 4;
   static constexpr int HALVES = 2;
   static constexpr bool SWAPS = false;
   static constexpr bool MERGES = true;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
-  struct Side {
-    static constexpr auto ORDER = RowOrder::WINDOW;
-    static constexpr int UNROLL = 1;
-    static constexpr int BLOCKS = 4;
-    static constexpr int GROUPS = 2;
-    static constexpr int HALVES = 2;
-    static constexpr bool SWAPS = false;
-    static constexpr bool SKIPS_STEPS = false;
-    static constexpr bool ONE_ROUND = true;
-    static constexpr int AHEAD = 0;
-    static constexpr bool SWIZZLED = false;
-  };
 };
 struct Op {
   using Operand = bf16;
   using Total = float;
-  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 8, EXACT_DEPTH = 0;
+  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 2, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
-  static constexpr bool SEGMENTED = true;
+  static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = false;
   static constexpr bool STORES_UNKEYED = false;
   OW_FN static int rows(const Args& args) { return args.T_; }
-  static constexpr bool HAS_SIDE = true;
+  static constexpr bool HAS_SIDE = false;
   OW_FN static int batches(const Args& args) { return 1; }
   OW_FN static int columns(const Args& args) { return 6144; }
-  OW_FN static int parts(const Args& args) { return 96; }
+  OW_FN static int parts(const Args& args) { return 384; }
 
   // Columns [first, last) are those of the segment at or after `column`.
-  struct Tile { int first, last, depth; bool live; int segment_; };
-  OW_FN static Tile tile(const Args& args, int key, int batch, int column) {
-    const int segment_ = (column >= 2048) + (column >= 4096);
-    return {segment_ == 0 ? 0 : segment_ == 1 ? 2048 : 4096, minimum<int>(segment_ == 0 ? 2048 : segment_ == 1 ? 4096 : 6144, 6144), int(4096), true, int(segment_)};
-  }
+  struct Tile { int first, last, depth; bool live; };
+  OW_FN static Tile tile(const Args& args, int key, int batch, int column) { return {0, int(6144), int(4096), true}; }
 
-  struct Row { bool live; int t_; int plan_; };
-  OW_FN static Row row(const Args& args, const Tile& tile, int index, bool live) {
-    const int plan_raw_ = live ? Groups{args.plan_, int(args.plan_capacity_), int(args.L_)}.key(index) : -1;
-    const bool plan_ok_ = -1 <= plan_raw_ && plan_raw_ < args.L_;
-    const int plan_ = plan_ok_ ? plan_raw_ : -1;
-    return {live && plan_ok_, int(index), int(plan_)};
-  }
+  struct Row { bool live; int t_; };
+  OW_FN static Row row(const Args& args, const Tile& tile, int index, bool live) { return {live, int(index)}; }
 
   struct LeftRaw { Pack<bf16, 8> x_; };
   OW_FN static LeftRaw fetch_left(const Args& args, const Tile& tile, const Row& row, int k_) {
@@ -187,80 +257,35 @@ struct Op {
 
   struct RightRaw { Pack<bf16, 8> weight_; };
   OW_FN static RightRaw fetch_right(const Args& args, const Tile& tile, int n_, int k_) {
-    return {stream_if<8, 8>(n_ + 1 > tile.first && n_ < tile.last && k_ < tile.depth, args.weight_ + (n_ * args.weight_stride[0] + k_))};
+    return {stream_if<8, 8>(n_ < tile.last && k_ < tile.depth, args.weight_ + (n_ * args.weight_stride[0] + k_))};
   }
   OW_FN static Pack<Operand, 8> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {
     return raw.weight_;
   }
 
-  struct Side {
-    using Sum = bf16;
-    using Operand = bf16;
-    using Total = float;
-    static constexpr int LEFT_WIDTH = 4, STORE_WIDTH = 8, EXACT_DEPTH = 0;
-    static constexpr bool RIGHT_ALONG_DEPTH = true;
-    static constexpr bool SEGMENTED = true;
-    static constexpr bool KEYED = true;
-    static constexpr bool STORES_UNKEYED = false;
-    OW_FN static int rows(const Args& args) { return args.T_; }
-    // All lanes of a warp call this together.
-    OW_FN static int key(const Args& args, int t_, bool live) {
-      const int plan_raw_ = live ? Groups{args.plan_, int(args.plan_capacity_), int(args.L_)}.key(t_) : -1;
-      const bool plan_ok_ = -1 <= plan_raw_ && plan_raw_ < args.L_;
-      const int plan_ = plan_ok_ ? plan_raw_ : -1;
-      return plan_ok_ ? plan_ : (-2);
-    }
-
-    // Columns [first, last) are those of the segment at or after `column`.
-    struct Tile { int first, last, depth; bool live; int key_; int segment_; };
-    OW_FN static Tile tile(const Args& args, int key, int batch, int column) {
-      const int segment_ = (column >= 2048) + (column >= 4096);
-      return {segment_ == 0 ? 0 : segment_ == 1 ? 2048 : 4096, minimum<int>(segment_ == 0 ? 2048 : segment_ == 1 ? 4096 : 6144, 6144), int((0 <= key) ? 16 : 0), true, int(key), int(segment_)};
-    }
-
-    struct Row { bool live; int t_; };
-    OW_FN static Row row(const Args& args, const Tile& tile, int index, bool live) { return {live, int(index)}; }
-
-    struct LeftRaw { Pack<bf16, 4> h_; };
-    OW_FN static LeftRaw fetch_left(const Args& args, const Tile& tile, const Row& row, int r_) {
-      return {stream_if<4, 4>(row.live && r_ < tile.depth, args.h_ + (row.t_ * args.h_stride[0] + tile.segment_ * args.h_stride[1] + r_))};
-    }
-    OW_FN static Pack<Operand, 4> decode_left(const Args& args, const Tile& tile, const Row& row, int r_, const LeftRaw& raw) {
-      return raw.h_;
-    }
-
-    struct RightRaw { Pack<bf16, 4> b_; };
-    OW_FN static RightRaw fetch_right(const Args& args, const Tile& tile, int n_, int r_) {
-      return {stream_if<4, 4>(n_ + 1 > tile.first && n_ < tile.last && r_ < tile.depth, args.b_ + (tile.key_ * args.b_stride[0] + n_ * args.b_stride[1] + r_))};
-    }
-    OW_FN static Pack<Operand, 4> decode_right(const Args& args, const Tile& tile, int n_, int r_, const RightRaw& raw) {
-      return raw.b_;
-    }
-    OW_FN static auto right_address(const Args& args, const Tile& tile, int n_, int r_) {
-      return n_ + 1 > tile.first && n_ < tile.last && r_ < tile.depth ? args.b_ + (tile.key_ * args.b_stride[0] + n_ * args.b_stride[1] + r_) : nullptr;
-    }
-  };
-
   using Out = bf16;
-  struct OutRaw { };
-  OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int n_) { return {}; }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 8>& sum, const Pack<float, 8>& side, const OutRaw& raw) {
+  struct OutRaw { Pack<bf16, 2> y_; };
+  OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int n_) {
+    return {load_if<2, 2>(row.live && n_ < tile.last, args.y_ + (row.t_ * args.y_stride[0] + n_))};
+  }
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int n_, const Pack<Total, 2>& sum, const OutRaw& raw) {
     if (!row.live) return;
-    Pack<float, 8> value_{};
+    Pack<float, 2> value_{};
+    const auto y_ = widen(raw.y_);
     #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      value_.set(i, (0 <= row.plan_) ? (sum[i] + side[i]) : sum[i]);
+    for (int i = 0; i < 2; ++i) {
+      value_.set(i, y_[i] + sum[i]);
     }
-    if (n_ + 8 > tile.first && n_ < tile.last) store<8>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
+    if (n_ < tile.last) store<2>(args.y_ + (row.t_ * args.y_stride[0] + n_), narrow<bf16>(value_));
   }
 };
 using Kernel = Stream<Op, Config>;
-}  // namespace kernel1
+}  // namespace kernel2
 
 extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<128>))
-void lora_linear_stream_1(Args args) {
-  static syclex::work_group_static<kernel1::Kernel::Shared> memory;
-  kernel1::Kernel::run(args, memory);
+void lora_linear_stream_2(Args args) {
+  static syclex::work_group_static<kernel2::Kernel::Shared> memory;
+  kernel2::Kernel::run(args, memory);
 }

@@ -404,10 +404,11 @@ struct Groups {
   OW_FN int key(int row) const { return row < capacity ? keys()[row] : NO_KEY; }
 };
 
-OW_FN Pack<float, 4> shuffle_four(Pack<float, 4> pack, int lane) {
+template <class T> OW_FN Pack<T, 4> shuffle_four(Pack<T, 4> pack, int lane) {
+  struct Words { u32 at[sizeof(T)]; } words = __builtin_bit_cast(Words, pack);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) pack.set(i, shuffle(pack[i], lane));
-  return pack;
+  for (u32& word : words.at) word = shuffle(word, lane);
+  return __builtin_bit_cast(Pack<T, 4>, words);
 }
 
 // A warp adds a 16 x 16 by 16 x 8 product to its sums. With g = lane / 4 and c = lane % 4, a lane gives four depths,
@@ -415,11 +416,10 @@ OW_FN Pack<float, 4> shuffle_four(Pack<float, 4> pack, int lane) {
 template <class T>
 OW_FN void plain_matrix_step(float (&sums)[4], const Pack<T, 4>& top, const Pack<T, 4>& bottom, const Pack<T, 4>& column) {
   const int lane = lane_index();
-  const Pack<float, 4> upper = widen(top), lower = widen(bottom), right = widen(column);
 #pragma unroll 1
   for (int c = 0; c < 4; ++c) {
-    const Pack<float, 4> a = shuffle_four(upper, lane / 4 * 4 + c), b = shuffle_four(lower, lane / 4 * 4 + c);
-    const Pack<float, 4> even = shuffle_four(right, lane % 4 * 8 + c), odd = shuffle_four(right, lane % 4 * 8 + 4 + c);
+    const Pack<float, 4> a = widen(shuffle_four(top, lane / 4 * 4 + c)), b = widen(shuffle_four(bottom, lane / 4 * 4 + c));
+    const Pack<float, 4> even = widen(shuffle_four(column, lane % 4 * 8 + c)), odd = widen(shuffle_four(column, lane % 4 * 8 + 4 + c));
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       sums[0] += a[i] * even[i], sums[1] += a[i] * odd[i], sums[2] += b[i] * even[i], sums[3] += b[i] * odd[i];
@@ -680,6 +680,7 @@ template <class Op, class Shape> struct Fragments {
   static constexpr bool FETCHES_LEFT_AHEAD = RUN <= 8;  // a longer run would take too many registers
   StepSums<typename Op::Total> sums[GROUPS][BLOCKS * HALVES / 2] = {};
   typename Op::RightRaw right[UNROLL][GROUPS][PIECES];
+  typename Op::LeftRaw left[UNROLL][2];
 
   // This lane has OWN_ROWS rows, and in each group a vector of their sums from `column_of(group)` on.
   OW_FN static int row_of(int i) { return SWAPS ? lane_index() % 4 * 2 + i % 2 + i / 2 * 8 : lane_index() / 4 + 8 * i; }
@@ -712,33 +713,37 @@ template <class Op, class Shape> struct Fragments {
 
   // All of a round's loads of the right operand are in flight before `add_round` uses the first.
   OW_FN void fetch_round(const Args& args, const Tile& tile, int first_column, int first_depth) {
-    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(tile, first_depth, step)) break;
-#pragma unroll
-      for (int i = 0; i < GROUPS * PIECES; ++i) {
-        const int group = i / PIECES, piece = i % PIECES;
-        right[step][group][piece] =
-            Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
-      }
+      fetch_right(args, tile, first_column, first_depth, step);
     }
   }
-
-  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth) {
+  OW_FN void fetch_right(const Args& args, const Tile& tile, int first_column, int first_depth, int step) {
     const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
-    typename Op::LeftRaw left[UNROLL][2];
-    auto fetch_left = [&](int step) {
 #pragma unroll
-      for (int half = 0; half < HALVES; ++half) left[step][half] = Op::fetch_left(args, tile, row[half], depth + step * STEP);
-    };
+    for (int i = 0; i < GROUPS * PIECES; ++i) {
+      const int group = i / PIECES, piece = i % PIECES;
+      right[step][group][piece] = Op::fetch_right(args, tile, column + group * GROUP + ACROSS * piece, depth + step * STEP + DOWN * piece);
+    }
+  }
+  OW_FN void fetch_left(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_depth, int step) {
 #pragma unroll
-    for (int step = 0; step < UNROLL * FETCHES_LEFT_AHEAD; ++step) fetch_left(step);
+    for (int half = 0; half < HALVES; ++half)
+      left[step][half] = Op::fetch_left(args, tile, row[half], first_depth + lane_index() % 4 * RUN + step * STEP);
+  }
+
+  // If it ROLLS, both operands have been fetched, and each step's registers at once take those of the round at `next_depth`.
+  template <bool ROLLS = false, bool IS_LAST = true>
+  OW_FN void add_round(const Args& args, const Tile& tile, const typename Op::Row (&row)[2], int first_column, int first_depth, int next_depth = 0) {
+    const int column = first_column + lane_index() / 4 * BLOCKS, depth = first_depth + lane_index() % 4 * RUN;
+#pragma unroll
+    for (int step = 0; step < UNROLL * (FETCHES_LEFT_AHEAD && !ROLLS); ++step) fetch_left(args, tile, row, first_depth, step);
 
 #pragma unroll
     for (int step = 0; step < UNROLL; ++step) {
       if (is_empty(tile, first_depth, step)) break;
-      if constexpr (!FETCHES_LEFT_AHEAD) fetch_left(step);
+      if constexpr (!FETCHES_LEFT_AHEAD && !ROLLS) fetch_left(args, tile, row, first_depth, step);
       const int k = depth + step * STEP;
       const Pack<T, RUN> top = Op::decode_left(args, tile, row[0], k, left[step][0]);
       Pack<T, RUN> bottom{};
@@ -762,6 +767,7 @@ template <class Op, class Shape> struct Fragments {
           else add_run(sums[group][i].recent, top, bottom, columns[i]);
         }
       }
+      if constexpr (!IS_LAST) fetch_right(args, tile, first_column, next_depth, step), fetch_left(args, tile, row, next_depth, step);
     }
 #pragma unroll
     for (int i = 0; i < GROUPS * BLOCKS * HALVES / 2; ++i) sums[i % GROUPS][i / GROUPS].settle();
@@ -818,12 +824,26 @@ template <class Op, class Config> struct Stream {
         out[i / 2][i % 2] = Op::fetch_out(args, tile, row[i % 2], first + Product::column_of(i / 2));
     }
 
+    if constexpr (Config::ROLLS) {
+      int depth = Walk::rank() * ROUND;
+      if (const int own = depth_warp * Product::ROUND; depth < tile.depth) {
+        if constexpr (!ROWS_WAIT) fetch_round(depth);
+        if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+#pragma unroll
+        for (int step = 0; step < Config::UNROLL; ++step) product.fetch_left(args, tile, row, depth + own, step);
 #pragma unroll 1
-    for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
-      if constexpr (!ROWS_WAIT) fetch_round(depth);
-      if constexpr (LEFT_WAITS) wait_for_previous_kernel();
-      product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
-      if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+        for (; depth + SPLIT * ROUND < tile.depth; depth += SPLIT * ROUND)
+          product.template add_round<true, false>(args, tile, row, first, depth + own, depth + own + SPLIT * ROUND);
+        product.template add_round<true>(args, tile, row, first, depth + own);
+      }
+    } else {
+#pragma unroll 1
+      for (int depth = Walk::rank() * ROUND; depth < tile.depth; depth += SPLIT * ROUND) {
+        if constexpr (!ROWS_WAIT) fetch_round(depth);
+        if constexpr (LEFT_WAITS) wait_for_previous_kernel();
+        product.add_round(args, tile, row, first, depth + depth_warp * Product::ROUND);
+        if constexpr (ROWS_WAIT) fetch_round(depth + SPLIT * ROUND);
+      }
     }
     if constexpr (LEFT_WAITS) wait_for_previous_kernel();
 
@@ -932,124 +952,6 @@ template <class Op, class Config> struct GroupRows {
       }
     }
   }
-};
-
-// A tile's side sum, which WARPS warps leave in shared memory for the epilogue. Its key is its own, so the tile's rows
-// go in groups of up to 16 with one key: no row meets another key's operand, or its NaN.
-// Where OWNERS blocks of a cluster finish a tile's rows in turn, each takes only its own.
-template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct SideSum {
-  using Walk = Tiles<Op, Config>;
-  using Side = typename Op::Side;
-  using Shape = typename Config::Side;
-  using Product = Fragments<Side, Shape>;
-  using Rows = typename Walk::Rows;
-  static constexpr int ROWS = Config::ROWS, CHUNKS = COLUMNS / Product::COLUMNS;
-  static constexpr int TEAM = WARPS;
-  struct Shared { alignas(16) typename Side::Sum sums[ROWS * COLUMNS]; };
-  // Swizzled, they are panels of 64 columns, as the copy engine has them.
-  OW_FN static int at(int place, int column) {
-    return Shape::SWIZZLED ? (column / 64 * ROWS + place) * 64 + (column % 64 ^ place % 8 * 8) : place * COLUMNS + column;
-  }
-  struct Member { int place, index; bool live; };  // a row of a group: where it is in the tile, and in the tensors
-
-  // Calls body(key, member) for each group. The warp calls `member(i)` together, for i below 16.
-  template <class Body> OW_FN static void for_each_group(const Args& args, const Rows& rows, Body body) {
-    const int lane = lane_index();
-    if constexpr (Shape::ORDER == RowOrder::PLANNED) {
-      const Groups groups = Side::groups(args);
-      const int count = Op::rows(args), end = minimum(rows.first + ROWS, count);
-      for (int first = 0, total = groups.most_tiles(0); first < total; first += 32) {
-        const auto tile = load_if<4, 4>(first + lane < total, &groups.tiles(0)[first + lane].key);
-        total = shuffle(tile[3], 0);
-        bool meets = first + lane < total;
-        if (meets && count > ROWS)  // a group's rows ascend
-          meets = (groups.order()[tile[1]] < end) & (groups.order()[tile[1] + tile[2] - 1] >= rows.first);
-        for (u32 waiting = lanes_where(meets); waiting; waiting &= waiting - 1) {
-          const int leader = lowest_bit(waiting), start = shuffle(tile[1], leader), size = shuffle(tile[2], leader);
-          body(shuffle(tile[0], leader), [&](int i) {
-            const int index = i < size ? groups.order()[start + i] : -1;
-            return Member{index - rows.first, index, rows.first <= index && index < end};
-          });
-        }
-      }
-    } else {
-#pragma unroll 1
-      for (int first = 0; first < ROWS; first += 16) {
-        const auto own = Walk::place(args, rows, first + lane % 16);
-        int key = 0;
-        if constexpr (Side::KEYED) key = Side::key(args, own.index, own.live);
-        const bool takes_part = own.live && key >= (Side::STORES_UNKEYED ? NO_KEY : 0) && lane % OWNERS == Walk::rank() % OWNERS;
-        for (u32 waiting = lanes_where(takes_part); waiting;) {
-          const int common = shuffle(key, lowest_bit(waiting));
-          const u32 members = lanes_where(takes_part && key == common);
-          waiting &= ~members;
-          body(common, [&](int i) { return Member{first + i, shuffle(own.index, i), bool(members >> i & 1)}; });
-        }
-      }
-    }
-  }
-
-  // Calls body(side tile, member, first column in the block) for each of this warp's chunks of each group.
-  template <class Body> OW_FN static void for_each_chunk(const Args& args, const Rows& rows, const typename Op::Tile& tile,
-                                                         int warp, Body body) {
-    int turn = warp % TEAM;
-    for_each_group(args, rows, [&](int key, auto member) {
-      if (turn < CHUNKS) {
-        const typename Side::Tile side = Side::tile(args, key, rows.batch, tile.first);
-#pragma unroll 1
-        for (; turn < CHUNKS; turn += TEAM)
-          if (side.live) body(side, member, turn * Product::COLUMNS);
-      }
-      turn -= CHUNKS;
-    });
-  }
-
-  // Brings the right operand of some of this warp's chunks into the L2. The left one may not be written yet.
-  OW_FN static void prefetch(const Args& args, const Rows& rows, const typename Op::Tile& tile, int base, int warp,
-                             int first = 0, int count = 2 * Shape::AHEAD) {
-    int number = -first;
-    if constexpr (Shape::AHEAD > 0)
-      for_each_chunk(args, rows, tile, warp, [&](const typename Side::Tile& side, auto, int offset) {
-        if (u32(number++) < u32(count)) Product::prefetch(args, side, base + offset);
-      });
-  }
-
-  OW_FN static void run(const Args& args, Shared& shared, const Rows& rows, const typename Op::Tile& tile, int base, int warp) {
-    if constexpr (Config::WAIT == Wait::AT_SIDE) wait_for_previous_kernel();
-    int number = 0;
-    for_each_chunk(args, rows, tile, warp, [&](const typename Side::Tile& side, auto member, int offset) {
-      if constexpr (Shape::AHEAD > 0 && ROWS > 16) {
-        if (number > 0 && number % Shape::AHEAD == 0) prefetch(args, rows, tile, base, warp, number + Shape::AHEAD, Shape::AHEAD);
-        ++number;
-      }
-      const Member own[2] = {member(lane_index() / 4), member(lane_index() / 4 + 8)};
-      const typename Side::Row row[2] = {Side::row(args, side, own[0].index, own[0].live),
-                                         Side::row(args, side, own[1].index, own[1].live)};
-      Product product;
-      auto run_round = [&](int depth) {
-        product.fetch_round(args, side, base + offset, depth), product.add_round(args, side, row, base + offset, depth);
-      };
-      if constexpr (Shape::ONE_ROUND) run_round(0);
-      else {
-#pragma unroll 1
-        for (int depth = 0; depth < side.depth; depth += Product::ROUND) run_round(depth);
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * Product::GROUPS; ++i) {
-        const auto sum = narrow<typename Side::Sum>(product.result(i / 2, i % 2));
-        if (own[i % 2].live) store<alignment(2 * Product::BLOCKS)>(&shared.sums[at(own[i % 2].place, offset + Product::column_of(i / 2))], sum);
-      }
-    });
-  }
-
-  OW_FN static void finish(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, int column,
-                           const Pack<float, Op::STORE_WIDTH>& sum, const typename Op::OutRaw& raw, const Shared& shared,
-                           int place, int offset) {
-    const auto side = load<Op::STORE_WIDTH, alignment(Op::STORE_WIDTH)>(&shared.sums[at(place, offset)]);
-    Op::finish(args, tile, row, column, sum, widen(side), raw);
-  }
-
-  OW_FN static constexpr int alignment(int width) { return width * sizeof(typename Side::Sum) > 16 ? 4 : width; }
 };
 
 // Combines the totals of each COUNT neighbouring threads of a warp. All of them get the same bits.
@@ -1339,6 +1241,7 @@ template <class Op, class Config> struct ChainRows {
 
 // A chain on matrix steps. The left operand stays in registers, and slabs of KEYS keys pass through a ring in shared
 // memory. A warp takes 16 rows and its share of each slab; KEY_WARPS warps with the same rows merge at the end.
+// Where registers are few, COLUMN_WARPS warps each find the same weights and take a part of the values' columns.
 template <class Op, class Config> struct ChainWarps {
   using T = typename Op::Operand;
   using Walk = ChainTiles<Op, Config>;
@@ -1348,7 +1251,8 @@ template <class Op, class Config> struct ChainWarps {
   static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, STAGES = Config::STAGES, THREADS = Config::THREADS;
   static constexpr int KEY_WARPS = Config::KEY_WARPS, OWN = KEYS / KEY_WARPS, ALIGN = 16 / sizeof(T);
   static constexpr int DEPTH = (Op::DEPTH + 31) / 32 * 32, COLUMNS = (Op::COLUMNS + 15) / 16 * 16, PITCH = COLUMNS + 8;
-  using Left = Pack<T, 8>[2][DEPTH / 32];
+  static constexpr int COLUMN_WARPS = Config::COLUMN_WARPS, OWN_COLUMNS = COLUMNS / COLUMN_WARPS;
+  static constexpr bool HOLDS_LEFT = COLUMN_WARPS == 1;
   struct Stage {
     alignas(16) T rights[KEYS * DEPTH], values[KEYS * PITCH];
     // Two neighbouring keys must fill all banks.
@@ -1379,12 +1283,14 @@ template <class Op, class Config> struct ChainWarps {
 #pragma unroll 1
     while (filled < STAGES - 1) fill_next();
 
-    const int own_row = warp_index() / KEY_WARPS * 16 + lane_index() / 4, key_warp = warp_index() % KEY_WARPS;
+    const int own_row = warp_index() / COLUMN_WARPS / KEY_WARPS * 16 + lane_index() / 4, key_warp = warp_index() / COLUMN_WARPS % KEY_WARPS;
+    const int first_column = warp_index() % COLUMN_WARPS * OWN_COLUMNS;
     Rows rows(args, turn, own_row);
-    Left left;
+    auto fetch_left = [&](int half, int run) { return Op::left(args, turn.tile, rows.row[half], run * 32 + lane_index() % 4 * 8); };
+    Pack<T, 8> left[2][DEPTH / 32];
 #pragma unroll
-    for (int i = 0; i < DEPTH / 16; ++i) left[i % 2][i / 2] = Op::left(args, turn.tile, rows.row[i % 2], i / 2 * 32 + lane_index() % 4 * 8);
-    float sums[COLUMNS / 2] = {};
+    for (int i = 0; i < DEPTH / 16 * HOLDS_LEFT; ++i) left[i % 2][i / 2] = fetch_left(i % 2, i / 2);
+    float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
     for (int slab = 0; slab < turn.slabs; ++slab) {
       if constexpr (STAGES > 1) wait_for_copies<STAGES - 2>();
@@ -1392,16 +1298,22 @@ template <class Op, class Config> struct ChainWarps {
       fill_next();
       if constexpr (STAGES == 1) wait_for_copies<0>(), barrier();
       float dots[OWN / 2] = {};
-      add_dots(shared.stages[slab % STAGES], key_warp * OWN, left, dots);
+      if constexpr (HOLDS_LEFT) {
+#pragma unroll
+        for (int run = 0; run < DEPTH / 32; ++run) add_dots(shared.stages[slab % STAGES], key_warp * OWN, run, left[0][run], left[1][run], dots);
+      } else {
+#pragma unroll 1
+        for (int run = 0; run < DEPTH / 32; ++run) add_dots(shared.stages[slab % STAGES], key_warp * OWN, run, fetch_left(0, run), fetch_left(1, run), dots);
+      }
       rows.weigh(args, turn, slab, key_warp * OWN, dots);
       rows.rescale(sums);
-      add_values(shared.stages[slab % STAGES], key_warp * OWN, dots, sums);
+      add_values(shared.stages[slab % STAGES], key_warp * OWN, first_column, dots, sums);
     }
     rows.share_totals();
     barrier();  // the results take the ring's memory
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 2; ++i) shared.results.sums[key_warp][own_row + i / 2 % 2 * 8][i / 4 * 8 + lane_index() % 4 * 2 + i % 2] = sums[i];
-    if (lane_index() % 4 == 0)
+    for (int i = 0; i < OWN_COLUMNS / 2; ++i) shared.results.sums[key_warp][own_row + i / 2 % 2 * 8][first_column + i / 4 * 8 + lane_index() % 4 * 2 + i % 2] = sums[i];
+    if (lane_index() % 4 == 0 && first_column == 0)
 #pragma unroll
       for (int h = 0; h < 2; ++h) shared.results.top[key_warp][own_row + 8 * h] = rows.top[h], shared.results.total[key_warp][own_row + 8 * h] = rows.total[h];
     barrier();
@@ -1412,7 +1324,7 @@ template <class Op, class Config> struct ChainWarps {
   // Calls body(key in the slab, place) for this thread's vectors of 8.
   template <int LENGTH, class Body> OW_FN static void for_own_vectors(Body body) {
     constexpr u32 VECTORS = KEYS * LENGTH / 8;
-#pragma unroll 8
+#pragma unroll 1
     for (u32 first = 0; first < VECTORS; first += THREADS)
       if (const u32 at = first + thread_index(); VECTORS % THREADS == 0 || at < VECTORS) body(at / (LENGTH / 8), at % (LENGTH / 8) * 8);
   }
@@ -1432,17 +1344,16 @@ template <class Op, class Config> struct ChainWarps {
   template <int N> OW_FN static auto& four(float (&all)[N], int block) { return *reinterpret_cast<float(*)[4]>(all + 4 * block); }
 
   // A lane takes 8 consecutive depths of both operands, for two steps.
-  OW_FN static void add_dots(Stage& stage, int first, const Left& left, float (&dots)[OWN / 2]) {
+  OW_FN static void add_dots(Stage& stage, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
 #pragma unroll
-    for (int i = 0; i < DEPTH / 32 * (OWN / 8); ++i) {
-      const int run = i / (OWN / 8), block = i % (OWN / 8);
+    for (int block = 0; block < OWN / 8; ++block) {
       const auto right = load<8, ALIGN>(stage.right(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8));
-      matrix_step(four(dots, block), pairs<0, 1>(left[0][run]), pairs<0, 1>(left[1][run]), pairs<0, 1>(right));
-      matrix_step(four(dots, block), pairs<2, 3>(left[0][run]), pairs<2, 3>(left[1][run]), pairs<2, 3>(right));
+      matrix_step(four(dots, block), pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(right));
+      matrix_step(four(dots, block), pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(right));
     }
   }
 
-  OW_FN static void add_values(const Stage& stage, int first, const float (&weights)[OWN / 2], float (&sums)[COLUMNS / 2]) {
+  OW_FN static void add_values(const Stage& stage, int first, int first_column, const float (&weights)[OWN / 2], float (&sums)[OWN_COLUMNS / 2]) {
     const int lane = lane_index();
 #pragma unroll
     for (int step = 0; step < OWN / 16; ++step) {
@@ -1451,8 +1362,8 @@ template <class Op, class Config> struct ChainWarps {
       for (int i = 0; i < 8; ++i) wide.set(i, weights[8 * step + i]);
       const Pack<T, 8> own = narrow<T>(wide);
 #pragma unroll
-      for (int j = 0; j < COLUMNS / 16; ++j) {
-        const int corner = (first + 16 * step) * PITCH + 16 * j;
+      for (int j = 0; j < OWN_COLUMNS / 16; ++j) {
+        const int corner = (first + 16 * step) * PITCH + first_column + 16 * j;
         Pack<T, 8> values{};
         if constexpr (sizeof(T) == 2) values = load_fragments<true>(stage.values, corner + lane % 16 * PITCH + lane / 16 * 8);
         else

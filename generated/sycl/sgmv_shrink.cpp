@@ -6,7 +6,7 @@
 //
 // To launch: fill in Args, then run these in order on one stream.
 //   sgmv_shrink_group_0: 1 blocks, 512 threads, 21504 bytes of shared memory
-//   sgmv_shrink_stream_1: max(min(min(T, L + T // 16) + (T + 15) // 16, 160), 1) blocks, 64 threads, 3168 bytes of shared memory
+//   sgmv_shrink_stream_1: max(min(min(T, L + T // 16) + (T + 15) // 16, 160), 1) blocks, 128 threads, 6240 bytes of shared memory
 
 #include "opweave.h"
 
@@ -65,26 +65,27 @@ namespace kernel1 {
 struct Config {
   static constexpr auto ORDER = RowOrder::PLANNED;
   static constexpr auto WAIT = Wait::AT_START;
-  static constexpr int THREADS = 64;
+  static constexpr int THREADS = 128;
   static constexpr int ROWS = 16;
   static constexpr int COLUMNS = 16;
   static constexpr int SPLIT = 1;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
   static constexpr int HEIGHT = 0;
-  static constexpr int UNROLL = 4;
+  static constexpr int UNROLL = 1;
   static constexpr int BLOCKS = 2;
   static constexpr int GROUPS = 1;
-  static constexpr int DEPTH_WARPS = 2;
+  static constexpr int DEPTH_WARPS = 4;
   static constexpr int HALVES = 2;
   static constexpr bool SWAPS = false;
   static constexpr bool MERGES = true;
+  static constexpr bool ROLLS = false;
   static constexpr bool SKIPS_STEPS = false;
 };
 struct Op {
   using Operand = bf16;
   using Total = float;
-  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 4, EXACT_DEPTH = 0;
+  static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 2, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = true;
@@ -124,14 +125,14 @@ struct Op {
   using Out = bf16;
   struct OutRaw { };
   OW_FN static OutRaw fetch_out(const Args& args, const Tile& tile, const Row& row, int r_) { return {}; }
-  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int r_, const Pack<Total, 4>& sum, const OutRaw& raw) {
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int r_, const Pack<Total, 2>& sum, const OutRaw& raw) {
     if (!row.live) return;
-    Pack<float, 4> value_{};
+    Pack<float, 2> value_{};
     #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 2; ++i) {
       value_.set(i, (0 <= tile.key_) ? (args.scaling_ * sum[i]) : 0.0f);
     }
-    if (r_ < tile.last) store<4>(args.output_tensor_ + (row.t_ * args.output_tensor_stride[0] + r_), narrow<bf16>(value_));
+    if (r_ < tile.last) store<2>(args.output_tensor_ + (row.t_ * args.output_tensor_stride[0] + r_), narrow<bf16>(value_));
   }
 };
 using Kernel = Stream<Op, Config>;
@@ -139,7 +140,7 @@ using Kernel = Stream<Op, Config>;
 
 extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
-SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<64>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<128>))
 void sgmv_shrink_stream_1(Args args) {
   static syclex::work_group_static<kernel1::Kernel::Shared> memory;
   kernel1::Kernel::run(args, memory);

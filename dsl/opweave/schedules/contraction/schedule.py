@@ -150,7 +150,7 @@ class _Placing:
             return replace(source, citations=list(dict.fromkeys(store.line.text for store in self.stores)))
 
         def counts(traffic: Traffic) -> Counts:
-            return form.counts(replace(problem, traffic=traffic), config)
+            return form.counts(replace(problem, traffic=traffic, rows=sum(traffic.counts)), config)
 
         details = [describe(pattern), *form.describe_accesses(problem, config)]
         details += ["its main product runs beside the kernel ahead"] * (wait == "AT_SIDE")
