@@ -20,6 +20,16 @@ from opweave.tune import model_cases
 H100 = TARGETS["sm_90a"]
 FIXTURE = (ROOT / "tests/fixtures/tuning_v1.json").read_text()
 WRITTEN = FIXTURE.replace('"crowd": 4, "rows": 16', '"crowd": 4, "rows": 16, "reach": 32')  # with the defaults
+SLOW = {
+    "form": "stream",
+    "run": 4,
+    "unroll": 1,
+    "blocks": 4,
+    "groups": 2,
+    "column_warps": 8,
+    "depth_warps": 1,
+    "split": 1,
+}
 SHIPPED = sorted((ROOT / "generated/tuning").glob("*.json"))
 T, K, N, F = ow.Size(runtime=True), ow.Size(example=1024), ow.Size(example=512), ow.DType()
 
@@ -75,6 +85,31 @@ def test_an_entry_serves_another_layout_that_has_none_of_its_own(folder):
     (folder / "c.json").write_text(FIXTURE.replace('"details": [1, 1]', '"details": [1, 0]'))
     tables.tables_in.cache_clear()
     assert planned(declare(), T=8, w="transposed").origin.endswith("c.json")
+
+
+def test_a_close_relatives_table_is_a_hint(folder):
+    op, h200 = declare(), replace(H100, device="NVIDIA H200")
+    best = table_format.choice_record(planned(op, T=8).choice)["stages"]["0"]
+    table = json.loads(FIXTURE)
+    for config, origin in ((best | {"crowd": 16}, "as a hint from an NVIDIA H100"), (SLOW, "the cost model")):
+        table["entries"][1]["stages"] = {"0": config}
+        (folder / "table.json").write_text(json.dumps(table))
+        tables.tables_in.cache_clear()
+        assert origin in planned(declare(), h200, T=8).origin
+
+
+def test_a_table_still_serves_after_a_body_is_added(folder):
+    (folder / "table.json").write_text(FIXTURE)
+    op = declare()
+
+    @op.body
+    def at_once(x, w, bias):
+        z = ow.empty(F[T, N])
+        for t, n in ow.grid(T, N):
+            z[t, n] = 2 * ow.sum(x[t, k] * w[n, k] for k in ow.span(K)) + (0 if bias is None else bias[n])
+        return z
+
+    assert planned(op, T=8).origin.endswith("table.json")
 
 
 def test_batch_invariance_uses_no_table(folder):
@@ -169,7 +204,7 @@ OF_POOLS = {"b": "transposed", "ranks": "given", "scales": "given"}
 
 def test_the_shipped_tables_are_for_todays_specs():
     found = [table_format.decode(path.read_bytes()) for path in SHIPPED]
-    specs = [(name, fingerprint(BUILT_IN[name]._spec.sample_bodies), H100.device) for name in TUNED]
+    specs = [(name, fingerprint(BUILT_IN[name]._spec.sample_bodies[:2]), H100.device) for name in TUNED]
     assert [(table.op, table.spec, table.device) for table in found] == specs, "run `make tables` on an H100"
 
 
@@ -186,7 +221,7 @@ def test_every_shipped_entry_is_found_and_fits(path):
     for case in cases:
         arguments = case.arguments("meta")
         variant = case.op._variants.get(bind(case.op._spec, arguments), H100, NO_OVERRIDES)
-        entry = next((entry for _, entry in variant._entries if entry.covers(case.sizes["T"])), None)
+        entry = next((entry for _, entry, _ in variant._entries if entry.covers(case.sizes["T"])), None)
         if entry or is_whole:
             assert program_for(case.op, arguments, H100).origin.startswith("the tuning table"), case
             used.add(entry)

@@ -35,6 +35,7 @@ def counts(product: DenseProduct, problem: MatrixProblem) -> Counts:
     }
     extras = {
         "launch": 1,
+        "both_limits": min(limits.values()),
         "streaming": problem.floor,
         "accumulation": product.accumulates * problem.output_bytes / target.bytes_per_microsecond,
         "thousand_depths": problem.depth / 1024 * (problem.columns < _COLUMNS_THAT_FILL_A_DEVICE),

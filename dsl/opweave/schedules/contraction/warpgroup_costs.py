@@ -13,7 +13,7 @@ from .warpgroup_block import Block, copies_left_async, is_copied
 
 # One SM's in a microsecond, which the weights correct.
 _INTAKE_BYTES, _SHARED_BYTES, _DECODED_ELEMENTS, _CODE_LINES = 105e3, 220e3, 50e3, 400
-_MOST_ADDED_KEYS = 4
+_MOST_ADDED_KEYS, _LOADS_IN_A_MICROSECOND = 4, 4
 
 
 def warpgroup_counts(block: Block) -> Counts:
@@ -79,7 +79,10 @@ def warpgroup_counts(block: Block) -> Counts:
         else:
             steps = {"side_round": waves * work.rounds, "side_load": waves * work.loads, "side_kib": turns * work.kib}
             extras |= {
-                "exposed_side_load": waves * work.loads,
+                # A long main loop hides more of them.
+                "exposed_side_load": (loads := waves * work.loads)
+                * loads
+                / (loads + _LOADS_IN_A_MICROSECOND * max(products, memory)),
                 "side_step": turns * work.kib * products / max(products, memory),  # which stalls the warpgroups
                 "side_again": side.problem.right_bytes / target.bytes_per_microsecond * (problem.rows > config.rows),
             }
