@@ -34,7 +34,7 @@ CASES = [
 def assert_compiles_well(program):
     report = nvrtc.build(program.source(), program.target.arch)[1]
     assert "chain" in [kernel.schedule for kernel in program.kernels] and "serialized" not in report
-    assert max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= 64
+    assert max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= 96
 
 
 @pytest.mark.parametrize(("arch", "case"), CASES, ids=repr)

@@ -51,7 +51,7 @@ def test_explain_gives_the_choice_and_each_refusal(command):
 def test_explain_says_whether_a_table_chose(command):
     assert "chosen by the tuning table" in command("explain", "lora_linear", "T=8", "slices=4096")
     assert "chosen by the cost model" in command("explain", "lora_linear", "T=8", "slices=4000")
-    assert "cuBLAS: y += x @ weight.T" in command("explain", "lora_linear", "T=4096", "--arch", "sm_80")
+    assert "cuBLAS: y = x @ weight.T" in command("explain", "lora_linear", "T=4096", "--arch", "sm_80")
 
 
 def test_gen_writes_source_with_its_launch_recipe(command, tmp_path):

@@ -167,8 +167,10 @@ def _without_divisions(score: Node, dot: Node, key: Node) -> Node:
     """dot / sqrt(D) becomes a product, which errs less than the exponential that takes it."""
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
-        is_scaled = node.op == "div" and dot in args[0].free and not args[1].free & {dot, key}
-        return mul(args[0], make("div", const(1.0), args[1])) if is_scaled else None
+        if not (node.op == "div" and dot in args[0].free and not args[1].free & {dot, key}):
+            return None
+        is_known = args[1].op == "const" and 2**-100 < abs(args[1].payload) < 2**100
+        return mul(args[0], const(1 / args[1].payload) if is_known else make("div", const(1.0), args[1]))
 
     return nodes.rewriter(rule)(score)
 

@@ -18,6 +18,7 @@ from ..ir.parameters import StaticParameter, TensorParameter
 from ..ir.program import sizes_in
 from ..runtime import cache
 from ..runtime.backend import backend_for, compile_units
+from ..runtime.binding import bind
 from ..runtime.op import Op, program_for
 from ..runtime.routing import route_rows
 from ..schedules.choices import TYPICAL_ROWS, TYPICAL_SLOTS, Overrides
@@ -79,30 +80,18 @@ def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overri
             elif isinstance(parameter, StaticParameter) and parameter.choices:
                 options.setdefault(parameter.name, list(parameter.choices))
         names = [symbol.name for symbol in spec.sizes if symbol.runtime]
-        pools = _pool_sizes(op)
         # A product of two equal sizes would step over every other bucket.
         factors = (1, 2) if len(names) > 1 else (1,)
         for values, rows, factor in itertools.product(itertools.product(*options.values()), _RUN_TIME_SIZES, factors):
             sizes = {name: rows * (factor if name == names[0] else 1) for name in names}
+            binding = bind(spec, Case(op, **dict(zip(options, values)) | sizes).arguments("meta"))
+            variant = op._variants.get(binding, target, overrides)
+            pools = sizes_in(*(count for planner in variant.planners for count in planner.slot_counts))
             for slots in [{}, *({pool: count} for pool in pools for count in TYPICAL_SLOTS)]:
-                case = Case(op, **dict(zip(options, values)) | sizes | slots)
-                yield from program_for(op, case.arguments("meta"), target, overrides).units
+                yield from variant.program(variant.rows({**binding.sizes, **slots})).units
         if any(isinstance(parameter, TensorParameter) and parameter.type.grouped for parameter in spec.parameters):
             routing = Case(route_rows, T=1, L=1, CAPACITY=1, WORDS=64, indices=index_dtype)
             yield from program_for(route_rows, routing.arguments("meta"), target).units
-
-
-def _pool_sizes(op: Op) -> set[str]:
-    """The run-time sizes that may count a key's slots."""
-    promises = [one.type.refinement for one in op._spec.parameters if isinstance(one, TensorParameter)]
-    limits = [promise.limit for promise in promises if promise and promise.kind == "index"]
-    segments = [
-        tensor.shape[0]
-        for body in op._spec.sample_bodies
-        for tensor in body.tensors
-        if tensor.refinement and tensor.refinement.kind in ("lengths", "offsets")
-    ]
-    return {symbol.name for symbol in sizes_in(*limits, *segments) if symbol.runtime}
 
 
 def _ways_to_give(parameter: TensorParameter, given: str, index_dtype: str) -> list[str]:

@@ -48,14 +48,14 @@ class Planner:
         self.row_counts = [_row_count(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
         self._point_counts = [_point_count(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
         self._row_sizes = [_row_size(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
-        self._slot_counts = [one.schedule.slot_count(one.pattern) if one.schedule else ZERO for one in self._matches]
+        self.slot_counts = [one.schedule.slot_count(one.pattern) if one.schedule else ZERO for one in self._matches]
 
     def buckets(self, sizes: Mapping[Symbol, int]) -> tuple[Bucket, ...]:
         return tuple(self._bucket(at, sizes) for at in range(len(self._matches)))
 
     def _bucket(self, at: int, sizes: Mapping[Symbol, int]) -> Bucket:
         rows, points = typical_rows(nodes.evaluate(self.row_counts[at], sizes)), _points(self._point_counts[at], sizes)
-        length, pool = typical_length(sizes[row]) if (row := self._row_sizes[at]) else 0, self._slot_counts[at]
+        length, pool = typical_length(sizes[row]) if (row := self._row_sizes[at]) else 0, self.slot_counts[at]
         if pool.op == "const":
             return Bucket(rows, points, length, max(1, pool.payload))
         if self._overrides.batch_invariant or self._target.is_cpu:  # the order of sums must not follow the pool

@@ -22,7 +22,7 @@ from ..ir.nodes import Node, add, anonymous, ceil_div, const, find, make, mul, n
 from ..ir.program import Body, Layout, Loop, Stage, Store, Tensor, tensors_read
 from ..ir.softmax import LEAST_TOP
 from .editing import Editor, each_store, over, widest
-from .merged_loops import as_one_product, has_twins
+from .merged_loops import as_one_product, has_twins, with_one_depth
 from .reductions import has_schedule, is_large
 
 
@@ -71,7 +71,7 @@ def _inlined(producer: Store, user: Store, target: Target) -> Store | None:
         facts = Facts().within(*user.loops)
         is_once = all({loop.var for loop in user.loops} <= determined(load.args, facts) for load in loads)
         return inlined if is_once and has_twins(found[0], target) else None
-    return inlined if target.has_tensor_cores and _reductions_of_a_product(inlined) else None
+    return inlined if target.has_tensor_cores and _reductions_of_a_product(with_one_depth(inlined)) else None
 
 
 @dataclass
@@ -89,11 +89,11 @@ def reduce_in_epilogues(body: Body, target: Target) -> Body:
 
     def rewrite(store: Store, editor: Editor) -> Store:
         later = body.stages[next(at for at, stage in enumerate(body.stages) if stage is store) :]
-        found = _reductions_of_a_product(store)
+        found = _reductions_of_a_product(merged := with_one_depth(store))
         if not found or {stage.tensor for stage in later}.intersection(tensors_read(*found.totals)):
             return store
-        splitter = _Splitter(store, editor, found, products)
-        return replace(store, value=rewriter(splitter.rule)(store.value))
+        splitter = _Splitter(merged, editor, found, products)
+        return replace(merged, value=rewriter(splitter.rule)(merged.value))
 
     return each_store(body, rewrite) if target.has_tensor_cores else body
 

@@ -50,7 +50,7 @@ def _like_its_product(store: Store, joined: Mapping[Tensor, list[list[int]]]) ->
 def with_long_rows(store: Store) -> Store:
     """A team shares a reduction over grid(H, D) only as one loop, whose vectors must be consecutive elements."""
     before = find("reduce", store.value)
-    merged = _with_one_depth(store) if has_nested_reductions(store) else store
+    merged = with_one_depth(store) if has_nested_reductions(store) else store
     new = [total for total in find("reduce", merged.value) if total not in before]
     loads = [(load, total.args[0]) for total in new for load in find("load", total) if total.args[0] in load.free]
     is_plain = all(Polynomial.of(merged_indices(load)[-1]).slope(at) == 1 or run_along(load, at) for load, at in loads)
@@ -63,7 +63,7 @@ def as_one_product(store: Store) -> tuple[Store, Contraction] | None:
         return None
     pattern = _pattern_of(store)
     if pattern is None:
-        store = _with_one_depth(store)
+        store = with_one_depth(store)
         store = _merging(store, _loops_of_keys(store))
         pattern = _pattern_of(store)
     for role in ("right", "left"):
@@ -133,7 +133,7 @@ def _is_an_index(load: Node, store: Store) -> bool:
     return bool(load.payload.refinement) or any(load in find("load", *one.args) for one in store.loads)
 
 
-def _with_one_depth(store: Store) -> Store:
+def with_one_depth(store: Store) -> Store:
     """A sum over grid(H, D) is traced as a sum of sums."""
 
     def rule(node: Node, _: tuple[Node, ...]) -> Node | None:

@@ -21,7 +21,7 @@ from .stream_costs import StreamConfig as StreamConfig
 from .stream_costs import stream_counts
 
 _MOST_USUAL_CROWD = 8  # the grid is sized for all slots, and blocks that find no work still take time to start
-_ROOM_FOR_LONG_RUNS = 64  # registers
+_ROOM_FOR_LONG_RUNS, _ROOM_TO_ROLL = 64, 144  # registers
 
 
 class Stream(MatrixForm[StreamConfig]):
@@ -70,8 +70,10 @@ class Stream(MatrixForm[StreamConfig]):
             )
             is_useful = config.depth < 2 * max(depth, 4 * run) and config.columns < 2 * max(columns, 8)
             if is_useful and config.threads <= 512 and (split == 1 or depth_warps >= 4):
-                for rolls in [False, *[True] * _can_roll(problem, config)]:
-                    yield replace(own := replace(config, rolls=rolls), crowd=self._usual_crowd(problem, own))
+                yield replace(config, crowd=self._usual_crowd(problem, config))
+                rolling = replace(config, rolls=True)
+                if _can_roll(problem, config) and self._registers(problem, rolling) <= _ROOM_TO_ROLL:
+                    yield replace(rolling, crowd=self._usual_crowd(problem, rolling))
                 if _longest_reach(problem) > max(USUAL_REACH, config.columns):
                     yield replace(config, reach=_longest_reach(problem))
 
