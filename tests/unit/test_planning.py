@@ -105,9 +105,9 @@ def test_scratch_is_tokens_by_slices_by_rank():
     assert [size.payload.name if size.op == "size" else size.payload for size in scratch.shape] == ["T", 3, 16]
 
 
-@pytest.mark.parametrize("tokens", [64, 2048])
-def test_a_side_sum_that_may_be_long_gets_a_kernel_of_its_own(tokens):
-    sizes = {"T": tokens, "K": 3584, "slices": (3584, 512, 512), "ranks": "given"}
+@pytest.mark.parametrize(("tokens", "slices"), [(64, (3584, 512, 512)), (2048, (18944, 18944))])
+def test_a_side_sum_that_may_be_long_gets_a_kernel_of_its_own(tokens, slices):
+    sizes = {"T": tokens, "K": 3584, "slices": slices, "ranks": "given"}
     assert [program(BUILT_IN["lora_linear"], R=rank, **sizes).choice.body > 0 for rank in (16, 256)] == [False, True]
 
 
