@@ -70,7 +70,7 @@ template <class Op, class Config> struct Ring {
   OW_FN void start(int loader, const TensorMaps& maps, int readers) {
     if (loader < STAGES) {
       signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (ONLY_BOXES ? 0 : LOADERS));
-      signals.empty[loader].start(readers * PEERS);
+      signals.empty[loader].start(readers * (PEERS + 32 * Op::ROW_SCALES));
     }
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
     if constexpr (Config::DECODES) {
@@ -194,6 +194,7 @@ template <class Op, class Config> struct Ring {
   // Tells each block that writes to a stage that this warp has read it.
   OW_FN void release(int stage) {
     const int lane = lane_index();
+    if constexpr (Op::ROW_SCALES) signals.empty[stage].arrive();  // racecheck does not see that one lane speaks for its warp's reads
     if constexpr (PEERS == 1) {
       if (lane == 0) signals.empty[stage].arrive();
     } else if (lane < PEERS)
