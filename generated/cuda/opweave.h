@@ -101,10 +101,16 @@ OW_FN float constant_quotient(float a, float b) {
 }
 OW_FN void atomic_sum(int* to, int term) { atomicAdd(to, term); }
 OW_FN void atomic_sum(i64* to, i64 term) { atomicAdd(reinterpret_cast<u64*>(to), u64(term)); }
+OW_FN int atomic_next(int* count) { return atomicAdd(count, 1); }
 template <class T> OW_FN void atomic_max(T* to, T term) { atomicMax(to, term); }
 namespace math {
 OW_FN float exp(float x) { return expf(x); }
+OW_FN float exp2(float x) { return exp2f(x); }
+OW_FN float expm1(float x) { return expm1f(x); }
 OW_FN float log(float x) { return logf(x); }
+OW_FN float log2(float x) { return log2f(x); }
+OW_FN float log1p(float x) { return log1pf(x); }
+OW_FN float pow(float x, float y) { return powf(x, y); }
 OW_FN float sqrt(float x) { return sqrtf(x); }
 OW_FN float rsqrt(float x) { return rsqrtf(x); }
 OW_FN float tanh(float x) { return tanhf(x); }
@@ -244,6 +250,11 @@ template <class T> OW_FN T floor_mod(T a, T b) { return b == 0 ? 0 : Wrapping<T>
 template <class T> OW_FN T saturate(float x) {
   constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
   return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
+}
+OW_FN i64 whole_power(u64 base, i64 exponent) {
+  u64 power = 1;
+  for (; exponent > 0; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;
+  return power;
 }
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
 struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
@@ -598,6 +609,26 @@ template <class T> OW_FN int segment_of_warp(const T* lengths, i64 stride, int c
     start = shuffle(end, 31);
   }
   return found;
+}
+
+// A score and its position in one integer, which is larger for a better one. See opweave/ir/standings.py.
+constexpr i64 NO_STANDING = -0x7fffffffffffffffll - 1;
+OW_FN i64 standing(int score, int position) { return u64(score) << 32 | u32(~position); }
+OW_FN i64 standing(float score, int position) {
+  const int bits = bits_of_float(score), size = bits & 0x7fffffff;
+  return standing(size > 0x7f800000 ? 0x7fffffff : bits < 0 ? -size : size, position);
+}
+OW_FN int place_of(i64 standing) { return ~int(standing); }
+
+// Of scores at consecutive positions. Only the best becomes an integer, which halves the instructions.
+template <int V> OW_FN i64 best_of(const Pack<float, V>& scores, int first) {
+  float top = scores[0];
+#pragma unroll
+  for (int i = 1; i < V; ++i) top = Max::combine(top, scores[i]);
+  int lane = V - 1;
+#pragma unroll
+  for (int i = V - 2; i >= 0; --i) lane = scores[i] == top || scores[i] != scores[i] ? i : lane;
+  return standing(top, first + lane);
 }
 
 // Rows sorted by a key, and the tiles that they make at each height. The layout is that of opweave/ir/groups.py.
@@ -2363,6 +2394,13 @@ template <int WARPS> struct BlockTeam {
     for (int warp = 1; warp < WARPS; ++warp) total = How::combine(total, by_warp[warp]);
     return total;
   }
+  // Lane w gets the value of warp w's last lane.
+  template <class T> OW_FN T of_last_lanes(T value) {
+    T* const by_warp = reinterpret_cast<T*>(shared.by_warp[buffer ^= 1]);
+    if (lane_index() == 31) by_warp[warp_index()] = value;
+    barrier();
+    return by_warp[lane_index() % WARPS];
+  }
 };
 template <int WARPS, int BLOCKS> struct ClusterTeam;
 
@@ -2392,7 +2430,7 @@ template <class Op, class Config> struct Loops {
     }
   };
 
-  OW_FN static void run(const Args& args, Shared& shared) {
+  template <class... More> OW_FN static void run(const Args& args, Shared& shared, More&... more) {
     constexpr int TEAMS = THREADS / OWN;
     Team team{Warps{shared}, int(u32(block_index()) % CLUSTER * OWN + u32(thread_index()) % OWN), true};
     const i64 points = Op::points(args), step = i64(u32(block_count()) / CLUSTER) * TEAMS;
@@ -2401,13 +2439,19 @@ template <class Op, class Config> struct Loops {
     wait_for_previous_kernel();
     if constexpr (SIZE == 1) {
 #pragma unroll 1
-      for (first += own; first < points; first += step) Op::run(args, first, team);
+      for (first += own; first < points; first += step) Op::run(args, first, team, more...);
     } else {
       // Teams that share a warp must shuffle together, so one without a point repeats the last.
 #pragma unroll 1
-      for (; first < points; first += step) team.live = first + own < points, Op::run(args, team.live ? first + own : points - 1, team);
+      for (; first < points; first += step) team.live = first + own < points, Op::run(args, team.live ? first + own : points - 1, team, more...);
     }
   }
+};
+
+// The same, for a block that is one team and keeps arrays in shared memory.
+template <class Op, class Config> struct LoopsWithArrays {
+  struct Shared { typename Loops<Op, Config>::Shared team; typename Op::Arrays arrays; };
+  OW_FN static void run(const Args& args, Shared& shared) { Loops<Op, Config>::run(args, shared.team, shared.arrays); }
 };
 
 OW_FN float power_of_two(float x) {
@@ -3027,5 +3071,137 @@ template <class Op, class Config> struct Gather {
         sums[turn].set(i % WIDTH, sums[turn][i % WIDTH] + weights[i / WIDTH / TURNS] * values[i / WIDTH / TURNS][turn][i % WIDTH]);
       }
     }
+  }
+};
+
+// What a thread loads for so many steps, each with TURNS vectors.
+template <class T, int V, int TURNS, int STEPS> struct Round { Pack<T, V> packs[STEPS][TURNS]; };
+
+// What some consecutive steps make of a state: How(scale * state, term), or the term alone unless it `keeps` the state.
+template <class How, class T, bool SCALES, bool RESETS> struct Update {
+  T term, scale = 1;
+  bool keeps = true;
+
+  // A product of many scales may overflow where the loop's own state stays at zero.
+  OW_FN T times(T value) const { return SCALES && value != 0 ? T(Wrapping<T>(scale) * value) : value; }
+  OW_FN T applied_to(T state) const { return !RESETS || keeps ? How::combine(times(state), term) : term; }
+  OW_FN void add(bool step_keeps, T step_scale, T step_term) {
+    term = step_keeps ? How::combine(T(Wrapping<T>(step_scale) * term), step_term) : step_term;
+    scale = Wrapping<T>(scale) * step_scale, keeps &= step_keeps;
+  }
+  OW_FN Update behind(const Update& ahead) const { return {applied_to(ahead.term), times(ahead.scale), keeps && ahead.keeps}; }
+  // Sends only the fields that are in use.
+  template <class Move> OW_FN Update moved(Move move) const {
+    Update other{move(term)};
+    if constexpr (SCALES) other.scale = move(scale);
+    if constexpr (RESETS) other.keeps = move(int(keeps));
+    return other;
+  }
+  OW_FN Update of_lane(int lane) const { return moved([=](auto field) { return shuffle(field, lane & 31); }); }
+  // With those of the lanes ahead, in each group of COUNT.
+  template <int COUNT> OW_FN Update scanned() const {
+    Update all = *this;
+#pragma unroll
+    for (int step = 1; step < COUNT; step *= 2) {
+      const Update ahead = all.of_lane(lane_index() - step);
+      if (lane_index() % COUNT >= step) all = all.behind(ahead);
+    }
+    return all;
+  }
+};
+
+// Gives a member the state after the updates of the members ahead of it, and moves `state` past those of all.
+template <int SIZE, class Team, class Own, class T> OW_FN T scan(Team& team, const Own& own, T& state) {
+  constexpr int LANES = SIZE < 32 ? SIZE : 32, WARPS = SIZE / LANES;
+  const Own in_warp = own.template scanned<LANES>(), ahead = in_warp.of_lane(lane_index() - 1);
+  T start = state;
+  if constexpr (WARPS > 1) {
+    const Own warps = in_warp.moved([&](auto field) { return team.warps.of_last_lanes(field); }).template scanned<WARPS>();
+    const Own warps_ahead = warps.of_lane(warp_index() - 1);
+    if (warp_index()) start = warps_ahead.applied_to(state);
+    state = warps.of_lane(WARPS - 1).applied_to(state);
+  } else state = in_warp.of_lane(lane_index() | LANES - 1).applied_to(state);
+  return lane_index() % LANES ? T(ahead.applied_to(start)) : start;
+}
+
+// The highest standings that a block has seen. Those above a floor gather in a list, and a full list is cut to the
+// wanted ones, which raises the floor. No two are equal, so the order in which they arrive does not show.
+template <int TEAM, int CAPACITY> struct Best {
+  struct Shared { i64 list[CAPACITY]; int count; };
+  static constexpr int MOST = CAPACITY / 2, MOST_COUNTED = TEAM < 128 ? TEAM : 128;
+  Shared& shared;
+  i64 ceiling = 0x7fffffffffffffffll, floor = NO_STANDING;
+  int wanted = 0, count = 0;
+  bool is_first = true;
+
+  // For the next `ranks` below those that it has given, or MOST of them.
+  template <class Team> OW_FN void start(Team& team, int ranks) {
+    if (wanted) ceiling = maximum((*this)[wanted - 1], NO_STANDING + 1) - 1;
+    wanted = minimum(ranks, MOST), floor = NO_STANDING, count = 0, is_first = true;
+    team.sync();
+    if (team.member == 0) shared.count = 0;
+    team.sync();
+  }
+  template <class Team, int V, int TURNS> OW_FN void add(Team& team, Pack<i64, V> (&standings)[TURNS], bool has_ceiling) {
+    i64 top = NO_STANDING + 1 + team.member;  // below every standing, and unlike any other member's
+#pragma unroll
+    for (int i = 0; i < TURNS * V; ++i) {
+      if (has_ceiling && standings[i / V][i % V] > ceiling) standings[i / V].set(i % V, NO_STANDING);
+      if (is_first) top = maximum(top, standings[i / V][i % V]);
+    }
+    // So many members each have one at or above this floor, and few others reach it.
+    if (is_first && wanted <= TEAM && TEAM > 1) {
+      shared.list[team.member] = top;
+      sort(team, TEAM);
+      floor = shared.list[wanted - 1] - 1;
+      team.sync();
+    }
+    is_first = false;
+    for (bool is_full = true; is_full;) {
+#pragma unroll
+      for (int i = 0; i < TURNS * V; ++i) {
+        if (standings[i / V][i % V] <= floor) continue;
+        const int at = atomic_next(&shared.count);
+        if (at < CAPACITY) shared.list[at] = standings[i / V][i % V], standings[i / V].set(i % V, NO_STANDING);
+      }
+      team.sync();
+      count = shared.count, is_full = count > CAPACITY;
+      team.sync();
+      if (!is_full) break;
+      sort(team, CAPACITY);
+      floor = shared.list[wanted - 1];
+      if (team.member == 0) shared.count = wanted;
+      team.sync();
+    }
+  }
+  template <class Team> OW_FN void finish(Team& team) { sort(team, count); }
+  OW_FN i64 operator[](int rank) const { return rank < count ? shared.list[rank] : NO_STANDING; }
+
+  // The first `length` of the list, the highest first: by counting those above each, or by a bitonic network.
+  template <class Team> OW_FN void sort(Team& team, int length) {
+    i64* const list = shared.list;
+    team.sync();
+    if (length <= MOST_COUNTED) {
+      const i64 own = team.member < length ? list[team.member] : 0;
+      int rank = 0;
+#pragma unroll 8
+      for (int other = 0; other < (team.member < length ? length : 0); ++other) rank += list[other] > own;
+      team.sync();
+      if (team.member < length) list[rank] = own;
+      team.sync();
+      return;
+    }
+    // Each merge starts by mirroring its halves, so all comparisons go one way, and those past the end are skipped.
+    for (int half = 1; half < length; half *= 2)
+      for (int step = half; step; step /= 2) {
+        for (int pair = team.member; pair < length; pair += TEAM) {
+          const int low = 2 * pair - (pair & step - 1), high = low ^ (step == half ? 2 * step - 1 : step);
+          if (low >= length) break;
+          if (high >= length) continue;
+          const i64 a = list[low], b = list[high];
+          if (a < b) list[low] = b, list[high] = a;
+        }
+        team.sync();
+      }
   }
 };

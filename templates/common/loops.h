@@ -26,6 +26,13 @@ template <int WARPS> struct BlockTeam {
     for (int warp = 1; warp < WARPS; ++warp) total = How::combine(total, by_warp[warp]);
     return total;
   }
+  // Lane w gets the value of warp w's last lane.
+  template <class T> OW_FN T of_last_lanes(T value) {
+    T* const by_warp = reinterpret_cast<T*>(shared.by_warp[buffer ^= 1]);
+    if (lane_index() == 31) by_warp[warp_index()] = value;
+    barrier();
+    return by_warp[lane_index() % WARPS];
+  }
 };
 template <int WARPS, int BLOCKS> struct ClusterTeam;
 
@@ -55,7 +62,7 @@ template <class Op, class Config> struct Loops {
     }
   };
 
-  OW_FN static void run(const Args& args, Shared& shared) {
+  template <class... More> OW_FN static void run(const Args& args, Shared& shared, More&... more) {
     constexpr int TEAMS = THREADS / OWN;
     Team team{Warps{shared}, int(u32(block_index()) % CLUSTER * OWN + u32(thread_index()) % OWN), true};
     const i64 points = Op::points(args), step = i64(u32(block_count()) / CLUSTER) * TEAMS;
@@ -64,11 +71,17 @@ template <class Op, class Config> struct Loops {
     wait_for_previous_kernel();
     if constexpr (SIZE == 1) {
 #pragma unroll 1
-      for (first += own; first < points; first += step) Op::run(args, first, team);
+      for (first += own; first < points; first += step) Op::run(args, first, team, more...);
     } else {
       // Teams that share a warp must shuffle together, so one without a point repeats the last.
 #pragma unroll 1
-      for (; first < points; first += step) team.live = first + own < points, Op::run(args, team.live ? first + own : points - 1, team);
+      for (; first < points; first += step) team.live = first + own < points, Op::run(args, team.live ? first + own : points - 1, team, more...);
     }
   }
+};
+
+// The same, for a block that is one team and keeps arrays in shared memory.
+template <class Op, class Config> struct LoopsWithArrays {
+  struct Shared { typename Loops<Op, Config>::Shared team; typename Op::Arrays arrays; };
+  OW_FN static void run(const Args& args, Shared& shared) { Loops<Op, Config>::run(args, shared.team, shared.arrays); }
 };

@@ -14,6 +14,11 @@ template <class T> OW_FN T saturate(float x) {
   constexpr T MOST = T(~0ull >> (64 - 8 * sizeof(T) + !is_same<T, u8>)), LEAST = T(~MOST);
   return x != x ? 0 : x >= float(MOST) ? MOST : x <= float(LEAST) ? LEAST : T(x);
 }
+OW_FN i64 whole_power(u64 base, i64 exponent) {
+  u64 power = 1;
+  for (; exponent > 0; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;
+  return power;
+}
 OW_FN int lowest_bit(u32 bits) { return popcount(~bits & (bits - 1)); }
 struct Sum { template <class T> OW_FN static T combine(T a, T b) { return Wrapping<T>(a) + b; } };
 struct Max { template <class T> OW_FN static T combine(T a, T b) { return maximum(a, b); } };

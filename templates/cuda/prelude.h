@@ -74,10 +74,16 @@ OW_FN float constant_quotient(float a, float b) {
 }
 OW_FN void atomic_sum(int* to, int term) { atomicAdd(to, term); }
 OW_FN void atomic_sum(i64* to, i64 term) { atomicAdd(reinterpret_cast<u64*>(to), u64(term)); }
+OW_FN int atomic_next(int* count) { return atomicAdd(count, 1); }
 template <class T> OW_FN void atomic_max(T* to, T term) { atomicMax(to, term); }
 namespace math {
 OW_FN float exp(float x) { return expf(x); }
+OW_FN float exp2(float x) { return exp2f(x); }
+OW_FN float expm1(float x) { return expm1f(x); }
 OW_FN float log(float x) { return logf(x); }
+OW_FN float log2(float x) { return log2f(x); }
+OW_FN float log1p(float x) { return log1pf(x); }
+OW_FN float pow(float x, float y) { return powf(x, y); }
 OW_FN float sqrt(float x) { return sqrtf(x); }
 OW_FN float rsqrt(float x) { return rsqrtf(x); }
 OW_FN float tanh(float x) { return tanhf(x); }

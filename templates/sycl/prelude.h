@@ -96,6 +96,11 @@ template <class T> OW_FN T narrow(float x) { return narrow<T>(Pack<float, 1>{x})
 OW_FN float quick_quotient(float a, float b) { return a / b; }
 OW_FN float constant_quotient(float a, float b) { return a / b; }
 template <class T> OW_FN void atomic_sum(T* to, T term) { __atomic_fetch_add(to, term, __ATOMIC_RELAXED); }
+{% if target.is_cpu %}
+OW_FN int atomic_next(int* count) { return (*count)++; }  // only a block's threads share a count
+{% else %}
+OW_FN int atomic_next(int* count) { return __atomic_fetch_add(count, 1, __ATOMIC_RELAXED); }
+{% endif %}
 template <class T> OW_FN void atomic_max(T* to, T term) { __atomic_fetch_max(to, term, __ATOMIC_RELAXED); }
 {% if uses_math %}
 namespace math = sycl;

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from contextlib import contextmanager
 
 ROUNDOFF = 2.0**-24
 MANTISSA_BITS = {"f32": 24, "f16": 11, "bf16": 8}
@@ -76,11 +77,37 @@ def _sum_of_errors(a, b):
     return a.error + b.error
 
 
+_ordered_loops = []  # that are open
+
+
+@contextmanager
+def regrouping():
+    """Inside, a sum may be part of a scan, whose own partial sums round."""
+    _ordered_loops.append(None)
+    try:
+        yield
+    finally:
+        _ordered_loops.pop()
+
+
+def _sum(combine):
+    plain = _arithmetic(combine, _sum_of_errors)
+
+    def apply(a, b):
+        if not _ordered_loops or isinstance(total := plain(a, b), int):
+            return plain(a, b)
+        magnitude = abs(real(a).value) + abs(real(b).value)
+        is_exact = not total.error and all(_is_exact(real(one).value, 2 * magnitude) for one in (a, b))
+        return total if is_exact else Real(total.value, total.error + 2 * ROUNDOFF * magnitude)
+
+    return apply
+
+
 minimum, maximum = _arithmetic(min, _sum_of_errors), _arithmetic(max, _sum_of_errors)
 # By the names that the `ast` module has for them.
 OPERATORS = {
-    "Add": _arithmetic(operator.add, _sum_of_errors),
-    "Sub": _arithmetic(operator.sub, _sum_of_errors),
+    "Add": _sum(operator.add),
+    "Sub": _sum(operator.sub),
     "Mult": _arithmetic(operator.mul, lambda a, b: (abs(a.value) + a.error) * b.error + abs(b.value) * a.error),
     "Div": _divide,
     "FloorDiv": lambda a, b: wrapped(a // b) if b else 0,
@@ -135,6 +162,23 @@ def total(terms):
     if error or not all(_is_exact(term.value, magnitude) for term in terms):
         error += (len(terms) + 4) * ROUNDOFF * magnitude
     return _rounded(math.fsum(term.value for term in terms), error)
+
+
+def logsumexp(terms):
+    if not (terms := list(map(real, terms))):
+        raise Undecided
+    top = max(term.value for term in terms)
+    value = top + math.log(sum(math.exp(term.value - top) for term in terms))
+    return Real(value, max(term.error for term in terms) + ROUNDOFF * (128 + len(terms) + 8 * abs(top)))
+
+
+def best(scores, count):
+    """The positions of the highest, and of two equal ones the lower first."""
+    order = sorted(range(len(scores)), key=lambda at: -getattr(scores[at], "value", scores[at]))
+    for rank, at in enumerate(order[: max(count, 0)]):
+        for other in order[rank + 1 :]:
+            OPERATORS["Lt"](scores[other], scores[at])  # which raises if a rounding could decide
+    return order[: max(count, 0)]
 
 
 def softmax_weights(scores, sink):

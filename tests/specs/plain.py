@@ -57,7 +57,9 @@ class Array:
         return element
 
     def __setitem__(self, where, value):
-        self.elements[self._offset(where)] = arithmetic.cast(self.kind.dtype, value)
+        if self.kind.promise and not -self.kind.has_none <= value < self.kind.limit + (self.kind.promise != "index"):
+            raise OutOfRange
+        self.elements[self._offset(where)] = arithmetic.cast(self.kind.dtype or "i64", value)
 
 
 class _AsPlainPython(ast.NodeTransformer):
@@ -95,14 +97,27 @@ class _Loops:
     def __init__(self):
         self.left = MOST_ITERATIONS
 
-    def span(self, start, stop=None):
+    def span(self, start, stop=None, step=1):
         start, stop = (0, start) if stop is None else (start, stop)
-        self.left -= max(0, stop - start)
+        self.left -= max(0, (stop - start) // step)
         if self.left < 0:
             raise TooLong
         if stop - start < -(2**63):  # the bounds wrap, which a spec must not let them
             raise Undecided
-        return range(start, stop)
+        return range(start, stop, step)
+
+    def steps(self, *bounds):
+        with arithmetic.regrouping():
+            yield from self.span(*bounds)
+
+    def top_k(self, score, count, k):
+        return list(enumerate(arithmetic.best(list(map(score, self.span(count))), k)))
+
+    def argmax(self, score, count):
+        return next((position for _, position in self.top_k(score, count, 1)), -1)
+
+    def argmin(self, score, count):
+        return self.argmax(lambda at: OPERATORS["Sub"](-1, score(at)), count)
 
     def grid(self, *sizes):
         if not sizes:
@@ -144,8 +159,12 @@ def _language():
     return SimpleNamespace(
         **dtypes,
         **{name: name for name in ("In", "InOut", "Out", "Static", "Int", "Float")},
-        **{name: getattr(loops, name) for name in ("span", "grid", "ragged", "softmax", "bucket_sort")},
-        **{name: getattr(arithmetic, name) for name in ("minimum", "maximum", "cdiv", "tanh", "exp", "log")},
+        **{name: getattr(loops, name) for name in ("span", "steps", "grid", "ragged", "softmax", "bucket_sort")},
+        **{name: getattr(loops, name) for name in ("top_k", "argmax", "argmin")},
+        **{
+            name: getattr(arithmetic, name)
+            for name in ("minimum", "maximum", "cdiv", "tanh", "exp", "log", "logsumexp")
+        },
         op=lambda function: function,
         index=lambda limit, none=None, unique=False: Type("", (), "index", limit, none is not None, is_unique=unique),
         extent=lambda limit: Type("", (), "extent", limit),
@@ -154,7 +173,7 @@ def _language():
         packed=lambda kind, axis: replace(kind, packed_axis=axis),
         empty=Array,
         temp=Array,
-        zeros=lambda kind: Array(kind, [arithmetic.cast(kind.dtype, 0)] * len(Array(kind).elements)),
+        zeros=lambda kind: Array(kind, [arithmetic.cast(kind.dtype or "i64", 0)] * len(Array(kind).elements)),
         cast=lambda kind, x: arithmetic.cast(kind.dtype, x),
         sum=arithmetic.total,
         amax=_extreme(arithmetic.maximum),

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from hypothesis import strategies as st
 
-from . import regions
+from . import orders, regions
 from .trial import Trial
 from .writer import LARGE_CONSTANTS, SIZES, Writer
 
@@ -412,6 +412,11 @@ STATEMENTS = {
     regions.followed: [None],
     regions.spelled_out: [None],
     regions.routed: [None, "tiled"],
+    orders.running: [None],
+    orders.with_states: [None],
+    orders.in_sequences: [None],
+    orders.coupled: [None],
+    orders.ranked: [None],
 }
 
 
@@ -425,4 +430,5 @@ def trials(draw, statements=tuple(STATEMENTS)):
     sizes = {name: w.pick(*_LENGTHS) if not w.one_in(60) else 0 for name in SIZES if name in source}
     tensors = [name for name, kind in w.parameters.items() if "[" in kind]
     layouts = {w.pick(*tensors): w.pick("transposed", "shifted")} if tensors and w.one_in(3) else {}
-    return Trial(source, sizes, w.pick(*range(4)), w.pick(*STATEMENTS[first]), layouts)
+    config = w.pick(*range(40)) if "steps(" in source or "top_k(" in source else 0
+    return Trial(source, sizes, w.pick(*range(4)), w.pick(*STATEMENTS[first]), layouts, config * (config > 10))

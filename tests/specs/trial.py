@@ -15,8 +15,8 @@ from opweave.codegen.target import TARGETS
 from opweave.reference.evaluator import Evaluator
 from opweave.runtime.backend import compile_unit
 from opweave.runtime.binding import bind
-from opweave.runtime.op import current_overrides, program_for, target_on
-from opweave.schedules.choices import NO_OVERRIDES
+from opweave.runtime.op import current_overrides, overriding, program_for, target_on
+from opweave.schedules.choices import NO_OVERRIDES, Choice
 from opweave.testing import MismatchError, evaluate, forcing
 from opweave.transforms.codes import multiply_codes
 from opweave.transforms.pipeline import PASSES
@@ -44,6 +44,7 @@ class Trial:
     seed: int = 0
     schedule: str | None = None
     layouts: dict = field(default_factory=dict)  # "transposed" or "shifted", by the tensor's name
+    config: int = 0  # chooses another than the usual one for each kernel of `steps` and `top_k`
 
     def __repr__(self):
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if value and name != "source")
@@ -103,7 +104,10 @@ class Trial:
         if form == "passes":
             return Counter() if wanted is None else _check_passes(op, values, wanted)
         target = TARGETS["sm_90a"] if form == "compiled" else target_on(torch.device(device), current_overrides())
-        with forcing(self._schedule_that_fits(op, values, target), gpu_forms=form == "emulated"):
+        with (
+            forcing(self._schedule_that_fits(op, values, target), gpu_forms=form == "emulated"),
+            self._configs(op, values, target),
+        ):
             program = program_for(op, values, target, current_overrides())
             if form == "compiled":
                 for source in program.units:
@@ -117,6 +121,14 @@ class Trial:
                 for name, got in _call(op, arguments, parameters).items():
                     _compare(f"{form}: {name}", got, wanted[name])
         return Counter(f"schedule {kernel.schedule}" for kernel in program.kernels)
+
+    def _configs(self, op, values, target):
+        chance, choice = random.Random(self.config), Choice()
+        for kernel in program_for(op, values, target, current_overrides()).kernels if self.config else ():
+            if kernel.options and kernel.schedule in ("steps", "top_k"):
+                small = [one for _, one in kernel.options.rankings()[0] if one.threads <= 128 and one.parts <= 8]
+                choice = choice.having(kernel.number, chance.choice(small))
+        return overriding(choice=choice if choice.configs else None)
 
     def _schedule_that_fits(self, op, values, target):
         with suppress(ow.ScheduleError), forcing(self.schedule):

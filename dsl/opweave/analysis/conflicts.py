@@ -1,14 +1,17 @@
-"""Which iterations of unordered loops can meet at one element."""
+"""Which iterations of unordered loops can meet at one element.
+
+Those of a loop inside an ordered one count only within one step. Those of a loop around it count at any two steps.
+"""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import gcd
 
 from ..ir.dtypes import INDICES
-from ..ir.nodes import ZERO, Node, Symbol, evaluate, is_data_free, make, rewriter, var, walk
-from ..ir.program import Loop, Store, sizes_in
+from ..ir.nodes import ONE, ZERO, Node, Symbol, add, evaluate, find, is_data_free, make, rewriter, var, walk
+from ..ir.program import Loop, Store, sizes_in, tensors_read
 from ..ir.text import text
 from .bounds import Facts
 from .limits import fits
@@ -29,6 +32,7 @@ def determined(indices: Sequence[Node], facts: Facts) -> set[Node]:
         before = len(known)
         for index in (*indices, *known):
             known.update(_digits(Polynomial.of(index), facts, is_known))
+            known.update(_in_a_segment(index, facts))
         for load in [node for node in known if _is_unique(node, facts)]:
             known.update(load.args)
         for remainder in [node for node in known if node.op == "mod"]:
@@ -41,6 +45,18 @@ def determined(indices: Sequence[Node], facts: Facts) -> set[Node]:
 def _is_unique(node: Node, facts: Facts) -> bool:
     promise = node.payload.refinement if node.op == "load" else None
     return bool(promise and promise.is_unique and (not promise.has_none or facts.proves(make("le", ZERO, node))))
+
+
+def _in_a_segment(index: Node, facts: Facts) -> list[Node]:
+    """b, if the index is a step of `steps(starts[b], starts[b + 1])`. Offsets promise that those do not overlap."""
+    for start in (load for load in find("load", index) if load.payload.is_offsets):
+        stop = Polynomial.of(make("load", add(start.args[0], ONE), payload=start.payload))
+        position = Polynomial.of(index)
+        offsets = position - Polynomial.of(start), stop - position - 1
+        steps = [variable for variable in index.free if variable.payload.is_ordered]
+        if steps and all(map(facts.proves_nonnegative, offsets)):
+            return [start.args[0], start]
+    return []
 
 
 def _digits(index: Polynomial, facts: Facts, is_known: Callable[[Node], bool]) -> Iterable[Node]:
@@ -62,8 +78,21 @@ def colliding_loops(store: Store) -> tuple[Loop, ...]:
     if store.is_apart:
         return ()
     facts = Facts().within(*store.loops).given(store.guards)
-    apart = determined(store.indices, facts)
-    return tuple(loop for loop in store.loops if loop.var not in apart and not facts.proves(make("le", loop.var, ZERO)))
+    found = []
+    for steps, loops in _by_steps_around(store.loops):
+        apart = determined([*store.indices, *steps], facts)
+        found += [loop for loop in loops if loop.var not in apart and not facts.proves(make("le", loop.var, ZERO))]
+    return tuple(found)
+
+
+def _by_steps_around(loops: Sequence[Loop]) -> Iterator[tuple[tuple[Node, ...], list[Loop]]]:
+    """Each run of unordered loops, with the variables of the ordered loops that it is in."""
+    steps: tuple[Node, ...] = ()
+    for is_ordered, run in itertools.groupby(loops, lambda loop: loop.is_ordered):
+        if is_ordered:
+            steps += tuple(loop.var for loop in run)
+        else:
+            yield steps, list(run)
 
 
 def accumulated(store: Store) -> Node | None:
@@ -99,7 +128,8 @@ def can_sum(store: Store) -> bool:
 def sum_collisions(store: Store, read_inside: Sequence[Loop] = ()) -> Store:
     """Turn `out[t] += x[t, k]` into a sum over k, so that both spellings get one schedule.
 
-    The loops that the term or a guard reads the element inside of stay, since each iteration sees another value.
+    The loops that the term or a guard reads the element inside of stay, since each iteration sees another value. So
+    do ordered loops, and those around them.
     """
     term = accumulated(store)
     if term is None:
@@ -108,7 +138,7 @@ def sum_collisions(store: Store, read_inside: Sequence[Loop] = ()) -> Store:
     kept: list[Loop] = []
     guards = list(store.guards)
     for loop in reversed(store.loops):
-        if loop.var in used:
+        if loop.var in used or any(one.is_ordered for one in (loop, *kept)):
             kept.insert(0, loop)
             used |= loop.extent.free
             continue
@@ -126,22 +156,30 @@ def check_store(store: Store) -> None:
     colliding = colliding_loops(store)
     if colliding and accumulated(store) is None and (witness := _find_collision(store)):
         raise store.line.error(
-            f"two iterations store to one element of {store.tensor.name}: {witness}. Use += or sum() to combine them"
+            f"two iterations store to one element of {store.tensor.name}: {witness}. "
+            "Use += or sum() to combine them, or steps() for a loop that goes in order"
         )
     for read in _loads_of(store, store):
         is_sum_so_far = read is store.target and (not colliding or accumulated(store) is not None)
         if not is_sum_so_far and _may_cross(store, store.indices, store, read.args):
             raise store.line.error(
-                f"{text(read)} is read while other iterations write {store.tensor.name}. Store it in a temp() first"
+                f"{text(read)} is read while other iterations write {store.tensor.name}. {_remedy(store)}"
             )
 
 
-def meet_across_iterations(first: Store, second: Store) -> bool:
-    """Of the loops that they share."""
+def _remedy(store: Store) -> str:
+    indices = (load.payload for load in find("load", *store.indices))
+    if keys := [one.name for one in indices if one.refinement and one.refinement.kind == "index"]:
+        return f"If no value of {keys[0]} repeats, say so with unique=True. For a loop that goes in order, use steps()"
+    return "For a loop that goes in order, use steps(). To read the old values, store them in a temp() first"
+
+
+def meet_across_iterations(first: Store, second: Store, loops: Sequence[Loop] | None = None) -> bool:
+    """Of the loops that they share, or of these among them."""
     pairs = [(first.indices, read.args) for read in _loads_of(first, second)]
     pairs += [(read.args, second.indices) for read in _loads_of(second, first)]
     pairs += [(first.indices, second.indices)] * (first.tensor is second.tensor)
-    return any(_may_cross(first, theirs, second, ours) for theirs, ours in dict.fromkeys(pairs))
+    return any(_may_cross(first, theirs, second, ours, loops) for theirs, ours in dict.fromkeys(pairs))
 
 
 def are_apart(one: Node, other: Node, facts: Facts) -> bool:
@@ -154,7 +192,7 @@ def check_order(first: Store, second: Store) -> None:
     if meet_across_iterations(first, second):
         raise second.line.error(
             f"this and line {first.line.number} may touch one element from different iterations of their loop, "
-            "which has no order. Give each its own loop"
+            "which has no order. Give each its own loop, or use steps() if one iteration needs what another stored"
         )
 
 
@@ -163,19 +201,40 @@ def _loads_of(writer: Store, reader: Store) -> list[Node]:
 
 
 @lru_cache(1024)
-def _determined_within(indices: tuple[Node, ...], loops: tuple[Loop, ...]) -> set[Node]:
-    return determined(indices, Facts().within(*loops))
+def _determined_within(indices: tuple[Node, ...], loops: tuple[Loop, ...], guards: tuple[Node, ...]) -> set[Node]:
+    return determined(indices, Facts().within(*loops).given(guards))
 
 
-def _may_cross(first: Store, first_at: Sequence[Node], second: Store, second_at: Sequence[Node]) -> bool:
+def _may_cross(
+    first: Store,
+    first_at: tuple[Node, ...],
+    second: Store,
+    second_at: tuple[Node, ...],
+    loops: Sequence[Loop] | None = None,
+) -> bool:
     """Whether the two accesses may meet from different iterations of the loops that they share."""
-    shared = {loop.var for loop in first.loops if loop in second.loops}
     same = tuple(a for a, b in zip(first_at, second_at) if a is b)
-    if not shared or shared <= _determined_within(same, first.all_loops):
-        return False
-    facts, of_twins = _beside(first.all_loops, second.all_loops)
+    # A guard is tested where it does not hold too, so it says nothing of what a guard or a bound reads.
+    tested = {load.args for one in (first, second) for load in find("load", *one.inputs[: -1 - len(one.indices)])}
+    guards = tuple(one for one in first.guards if one in second.guards and tested.isdisjoint((first_at, second_at)))
+    for steps, shared in _by_steps_around(loops or [loop for loop in first.loops if loop in second.loops]):
+        known = _determined_within((*same, *steps), first.all_loops, guards)
+        if not ({loop.var for loop in shared} <= known or never_meet(first, first_at, second, second_at, steps)):
+            return True
+    return False
+
+
+def never_meet(
+    first: Store, first_at: Sequence[Node], second: Store, second_at: Sequence[Node], same: tuple[Node, ...] = ()
+) -> bool:
+    """From any two iterations in which the variables in `same` agree."""
+    facts, of_twins = _beside(first.all_loops, tuple(loop for loop in second.all_loops if loop.var not in same))
     gaps = (Polynomial.of(a) - Polynomial.of(of_twins(b)) for a, b in zip(first_at, second_at))
-    return not any(_is_never_zero(gap, facts) for gap in gaps)
+    # A load of what the spec writes is one node at every step, and need not be one value.
+    indices = (
+        tensors_read(a, b) if first.ordered_loops or second.ordered_loops else () for a, b in zip(first_at, second_at)
+    )
+    return any(_is_never_zero(gap, facts) and all(one.role == "in" for one in read) for gap, read in zip(gaps, indices))
 
 
 @lru_cache(256)
@@ -197,7 +256,9 @@ def _is_never_zero(gap: Polynomial, facts: Facts) -> bool:
 
 def _find_collision(store: Store) -> str | None:
     """Try small sizes. An index read from a tensor is left to the data: there the last iteration wins."""
-    store = store.map(rewriter(lambda node, _: ZERO if node.op == "segment" else None))
+    steps = {loop.var for loop in store.ordered_loops}
+    store = store.map(rewriter(lambda node, _: ZERO if node.op == "segment" or node in steps else None))
+    store = replace(store, loops=tuple(loop for loop in store.loops if not loop.is_ordered))
     if not is_data_free(*store.indices):
         return None
     facts = Facts().within(*store.loops)

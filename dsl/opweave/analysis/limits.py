@@ -118,6 +118,8 @@ class Limits:
             dtypes = choices(node.payload if op == "cast" else node.payload.dtype)
             low, high = min(dtype.ends[0] for dtype in dtypes), max(dtype.ends[1] for dtype in dtypes)
             return self._data if (low, high) == ANY and op == "load" else (low, high)
+        if op in ("standing", "place"):
+            return ANY if op == "standing" else (-(2**31), 2**31 - 1)
         if op == "lookup":
             return min(node.payload), max(node.payload)
         if op == "reduce":

@@ -8,7 +8,7 @@ from itertools import takewhile
 from math import prod
 
 from ..ir.nodes import Node, is_fixed
-from ..ir.program import Loop, Stage, Store, Tensor, tensors_read
+from ..ir.program import Loop, Stage, Store, Tensor, touched
 from .conflicts import colliding_loops
 
 _MOST_ELEMENTS = 8192  # of a temp, and of one store's iterations at a point
@@ -42,11 +42,11 @@ def _sharing(outer: tuple[Loop, ...], waiting: Sequence[Store], stages: Sequence
         return None
     inside = set(map(id, stores))
     others = [stage for stage in stages if id(stage) not in inside]
-    elsewhere = {*(stage.tensor for stage in others), *tensors_read(*(node for one in others for node in one.inputs))}
+    elsewhere = {tensor for stage in others for tensor in touched(stage)}
     loads: dict[Tensor, list[Node]] = {store.tensor: [] for store in stores if store.tensor.role == "temp"}
     for load in (load for store in stores for load in (store.target, *store.loads) if load.payload in loads):
         loads[load.payload].append(load)
-    found = {tensor: _inner_axes(own, outer) for tensor, own in loads.items() if tensor not in elsewhere}
+    found = {tensor: inner_axes(own, outer) for tensor, own in loads.items() if tensor not in elsewhere}
     kept = {tensor: axes for tensor, axes in found.items() if axes is not None}
     return PrivateRun(stores, outer, kept) if len(kept) >= _FEWEST_TEMPS and stores[0].tensor in kept else None
 
@@ -58,7 +58,8 @@ def _is_small_within(outer: Sequence[Loop], store: Store) -> bool:
     return all(size.op == "const" for size in inner) and prod(size.payload for size in inner) <= _MOST_ELEMENTS
 
 
-def _inner_axes(loads: Sequence[Node], outer: Sequence[Loop]) -> tuple[int, ...] | None:
+def inner_axes(loads: Sequence[Node], outer: Sequence[Loop]) -> tuple[int, ...] | None:
+    """Of a small tensor of which each point of `outer` has its own part: the axes that the point does not decide."""
     tensor: Tensor = loads[0].payload
     first, *others = (load.args for load in loads)
     variables = {loop.var for loop in outer}

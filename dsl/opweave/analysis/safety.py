@@ -52,12 +52,14 @@ def _load_validity(load: Node, facts: Facts) -> list[Node]:
     # An index such as j % N is in range unless its axis is empty, which one test shows for all iterations.
     sizes = [make("lt", ZERO, size) for size in load.payload.shape if size.op != "const"]
     ends = [next((size for size in sizes if end.free and trusted.given([size]).proves(end)), end) for end in ends]
-    return ends + [make("valid", load)] * bool(load.payload.refinement and load.payload.role != "temp")
+    return ends + [make("valid", load)] * bool(load.payload.refinement and not load.payload.refinement.is_sorts)
 
 
 def store_validity(store: Store, facts: Facts) -> list[Node]:
     known = facts.within(*store.loops).given(store.guards)
-    found = [condition for node in (*store.inputs, store.target) for condition in validity(node, known)]
+    found = [condition for node in store.inputs for condition in validity(node, known)]
+    # What the stored element held before need not keep the promise of its type.
+    found += [one for one in validity(store.target, known) if one is not make("valid", store.target)]
 
     def is_implied(condition: Node) -> bool:
         return condition.op == "or" and (condition.args[1] in found or is_implied(condition.args[1]))
@@ -73,7 +75,18 @@ def checked_key(key: Node, rows: Loop) -> Node:
 def has_unproved_access(body: Body) -> bool:
     """Whether values that fit their tensors' types could still lead outside a tensor."""
     facts = Facts().given(requirement.condition for requirement in body.requirements)
-    return not all(_is_type_check(condition) for store in body.stores for condition in store_validity(store, facts))
+    conditions = (condition for store in body.stores for condition in store_validity(store, facts))
+    return not (all(map(_is_type_check, conditions)) and all(_keeps_promise(store, facts) for store in body.stores))
+
+
+def _keeps_promise(store: Store, facts: Facts) -> bool:
+    """Of the type of the tensor that it stores to."""
+    promise, value = store.tensor.refinement, store.value
+    if promise is None or promise.is_sorts:
+        return True
+    low, high = const(-(promise.none == -1)), make("sub", promise.limit, const(int(promise.kind == "index")))
+    inside = make("and", make("le", low, value), make("le", value, high))
+    return promise.kind in ("index", "extent") and facts.within(*store.loops).given(store.guards).proves(inside)
 
 
 def _is_type_check(condition: Node) -> bool:

@@ -9,7 +9,7 @@ from ..ir.program import sizes_in
 from .polynomial import Polynomial
 
 
-def _linear_form(expression: Node, known: Collection[Symbol]) -> tuple[Symbol, Node, Node] | None:
+def linear_form(expression: Node, known: Collection[Symbol]) -> tuple[Symbol, Node, Node] | None:
     """(x, a, b) if the expression is a * x + b, with x its one unknown."""
     unknown = [symbol for symbol in sizes_in(expression) if symbol not in known]
     if len(unknown) != 1:
@@ -21,7 +21,7 @@ def _linear_form(expression: Node, known: Collection[Symbol]) -> tuple[Symbol, N
 def solvable(expressions: Sequence[Node]) -> set[Symbol]:
     """The symbols that follow from these expressions' values."""
     known: set[Symbol] = set()
-    while form := next(filter(None, (_linear_form(expression, known) for expression in expressions)), None):
+    while form := next(filter(None, (linear_form(expression, known) for expression in expressions)), None):
         known.add(form[0])
     return known
 
@@ -30,7 +30,7 @@ def solve(expression: Node, value: int, known: Mapping[Symbol, int]) -> tuple[Sy
     """The nearest value for the expression's one unknown; the caller checks that it fits."""
     if expression.op == "size":
         return None if expression.payload in known else (expression.payload, value)
-    if form := _linear_form(expression, known):
+    if form := linear_form(expression, known):
         symbol, factor, rest = form
         step = evaluate(factor, known)
         return symbol, torch.sym_max(0, (value - evaluate(rest, known)) // step) if step else 0

@@ -9,7 +9,7 @@ from math import gcd
 from ..ir import nodes
 from ..ir.dtypes import F32, I64, DType, DTypeVariable, resolve
 from ..ir.nodes import HIGHEST, ZERO, Node, Symbol, const, find, make, rewriter, substitute
-from ..ir.program import Body, Layout, Sorting, Store, Tensor
+from ..ir.program import Body, Layout, Loop, Ranking, Recurrence, Stage, Store, Tensor, with_tensors
 from .bounds import Facts
 from .conflicts import can_sum, sum_collisions
 from .exactness import stored_dtype
@@ -73,12 +73,10 @@ def specialize(body: Body, how: Specialization) -> Body:
             fixed.plan_capacity = nodes.size(capacity_symbol(tensor.name)) if argument.is_plan else None
         else:
             fixed.layout = contiguous_layout(fixed)
-    stages = [replace(stage.map(rewrite), tensor=tensors[stage.tensor]) for stage in body.stages]
-    stages = [replace(one, starts=tensors[one.starts]) if isinstance(one, Sorting) else one for one in stages]
     return Body(
         tuple(tensors.values()),
         body.scalars,
-        tuple(_simplified(stage) if isinstance(stage, Store) else stage for stage in stages),
+        tuple(_simplified_stage(with_tensors(stage.map(rewrite), tensors)) for stage in body.stages),
         tuple(tensors[output] for output in body.outputs),
         tuple(replace(one, condition=rewrite(one.condition)) for one in body.requirements),
     )
@@ -92,6 +90,18 @@ def contiguous_layout(tensor: Tensor) -> Layout:
     return Layout(
         len(tensor.shape) - 1, gcd(widest, row), tuple(range(len(tensor.shape) - 1)) * (not tensor.refinement)
     )
+
+
+def _simplified_stage(stage: Stage) -> Stage:
+    if isinstance(stage, Recurrence):
+        shared: dict[Node, Loop] = {}  # one spelling of each loop's extent
+        stores = [_simplified(store) for store in stage.stores]
+        loops = (tuple(shared.setdefault(loop.var, loop) for loop in store.loops) for store in stores)
+        return replace(stage, stores=tuple(replace(store, loops=own) for store, own in zip(stores, loops)))
+    if isinstance(stage, Ranking):
+        items = _simplified(stage.of_items)
+        return replace(stage, loops=items.loops, standing=items.value)
+    return _simplified(stage) if isinstance(stage, Store) else stage
 
 
 def _simplified(store: Store) -> Store:

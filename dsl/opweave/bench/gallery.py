@@ -6,6 +6,8 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +45,7 @@ def checked(exhibit: Exhibit, device: torch.device) -> Checked:
         start, got = time.perf_counter(), _results(op, ours)
         seconds = time.perf_counter() - start
     for one, expected in zip(got, _results(exhibit.in_torch, theirs), strict=True):
-        require_close(exhibit.name, one.float(), expected.float(), 2e-2)
+        require_close(exhibit.name, one.float(), expected.float(), 2e-2 if one.is_floating_point() else 1e-9)
     return Checked(ours, theirs, any(one.category is SlowKernelWarning for one in caught or ()), seconds)
 
 
@@ -56,14 +58,26 @@ def _results(function: Callable[..., Any], arguments: Sequence[Any]) -> Sequence
 def _row(exhibit: Exhibit, device: torch.device) -> dict[str, object]:
     ours, theirs, is_slow, first_seconds = checked(exhibit, device)
     work: dict[str, Work] = {"Eager": partial(exhibit.in_torch, *theirs)}
-    if device.type == "cuda":
+    if device.type == "cuda" and exhibit.spec == "gated_delta_rule" and find_spec("fla"):
+        work["fla-core"] = _in_fla(exhibit, theirs)
+    if device.type == "cuda" and not exhibit.is_a_loop:
         torch.compiler.reset()
         work["Compiled"] = partial(torch.compile(lambda *given: exhibit.in_torch(*given), dynamic=False), *theirs)
-    times = _cold_us(work | {"opweave": partial(specs()[exhibit.spec], *ours)}, device, 1 if is_slow else _CALLS)
+    times = _cold_us(
+        work | {"opweave": partial(specs()[exhibit.spec], *ours)}, device, 1 if is_slow or exhibit.is_a_loop else _CALLS
+    )
     ratio = min(times[name] for name in work) / times["opweave"]
     head: dict[str, object] = {"Case": exhibit.name + " (warns)" * is_slow}
     head |= {"Floor": _floor(specs()[exhibit.spec], ours, device)} if device.type == "cuda" else {}
     return {**head, **times, "Speed-up": ratio, "First call, s": first_seconds}
+
+
+def _in_fla(exhibit: Exhibit, arguments: Sequence[torch.Tensor]) -> Work:
+    *inputs, log_decay, rate, state = arguments
+    fused = import_module("fla.ops.gated_delta_rule").fused_recurrent_gated_delta_rule
+    work = partial(fused, *inputs, g=log_decay, beta=rate, initial_state=state.clone(), output_final_state=True)
+    require_close("fla-core", work()[0].float(), exhibit.in_torch(*arguments[:-1], state.clone()).float(), 2e-2)
+    return work
 
 
 def _floor(op: Op, arguments: Sequence[Any], device: torch.device) -> float | str:

@@ -118,3 +118,42 @@ def block_sparse(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
     head = torch.arange(heads, device=q.device).view(-1, 1, 1)
     keys, values = (one.unflatten(1, (blocks, -1))[head, chosen].flatten(2, 3) for one in (k, v))
     return _attention(q.unflatten(1, (blocks, -1)), keys, values).flatten(1, 2)
+
+
+def router(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    best, experts = logits.topk(k)
+    return best.softmax(1, dtype=torch.float32), experts
+
+
+def best_words(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, words = logits.topk(k)
+    return values, words
+
+
+def greedy(logits: Tensor) -> Tensor:
+    return logits.argmax(1)
+
+
+def sample(logits: Tensor, uniform: Tensor, k: int, p: float, temperature: float) -> Tensor:
+    best, words = logits.topk(k)
+    shares = (best.float() / temperature).softmax(1)
+    totals = (shares * (shares.cumsum(1) - shares < p)).cumsum(1)
+    ranks = (totals <= uniform[:, None] * totals[:, -1:]).sum(1, keepdim=True)
+    return words.gather(1, ranks).squeeze(1)
+
+
+def cumsum(x: Tensor) -> Tensor:
+    return x.cumsum(1)
+
+
+def selective_scan(x: Tensor, delta: Tensor, a: Tensor, into: Tensor, out_of: Tensor, skip: Tensor) -> Tensor:
+    state, steps = a.new_zeros(len(x), *a.shape), []
+    for own, step, left, right in zip(*(one.float().unbind(1) for one in (x, delta, into, out_of))):
+        state = (step[..., None] * a).exp() * state + (step * own)[..., None] * left[:, None]
+        steps.append((state @ right[..., None]).squeeze(2))
+    return (torch.stack(steps, 1) + skip * x).to(x.dtype)
+
+
+def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, rate: Tensor, state: Tensor) -> Tensor:
+    steps = zip(*(one.unbind(1) for one in (q.float() * q.shape[3] ** -0.5, k, v, log_decay, rate)))
+    return torch.stack([gated_delta_step(state.mT, *step) for step in steps], 1).to(q.dtype)

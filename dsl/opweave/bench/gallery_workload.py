@@ -33,6 +33,8 @@ class Exhibit:
     spec: str
     note: str
     sizes: Mapping[str, int]  # those that are not the spec's examples
+    dtype: str = "bf16"
+    is_a_loop: bool = False  # in torch, so that compiling it would unroll every step
 
     @property
     def name(self) -> str:
@@ -46,20 +48,23 @@ class Exhibit:
     def case(self, *, is_small: bool = False) -> Case:
         op = specs()[self.spec]
         sizes = {symbol.name: self.sizes.get(symbol.name, symbol.example) for symbol in op._spec.sizes}
-        return Case(op, **{name: min(size, _SMALL.get(name, 96)) if is_small else size for name, size in sizes.items()})
+        sizes = {name: min(size, _SMALL.get(name, 96)) if is_small else size for name, size in sizes.items()}
+        return Case(op, **sizes, **({} if self.dtype == "bf16" else {"F": self.dtype}))
 
     def arguments(self, device: torch.device) -> tuple[list[Any], list[Any]]:
         """Ours and torch's. What either side writes is its own."""
         case = self.case(is_small=device.type == "cpu")
         shapes = case.arguments("meta")
-        ours = [
-            torch.randn(one.shape, device=device).to(one.dtype) if one.is_floating_point() else None for one in shapes
-        ]
+        ours = [_drawn(one, device) if isinstance(one, Tensor) else one for one in shapes]
         make: Callable[..., Arguments] = _SPECIAL.get(self.spec, _alike)
         return make(ours, shapes, device)
 
 
 Arguments = tuple[list[Any], list[Any]]
+
+
+def _drawn(like: Tensor, device: torch.device) -> Tensor | None:
+    return torch.randn(like.shape, device=device).to(like.dtype) if like.is_floating_point() else None
 
 
 def _alike(ours: list[Any], *_: Any) -> Arguments:
@@ -116,6 +121,26 @@ def _with_blocks(ours: list[Any], shapes: list[Tensor], device: torch.device) ->
     return ours, ours
 
 
+def _without_ties(ours: list[Any], *_: Any) -> Arguments:
+    """Among the best, since torch leaves the order of equal scores open."""
+    logits = ours[0].clamp_(max=3.9)
+    places = torch.rand_like(logits, dtype=torch.float32).topk(min(128, logits.shape[1])).indices
+    logits.scatter_(1, places, (4 + torch.arange(places.shape[1]) / 32).to(logits).expand_as(places))
+    ours[1:] = [torch.rand_like(one) if isinstance(one, Tensor) else one for one in ours[1:]]
+    return ours, ours
+
+
+def _decaying(ours: list[Any], *_: Any) -> Arguments:
+    ours[1:3] = torch.nn.functional.softplus(ours[1] - 3), -ours[2].exp()
+    return ours, ours
+
+
+def _with_gates(ours: list[Any], *_: Any) -> Arguments:
+    q, k, v, log_decay, rate, state = ours
+    rest = [q, torch.nn.functional.normalize(k, dim=3), v, -log_decay.abs() / 16, rate.sigmoid()]
+    return [*rest, state], [*rest, state.clone()]
+
+
 _SPECIAL: dict[str, Callable[..., Arguments]] = {
     **dict.fromkeys(["linear", "swiglu", "head_loss", "conv2d"], _with_small_weights),
     "int4_geglu": _quantized,
@@ -127,6 +152,9 @@ _SPECIAL: dict[str, Callable[..., Arguments]] = {
     "gated_delta_step": _with_state,
     "packed_sequences": _in_sequences,
     "block_sparse": _with_blocks,
+    **dict.fromkeys(["router", "best_words", "greedy", "sample"], _without_ties),
+    "selective_scan": _decaying,
+    "gated_delta_rule": _with_gates,
 }
 
 
@@ -160,4 +188,15 @@ EXHIBITS = [
     Exhibit("causal_with_logsumexp", "", {}),
     Exhibit("packed_sequences", "", {}),
     Exhibit("block_sparse", "", {}),
+]
+IN_ORDER = [
+    *(Exhibit("router", f"{tokens} tokens", {"T": tokens}) for tokens in (16, 2048)),
+    *(Exhibit("best_words", f"top {k}", {"T": 8, "K": k}) for k in (8, 50)),
+    *(Exhibit("greedy", f"{rows} rows", {"T": rows}) for rows in (8, 256)),
+    Exhibit("sample", "", {"T": 8, "K": 50}),
+    Exhibit("cumsum", "256 rows", {"B": 256}, "f32"),
+    Exhibit("cumsum", "one row of words", {"B": 1, "D": _WORDS}, "f32"),
+    *(Exhibit("selective_scan", f"{length} tokens", {"S": length}, is_a_loop=True) for length in (1024, 4096)),
+    Exhibit("gated_delta_rule", "64 x 1", {"B": 64, "S": 1}),
+    Exhibit("gated_delta_rule", "4 x 512", {"B": 4, "S": 512}, is_a_loop=True),
 ]

@@ -10,6 +10,7 @@ import torch
 import typer
 
 from ..bench import any_op, attention, gallery, linear, lsh, matmul, overhead, peers, plot, quant, untuned
+from ..bench.gallery_workload import IN_ORDER
 from ..bench.lora import Bench, Cell
 from ..bench.report import Report
 from ..errors import ArgumentError
@@ -48,6 +49,7 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "adapters": _adapters,
     "matmul": lambda bench: matmul.against_torch(bench.device),
     "gallery": lambda bench: gallery.against_torch(bench.device),
+    "gallery-ordered": lambda bench: gallery.against_torch(bench.device, IN_ORDER),
     "host": lambda bench: overhead.host_time(bench.device),
     "first-call": lambda bench: overhead.first_calls(bench.device),
 }

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ..bench.gallery_workload import specs
 from ..codegen import module
 from ..codegen.target import TARGETS, Target
 from ..errors import OpweaveError
@@ -23,6 +24,10 @@ SAMPLES: dict[str, dict[str, int]] = {
     "cached_attention": {},  # chain
     "bucket_sums": {"Q": 2048, "K": 2048},  # scatter and gather
     "grown_cache": {},  # a map
+    # These are the gallery's.
+    "cumsum": {},  # steps, as a scan
+    "selective_scan": {},  # steps in order, with a vector of states
+    "router": {},  # top_k
 }
 
 
@@ -45,7 +50,7 @@ def keep_samples(folder: Path, only_check: bool) -> None:
 
 
 def _files(target: Target) -> dict[str, str]:
-    cases = {name: Case(BUILT_IN[name], **sizes) for name, sizes in SAMPLES.items()}
+    cases = {name: Case(BUILT_IN.get(name) or specs()[name], **sizes) for name, sizes in SAMPLES.items()}
     programs = {name: program_for(case.op, case.arguments("meta"), target) for name, case in cases.items()}
     files = {
         name + _SUFFIXES[target.dialect]: program.source(notes_on(cases[name]), header=_HEADER)

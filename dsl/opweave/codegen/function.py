@@ -31,7 +31,8 @@ _SIGNS = {
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 _CALLS = {"min": "minimum", "max": "maximum", "abs": "absolute", "floordiv": "floor_div", "mod": "floor_mod"}
-_APPROXIMATE, _KEEPING_ERRORS = ("exp", "log", "rsqrt", "tanh", "erf"), ("add", "sub", "mul", "div", "abs", "max")
+_APPROXIMATE = ("exp", "expm1", "log", "log1p", "rsqrt", "tanh", "erf")
+_KEEPING_ERRORS = ("add", "sub", "mul", "div", "abs", "max")
 _LONGEST_INLINE = 70
 
 
@@ -140,7 +141,7 @@ class Function:
                 break
         with self._in_home_of(node):
             text = self._expression(node)
-            if len(text) > _LONGEST_INLINE or node.op in ("segment", *MATH):
+            if len(text) > _LONGEST_INLINE or node.op in ("segment", "pow", *MATH):
                 text = self._local(self.type_of(node), node.op, text)
             self._blocks[-1].values[node] = text
         return text
@@ -252,8 +253,14 @@ class Function:
             return f"{f'saturate<{element}>' if node.args[0].kind == 'float' else element}({bare(args[0])})"
         if op == "where":
             return f"({args[0]} ? {args[1]} : {args[2]})"
-        if op in MATH:
-            return f"math::{op}({bare(args[0])})"
+        if op in MATH or (op, node.kind) == ("pow", "float"):
+            return f"math::{op}({', '.join(map(bare, args))})"
+        if op == "pow":
+            return f"whole_power({', '.join(map(bare, args))})"
+        if op == "standing":
+            return f"standing({node.args[0].kind}({bare(args[0])}), {bare(args[1])})"
+        if op == "place":
+            return f"place_of({bare(args[0])})"
         if op == "div" and _is_approximate(node.args[1]):
             return f"quick_quotient({bare(args[0])}, {bare(args[1])})"
         if op == "div" and _is_plain_divisor(node.args[1]):
@@ -307,7 +314,12 @@ class Function:
             return self._local(self.type_of(node), tensor.name, text)
         raw = self._local(c_type(tensor.element), f"{tensor.name}_raw", text)
         below = "<" if refinement.kind == "index" else "<="
-        test = f"{-refinement.has_none} <= {raw} && {raw} {below} {self.value(refinement.limit)}"
+        test = f"{-(refinement.none == -1)} <= {raw} && {raw} {below} {self.value(refinement.limit)}"
+        if refinement.none not in (None, -1):
+            inside = self._local("bool", f"{tensor.name}_inside", test)
+            is_none = f"{raw} == {_literal(refinement.none or 0)}"
+            self._blocks[-1].values[make("valid", node)] = f"({inside} || {is_none})"
+            return self._local(self.type_of(node), tensor.name, f"{inside} ? {raw} : -1")
         valid = self._blocks[-1].values[make("valid", node)] = self._local("bool", f"{tensor.name}_ok", test)
         return self._local(self.type_of(node), tensor.name, f"{valid} ? {raw} : {absent}")
 

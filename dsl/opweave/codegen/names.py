@@ -4,7 +4,7 @@ import re
 
 from ..ir.dtypes import DType, Packing
 
-_TYPES = {"f32": "float", "i32": "int"}
+_TYPES = {"f32": "float", "i32": "int", "boolean": "u8"}
 
 
 def c_type(dtype: DType) -> str:

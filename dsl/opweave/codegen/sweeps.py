@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
+from ..analysis.polynomial import Polynomial
+from ..ir.dtypes import F32
 from ..ir.nodes import Node, find, neutral
 from ..ir.program import Loop
 from .function import Function, bare
@@ -98,6 +100,11 @@ class Totals:
     def add(self, code: VectorCode, term: Node, packs: Mapping[Node, str]) -> None:
         function, name, term = code.function, self.name, code.settled(term)
         is_whole = code.lanes.whole
+        if is_whole and term.op == "standing" and term.args[0].kind == "float" and _counts_lanes(term.args[1], code):
+            scores, first = code.computed(term.args[0], F32, packs), function.value(code.at_base(term.args[1]))
+            best = f"Max::combine<i64>({name}[0], best_of({scores}, {bare(first)}))"
+            function.line(f"if ({code.lanes.any_live}) {name}.set(0, {best});")
+            return
         with function.block(f"if ({code.lanes.any_live})") if is_whole else nullcontext(), code.each(packs) as live:
             update = f"{name}.set(i, {self.how}::combine<{self.kind}>({name}[i], {bare(function.value(term))}));"
             function.line(update if is_whole else f"if ({live}) {update}")
@@ -107,6 +114,11 @@ class Totals:
         total, among = function.names.fresh(self.how.lower()), f", {members}" * bool(members)
         function.line(f"const {self.kind} {total} = team.template reduce<{self.how}{among}>({self.name});")
         function.know(result, total)
+
+
+def _counts_lanes(position: Node, code: VectorCode) -> bool:
+    is_known = all(map(code.function.knows, position.free - {code.lanes.var}))
+    return is_known and Polynomial.of(position).slope(code.lanes.var) == 1
 
 
 def write_reduction_alone(function: Function, reduction: Node, width: int) -> None:

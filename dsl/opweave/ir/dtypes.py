@@ -30,7 +30,7 @@ class DType:
     @property
     def ends(self) -> tuple[int, int]:
         """The least and the greatest value of an integer type."""
-        low = 0 if self.name.startswith("u") else -(1 << self.bits - 1)
+        low = 0 if self.name.startswith(("u", "boolean")) else -(1 << self.bits - 1)
         return low, low + (1 << self.bits) - 1
 
 
@@ -76,6 +76,7 @@ I32 = DType("i32", torch.int32, "int", 32)
 I64 = DType("i64", torch.int64, "int", 64)
 I8 = DType("i8", torch.int8, "int", 8)
 U8 = DType("u8", torch.uint8, "int", 8)
+BOOLEAN = DType("boolean", torch.bool, "int", 8)  # a byte, which the language turns into a condition and back
 E4M3 = DType("e4m3", torch.float8_e4m3fn, "float", 8)
 E5M2 = DType("e5m2", torch.float8_e5m2, "float", 8)
 E8M0 = DType("e8m0", torch.float8_e8m0fnu, "float", 8)
@@ -88,7 +89,7 @@ FLOATS = (BF16, F16, F32)
 INDICES = (I32, I64)
 FP8 = (E4M3, E5M2)
 # Those that a tensor can have.
-BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INDICES, I8, U8, *FP8, E8M0)}
+BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INDICES, I8, U8, BOOLEAN, *FP8, E8M0)}
 BY_TORCH = {dtype.torch: dtype for dtype in BY_NAME.values()}
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from .dtypes import DType, DTypeVariable, Packing
 from .nodes import Node, Symbol
-from .program import Body, Sorting, Store, Tensor
+from .program import Body, Ranking, Recurrence, Sorting, Store, Tensor
 
 
 def fingerprint(bodies: Sequence[Body]) -> str:
@@ -36,14 +36,17 @@ def fingerprint(bodies: Sequence[Body]) -> str:
                 thing.refinement.has_none,
                 number(thing.refinement.limit),
                 *["unique"] * thing.refinement.is_unique,
+                *[thing.refinement.none] * (thing.refinement.none not in (None, -1)),
             ]
             return [thing.role, number(thing.dtype), promise, *map(number, thing.shape)]
-        return thing.runtime if isinstance(thing, Symbol) else [dtype.name for dtype in thing.choices]
+        if isinstance(thing, Symbol):
+            return "ordered" if thing.is_ordered else thing.runtime
+        return [dtype.name for dtype in thing.choices]
 
     for body in bodies:
         records.append(["body", *map(number, body.tensors)])
-        for stage in body.stages:
+        for stage in (one for own in body.stages for one in (own.stores if isinstance(own, Recurrence) else [own])):
             shape = [stage.by_library, *(number(loop.var) for loop in stage.loops)] if isinstance(stage, Store) else []
-            shape += [number(loop.var) for loop in stage.loops] if isinstance(stage, Sorting) else []
+            shape += [number(loop.var) for loop in stage.loops] if isinstance(stage, Sorting | Ranking) else []
             records.append(["stage", shape, number(stage.tensor), *map(number, stage.inputs)])
     return hashlib.sha256(json.dumps(records).encode()).hexdigest()[:16]

@@ -12,6 +12,8 @@
 | bits                   | value              | the narrow float type whose code it gives            |
 | field                  | word, index        | the Packing                                          |
 | valid                  | a refined load     |                                                      |
+| standing               | score, position    | none; see `ir/standings.py`                          |
+| place                  | a standing         |                                                      |
 | anything else          | operands           |                                                      |
 """
 
@@ -39,6 +41,7 @@ class Symbol:
     example: int = 64  # for the command line, where no value is given
     usual: int | None = None  # what cost models expect of a run-time size that counts no rows
     is_approximate: bool = False  # of a variable that stands for a value, such as a sum of exp()
+    is_ordered: bool = False  # of a loop's variable, which then takes its values one after another
 
 
 class Node:
@@ -94,13 +97,14 @@ TRUE, FALSE, ZERO, ONE = const(True), const(False), const(0), const(1)
 
 MOST_OPERANDS = 32
 COMPARISONS = ("lt", "le", "eq", "ne")
-MATH = ("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "floor", "rint")
+MATH = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos", "floor", "rint")
 INTEGER_OPS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
+    "pow": lambda a, b: pow(a, max(b, 0), 2**64),
     "min": min,
     "max": max,
     "neg": operator.neg,
@@ -129,6 +133,10 @@ def var(name: str = "", kind: Kind = "int") -> Node:
     return _intern("var", (), Symbol(name), kind)
 
 
+def ordered_var(name: str = "") -> Node:
+    return _intern("var", (), Symbol(name, is_ordered=True), "int")
+
+
 def scalar(symbol: Symbol, kind: Kind) -> Node:
     return _intern("scalar", (), symbol, kind)
 
@@ -141,7 +149,7 @@ def make(op: str, *args: Node, payload: Any = None) -> Node:
 def _kind(op: str, args: tuple[Node, ...], payload: Any) -> Kind:
     if op in COMPARISONS or op == "valid":
         return "bool"
-    if op in ("segment", "lookup", "int", "bits"):
+    if op in ("segment", "lookup", "int", "bits", "standing", "place"):
         return "int"
     if op == "float":
         return "float"

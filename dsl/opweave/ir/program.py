@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Literal
 
 from ..errors import SpecError
-from .dtypes import I32, DType, DTypeVariable
+from .dtypes import I32, I64, DType, DTypeVariable
 from .nodes import ONE, ZERO, Node, Symbol, find, make, walk
 
 
@@ -37,9 +38,14 @@ class Refinement:
 
     kind: Literal["index", "extent", "lengths", "offsets"]
     limit: Node
-    has_none: bool = False  # -1 is allowed
+    none: int | None = None  # a negative value that is allowed too. A load gives -1 for it
     is_unique: bool = False  # no other value repeats
     usual: int | None = None  # a hint for cost models
+    is_sorts: bool = False  # a sort has made the values, so no kernel checks them
+
+    @property
+    def has_none(self) -> bool:
+        return self.none is not None
 
 
 @dataclass(frozen=True)
@@ -95,10 +101,14 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Loop:
-    """`var` takes every value in [0, extent), in no order."""
+    """`var` takes every value in [0, extent), in no order unless it says so."""
 
     var: Node
     extent: Node
+
+    @property
+    def is_ordered(self) -> bool:
+        return bool(self.var.payload.is_ordered)
 
 
 @dataclass(frozen=True)
@@ -122,6 +132,18 @@ class Store:
     @property
     def inputs(self) -> tuple[Node, ...]:
         return (*(loop.extent for loop in self.loops), *self.guards, *self.indices, self.value)
+
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        return (self.tensor,)
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return (self,)
+
+    @property
+    def ordered_loops(self) -> tuple[Loop, ...]:
+        return tuple(loop for loop in self.loops if loop.is_ordered)
 
     @cached_property
     def loads(self) -> list[Node]:
@@ -157,6 +179,14 @@ class Grouping:
     def inputs(self) -> tuple[Node, ...]:
         return self.loop.extent, self.key, self.slots, self.capacity
 
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        return (self.tensor,)
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return ()
+
     def map(self, rewrite: Callable[[Node], Node]) -> Grouping:
         extent, key, slots, capacity = map(rewrite, self.inputs)
         return replace(self, loop=Loop(self.loop.var, extent), key=key, slots=slots, capacity=capacity)
@@ -180,8 +210,9 @@ class Sorting:
     def of(loops: tuple[Loop, ...], key: Node, capacity: Node, name: str, line: Line) -> Sorting:
         """With new tensors, and with any key that is outside the capacity in no bucket."""
         *batch, count = (loop.extent for loop in loops)
-        order = Tensor(f"order{name}", I32, (*batch, count), "temp", Refinement("index", count))
-        starts = Tensor(f"starts{name}", I32, (*batch, make("add", capacity, ONE)), "temp", Refinement("extent", count))
+        order = Tensor(f"order{name}", I32, (*batch, count), "temp", Refinement("index", count, is_sorts=True))
+        places = Refinement("extent", count, is_sorts=True)
+        starts = Tensor(f"starts{name}", I32, (*batch, make("add", capacity, ONE)), "temp", places)
         inside = make("and", make("le", ZERO, key), make("lt", key, capacity))
         return Sorting(loops, make("where", inside, key, capacity), capacity, order, starts, line)
 
@@ -194,12 +225,106 @@ class Sorting:
     def inputs(self) -> tuple[Node, ...]:
         return *(loop.extent for loop in self.loops), self.key, self.capacity
 
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        return self.tensor, self.starts
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return (self.of_keys,)
+
     def map(self, rewrite: Callable[[Node], Node]) -> Sorting:
         loops = tuple(Loop(loop.var, rewrite(loop.extent)) for loop in self.loops)
         return replace(self, loops=loops, key=rewrite(self.key), capacity=rewrite(self.capacity))
 
 
-Stage = Store | Grouping | Sorting
+@dataclass(frozen=True)
+class Ranking:
+    """A stage that stores the highest standings of the last loop's items, the best first, for each point of the others.
+
+    The last axis of `tensor` says how many. See `ir/standings.py`.
+    """
+
+    loops: tuple[Loop, ...]
+    standing: Node
+    most_items: Node
+    tensor: Tensor
+    line: Line
+    number: int = 0
+
+    @cached_property
+    def of_items(self) -> Store:
+        """What it computes before it selects, as if a tensor held that."""
+        every = Tensor(self.tensor.name, I64, (*self.tensor.shape[:-1], self.most_items), "temp")
+        return Store(self.loops, (), every, tuple(loop.var for loop in self.loops), self.standing, self.line)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return *(loop.extent for loop in self.loops), self.standing, self.most_items
+
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        return (self.tensor,)
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return (self.of_items,)
+
+    def map(self, rewrite: Callable[[Node], Node]) -> Ranking:
+        loops = tuple(Loop(loop.var, rewrite(loop.extent)) for loop in self.loops)
+        return replace(self, loops=loops, standing=rewrite(self.standing), most_items=rewrite(self.most_items))
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A stage of the stores in an ordered loop, and of any that a pass has joined to them.
+
+    Consecutive stores that share an ordered loop take each of its steps together, as they would in Python.
+    """
+
+    stores: tuple[Store, ...]
+    number: int = 0
+
+    @property
+    def line(self) -> Line:
+        return next(store.line for store in self.stores if store.ordered_loops)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(node for store in self.stores for node in store.inputs)
+
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(store.tensor for store in self.stores))
+
+    def map(self, rewrite: Callable[[Node], Node]) -> Recurrence:
+        return replace(self, stores=tuple(store.map(rewrite) for store in self.stores))
+
+
+Numbered = Store | Ranking | Recurrence  # the stages that a tuning table may have a config for
+Stage = Numbered | Grouping | Sorting
+
+
+def by_ordered_loop(stores: Sequence[Store], depth: int = 0) -> Iterator[tuple[Loop | None, tuple[Store, ...]]]:
+    """Runs of stores, each with the ordered loop that it has inside the first `depth` ones, if any."""
+    for loop, run in groupby(stores, lambda store: next(iter(store.ordered_loops[depth:]), None)):
+        yield loop, tuple(run)
+
+
+def written_by(stages: Iterable[Stage]) -> set[Tensor]:
+    return {tensor for stage in stages for tensor in stage.written}
+
+
+def touched(stage: Stage) -> set[Tensor]:
+    return {*stage.written, *tensors_read(*stage.inputs)}
+
+
+def with_tensors(stage: Stage, tensors: Mapping[Tensor, Tensor]) -> Stage:
+    """It writes these tensors in the place of its own."""
+    if isinstance(stage, Recurrence):
+        return replace(stage, stores=tuple(replace(one, tensor=tensors[one.tensor]) for one in stage.stores))
+    stage = replace(stage, starts=tensors[stage.starts]) if isinstance(stage, Sorting) else stage
+    return replace(stage, tensor=tensors[stage.tensor])
 
 
 @dataclass(frozen=True)
@@ -208,6 +333,7 @@ class Requirement:
 
     condition: Node
     line: Line
+    reason: str = ""  # where the line does not show it
 
 
 @dataclass(frozen=True)
@@ -222,9 +348,8 @@ class Body:
 
     @property
     def stores(self) -> list[Store]:
-        """With those that stand for the sorts' keys."""
-        stages = (stage.of_keys if isinstance(stage, Sorting) else stage for stage in self.stages)
-        return [stage for stage in stages if isinstance(stage, Store)]
+        """With those in ordered loops, and those that stand for what is sorted or ranked."""
+        return [store for stage in self.stages for store in stage.stores]
 
 
 def tensors_read(*roots: Node) -> Iterator[Tensor]:

@@ -6,6 +6,7 @@ INFIX = {
     "or": ("|", 2), "xor": ("^", 3), "and": ("&", 4), "shl": ("<<", 5), "shr": (">>", 5),
     "lt": ("<", 1), "le": ("<=", 1), "eq": ("==", 1), "ne": ("!=", 1),
     "add": ("+", 6), "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7), "floordiv": ("//", 7), "mod": ("%", 7),
+    "pow": ("**", 8),
 }  # fmt: skip
 _MOST_PARTS = 200  # an expression that shares its parts may be endless when written out
 

@@ -1,38 +1,62 @@
-"""Loops, conditions and reductions."""
+"""Loops and conditions."""
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..ir import nodes
-from ..ir.nodes import make, neutral
+from ..ir.nodes import Node, make
 from ..ir.program import Grouping, Loop, Requirement, Sorting
 from ..ir.softmax import Softmax
+from .carried import CarriedVariables
+from .functions import cdiv
 from .tensors import TensorValue, check_fresh
-from .trace import Trace, current, here, mistake
-from .values import Number, Value, apply, common_kind, condition, convert, derive, integer, lift
+from .trace import current, here, mistake
+from .values import Number, Value, common_kind, condition, convert, derive, integer, lift
 
 
-def span(start: Value | int, stop: Value | int | None = None) -> Iterator[Value]:
-    """An unordered loop over [0, start) or [start, stop)."""
+def span(start: Value | int, stop: Value | int | None = None, step: Value | int = 1) -> Iterator[Value]:
+    """An unordered loop over the values of Python's `range(start, stop, step)`."""
+    return _loop(nodes.var, start, stop, step)
+
+
+def steps(start: Value | int, stop: Value | int | None = None, step: Value | int = 1) -> Iterator[Value]:
+    """As `span`, but in order: an iteration may read what earlier ones have stored."""
+    return _loop(nodes.ordered_var, start, stop, step)
+
+
+def _loop(
+    new_variable: Callable[[], Node], start: Value | int, stop: Value | int | None, step: Value | int
+) -> Iterator[Value]:
     first = integer(0 if stop is None else start, "a loop's bound")
-    count = integer(start if stop is None else stop, "a loop's bound") - first
-    trace, variable, line = current(), nodes.var(), here()
+    count = _count(first, integer(start if stop is None else stop, "a loop's bound"), integer(step, "a loop's step"))
+    trace, variable, line = current(), new_variable(), here()
     trace.check_scope(count._node)
     trace.opened_at[variable] = line
     trace.loops.append(Loop(variable, count._node))
     trace.held.append(count)
+    carried = CarriedVariables(trace)
     try:
-        yield first + Value(variable)
+        yield first + Value(variable) * step
     except GeneratorExit:
         trace.left_early = trace.left_early or line
         raise
     if trace.loops[-1].var is not variable:
         raise line.error("loops must nest; two cannot advance together, as zip() makes them")
+    carried.refuse()
     trace.loops.pop()
     trace.held.pop()
+
+
+def _count(start: Value, stop: Value, step: Value) -> Value:
+    """It may be negative. A step that is 0 only when the op runs gives no iterations."""
+    if step._node is nodes.ZERO:
+        raise mistake("a loop's step must not be 0")
+    if step._node.op == "const" and step._node.payload < 0:
+        return _count(stop, start, -step)
+    return stop - start if step._node is nodes.ONE else cdiv(stop - start, step)
 
 
 def grid(*sizes: Value | int) -> Iterator[tuple[Value, ...]]:
@@ -54,6 +78,9 @@ def ragged(segments: TensorValue | tuple[int, ...]) -> Iterator[tuple[Value, Val
     tensor = segments._tensor if isinstance(segments, TensorValue) and segments._fill is None else None
     if not (tensor and tensor.refinement and tensor.refinement.kind in ("lengths", "offsets")):
         raise mistake(f"ragged() takes a lengths() or offsets() tensor or a tuple of widths, not {segments!r}")
+    if tensor.role != "in" and tensor not in current().writes:
+        raise mistake("these segments are read before anything is stored in them")
+    current().segments.add(tensor)
     for position in span(Value(tensor.refinement.limit)):
         segment = Value(make("segment", position._node, payload=tensor))
         with when(segment >= 0):
@@ -128,50 +155,6 @@ def require(test: Value | bool) -> None:
     if not nodes.is_fixed(node):
         raise mistake("require() takes a condition on sizes; give data a type such as index() or extent()")
     current().requirements.append(Requirement(node, here()))
-
-
-def _close(trace: Trace, how: str, term: Value, loops: int, guards: int, held: int) -> Value:
-    """Reduce `term` over the loops that its generator has opened."""
-    node = convert(term._node, "int")
-    trace.check_scope(node)
-    for guard in reversed(trace.guards[guards:]):
-        node = make("where", guard, node, neutral(how, node.kind))
-    for loop in reversed(trace.loops[loops:]):
-        node = make("reduce", loop.var, loop.extent, node, payload=how)
-    return derive(node, term, *trace.held[held:])
-
-
-def _reduce(how: str, terms: Iterable[Number]) -> Value:
-    trace = current()
-    depths = len(trace.loops), len(trace.guards), len(trace.held)
-    parts = [_close(trace, how, lift(term), *depths) for term in terms] or [Value(neutral(how, "int"))]
-    while len(parts) > 1:  # pairwise, so that an unrolled sum stays shallow
-        pairs = [apply("add" if how == "sum" else how, a, b) for a, b in zip(parts[::2], parts[1::2])]
-        parts = pairs + parts[2 * len(pairs) :]
-    return parts[0]
-
-
-def sum(terms: Iterable[Number]) -> Value:
-    """`sum(x[t, k] for k in span(K))`, accumulated in f32 or in 64-bit integers."""
-    return _reduce("sum", terms)
-
-
-def library(product: Value) -> Value:
-    """`y[t, n] += library(sum(x[t, k] * w[n, k] for k in span(K)))` lets cuBLAS take a product of whole matrices."""
-    if lift(product)._node.op != "reduce":
-        raise mistake("library() takes a sum() over a span()")
-    current().library_sums.add(product._node)
-    return product
-
-
-def amax(terms: Iterable[Number]) -> Value:
-    """The largest term; -inf for none, and NaN if any is NaN."""
-    return _reduce("max", terms)
-
-
-def amin(terms: Iterable[Number]) -> Value:
-    """The smallest term; inf for none, and NaN if any is NaN."""
-    return _reduce("min", terms)
 
 
 def group_rows(keys: TensorValue, buffer: TensorValue, slots: Value, capacity: Value) -> None:

@@ -58,11 +58,12 @@ def _copy(trace: Trace, value: Value, user: Store) -> Node | None:
     (after, loops, guards), node = value._origin, value._node
     is_around = user.loops[: len(loops)] == loops and user.guards[: len(guards)] == guards
     is_early = len(loops) < len(user.loops) or any(trace.is_stale(*read[:2]) for read in value._reads)
-    if not (is_around and is_early and all(map(can_merge, loops))):
+    axes = [loop for loop in loops if not loop.is_ordered]  # each step overwrites the copy of the one before
+    if not (is_around and is_early and all(map(can_merge, axes))):
         return None
     dtype = node.payload.dtype if node.op == "load" else F32 if node.kind == "float" else I64
-    temp = value._copy.payload if value._copy else Tensor("kept", dtype, tuple(loop.extent for loop in loops), "temp")
-    store = Store(loops, guards, temp, tuple(loop.var for loop in loops), node, user.line)
+    temp = value._copy.payload if value._copy else Tensor("kept", dtype, tuple(loop.extent for loop in axes), "temp")
+    store = Store(loops, guards, temp, tuple(loop.var for loop in axes), node, user.line)
     at = next((at + 1 for at, stage in enumerate(trace.stages) if stage is after), 0)
     if not _is_skipped_with(store, user, trace.stages[at:]):
         return None

@@ -1,7 +1,7 @@
 """Functions of single values. Floats compute in f32."""
 
 from ..analysis.bounds import Facts
-from ..ir.dtypes import DType
+from ..ir.dtypes import BOOLEAN, DType
 from ..ir.nodes import ZERO, make
 from .trace import active, mistake
 from .types import Element
@@ -13,6 +13,8 @@ def cast(dtype: Element, value: Number) -> Value:
     if not isinstance(dtype, Element) or dtype._refinement:
         raise mistake(f"cast() takes a dtype such as bf16 first, not {dtype!r}")
     lifted, target = lift(value), trace.known(dtype._dtype) if (trace := active.get()) else dtype._dtype
+    if target == BOOLEAN:
+        return lifted if lifted._node.kind == "bool" else lifted != 0
     if isinstance(target, DType) and target.bits < 8 and target.kind == "int":
         raise mistake(f"cast() makes no {target.name}; keep an integer in range with minimum() and maximum()")
     return derive(make("cast", convert(lifted._node, target.kind), payload=target), lifted)
@@ -47,6 +49,22 @@ def cdiv(a: Value | int, b: Value | int) -> Value:
 
 def exp(x: Number) -> Value:
     return apply("exp", x)
+
+
+def exp2(x: Number) -> Value:
+    return apply("exp2", x)
+
+
+def expm1(x: Number) -> Value:
+    return apply("expm1", x)
+
+
+def log2(x: Number) -> Value:
+    return apply("log2", x)
+
+
+def log1p(x: Number) -> Value:
+    return apply("log1p", x)
 
 
 def log(x: Number) -> Value:

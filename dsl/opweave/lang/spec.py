@@ -6,6 +6,7 @@ import copy
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from ..analysis.sizes import solvable
@@ -23,10 +24,10 @@ from ..ir.parameters import (
     WidthsParameter,
     size_expressions,
 )
-from ..ir.program import Body, Line, Tensor, sizes_in
+from ..ir.program import Body, Line, Recurrence, Stage, Store, Tensor, by_ordered_loop, sizes_in
 from .captured import Captured
 from .declaration import Declaration, definition_line, name_symbols, sample_static, seen_argument
-from .tensors import TensorValue
+from .tensors import TensorValue, unstored
 from .trace import Trace, active, mistake
 from .views import Splice, View
 
@@ -58,9 +59,9 @@ class Spec:
 
     def with_views(self, name: str, views: Mapping[str, View], module: str) -> Spec:
         spec, own = copy.copy(self), {parameter.name: parameter for parameter in self._declared.parameters}
-        spec.name, spec.module, spec.functions, spec._splices = name, module, [*self.functions], {**self._splices}
+        spec.name, spec.module, spec.functions = name, module, [*self.functions]
         spec._captured = [*self._captured]
-        taken = [parameter.name for parameter in self.parameters if parameter.name not in views]
+        every = {key: splice.view for key, splice in self._splices.items()} | dict(views)
         for key, used in views.items():
             replaced = own.get(key)
             if not isinstance(used, View):
@@ -76,10 +77,14 @@ class Spec:
                 raise mistake(
                     f"{used.__name__} stands only for a plain tensor of {len(used._kind.shape)} axes, not {key}"
                 )
-            spec._splices[key] = Splice(used, replaced)
             spec.doc += f" Its {key} is {used.__name__}."
-            taken += [parameter.name for parameter in spec._splices[key].parameters]
-        _refuse_twins("parameters", taken)
+        spec._splices = {
+            key: Splice(used, parameter, is_one_of_several=[*every.values()].count(used) > 1)
+            for key, used in every.items()
+            if isinstance(parameter := own[key], TensorParameter)
+        }
+        spliced = [parameter.name for splice in spec._splices.values() for parameter in splice.parameters]
+        _refuse_twins("parameters", [*(name for name in own if name not in every), *spliced])
         spec._analyse()
         _refuse_twins(
             "sizes or dtype variables", [each.name for group in (spec.sizes, spec.dtype_variables) for each in group]
@@ -188,7 +193,9 @@ class Spec:
         outputs = self._outputs(trace, returned, start)
         self._check(trace, start)
         scalars = tuple(parameter.node for parameter in self.parameters if isinstance(parameter, ScalarParameter))
-        return Body(tuple(trace.tensors), scalars, tuple(trace.stages), outputs, tuple(trace.requirements))
+        return Body(
+            tuple(trace.tensors), scalars, tuple(_with_recurrences(trace.stages)), outputs, tuple(trace.requirements)
+        )
 
     def _outputs(self, trace: Trace, returned: object, start: Line) -> tuple[Tensor, ...]:
         values = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
@@ -207,7 +214,10 @@ class Spec:
 
     def _check(self, trace: Trace, start: Line) -> None:
         if line := trace.left_early or (trace.loops and trace.opened_at[trace.loops[0].var]):
-            raise line.error("this loop has no order, so it cannot be left early. Use when() to skip iterations")
+            raise line.error("a loop's body is traced once, so it cannot be left early. Use when() to skip iterations")
+        for tensor, line in trace.read_unstored:
+            if tensor not in trace.writes:
+                raise unstored(tensor, line)
         if not trace.stages:
             raise start.error("the spec stores nothing")
         for node, line in trace.sizes_used.items():
@@ -225,6 +235,15 @@ class Spec:
             while tensor.name in names:
                 tensor.name += "2"
             names.add(tensor.name)
+
+
+def _with_recurrences(stages: Sequence[Stage]) -> Iterator[Stage]:
+    for are_stores, run in groupby(stages, lambda stage: isinstance(stage, Store)):
+        if not are_stores:
+            yield from run
+            continue
+        for loop, stores in by_ordered_loop([store for stage in run for store in stage.stores]):
+            yield from [Recurrence(stores)] if loop else stores
 
 
 def _unbound(symbol: Symbol) -> str:

@@ -10,14 +10,14 @@ from ..analysis.conflicts import accumulated, addend, check_order, check_store, 
 from ..analysis.dense import dense_product
 from ..errors import SpecError
 from ..ir import nodes
-from ..ir.dtypes import choices
+from ..ir.dtypes import BOOLEAN, I64, choices
 from ..ir.nodes import ZERO, Node, make
 from ..ir.parameters import Packed, TensorType
 from ..ir.program import Line, Loop, Store, Tensor
 from ..ir.text import shape_text, text
 from .copies import with_copies
 from .trace import Trace, current, here, mistake, user_frame
-from .values import Read, Value, convert, derive, integer, lift, note_origin
+from .values import Read, Sentinel, Value, condition, convert, derive, integer, lift, note_origin
 
 
 class TensorValue:
@@ -47,20 +47,27 @@ class TensorValue:
         if self._fill is not None:
             return Value(convert(self._fill, tensor.dtype.kind))
         if tensor.role in ("temp", "out") and tensor not in trace.writes:
-            raise mistake(f"{tensor.name} is read before anything is stored in it. Start from zeros() to accumulate")
+            if not any(loop.is_ordered for loop in trace.loops):
+                raise unstored(tensor, here())
+            trace.read_unstored.append((tensor, here()))
         loaded = derive(make("load", *(index._node for index in indices), payload=tensor), *indices)
         if tensor.role != "in":
             loaded._reads |= {Read(loaded._node, len(trace.writes.get(tensor, ())), here(), tuple(trace.loops))}
             note_origin(loaded)
-        return loaded
+        none = tensor.refinement and tensor.refinement.none
+        return loaded != 0 if tensor.dtype == BOOLEAN else Sentinel(loaded, none) if none and none != -1 else loaded
 
     def __setitem__(self, where: object, stored: object) -> None:
         trace, tensor = current(), self._tensor
         indices, value = self._indices(trace, where), lift(stored)
         if tensor.role == "in":
             raise mistake(f"{tensor.name} is In, so it cannot be written. Declare it InOut")
-        if tensor.role == "temp" and tensor.refinement:
+        if tensor.refinement and tensor.refinement.is_sorts:
             raise mistake(f"{tensor.name} is the result of a sort, so it cannot be written")
+        if tensor in trace.segments:
+            raise mistake(f"ragged() has read {tensor.name}, so it cannot be written again")
+        if tensor.dtype == BOOLEAN:
+            value = condition(value)
         if tensor.dtype.kind == "int" and value._node.kind == "float":
             raise mistake(f"{tensor.name} holds integers; say how to get one from a float with cast()")
         trace.check_scope(value._node)
@@ -70,12 +77,12 @@ class TensorValue:
             tuple(trace.loops), tuple(trace.guards), tensor, at, convert(value._node, tensor.dtype.kind), here()
         )
         try:
-            _add(trace, store, value)
+            _add(trace, store, value, indices)
         except SpecError as error:
             if (kept := with_copies(trace, store, value)) is None:
                 raise
             try:
-                _add(trace, replace(store, value=convert(kept._node, tensor.dtype.kind)), kept)
+                _add(trace, replace(store, value=convert(kept._node, tensor.dtype.kind)), kept, indices)
             except SpecError:
                 raise error from None  # which speaks of the spec as it is written
 
@@ -86,7 +93,7 @@ class TensorValue:
             raise mistake(f"{self!r} takes {len(self._tensor.shape)} indices, not {len(given)}")
         if any(isinstance(index, slice) for index in given):
             raise mistake("a spec indexes single elements; write x[t, start + k] in a loop instead of a slice")
-        indices = [integer(index, "an index") for index in given]
+        indices = [integer(index.load if isinstance(index, Sentinel) else index, "an index") for index in given]
         trace.check_scope(*(index._node for index in indices))
         if trace.is_dead:
             return indices
@@ -122,13 +129,33 @@ def check_fresh(trace: Trace, *values: Value) -> None:
             raise _stale(load.payload, line, f"line {trace.writes[load.payload][version].number}")
 
 
-def _add(trace: Trace, store: Store, value: Value) -> None:
+def _add(trace: Trace, store: Store, value: Value, indices: Sequence[Value]) -> None:
     check_fresh(trace, value)
     check_store(store)
-    _check_against_earlier(trace, store)
+    check_against_earlier(trace, store)
+    _check_reads_ahead(trace, store, value, indices)
     summed = _summed(store, value, trace.held)
     _record(trace, _for_library(trace, summed))
     trace.as_written += [store] * (summed is not store)
+
+
+def _check_reads_ahead(trace: Trace, store: Store, value: Value, indices: Sequence[Value]) -> None:
+    """What Python read ahead of an ordered loop must not change in it, even at a later line."""
+    reads = [read for one in (value, *trace.held, *indices) for read in one._reads]
+    own = [
+        (read.load.payload, read.line, loop) for read in reads for loop in store.ordered_loops if loop not in read.loops
+    ]
+    for tensor, line, loop in (*trace.read_ahead, *own):
+        if tensor is store.tensor and loop in store.loops:
+            raise _stale(tensor, line, "an earlier step")
+    trace.read_ahead += own
+
+
+def unstored(tensor: Tensor, line: Line) -> SpecError:
+    return line.error(
+        f"{tensor.name} is read before anything is stored in it. Start from zeros() to accumulate, or use steps() "
+        "for a loop that reads what its earlier iterations stored"
+    )
 
 
 def _stale(tensor: Tensor, read_at: Line, writer: str) -> SpecError:
@@ -138,7 +165,7 @@ def _stale(tensor: Tensor, read_at: Line, writer: str) -> SpecError:
     )
 
 
-def _check_against_earlier(trace: Trace, store: Store) -> None:
+def check_against_earlier(trace: Trace, store: Store) -> None:
     for earlier in (stage for stage in trace.stages if isinstance(stage, Store)):
         check_order(earlier, store)
     # What a sum has reached part of the way through its loop matters to all but another sum into the same tensor.
@@ -196,13 +223,14 @@ def _name_after_locals(trace: Trace, tensor: Tensor) -> None:
 
 def _allocate(kind: TensorType) -> TensorValue:
     trace = current()
-    if not isinstance(kind, TensorType) or kind != TensorType(kind.dtype, kind.shape):
-        raise mistake("a new tensor takes a plain type such as f32[T, N]")
+    if not isinstance(kind, TensorType) or kind != TensorType(kind.dtype, kind.shape, kind.refinement):
+        raise mistake("a new tensor takes a plain type such as f32[T, N] or index(E)[T, K]")
     if choices(kind.dtype)[0].bits < 8:
         raise mistake("no element smaller than a byte can be stored; pack them into a u8 with bits(), << and |")
     if trace.loops or trace.guards:
         raise mistake("make a tensor outside all loops and conditions, with an axis for each loop")
-    trace.tensors.append(tensor := Tensor("", trace.known(kind.dtype), kind.shape, "temp"))
+    dtype = I64 if kind.refinement else trace.known(kind.dtype)  # so that no bad value wraps into a good one
+    trace.tensors.append(tensor := Tensor("", dtype, kind.shape, "temp", kind.refinement))
     trace.made_at[tensor] = here()
     return TensorValue(tensor)
 

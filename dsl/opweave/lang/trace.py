@@ -59,6 +59,11 @@ class Trace:
     sizes_used: dict[Node, Line] = field(default_factory=dict)
     library_sums: set[Node] = field(default_factory=set)
     kinds: dict[DTypeVariable, DTypeVariable] = field(default_factory=dict)  # of the variables that the call gives
+    read_ahead: list[tuple[Tensor, Line, Loop]] = field(default_factory=list)  # of an ordered loop that uses the value
+    read_unstored: list[tuple[Tensor, Line]] = field(default_factory=list)  # a later line of a loop may store to it
+    segments: set[Tensor] = field(default_factory=set)  # that `ragged` has read
+    rankings: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
+    lifted: list[object] = field(default_factory=list)  # every operand so far, as Python gave it
     left_early: Line | None = None  # a loop that `break` or `return` cut short
     operations: int = 0
 
@@ -96,7 +101,8 @@ class Trace:
             for variable in node.free - open_variables:
                 raise mistake(
                     f"a value from the loop at line {self.opened_at[variable].number} is used outside it. "
-                    "To add over a loop, use opweave's sum(), not Python's or a running total"
+                    "To add over a loop, use opweave's sum(), not Python's or a running total. "
+                    "For any other recurrence, use steps() and keep its state in a temp()"
                 )
 
 

@@ -46,6 +46,7 @@ class Element:
 
 f16, bf16, f32 = Element(dtypes.F16), Element(dtypes.BF16), Element(dtypes.F32)
 i32, i64 = Element(dtypes.I32), Element(dtypes.I64)
+boolean = Element(dtypes.BOOLEAN)
 i8, u8, i4, u4, u2 = map(Element, (dtypes.I8, dtypes.U8, dtypes.I4, dtypes.U4, dtypes.U2))
 e4m3, e5m2, e8m0, e2m1 = map(Element, (dtypes.E4M3, dtypes.E5M2, dtypes.E8M0, dtypes.E2M1))
 
@@ -57,6 +58,8 @@ class DType(Element):
         allowed = tuple(dtype for choice in choices for dtype in dtypes.choices(choice._dtype)) or dtypes.FLOATS
         if any(dtype.bits < 8 for dtype in allowed):
             raise mistake("a dtype variable holds the dtypes of torch tensors, and none is smaller than a byte")
+        if dtypes.BOOLEAN in allowed:
+            raise mistake("a boolean reads as a condition and not as a number, so no dtype variable holds it")
         super().__init__(dtypes.DTypeVariable(allowed))
 
 
@@ -64,13 +67,13 @@ def _refined(kind: Literal["index", "extent", "lengths", "offsets"], limit: obje
     return Element(dtypes.I64, Refinement(kind, _size(limit), **more))
 
 
-def index(limit: Value | int, *, none: Literal[-1] | None = None, unique: bool = False) -> Element:
-    """Integers in [0, limit), or -1 for "none" if `none=-1`. `unique` promises that only -1 repeats."""
-    if none not in (None, -1):
-        raise mistake(f"the sentinel of an index is -1, not {none}")
+def index(limit: Value | int, *, none: int | None = None, unique: bool = False) -> Element:
+    """Integers in [0, limit), or the negative sentinel `none`. `unique` promises that only the sentinel repeats."""
+    if none is not None and not (isinstance(none, int) and nodes.LOWEST <= none < 0):
+        raise mistake(f"the sentinel of an index is a negative int such as -1, not {none!r}")
     if not isinstance(unique, bool):
         raise mistake(f"unique takes True or False, not {unique!r}")
-    return _refined("index", limit, has_none=none is not None, is_unique=unique)
+    return _refined("index", limit, none=none, is_unique=unique)
 
 
 def extent(limit: Value | int, *, usual: int | None = None) -> Element:
@@ -177,6 +180,6 @@ def frozen(kind: TensorType) -> TensorType:
 
 def grouped(kind: TensorType) -> TensorType:
     """The argument may be a plan from `route`, which has the rows sorted by this index already."""
-    if not (_checked(kind).refinement and kind.refinement.has_none and len(kind.shape) == 1):  # type: ignore[union-attr]
-        raise mistake("grouped() takes a one-axis index with a sentinel, as in grouped(index(L, none=-1)[T])")
+    if not (_checked(kind).refinement and kind.refinement.none == -1 and len(kind.shape) == 1):  # type: ignore[union-attr]
+        raise mistake("grouped() takes a one-axis index with the sentinel -1, as in grouped(index(L, none=-1)[T])")
     return replace(kind, grouped=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+from ..analysis.bounds import Facts
 from ..ir import nodes
 from ..ir.nodes import Node, make
 from ..ir.program import Line, Loop, Stage
@@ -78,13 +79,11 @@ class Value:
     def __invert__(self) -> Value:
         return derive(make("not", self._node), self) if self._node.kind == "bool" else apply("xor", self, -1)
 
-    def __pow__(self, power: int) -> Value:
-        if not isinstance(power, int) or power < 1:
-            raise mistake("** takes a positive Python int; use sqrt(), exp() and log() for other powers")
-        if power == 1:
-            return self
-        square = (self * self) ** (power // 2)
-        return square * self if power % 2 else square
+    def __pow__(self, exponent: Number) -> Value:
+        return _power(self, exponent)
+
+    def __rpow__(self, base: Number) -> Value:
+        return _power(lift(base), self)
 
     def __bool__(self) -> NoReturn:
         raise mistake(
@@ -100,6 +99,30 @@ class Value:
 
     def __repr__(self) -> str:
         return text(self._node)
+
+
+class Sentinel(Value):
+    """An element of an index whose `none` is not -1. Indices and tests use `load`, which the prover knows."""
+
+    def __init__(self, load: Value, none: int) -> None:
+        super().__init__(make("where", make("lt", load._node, nodes.ZERO), nodes.const(none), load._node), load._reads)
+        self.load, self.none, self._operands, self._origin = load, none, (load,), load._origin
+
+
+def _on_the_load(op: str, values: list[Value]) -> list[Value]:
+    """The operands of a comparison of a sentinel with a constant, as those of one with -1 for its `none`."""
+    at = next((at for at, value in enumerate(values) if isinstance(value, Sentinel)), 0)
+    index, bound = values[at], values[at - 1]._node
+    if not (op in nodes.COMPARISONS and isinstance(index, Sentinel) and bound.op == "const"):
+        return values
+
+    def answer(element: int, other: int) -> bool:
+        return bool(nodes.INTEGER_OPS[op](*(element, other)[:: -1 if at else 1]))
+
+    for other in (bound.payload, -1) if bound.payload < 0 else (bound.payload,):
+        if answer(-1, other) == answer(index.none, bound.payload):
+            return [index.load, lift(other)][:: -1 if at else 1]
+    return values
 
 
 class Size(Value):
@@ -123,6 +146,8 @@ Number = Value | bool | int | float
 
 
 def lift(value: object) -> Value:
+    if trace := active.get():
+        trace.lifted.append(value)
     if isinstance(value, bool | int | float):
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise mistake(f"{value} does not fit 64 bits")
@@ -130,7 +155,7 @@ def lift(value: object) -> Value:
     if not isinstance(value, Value):
         hint = "; index a tensor to get one" if hasattr(value, "shape") else ""
         raise mistake(f"expected a number, got {value!r}{hint}")
-    if (trace := active.get()) and nodes.is_data_free(value._node) and value._node not in trace.sizes_used:
+    if trace and nodes.is_data_free(value._node) and value._node not in trace.sizes_used:
         trace.sizes_used[value._node] = here()
     return value
 
@@ -159,7 +184,7 @@ def common_kind(*values: Value) -> str:
 
 
 def apply(op: str, *operands: object) -> Value:
-    values = [lift(operand) for operand in operands]
+    values = _on_the_load(op, [lift(operand) for operand in operands])
     kind = common_kind(*values)
     if op in _INTEGER_ONLY and kind == "float":
         raise mistake(f"{_INTEGER_ONLY[op]} takes integers, not floats. Put comparisons in brackets: (a < b) & (c < d)")
@@ -168,6 +193,30 @@ def apply(op: str, *operands: object) -> Value:
     elif kind == "bool" and op not in ("and", "or", "xor"):
         kind = "int"
     return derive(make(op, *(convert(value._node, kind) for value in values)), *values)
+
+
+def _power(base: Value, exponent: Number) -> Value:
+    """An integer where both are, and the exponent cannot be negative."""
+    is_whole = isinstance(exponent, int) or (isinstance(exponent, float) and exponent.is_integer())
+    if is_whole and not isinstance(exponent, Value):
+        base = _as_float(base) if isinstance(exponent, float) else base
+        return _multiplied(base, int(exponent)) if exponent >= 0 else 1 / _multiplied(_as_float(base), -int(exponent))
+    if not isinstance(exponent, Value) and abs(exponent) == 0.5:
+        return apply("sqrt" if exponent > 0 else "rsqrt", base)
+    exponent, trace = lift(exponent), active.get()
+    is_natural = (trace.facts if trace else Facts()).proves(make("le", nodes.ZERO, convert(exponent._node, "int")))
+    return apply("pow", base if is_natural else _as_float(base), exponent)
+
+
+def _as_float(value: Value) -> Value:
+    return derive(convert(lift(value)._node, "float"), value)
+
+
+def _multiplied(base: Value, count: int) -> Value:
+    if count < 2:
+        return base if count else Value(convert(nodes.ONE, base._node.kind))
+    square = _multiplied(base * base, count // 2)
+    return square * base if count % 2 else square
 
 
 def condition(value: object) -> Value:

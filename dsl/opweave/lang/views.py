@@ -11,8 +11,18 @@ from typing import Any
 from ..ir import nodes
 from ..ir.dtypes import DTypeVariable, is_mixed
 from ..ir.nodes import Node, make, rewriter
-from ..ir.parameters import Parameter, SizeParameter, TensorParameter, TensorType, Widths
-from ..ir.program import Loop, Tensor
+from ..ir.parameters import (
+    DTypeParameter,
+    Parameter,
+    ScalarParameter,
+    SizeParameter,
+    TensorParameter,
+    TensorType,
+    Widths,
+    WidthsParameter,
+    size_expressions,
+)
+from ..ir.program import Loop, Tensor, sizes_in
 from .captured import Captured
 from .declaration import Declaration
 from .functions import cast
@@ -45,15 +55,24 @@ def view(kind: TensorType) -> Callable[[Callable[..., Any]], View]:
 
 
 class Splice:
-    """A view in the place of one parameter, whose sizes and dtype it takes."""
+    """A view in the place of one parameter, whose sizes and dtype it takes.
 
-    def __init__(self, used: View, replaced: TensorParameter) -> None:
-        self._view, self._replaced, self.captured = used, replaced, used._captured
-        self._sizes = dict(zip(used._kind.shape, replaced.type.shape))
+    Where an op has the view several times, each has parameters, sizes and dtypes of its own, named after its tensor.
+    """
+
+    def __init__(self, used: View, replaced: TensorParameter, *, is_one_of_several: bool) -> None:
+        self.view, self._replaced, self.captured = used, replaced, used._captured
+        self._prefix = f"{replaced.name}_" * is_one_of_several
+        own = [size for parameter in used._declared.parameters for size in _sizes_of(parameter)] * is_one_of_several
+        self._sizes = {nodes.size(one): nodes.size(replace(one, name=self._prefix + one.name)) for one in own}
+        self._sizes |= dict(zip(used._kind.shape, replaced.type.shape))
+        self._dtypes: dict[Any, Any] = {used._kind.dtype: replaced.type.dtype}
         self.parameters = tuple(map(self._renamed_parameter, used._declared.parameters))
 
     def _dtype(self, dtype: Any) -> Any:
-        return self._replaced.type.dtype if dtype is self._view._kind.dtype else dtype
+        if dtype not in self._dtypes and self._prefix:
+            self._dtypes[dtype] = DTypeVariable(dtype.choices, dtype.name and self._prefix + dtype.name)
+        return self._dtypes.get(dtype, dtype)
 
     def _renamed(self, root: Node, indices: Mapping[Node, Node] | None = None) -> Node:
         def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
@@ -64,8 +83,17 @@ class Splice:
         return rewriter(rule)(root)
 
     def _renamed_parameter(self, parameter: Parameter) -> Parameter:
-        if isinstance(parameter, SizeParameter) and nodes.size(parameter.symbol) in self._sizes:
-            raise self._view._declared.error(parameter.name, "a view takes the sizes of its own type from the op")
+        if isinstance(parameter, SizeParameter) and nodes.size(parameter.symbol) in self.view._kind.shape:
+            raise self.view._declared.error(parameter.name, "a view takes the sizes of its own type from the op")
+        parameter = replace(parameter, name=self._prefix + parameter.name)
+        if isinstance(parameter, SizeParameter):
+            return replace(parameter, symbol=self._renamed(nodes.size(parameter.symbol)).payload)
+        if isinstance(parameter, ScalarParameter) and self._prefix:
+            return replace(parameter, node=nodes.scalar(nodes.Symbol(parameter.name), parameter.node.kind))
+        if isinstance(parameter, DTypeParameter) and self._prefix:
+            return replace(parameter, variable=self._dtype(parameter.variable))
+        if isinstance(parameter, WidthsParameter) and self._prefix:
+            return replace(parameter, widths=Widths(*map(self._renamed, size_expressions(parameter))))
         if not isinstance(parameter, TensorParameter):
             return parameter
         kind = parameter.type
@@ -86,18 +114,22 @@ class Splice:
         with self._in_own_terms():
             element = self.captured.function(*arguments)
         if not callable(element):
-            raise self._view._declared.line.error("a view returns a function of the indices, as in `lambda n, k: ...`")
+            raise self.view._declared.line.error("a view returns a function of the indices, as in `lambda n, k: ...`")
         return _ViewValue(self._replaced, lambda indices: self._element(element, indices))
 
     def _element(self, element: Callable[..., Any], indices: Sequence[Value]) -> Value:
         # The op's indices may hold the very sizes that are renamed, so the view sees stand-ins.
-        trace, loops = current(), [Loop(nodes.var(), size) for size in self._view._kind.shape]
+        trace, loops = current(), [Loop(nodes.var(), size) for size in self.view._kind.shape]
         trace.loops += loops
         with self._in_own_terms():
             value = lift(element(*(Value(loop.var) for loop in loops)))
         del trace.loops[-len(loops) :]
         node = self._renamed(value._node, {loop.var: index._node for loop, index in zip(loops, indices)})
         return cast(Element(self._replaced.type.dtype), derive(node, value, *indices))
+
+
+def _sizes_of(parameter: Parameter) -> list[nodes.Symbol]:
+    return [parameter.symbol] if isinstance(parameter, SizeParameter) else sizes_in(*size_expressions(parameter))
 
 
 class _ViewValue(TensorValue):

@@ -11,7 +11,7 @@ from ..analysis.chain import Chain
 from ..analysis.contraction import Contraction
 from ..codegen.target import Target
 from ..ir.nodes import Node, Symbol, evaluate, find
-from ..ir.program import Store, Tensor
+from ..ir.program import Sorting, Store, Tensor
 from ..schedules.expected import PLAIN_LENGTH, usual_count
 from ..schedules.kernel import Kernel
 from ..schedules.selection import Selection
@@ -22,10 +22,10 @@ def floor_microseconds(kernels: Sequence[Kernel], sizes: Mapping[Symbol, int], t
 
     Indices from the data are taken to differ, and lengths from the data to be their usual or their longest.
     """
-    stores = [stage for kernel in kernels for stage in kernel.stages if isinstance(stage, Store)]
+    stores = [store for kernel in kernels for store in _moving(kernel)]
     touched: Counter[tuple[Tensor, bool]] = Counter()
     for store in stores:
-        touched[store.tensor, True] += _count(store, store.target.free, sizes)
+        touched[store.tensor, True] += _count(store, store.target.free, sizes) * (store.value.op != "standing")
         for load in store.loads:
             touched[load.payload, False] += _count(store, load.free, sizes)
     private = {tensor for kernel in kernels for tensor in kernel.private}
@@ -37,6 +37,11 @@ def floor_microseconds(kernels: Sequence[Kernel], sizes: Mapping[Symbol, int], t
     )
     operations = sum(_operations(kernel, sizes) for kernel in kernels)
     return float(max(moved / target.bytes_per_microsecond, operations / target.operations_per_microsecond))
+
+
+def _moving(kernel: Kernel) -> list[Store]:
+    """Its stores, but for those that stand for what it sorts."""
+    return [store for stage in kernel.stages if not isinstance(stage, Sorting) for store in stage.stores]
 
 
 def _count(store: Store, variables: frozenset[Node], sizes: Mapping[Symbol, int]) -> int:

@@ -29,7 +29,7 @@ class Bucket(NamedTuple):
 
     rows: int
     points: int
-    length: int  # see `row_size`
+    length: int  # see `row_size` and `Schedule.length`
     slots: int
 
 
@@ -47,7 +47,7 @@ class Planner:
         self._patterns = [match.pattern for match in self._matches]
         self.row_counts = [_row_count(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
         self._point_counts = [_point_count(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
-        self._row_sizes = [_row_size(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
+        self._lengths = [_length(stage, self._matches[at:]) for at, stage in enumerate(body.stages)]
         self.slot_counts = [one.schedule.slot_count(one.pattern) if one.schedule else ZERO for one in self._matches]
 
     def buckets(self, sizes: Mapping[Symbol, int]) -> tuple[Bucket, ...]:
@@ -55,7 +55,8 @@ class Planner:
 
     def _bucket(self, at: int, sizes: Mapping[Symbol, int]) -> Bucket:
         rows, points = typical_rows(nodes.evaluate(self.row_counts[at], sizes)), _points(self._point_counts[at], sizes)
-        length, pool = typical_length(sizes[row]) if (row := self._row_sizes[at]) else 0, self.slot_counts[at]
+        along, pool = self._lengths[at], self.slot_counts[at]
+        length = 0 if along.op == "const" else typical_length(nodes.evaluate(along, sizes))
         if pool.op == "const":
             return Bucket(rows, points, length, max(1, pool.payload))
         if self._overrides.batch_invariant or self._target.is_cpu:  # the order of sums must not follow the pool
@@ -74,7 +75,7 @@ class Planner:
         if forced and not any(kernel.schedule in (forced, "group") for kernel in kernels):
             reasons = "; ".join(dict.fromkeys(kernel.refusals.get(forced, "") for kernel in kernels))
             raise ScheduleError(f"{self._name}: no stage can take the schedule {forced}: {reasons}")
-        scratch = [stage.tensor for kernel in kernels for stage in kernel.stages]
+        scratch = [tensor for kernel in kernels for stage in kernel.stages for tensor in stage.written]
         scratch += [tensor for kernel in kernels for tensor in kernel.scratch]
         private = {tensor for kernel in kernels for tensor in kernel.private}
         tensors = [tensor for tensor in dict.fromkeys([*self._body.tensors, *scratch]) if tensor not in private]
@@ -149,6 +150,12 @@ def _point_count(stage: Stage, matches: Sequence[_Match]) -> Node:
     """A store ahead of a chain has the same kernel for any batch, as the chain does."""
     row = _row_size(stage, matches)
     return _counting(matches) or mul(*(size for size in _runtime_extents(stage) if row not in sizes_in(size)))
+
+
+def _length(stage: Stage, matches: Sequence[_Match]) -> Node:
+    if schedule := matches[0].schedule:
+        return schedule.length(matches[0].pattern)
+    return nodes.size(row) if (row := _row_size(stage, matches)) else ZERO
 
 
 def _row_size(stage: Stage, matches: Sequence[_Match]) -> Symbol | None:

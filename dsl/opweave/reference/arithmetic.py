@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..ir.dtypes import F32, DType
+from ..ir.nodes import MATH
 from . import codes
 
 F32_ROUNDOFF = 2.0**-24
@@ -126,15 +127,18 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "lt": torch.lt, "le": torch.le, "eq": torch.eq, "ne": torch.ne,
     "int": Tensor.long, "float": Tensor.double,
     "exp": torch.exp, "log": torch.log, "sqrt": torch.sqrt, "rsqrt": torch.rsqrt, "tanh": torch.tanh, "erf": torch.erf,
+    "exp2": torch.exp2, "expm1": torch.expm1, "log2": torch.log2, "log1p": torch.log1p,
     "sin": torch.sin, "cos": torch.cos, "floor": torch.floor, "rint": torch.round,
 }  # fmt: skip
 
 
 def apply(op: str, *operands: Bounded) -> Bounded:
+    if op == "pow":
+        return _power(*operands)
     function, a, b = _FUNCTIONS[op], operands[0], operands[-1]
     if op in ("floor", "rint"):
         return _stepwise(function, a)
-    if op in ("exp", "log", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos"):
+    if op in MATH:
         x = Bounded(function(a.value), a.error) if op in ("sin", "cos") else _stepwise(function, a)
         return _approximate(x, _MATH_ULPS)
     value = function(*(operand.value for operand in operands))
@@ -143,6 +147,26 @@ def apply(op: str, *operands: Bounded) -> Bounded:
     if op == "div":
         return _approximate(result, _DIVISION_ULPS)
     return rounded(result, F32) if value.is_floating_point() and op in ("add", "sub", "mul", "float") else result
+
+
+def _power(base: Bounded, exponent: Bounded) -> Bounded:
+    if not base.value.is_floating_point():
+        value = torch.pow(base.value, exponent.value.clamp(min=0))
+        return _bounded(value, _propagated("pow", base, exponent, value))
+    along_base = _stepwise(lambda value: torch.pow(value, exponent.value), base)
+    along_exponent = _stepwise(lambda value: torch.pow(base.value, value), exponent)
+    error = torch.where(base.slack > 0, along_base.slack, 0.0) + torch.where(
+        exponent.slack > 0, along_exponent.slack, 0.0
+    )
+    return _approximate(_bounded(along_base.value, error), _MATH_ULPS)
+
+
+def regrouped(total: Bounded, a: Bounded, b: Bounded) -> Bounded:
+    """A sum in a recurrence, which a scan may take in another order. Its partial sums are up to twice as large."""
+    magnitude = a.value.abs() + b.value.abs()
+    is_whole = (a.value == a.value.round()) & (b.value == b.value.round()) & (total.slack == 0)
+    is_exact = (is_whole & (2 * magnitude <= _EXACT_INTEGERS)) | ~magnitude.isfinite()
+    return _bounded(total.value, total.slack + torch.where(is_exact, 0.0, 4 * F32_ROUNDOFF * magnitude))
 
 
 def _propagated(op: str, a: Bounded, b: Bounded, value: Tensor) -> Tensor:

@@ -5,21 +5,35 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import Any
 
 import torch
 
 from ..analysis.bounds import Facts
 from ..analysis.conflicts import accumulated, addend, colliding_loops
+from ..analysis.ordering import with_order_settled
 from ..analysis.reach import Steps, loads_reached
 from ..errors import BadValueError
 from ..ir import nodes
 from ..ir.dtypes import F32, FP8, DType, DTypeVariable, resolve
 from ..ir.nodes import Node, Symbol, find
-from ..ir.program import Body, Loop, Sorting, Store, Tensor, tensors_read
+from ..ir.program import (
+    Body,
+    Loop,
+    Ranking,
+    Recurrence,
+    Refinement,
+    Sorting,
+    Store,
+    Tensor,
+    by_ordered_loop,
+    tensors_read,
+)
 from ..ir.text import text
-from . import arithmetic, codes
+from . import arithmetic, codes, standings
 from .arithmetic import Bounded
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -68,6 +82,8 @@ class Evaluator:
         self._written: dict[Tensor, Bounded] = {}
         self._decoded: dict[Tensor, torch.Tensor] = {}
         self._read: dict[str, torch.Tensor] | None = None
+        self._of_standings: set[Tensor] = set()
+        self._regrouped: set[Node] = set()  # the sums that a scan may take in another order
 
     def elements_read(self) -> dict[str, torch.Tensor]:
         """For each argument, a mask of the elements that the spec reads."""
@@ -82,6 +98,10 @@ class Evaluator:
                 self._run_store(stage, sample)
             elif isinstance(stage, Sorting):
                 self._run_sorting(stage)
+            elif isinstance(stage, Ranking):
+                self._run_ranking(stage)
+            elif isinstance(stage, Recurrence):
+                self._run_recurrence(with_order_settled(stage))
         return {tensor.name: result for tensor, result in self._written.items() if tensor.role != "temp"}
 
     def check_accesses(self) -> None:
@@ -91,7 +111,7 @@ class Evaluator:
             steering = [*store.inputs[:-1]]
             for node in nodes.walk(store.value):
                 steering += {"load": node.args, "where": node.args[:1], "reduce": node.args[1:2]}.get(node.op, ())
-            if written & set(tensors_read(*steering)):
+            if written & set(tensors_read(*steering)) or _promises(store.tensor):
                 self.run()
                 return
         for store in self._body.stores:
@@ -176,7 +196,51 @@ class Evaluator:
         starts = torch.searchsorted(keys, buckets.expand(*keys.shape[:-1], -1).contiguous())
         self._written |= {stage.tensor: Bounded(order), stage.starts: Bounded(starts)}
 
-    def _run_store(self, store: Store, sample: Sample | None) -> None:
+    def _run_ranking(self, stage: Ranking) -> None:
+        every = stage.of_items.tensor
+        shape, count = ([nodes.evaluate(size, self._sizes) for size in one.shape] for one in (every, stage.tensor))
+        absent = torch.full((*shape[:-1], max(shape[-1], count[-1])), nodes.LOWEST, device=self._device)
+        self._written[every] = Bounded(absent[..., : shape[-1]].clone(), torch.zeros(shape).to(absent).double())
+        self._run_store(stage.of_items, None)
+        items, errors = self._written.pop(every), torch.zeros_like(absent, dtype=torch.float64)
+        absent[..., : shape[-1]], errors[..., : shape[-1]] = items.value, items.slack
+        best = standings.ranked(Bounded(absent, errors), absent > nodes.LOWEST, len(shape) - 1)
+        self._written[stage.tensor] = Bounded(best.value[..., : count[-1]], best.slack[..., : count[-1]])
+        self._of_standings.add(stage.tensor)
+
+    def _run_recurrence(self, stage: Recurrence) -> None:
+        sums = (node for node in nodes.walk(*stage.inputs) if node.op in ("add", "sub") and node.kind == "float")
+        self._regrouped = {node for node in sums if not set(stage.written).isdisjoint(tensors_read(node))}
+        self._run_steps(stage.stores, {})
+        self._regrouped = set()
+
+    def _run_steps(self, stores: Sequence[Store], steps: Mapping[Loop, torch.Tensor]) -> None:
+        """Every point takes each step together, and sits out those beyond its own length."""
+        for loop, run in by_ordered_loop(stores, len(steps)):
+            if loop is None:
+                for store in run:
+                    self._run_store(store, None, steps)
+                continue
+            for step in range(max(self._longest(loop, store, steps) for store in run)):
+                self._run_steps(run, {**steps, loop: torch.tensor([step])})
+
+    def _longest(self, loop: Loop, store: Store, steps: Mapping[Loop, torch.Tensor]) -> int:
+        around = store.loops[: store.loops.index(loop)]
+        guards = tuple(guard for guard in store.guards if guard.free <= {one.var for one in around})
+        place = _Place(self._axes(store), {})
+        for one in around:
+            place = self._open(one, place, steps.get(one))
+        for guard in guards:
+            self._check_loads(guard, place)
+            place = place.given(self._value(guard, place).value)
+        self._check_loads(loop.extent, place)
+        length = self._value(loop.extent, place).value
+        return int(torch.where(place.reached(length > 0), length, 0).max())
+
+    def _run_store(
+        self, store: Store, sample: Sample | None, given: Mapping[Loop, torch.Tensor] = MappingProxyType({})
+    ) -> None:
+        """`given` has the step of each ordered loop."""
         if store.by_library:  # cuBLAS rounds its product before it adds it
             rounded = {one: nodes.make("cast", one, payload=store.tensor.dtype) for one in find("reduce", store.value)}
             store = replace(store, value=nodes.substitute(store.value, rounded))
@@ -193,13 +257,30 @@ class Evaluator:
         steps = {
             loop: some for loop in sampled if sample and (some := sample(store, loop, counts[loop.var])) is not None
         }
-        counts |= {loop.var: len(some) for loop, some in steps.items()}
-        places = (place for chunk in _chunks(store, counts, steps) for place in self._turns(store, axes, steps | chunk))
+        chosen = {**steps, **given}
+        counts |= {loop.var: len(some) for loop, some in chosen.items()}
+        chunks = _chunks(store, counts, chosen)
+        places = (place for chunk in chunks for place in self._turns(store, axes, chosen | chunk))
         stored = torch.cat([self._store(store, place) for place in places])
         if steps:
             errors = self._written[store.tensor].slack.view(-1)
             known = errors[stored]
             errors.fill_(torch.inf)[stored] = known
+        if self._is_standing(store.value):
+            self._of_standings.add(store.tensor)
+        if promise := _promises(store.tensor):
+            self._check_promise(store.tensor, promise, stored)
+
+    def _check_promise(self, tensor: Tensor, promise: Refinement, stored: torch.Tensor) -> None:
+        values, limit = self._written[tensor].value.view(-1)[stored], nodes.evaluate(promise.limit, self._sizes)
+        high = limit - (promise.kind == "index")
+        if len(bad := values[((values < 0) | (values > high)) & (values != (promise.none or 0))]):
+            raise BadValueError(f"{tensor.name} is given {int(bad[0])}, and its type takes values from 0 to {high}")
+
+    def _is_standing(self, node: Node) -> bool:
+        if node.op == "where" or (node.op, node.payload) in (("reduce", "max"), ("max", None)):
+            return node.kind == "int" and any(map(self._is_standing, node.args[-2:]))
+        return node.op == "standing" or (node.op == "load" and node.payload in self._of_standings)
 
     def _store(self, store: Store, place: _Place) -> torch.Tensor:
         """Returns the flat indices that it stored to."""
@@ -210,8 +291,24 @@ class Evaluator:
             self._written[store.tensor] = target
         flat, live = self._elements(store, place)
         flat = torch.masked_select(flat, live)
-        if not len(flat):
-            return flat
+        if len(flat):
+            doubtful = self._doubtful_elements(store, place, live)
+            self._put(store, place, flat, live)
+            target.slack[doubtful] = torch.inf
+        return flat
+
+    def _doubtful_elements(self, store: Store, place: _Place, live: torch.Tensor) -> Any:
+        """Where a rounding could choose another index, any element along that axis may have been stored."""
+        errors = [self._value(index, place).error for index in store.indices]
+        doubts = [error > 0 for error in errors if error is not None]
+        if not doubts:
+            return False
+        points = functools.reduce(torch.logical_or, doubts) & live
+        indices = zip(self._indices(store.target, place), errors)
+        return tuple(at.expand_as(points)[points] if error is None else slice(None) for at, error in indices)
+
+    def _put(self, store: Store, place: _Place, flat: torch.Tensor, live: torch.Tensor) -> None:
+        target = self._written[store.tensor]
 
         def at_live_points(node: Node) -> Bounded:
             x = self._value(node, place)
@@ -223,14 +320,14 @@ class Evaluator:
         term = accumulated(store) if len(elements) < len(flat) else None
         if store.value.op == "max" and store.value.args[0] is store.target and len(elements) < len(flat):
             values.scatter_reduce_(0, flat, at_live_points(store.value).value, "amax")  # only passes make these
-            return flat
+            return
         if term is None:
             stored = arithmetic.rounded(at_live_points(store.value), dtype)
             last = torch.zeros_like(elements).scatter_reduce(
                 0, inverse, torch.arange(len(flat), device=self._device), "amax"
             )
             values[elements], errors[elements] = stored.value[last], stored.slack.expand(len(flat))[last]
-            return flat
+            return
         terms = at_live_points(term)
         reach = values[elements].abs().index_add(0, inverse, terms.value.abs()).double()
         values.index_add_(0, flat, terms.value)
@@ -239,7 +336,6 @@ class Evaluator:
             errors[elements] += visits * torch.finfo(dtype.torch).eps * (reach + errors[elements])
         else:
             values[elements] = values[elements].to(dtype.torch).long()
-        return flat
 
     def _dtype(self, dtype: DType | DTypeVariable) -> DType:
         return resolve(dtype, self._dtypes)
@@ -307,10 +403,16 @@ class Evaluator:
         if op == "reduce":
             inside = self._open(Loop(*args[:2]), place)
             terms, is_fp8 = self._value(args[2], inside), self._multiplies_fp8(node)
+            if node.payload == "max" and self._is_standing(args[2]):
+                return standings.best(terms, inside.masks[-1], place.axes[args[0]])
             return arithmetic.reduced(node.payload, terms, inside.masks[-1], place.axes[args[0]], is_fp8)
         first = self._value(args[0], place)
         if op == "segment":
             return Bounded(self._segment_of(node.payload, first.value))
+        if op == "standing":
+            return standings.standing(first, self._value(args[1], place).value)
+        if op == "place":
+            return standings.place(first)
         if op == "field":
             return Bounded(codes.field(first.value, self._value(args[1], place).value, node.payload))
         if op == "bits":
@@ -320,7 +422,9 @@ class Evaluator:
             return (arithmetic.rounded if dtype.kind == args[0].kind else arithmetic.truncated)(first, dtype)
         if op == "where":
             return arithmetic.select(first, self._value(args[1], place), self._value(args[2], place))
-        return arithmetic.apply(op, first, *(self._value(arg, place) for arg in args[1:]))
+        operands = first, *(self._value(arg, place) for arg in args[1:])
+        result = arithmetic.apply(op, *operands)
+        return arithmetic.regrouped(result, *operands) if node in self._regrouped else result
 
     def _multiplies_fp8(self, total: Node) -> bool:
         loads = [load for load in find("load", total.args[2]) if total.args[0] in load.free]
@@ -333,6 +437,10 @@ class Evaluator:
             return self._constant(0, node.kind)
         value = contents.value[at].to(torch.float64 if node.kind == "float" else torch.int64)
         error = None if contents.error is None else contents.error[at]
+        for doubt in (doubt for index in node.args if (doubt := self._value(index, place).error) is not None):
+            error = torch.where(doubt > 0, torch.inf, 0.0 if error is None else error).double().expand_as(value)
+        if (promise := node.payload.refinement) and promise.none not in (None, -1):
+            value = torch.where(value == promise.none, -1, value)
         return Bounded(
             value.clone() if node.payload in self._written else value,
             error.clone() if error is not None and error.any() else None,
@@ -341,13 +449,18 @@ class Evaluator:
     def _segment_of(self, source: Tensor | tuple[int, ...], position: torch.Tensor) -> torch.Tensor:
         is_offsets = isinstance(source, Tensor) and source.is_offsets
         values = (
-            self._arguments[source.name].long()
+            self._contents(source).value.long()
             if isinstance(source, Tensor)
             else torch.tensor(source, device=self._device)
         )
         edges = values if is_offsets else torch.cat([values.new_zeros(1), values.cumsum(0)])
         segment = torch.searchsorted(edges.contiguous(), position.contiguous(), right=True) - 1
         return torch.where(segment < len(edges) - 1, segment, -1)
+
+
+def _promises(tensor: Tensor) -> Refinement | None:
+    """What the spec must keep to when it stores."""
+    return None if tensor.refinement is None or tensor.refinement.is_sorts else tensor.refinement
 
 
 def _chunks(

@@ -342,7 +342,9 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
             names = " and ".join(dict.fromkeys(binder.origins[symbol] for symbol in sizes_in(requirement.condition)))
             raise binder.error(
                 names or "the arguments",
-                f"must meet {requirement.line.text}: here {binder.explained(requirement.condition)}",
+                f"must meet {requirement.line.text}: here {binder.explained(requirement.condition)}"
+                if not requirement.reason
+                else f"do not fit: {requirement.reason}, and here {binder.explained(requirement.condition)}",
             )
     if binder.device is None:
         raise binder.error("the call", "has no tensor to give it a device")

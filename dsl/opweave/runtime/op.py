@@ -20,6 +20,7 @@ from ..analysis.specialize import VECTOR_BYTES
 from ..codegen.target import TARGETS, Target
 from ..errors import ArgumentError
 from ..ir.parameters import REQUIRED, ScalarParameter
+from ..lang.calls import inlined, is_traced
 from ..lang.spec import Spec
 from ..lang.views import View
 from ..planner.program import Program
@@ -60,7 +61,10 @@ def strict(enabled: bool = True) -> AbstractContextManager[None]:
 
 
 class Op:
-    """Call it with tensors. It compiles a kernel at the first call with new widths, dtypes or layouts."""
+    """Call it with tensors. It compiles a kernel at the first call with new widths, dtypes or layouts.
+
+    Called with the tensors of another spec, it becomes a part of that one.
+    """
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self._variants = spec, Variants(spec)
@@ -114,7 +118,7 @@ class Op:
             arguments = self._complete(arguments, keywords)
         # torch's dispatcher would add half a launch's time, so plain eager calls go around it.
         if _is_compiling() or _dispatch_modes():
-            return self._torch_op.call(arguments)
+            return inlined(self._spec, arguments) if is_traced(arguments) else self._torch_op.call(arguments)
         return self._run(arguments)
 
     def _complete(self, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
@@ -139,6 +143,8 @@ class Op:
     def _run(self, arguments: Sequence[Any], dispatched: bool = False, runs: bool = True) -> Any:
         kinds = self._kinds.get(types := tuple(map(type, arguments)))
         if kinds is None:
+            if is_traced(arguments):
+                return inlined(self._spec, arguments)
             kinds = self._kinds[types] = ArgumentKinds(types, self._is_scalar)
         if kinds.has_subclass and not dispatched:
             return self._dispatch(arguments)

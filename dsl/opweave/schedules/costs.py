@@ -1,8 +1,11 @@
 """What the cost models share."""
 
-from math import ceil
+import itertools
+from collections.abc import Callable
+from math import ceil, log2
 
 from ..codegen.target import Target
+from .choices import Config
 
 OVERLAP = 4  # the power of the norm that `slowest` takes
 
@@ -10,6 +13,20 @@ OVERLAP = 4  # the power of the norm that `slowest` takes
 def slowest(*microseconds: float) -> float:
     """Of things that go on at once, though never quite without hindering each other."""
     return float(sum(time**OVERLAP for time in microseconds) ** (1 / OVERLAP))
+
+
+def by_distance(usual: Config, accepts: Callable[[Config], bool]) -> list[tuple[float, Config]]:
+    """For a schedule without a model of time: the closer to its usual config, the better."""
+
+    def distance(config: Config) -> float:
+        return 1 + 0.05 * sum(abs(log2(a / b)) for a, b in zip(vars(config).values(), vars(usual).values()))
+
+    configs = filter(accepts, itertools.starmap(type(usual), itertools.product(*usual.SPACE.values())))
+    return sorted(((distance(config), config) for config in configs), key=lambda pair: pair[0])
+
+
+def power_of_two(least: float) -> int:
+    return 1 << max(0, ceil(least) - 1).bit_length()
 
 
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:

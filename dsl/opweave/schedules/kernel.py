@@ -10,7 +10,7 @@ from ..analysis.dense import DenseProduct
 from ..codegen.arguments import Arguments
 from ..codegen.module import KernelSource
 from ..ir.nodes import Node, Symbol, is_fixed
-from ..ir.program import Sorting, Stage, Store, Tensor
+from ..ir.program import Stage, Tensor
 from .choices import Config
 
 
@@ -52,8 +52,7 @@ class Kernel:
         """The sizes that must fit 32 bits. Only `loops` and a library count further."""
         if self.schedule in ("loops", "library"):
             return []
-        stores = [stage.of_keys if isinstance(stage, Sorting) else stage for stage in self.stages]
-        extents = [loop.extent for store in stores if isinstance(store, Store) for loop in store.all_loops]
+        extents = [loop.extent for stage in self.stages for store in stage.stores for loop in store.all_loops]
         return [*filter(is_fixed, extents), *self.reach]
 
     def step(self, name: str, arguments: Arguments) -> KernelSource | DenseProduct:

@@ -11,7 +11,7 @@ from ..analysis.pattern import NoMatch
 from ..codegen.row_hooks import RowGroups
 from ..codegen.target import Target
 from ..ir.nodes import ZERO, Node
-from ..ir.program import Stage, Store, Tensor, tensors_read
+from ..ir.program import Numbered, Stage, Store, Tensor, touched, written_by
 from .choices import Config, Overrides
 from .forms import Form, P
 from .kernel import Kernel
@@ -70,7 +70,8 @@ class Site:
 
     @property
     def config(self) -> Config | None:
-        return self.configs.get(self.store.number)
+        stage = self.stages[self.at]
+        return self.configs.get(stage.number) if isinstance(stage, Numbered) else None
 
     @property
     def ahead(self) -> list[Store]:
@@ -93,7 +94,7 @@ class Site:
     def is_private(self, tensor: Tensor, stores: Sequence[Stage]) -> bool:
         """Whether it is a temp that no other stage touches."""
         others = (stage for stage in self.stages if not any(stage is store for store in stores))
-        return tensor.role == "temp" and not any(tensor in (one.tensor, *tensors_read(*one.inputs)) for one in others)
+        return tensor.role == "temp" and not any(tensor in touched(one) for one in others)
 
 
 class Schedule(ABC, Generic[Pattern]):
@@ -116,6 +117,14 @@ class Schedule(ABC, Generic[Pattern]):
         """Likewise, of the pool that a key chooses from, or 0."""
         return ZERO
 
+    def length(self, pattern: Pattern) -> Node:
+        """Likewise, of the loop that it runs along, or 0."""
+        return ZERO
+
+    @property
+    def config_types(self) -> tuple[type[Config], ...]:
+        return tuple(form.config_type for form in self.forms)
+
     @abstractmethod
     def region(self, pattern: Pattern, site: Site) -> Region:
         """Raises Refused, or Misfit for a config that the stage cannot take."""
@@ -137,5 +146,5 @@ def store_at(stages: Sequence[Stage], at: int) -> Store:
 
 def owns_output(stages: Sequence[Stage], at: int) -> bool:
     """Whether the elements that a stage does not store may hold anything."""
-    tensor = stages[at].tensor
-    return tensor.role in ("out", "temp") and all(one.tensor is not tensor for one in stages[:at])
+    tensor = store_at(stages, at).tensor
+    return tensor.role in ("out", "temp") and tensor not in written_by(stages[:at])

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 
 from ..errors import ArgumentError
-from ..ir.dtypes import E8M0, DType
+from ..ir.dtypes import BOOLEAN, E8M0, DType
 
 LAYOUTS = ("transposed", "padded", "odd", "offset", "strided")
 PATTERNS = ("even", "runs")  # of an index: every value as often, shuffled or in order
@@ -22,6 +22,8 @@ def random_values(shape: tuple[int, ...], dtype: DType, integers: bool, generato
 
     if dtype == E8M0:
         return between(127 if integers else 124, 128).to(torch.uint8).view(dtype.torch)
+    if dtype == BOOLEAN:
+        return between(0, 1).bool()
     if dtype.kind == "int":
         is_full = dtype.is_narrow and not integers
         return between(*dtype.ends if is_full else (max(-2, dtype.ends[0]), 2)).to(dtype.torch)
@@ -82,6 +84,7 @@ def laid_out(values: torch.Tensor, layouts: Collection[str]) -> torch.Tensor:
         step *= max(values.shape[axis], 1)
         if axis == order[-1]:
             step += (padding - step % (padding // 2)) * ("padded" in layouts) + 3 * ("odd" in layouts)
-    filler = torch.nan if values.is_floating_point() else min(_BAD_INTEGER, torch.iinfo(values.dtype).max)
+    is_integer = not (values.is_floating_point() or values.dtype == torch.bool)
+    filler = min(_BAD_INTEGER, torch.iinfo(values.dtype).max) if is_integer else torch.nan
     buffer = values.new_full((step + 2 * _GUARD_ELEMENTS + 1,), filler)
     return buffer.as_strided(values.shape, strides, _GUARD_ELEMENTS + ("offset" in layouts)).copy_(values)

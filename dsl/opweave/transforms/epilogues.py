@@ -19,7 +19,7 @@ from ..analysis.softmax import Scores, exponent_of
 from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.nodes import Node, add, anonymous, ceil_div, const, find, make, mul, neutral, rewriter, substitute
-from ..ir.program import Body, Layout, Loop, Stage, Store, Tensor, tensors_read
+from ..ir.program import Body, Layout, Loop, Stage, Store, Tensor, tensors_read, touched, written_by
 from ..ir.softmax import LEAST_TOP
 from .editing import Editor, each_store, over, widest
 from .merged_loops import as_one_product, has_twins, with_one_depth
@@ -31,7 +31,7 @@ def inline_products(body: Body, target: Target) -> Body:
     for producer in body.stages:
         if not (isinstance(producer, Store) and producer in body.stages and producer.tensor.role == "temp"):
             continue
-        users = [stage for stage in body.stages if producer.tensor in (stage.tensor, *tensors_read(*stage.inputs))]
+        users = [stage for stage in body.stages if producer.tensor in touched(stage)]
         if len(users) != 2 or users[0] is not producer or not isinstance(user := users[1], Store) or user.by_library:
             continue
         between = body.stages[body.stages.index(producer) : body.stages.index(user) + 1]
@@ -45,7 +45,7 @@ def inline_products(body: Body, target: Target) -> Body:
 def _is_plain_product(store: Store, until_its_use: Sequence[Stage]) -> bool:
     if not covers(store) or len(store.loops) != len(store.indices):
         return False
-    if {stage.tensor for stage in until_its_use}.intersection(tensors_read(store.value)):
+    if written_by(until_its_use).intersection(tensors_read(store.value)):
         return False
     return is_large((found := as_one_product(store)) and found[1]) and not store_validity(store, Facts())
 
@@ -90,7 +90,7 @@ def reduce_in_epilogues(body: Body, target: Target) -> Body:
     def rewrite(store: Store, editor: Editor) -> Store:
         later = body.stages[next(at for at, stage in enumerate(body.stages) if stage is store) :]
         found = _reductions_of_a_product(merged := with_one_depth(store))
-        if not found or {stage.tensor for stage in later}.intersection(tensors_read(*found.totals)):
+        if not found or written_by(later).intersection(tensors_read(*found.totals)):
             return store
         splitter = _Splitter(merged, editor, found, products)
         return replace(merged, value=rewriter(splitter.rule)(merged.value))

@@ -10,7 +10,7 @@ from ..analysis.nests import covers
 from ..analysis.safety import store_validity
 from ..codegen.target import Target
 from ..ir.nodes import substitute
-from ..ir.program import Body, Stage, Store, tensors_read
+from ..ir.program import Body, Store, touched
 
 
 def fold_fills(body: Body, target: Target) -> Body:
@@ -19,15 +19,11 @@ def fold_fills(body: Body, target: Target) -> Body:
         if not (isinstance(fill, Store) and fill.value.op == "const" and fill.value.payload == 0 and covers(fill)):
             continue
         at = next((at for at, stage in enumerate(stages) if stage is fill), len(stages))
-        user = next((later for later in range(at + 1, len(stages)) if _touches(stages[later], fill)), None)
+        user = next((later for later in range(at + 1, len(stages)) if fill.tensor in touched(stages[later])), None)
         if user is not None and isinstance(store := stages[user], Store) and _replaces(store, fill):
             stages[user] = replace(store, value=substitute(store.value, {store.target: fill.value}))
             del stages[at]
     return replace(body, stages=tuple(stages))
-
-
-def _touches(stage: Stage, fill: Store) -> bool:
-    return fill.tensor in (stage.tensor, *tensors_read(*stage.inputs))
 
 
 def _replaces(store: Store, fill: Store) -> bool:

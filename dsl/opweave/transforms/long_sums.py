@@ -76,7 +76,7 @@ def _in_parts(total: Node, loops: list[Loop], count: int, store: Store, editor: 
 def _ahead_of_merges(stages: list[Stage], parts: set[Tensor]) -> None:
     """The last stage moves ahead of those that merge earlier parts, so that one kernel can take all the parts."""
     at, read = len(stages) - 1, set(tensors_read(*stages[-1].inputs))
-    while at and stages[at - 1].tensor not in read and parts.intersection(tensors_read(*stages[at - 1].inputs)):
+    while at and read.isdisjoint(stages[at - 1].written) and parts.intersection(tensors_read(*stages[at - 1].inputs)):
         at -= 1
-    parts.add(stages[-1].tensor)
+    parts.update(stages[-1].written)
     stages.insert(at, stages.pop())

@@ -12,7 +12,7 @@ from ..analysis.polynomial import Polynomial
 from ..analysis.safety import in_range
 from ..codegen.target import Target
 from ..ir.nodes import Node, add, all_of, make, mul, rewriter
-from ..ir.program import Body, Store, Tensor, tensors_read
+from ..ir.program import Body, Store, Tensor, touched
 
 
 def merge_tensor_axes(body: Body, target: Target) -> Body:
@@ -55,7 +55,7 @@ def _joined(high: Node, low: Node, *, size: Node) -> Node | None:
 def _is_worth_merging(body: Body, tensor: Tensor, axis: int) -> bool:
     """Any other access must be in range, since an index that left its own axis would land in the next row."""
     others = [stage for stage in body.stages if not isinstance(stage, Store) or stage.by_library]
-    if tensor.parts or any(tensor in (one.tensor, *tensors_read(*one.inputs)) for one in others):
+    if tensor.parts or any(tensor in touched(one) for one in others):
         return False
     uses = [(store, load) for store in body.stores for load in (store.target, *store.loads) if load.payload is tensor]
     return any(_whole(load, axis) for _, load in uses) and all(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..codegen.target import Target
-from ..ir.program import Body, Store
+from ..ir.program import Body, Numbered
 from .block_sums import join_block_sums
 from .codes import multiply_codes
 from .collisions import separate_collisions
@@ -17,6 +17,7 @@ from .groups import split_at_groups, sum_groups
 from .long_sums import split_long_reductions
 from .merged_loops import merge_loops
 from .merged_tensors import merge_tensor_axes
+from .recurrences import find_points, store_ahead_of_steps
 from .reductions import store_reductions
 from .repeats import share_reductions
 from .softmax import spell_softmax
@@ -25,6 +26,7 @@ from .unread import drop_unread_temps
 Pass = Callable[[Body, Target], Body]
 PASSES: tuple[Pass, ...] = (
     drop_unread_temps,
+    store_ahead_of_steps,
     sum_groups,
     fold_fills,
     spell_softmax,
@@ -38,6 +40,7 @@ PASSES: tuple[Pass, ...] = (
     merge_tensor_axes,
     split_long_reductions,
     separate_collisions,
+    find_points,
 )
 _NUMBER_STEP = 1000  # more than a body has stages
 
@@ -49,14 +52,16 @@ def transformed(body: Body, target: Target) -> Body:
     not tuned for.
     """
     body = multiply_codes(body, target)
-    first = [replace(stage, number=at) if isinstance(stage, Store) else stage for at, stage in enumerate(body.stages)]
+    first = [
+        replace(stage, number=at) if isinstance(stage, Numbered) else stage for at, stage in enumerate(body.stages)
+    ]
     body = replace(body, stages=tuple(first))
     for run in PASSES:
         body = run(body, target)
     made: Counter[int] = Counter()
     stages = list(body.stages)
     for at, stage in enumerate(stages):
-        if isinstance(stage, Store) and stage != first[stage.number]:
+        if isinstance(stage, Numbered) and stage != first[stage.number]:
             made[stage.number] += 1
             stages[at] = replace(stage, number=stage.number + _NUMBER_STEP * made[stage.number])
     return replace(body, stages=tuple(stages))
@@ -64,4 +69,4 @@ def transformed(body: Body, target: Target) -> Body:
 
 def is_reshaped(body: Body) -> bool:
     """Whether a table from before these passes may name kernels that the body no longer has."""
-    return any(isinstance(stage, Store) and stage.number != at for at, stage in enumerate(body.stages))
+    return any(isinstance(stage, Numbered) and stage.number != at for at, stage in enumerate(body.stages))

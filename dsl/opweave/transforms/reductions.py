@@ -27,7 +27,7 @@ from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.dtypes import F32
 from ..ir.nodes import Node, find, make, substitute
-from ..ir.program import Body, Layout, Loop, Store, Tensor, sizes_in, tensors_read
+from ..ir.program import Body, Layout, Loop, Store, Tensor, sizes_in, tensors_read, written_by
 from .editing import Editor, box_of, each_store, over, widest
 from .merged_loops import as_one_product, has_twins, with_long_rows
 
@@ -62,14 +62,14 @@ class _Candidate:
 
 
 def store_reductions(body: Body, target: Target) -> Body:
-    products = [{one.identity for one in _shareable(store)} for store in body.stores]
+    products = [{one.identity for one in _shareable(store)} for store in body.stores if not store.ordered_loops]
     users = Counter(identity for own in products for identity in own)
     kept: dict[tuple[Node, ...], tuple[Tensor, int]] = {}  # each one's temp, and the stages up to its store
 
     def is_kept(one: _Candidate, editor: Editor) -> bool:
         if one.identity not in kept:
             return False
-        written_since = {stage.tensor for stage in editor.stages[kept[one.identity][1] :]}
+        written_since = written_by(editor.stages[kept[one.identity][1] :])
         return not written_since.intersection(tensors_read(*one.identity))
 
     def rewrite(store: Store, editor: Editor) -> Store:

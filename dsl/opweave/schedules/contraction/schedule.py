@@ -20,7 +20,7 @@ from ...ir import nodes
 from ...ir.dtypes import I32
 from ...ir.groups import buffer_words
 from ...ir.nodes import ZERO, Node, substitute
-from ...ir.program import Grouping, Layout, Stage, Store, Tensor, tensors_read
+from ...ir.program import Grouping, Layout, Stage, Store, Tensor, tensors_read, written_by
 from ..choices import Misfit
 from ..kernel import Kernel
 from ..schedule import Draft, Refused, Region, Schedule, Site, owns_output, store_at
@@ -167,7 +167,7 @@ class _Placing:
         if ahead and ahead.schedule == "loops" and safe.intersection(wanted):
             kernels[-1] = replace(ahead, releases_next=True)
         elif ahead and _may_be_overlapped(ahead):
-            safe = safe_waits({stage.tensor for stage in ahead.stages}.__contains__, pattern, *groups)
+            safe = safe_waits(written_by(ahead.stages).__contains__, pattern, *groups)
         return next((wait for wait in wanted if wait in safe), "AT_START")
 
     def _groups(self, draft: Draft, pattern: Contraction, *, may_sort: bool) -> RowGroups | None:

@@ -73,7 +73,7 @@ def _after(nest: Nest, store: Store) -> Store | None:
         return None
     values: dict[Node, Node] = {}
     for load in (load for load in find("load", store.value) if load.payload in written):
-        if written.intersection(tensors_read(*load.args)):
+        if written.intersection(tensors_read(*load.args)) or load.payload.refinement:
             return None
         for earlier in (one for one in nest.stores if one.tensor is load.payload):
             if earlier.target is load:

@@ -50,7 +50,9 @@ class Nest:
 def scalar_nest(store: Store, outer: frozenset[Node], *, has_atomics: bool = False) -> Nest:
     is_atomic = has_atomics and bool(colliding_loops(store) and atomic_update(store))
     colliding = () if is_atomic else colliding_loops(store)
-    box, box_guards = boxed([loop for loop in in_storage_order(store) if loop not in colliding], store)
+    box, box_guards = boxed(
+        [loop for loop in in_storage_order(store) if not (loop in colliding or loop.is_ordered)], store
+    )
     # One thread runs the others, so a bound that is the same for all threads needs no box.
     uneven = [loop for loop in colliding if loop.extent.free or store.tensor in tensors_read(loop.extent)]
     full, cuts = boxed(uneven, store)

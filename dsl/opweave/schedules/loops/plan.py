@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import log2
 
 from ...analysis.access import describe_access, interleaved_along
 from ...analysis.teams import row_size
@@ -14,16 +12,20 @@ from ...codegen.arguments import Arguments
 from ...codegen.function import Function
 from ...codegen.module import KernelSource, Launch, Skeleton
 from ...codegen.row_hooks import simple_hook
+from ...codegen.structs import struct
+from ...codegen.target import Target
 from ...ir.nodes import ONE, Node, ceil_div, const, find, make, mul
 from ...ir.program import Loop, Store, Tensor, sizes_in
 from ...ir.text import text
 from ..choices import Config
+from ..costs import by_distance
 from ..expected import usual_count
 from ..schedule import Site
 from .config import LoopsConfig
 from .nests import Nest
 
 SKELETON = Skeleton("Loops", ("common/loops.h",))
+WITH_ARRAYS = Skeleton("LoopsWithArrays", SKELETON.headers)
 PLAIN_EXTENT = 4096
 _START_MICROSECONDS, _TERMS_PER_MICROSECOND = 2.0, 3e6
 
@@ -67,13 +69,7 @@ class LoopsPlan(ABC):
         return config.threads <= self.site.target.most_threads and self._takes(config)
 
     def rankings(self) -> list[list[tuple[float, Config]]]:
-        """There is no model of time here: the closer to the usual config, the better."""
-
-        def distance(config: Config) -> float:
-            return 1 + 0.05 * sum(abs(log2(a / b)) for a, b in zip(vars(config).values(), vars(self.usual).values()))
-
-        configs = filter(self.accepts, itertools.starmap(LoopsConfig, itertools.product(*LoopsConfig.SPACE.values())))
-        return [sorted(((distance(config), config) for config in configs), key=lambda pair: pair[0])]
+        return [by_distance(self.usual, self.accepts)]
 
     @property
     def microseconds(self) -> float:
@@ -82,25 +78,41 @@ class LoopsPlan(ABC):
     def _source(
         self, name: str, hooks: Sequence[str], points: Node, skeleton: Skeleton, registers: int
     ) -> KernelSource:
-        config, target = self.config, self.site.target
-        most_blocks = const(target.processors * (16 if target.is_cpu else 512))
-        blocks = make("max", make("min", ceil_div(points, config.threads // config.team), most_blocks), ONE)
-        launch = Launch(
-            mul(blocks, const(config.cluster)),
-            config.threads,
-            shared_bytes=16 * config.cluster * max(1, config.team // 32) + 32,
-            cluster=config.cluster,
-            resident=max(1, min(32, 65536 // registers // config.threads)),
-            uses_warps=config.team > 1,
-        )
-        constants = {"THREADS": config.threads, "TEAM": config.team, "CLUSTER": config.cluster}
-        citations = list(dict.fromkeys(store.line.text for store in self.stores))
-        return KernelSource(name, skeleton, constants, "\n".join(hooks), launch, citations)
+        return team_source(name, self.config, self.site.target, self.stores, hooks, points, skeleton, registers)
 
 
-def run_hooks(arguments: Arguments, points: Node, function: Function) -> list[str]:
-    run = function.render("void run(const Args& args, i64 point, Team& team)")
-    return [simple_hook(arguments, "i64 points", points), "template <class Team>", run]
+def team_source(
+    name: str,
+    config: LoopsConfig,
+    target: Target,
+    stores: Sequence[Store],
+    hooks: Sequence[str],
+    points: Node,
+    skeleton: Skeleton,
+    registers: int,
+    array_bytes: int = 0,
+) -> KernelSource:
+    """Of any kernel whose teams each take a point."""
+    most_blocks = const(target.processors * (16 if target.is_cpu else 512))
+    blocks = make("max", make("min", ceil_div(points, config.threads // config.team), most_blocks), ONE)
+    launch = Launch(
+        mul(blocks, const(config.cluster)),
+        config.threads,
+        shared_bytes=16 * config.cluster * max(1, config.team // 32) + 32 + array_bytes,
+        cluster=config.cluster,
+        resident=max(1, min(32, 65536 // registers // config.threads)),
+        uses_warps=config.team > 1,
+    )
+    constants = {"THREADS": config.threads, "TEAM": config.team, "CLUSTER": config.cluster}
+    citations = list(dict.fromkeys(store.line.text for store in stores))
+    return KernelSource(name, skeleton, constants, "\n".join(hooks), launch, citations)
+
+
+def run_hooks(arguments: Arguments, points: Node, function: Function, arrays: Sequence[str] = ()) -> list[str]:
+    """`arrays` declare what a block keeps in shared memory, for `WITH_ARRAYS`."""
+    run = function.render(f"void run(const Args& args, i64 point, Team& team{', Arrays& arrays' * bool(arrays)})")
+    declared = [struct("Arrays", arrays)] * bool(arrays)
+    return [*declared, simple_hook(arguments, "i64 points", points), "template <class Team>", run]
 
 
 def iterations(site: Site, loops: Sequence[Loop], around: Sequence[Loop] = ()) -> int:
@@ -158,8 +170,8 @@ def widest(stores: Sequence[Store]) -> int:
 def usual_width(stores: Sequence[Store]) -> int:
     """The lanes that fill 16 bytes of the largest element among the accesses that vary along the most loops."""
     loads = [load for store in stores for load in (store.target, *store.loads) if not load.payload.refinement]
-    most = max(len(load.free) for load in loads)
-    sizes = [load.payload.element.size * _step(load) for load in loads if len(load.free) == most]
+    most = max((len(load.free) for load in loads), default=0)
+    sizes = [load.payload.element.size * _step(load) for load in loads if len(load.free) == most] or [8]
     return int(min(max(16 // max(sizes), 4 // min(sizes), 1), widest(stores)))
 
 

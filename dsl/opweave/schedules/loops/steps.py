@@ -125,7 +125,8 @@ class _Builder:
             rounded = make("cast", store.value, payload=store.tensor.element)
             self.steps.append(Defining(result := stand_in(rounded, store.tensor.name), rounded))
             self.steps.append(Storing(replace(store, value=result)))
-            known |= {} if store.tensor in tensors_read(*store.indices) else {store.target: result}
+            is_plain = store.tensor not in tensors_read(*store.indices) and not store.tensor.refinement
+            known |= {store.target: result} if is_plain else {}
         elif not store.loops:
             self.steps.append(Storing(store))
         else:

@@ -7,14 +7,16 @@ from dataclasses import replace
 
 from ...codegen.function import Function, bare
 from ...codegen.sweeps import Sweep, Totals, packs_of
+from ...codegen.target import Target
 from ...codegen.vectors import VectorCode, skew_of, write_element
 from ...ir import nodes
 from ...ir.nodes import Node, find
-from ...ir.program import Tensor
+from ...ir.program import Store, Tensor
 from ...ir.softmax import LEAST_TOP
 from .nest_hooks import write_point
+from .nests import scalar_nest
 from .residence import Residence, Version
-from .steps import Defining, Looping, Reducing, Step, Storing
+from .steps import Defining, Looping, Reducing, Step, Storing, steps_of
 
 Access = tuple[Node, bool]  # and whether a sweep gives each element to one member
 
@@ -194,3 +196,15 @@ class TeamWriter:
         header = f"for (i64 at = team.member; at < {function.value(nest.points)}; at += {self.residence.members})"
         with function.block("", fence=True), function.block(header):
             write_point(function, nest, "at")
+
+
+def write_stores(
+    function: Function, stores: Sequence[Store], outer: frozenset[Node], members: int, width: int, target: Target
+) -> None:
+    """For another schedule's team, which has a block to itself and knows the variables in `outer`."""
+    nests = [scalar_nest(store, outer, has_atomics=members > 1) for store in stores]
+    steps = steps_of(nests, outer, width, sweeps_stores=members > 1)
+    residence = Residence(steps, members, width, None, target.most_held_words // 2 * (members > 1))
+    with function.block("", fence=True):
+        TeamWriter(function, residence, (), may_idle=False).write()
+    function.line("team.sync();")

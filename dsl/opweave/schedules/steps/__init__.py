@@ -1,0 +1,1 @@
+"""`steps`: the stores of an ordered loop."""

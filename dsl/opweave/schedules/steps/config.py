@@ -1,0 +1,36 @@
+"""A config of `steps`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from ...codegen.target import Target
+from ..choices import Config
+from ..loops.config import LoopsConfig
+
+
+@dataclass(frozen=True)
+class StepsConfig(Config):
+    threads: int
+    team: int  # threads that share a point: its vector of states, or else its steps
+    width: int  # lanes of a vector, likewise
+    ahead: int = 1  # steps whose loads are in flight together, where the lanes are states
+    parts: int = 1  # of a point's steps, each with a team of its own
+
+    FORM = "steps"
+    SPACE = MappingProxyType({
+        "threads": (1, 32, 64, 128, 256, 512, 1024), "team": (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+        "width": (1, 2, 4, 8, 16), "ahead": (1, 2, 4, 8), "parts": (1, 2, 4, 8, 16, 32, 64, 128, 256),
+    })  # fmt: skip
+
+    @property
+    def of_loops(self) -> LoopsConfig:
+        return LoopsConfig(self.threads, self.team, self.width)
+
+    def is_shaped_for(self, target: Target) -> bool:
+        if target.is_cpu:
+            return self.threads == self.team == 1
+        # Emulated warps meet at barriers, so all of a block must take as many steps.
+        shares_a_warp = self.team <= 32 <= self.threads and (self.threads == 32 or not target.emulates_warps)
+        return self.threads <= target.most_threads and (self.threads == self.team >= 32 or shares_a_warp)

@@ -1,0 +1,1 @@
+"""`top_k`: the highest standings of each row."""
