@@ -159,17 +159,6 @@ def compacted_in_torch(x):
     return x.clamp(min=0).gather(1, (x <= 0).int().sort(stable=True).indices)
 
 
-IN_TORCH = {
-    **dict.fromkeys(CUMSUMS, lambda x: x.cumsum(1)),
-    exclusive: lambda x: x.cumsum(0) - x,
-    running_maximum: lambda x: x.cummax(0).values,
-    returns: returns_in_torch,
-    every_state: every_state_in_torch,
-    elman: elman_in_torch,
-    compacted: compacted_in_torch,
-}
-
-
 @ow.op
 def edit_distance(a: In = ow.i32[T, D], b: In = ow.i32[T, N]):
     table, distance = ow.temp(ow.i32[T, D + 1, N + 1]), ow.empty(ow.i32[T])
@@ -200,3 +189,37 @@ def pooled(
                 pool[slot[t], d] = pool[slot[t], d] / 2 + x[s, d]
                 y[s, d] = pool[slot[t], d]
     return y
+
+
+@ow.op
+def in_chunks(x: In = F[T, S]):
+    """Each 16 start again."""
+    y = ow.empty(F[T, S])
+    for t, chunk in grid(T, ow.cdiv(S, 16)):
+        for i in steps(16):
+            with ow.when((s := 16 * chunk + i) < S):
+                y[t, s] = x[t, s] + ow.where(i > 0, y[t, s - 1], 0)
+    return y
+
+
+@ow.op
+def distribution(x: In = F[T, S]):
+    y = ow.empty(f32[T, S])
+    for t in span(T):
+        total = ow.logsumexp(x[t, s] for s in span(S))
+        for s in steps(S):
+            y[t, s] = ow.where(s > 0, y[t, s - 1], 0) + ow.exp(x[t, s] - total)
+    return y
+
+
+IN_TORCH = {
+    **dict.fromkeys(CUMSUMS, lambda x: x.cumsum(1)),
+    exclusive: lambda x: x.cumsum(0) - x,
+    running_maximum: lambda x: x.cummax(0).values,
+    returns: returns_in_torch,
+    every_state: every_state_in_torch,
+    elman: elman_in_torch,
+    compacted: compacted_in_torch,
+    in_chunks: lambda x: torch.cat([chunk.cumsum(1) for chunk in x.split(16, 1)], 1),
+    distribution: lambda x: x.softmax(1).cumsum(1),
+}

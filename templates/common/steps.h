@@ -14,6 +14,7 @@ template <class How, class T, bool SCALES, bool RESETS> struct Update {
     scale = Wrapping<T>(scale) * step_scale, keeps &= step_keeps;
   }
   OW_FN Update behind(const Update& ahead) const { return {applied_to(ahead.term), times(ahead.scale), keeps && ahead.keeps}; }
+  OW_FN void add_composed(bool its_keeps, T its_scale, T its_term) { *this = Update{its_term, its_scale, its_keeps}.behind(*this); }
   // Sends only the fields that are in use.
   template <class Move> OW_FN Update moved(Move move) const {
     Update other{move(term)};

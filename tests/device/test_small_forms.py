@@ -184,4 +184,4 @@ def test_sizes_that_the_inner_op_needs_equal_are_checked_at_the_call(cpu):
 
 @pytest.mark.parametrize("op", [labelled, masked, two_layers], ids=lambda op: op.__name__)
 def test_the_fuzzer_draws_them(device, op):
-    fuzz(op, device=device, variants=2, calls=2)
+    fuzz(op, device=device, variants=2)

@@ -10,13 +10,15 @@ from functools import lru_cache
 from math import gcd
 
 from ..ir.dtypes import INDICES
-from ..ir.nodes import ONE, ZERO, Node, Symbol, add, evaluate, find, is_data_free, make, rewriter, var, walk
+from ..ir.nodes import ONE, ZERO, Node, Symbol, add, evaluate, find, is_data_free, is_fixed, make, rewriter, var, walk
 from ..ir.program import Loop, Store, sizes_in, tensors_read
 from ..ir.text import text
 from .bounds import Facts
 from .limits import fits
 from .polynomial import Polynomial
+from .reach import loads_reached
 
+Indices = tuple[Node, ...]
 _SAMPLE_SIZE = 3
 _SAMPLE_POINTS = 20_000
 
@@ -206,11 +208,7 @@ def _determined_within(indices: tuple[Node, ...], loops: tuple[Loop, ...], guard
 
 
 def _may_cross(
-    first: Store,
-    first_at: tuple[Node, ...],
-    second: Store,
-    second_at: tuple[Node, ...],
-    loops: Sequence[Loop] | None = None,
+    first: Store, first_at: Indices, second: Store, second_at: Indices, loops: Sequence[Loop] | None = None
 ) -> bool:
     """Whether the two accesses may meet from different iterations of the loops that they share."""
     same = tuple(a for a, b in zip(first_at, second_at) if a is b)
@@ -218,10 +216,42 @@ def _may_cross(
     tested = {load.args for one in (first, second) for load in find("load", *one.inputs[: -1 - len(one.indices)])}
     guards = tuple(one for one in first.guards if one in second.guards and tested.isdisjoint((first_at, second_at)))
     for steps, shared in _by_steps_around(loops or [loop for loop in first.loops if loop in second.loops]):
-        known = _determined_within((*same, *steps), first.all_loops, guards)
-        if not ({loop.var for loop in shared} <= known or never_meet(first, first_at, second, second_at, steps)):
-            return True
+        variables = {loop.var for loop in shared}
+        if variables <= _determined_within((*same, *steps), first.all_loops, guards):
+            continue
+        if not never_meet(first, first_at, second, second_at, steps):
+            chunks = _common_digits(first, first_at, second, second_at)
+            if not variables <= _determined_within((*same, *steps, *chunks), first.all_loops, guards):
+                return True
     return False
+
+
+def _common_digits(first: Store, first_at: Indices, second: Store, second_at: Indices) -> Iterator[Node]:
+    """The variables that agree wherever two different indices do, as c does in 64 * c + i and 64 * c + j."""
+    sides = _facts_at(first, first_at), _facts_at(second, second_at)
+    for pair in zip(first_at, second_at):
+        a, b = map(Polynomial.of, pair)
+        for digit in (atom for atom in a.atoms if atom.op == "var"):
+            (weight, rest), (other_weight, other_rest) = a.split(digit), b.split(digit)
+            if (
+                weight == other_weight
+                and all(map(is_fixed, weight.atoms))
+                and all(
+                    fits(facts.limits.of_polynomial(whole))
+                    and all(map(facts.proves_nonnegative, (low, weight - low - 1)))
+                    for whole, low, facts in zip((a, b), (rest, other_rest), sides)
+                )
+            ):
+                yield digit
+
+
+def _facts_at(store: Store, at: Indices) -> Facts:
+    """With the tests of `where` that every read at these indices is under."""
+    facts = Facts().within(*store.all_loops)
+    if at == store.indices or any(load.args == at for load in find("load", *store.inputs[:-1])):
+        return facts
+    ways = [steps for load, steps in loads_reached(store.value) if load.args == at] or [()]
+    return facts.given([test for test in ways[0] if isinstance(test, Node) and all(test in way for way in ways)])
 
 
 def never_meet(

@@ -49,7 +49,7 @@ class Phase:
 
     def map(self, rewrite: Callable[[Node], Node]) -> Phase:
         updates = self.updates and {
-            state: Update(one.how, *map(rewrite, (one.keeps, one.scale, one.term)))
+            state: replace(one, keeps=rewrite(one.keeps), scale=rewrite(one.scale), term=rewrite(one.term))
             for state, one in self.updates.items()
         }
         return replace(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from ..ir.dtypes import DType
@@ -18,6 +18,7 @@ class Update:
     keeps: Node
     scale: Node
     term: Node
+    is_composed: bool = field(default=False, kw_only=True)  # of many steps
 
     @property
     def scales(self) -> bool:

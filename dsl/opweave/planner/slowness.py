@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
 
 from ..analysis.chain import Chain
 from ..analysis.contraction import Contraction
@@ -19,11 +19,15 @@ from ..schedules.kernel import Kernel
 from ..schedules.loops.plan import LoopsPlan
 from ..schedules.loops.team_plan import TeamPlan
 from ..schedules.selection import Selection
+from ..schedules.steps.block_plan import BlockPlan
+from ..schedules.steps.machine_plan import MachinePlan
+from ..schedules.top_k.plan import TopKPlan
 from .program import Program
 
 _MANY_TERMS, _MANY_PRODUCTS = 2**27, 2**31  # each about 100 us of a large GPU's plain cores, or more
 _FEWEST_REPEATS, _FEWEST_ROWS, _SHORTEST = 4, 16, 16
 _LONG_RUN = 2**10  # iterations of one thread, each of which waits for memory
+_MANY_STEPS = 2**13  # of one thread, whose loads start early
 _THREADS_A_PROCESSOR = 64
 _USUAL_EXTENT = 1024  # at most, where the data decide
 
@@ -65,6 +69,10 @@ class _Survey:
                 yield from filter(
                     None, [found or self._few_threads(store, nest.serial, shared, threads * plan.config.repeat)]
                 )
+        elif isinstance(plan, MachinePlan | BlockPlan):
+            yield from filter(None, [self._few_points(plan)])
+        elif isinstance(plan, TopKPlan):
+            yield from filter(None, [self._many_passes(plan)])
         elif isinstance(plan, Selection) and isinstance(pattern := plan.problem.pattern, Contraction | Chain):
             found = self._repeated_in_score(pattern) if isinstance(pattern, Chain) else None
             could_gain = has_tensor_cores and kernel.schedule != "tiled"  # which scales the partial sums of codes
@@ -146,19 +154,11 @@ class _Survey:
     def _few_threads(
         self, store: Store, serial: Sequence[Loop], shared: Sequence[Node], threads: int
     ) -> Slowness | None:
-        target = self.program.target
         own = [self._terms(store, one) for one in find("reduce", store.value) if one not in shared]
         used = [[loop for loop in store.loops if loop.var in one.free] + [Loop(*one.args[:2])] for one in shared]
         work = max([self._count(store, *store.loops), *own, *(self._count(store, *loops) for loops in used)])
         is_in_doubt = any(not loop.extent.is_data_free for loop in serial)
-        enough = target.processors * _THREADS_A_PROCESSOR
-        if (
-            target.is_cpu
-            or target.emulates_warps
-            or is_in_doubt
-            or threads >= enough
-            or work < _LONG_RUN * max(threads, 1)
-        ):
+        if is_in_doubt or not self._are_few(threads, work // _LONG_RUN):
             return None
         if serial:
             names = " and ".join(text(loop.var) for loop in serial)
@@ -166,6 +166,36 @@ class _Survey:
             return Slowness(store.line, cause, "Give each iteration an element of its own, or sum() over them")
         cause = f"{threads} threads do all the work of this store"
         return Slowness(store.line, cause, "Reduce in parts into a temp(), and then over those")
+
+    def _are_few(self, threads: int, long_runs: int) -> bool:
+        target = self.program.target
+        is_gpu = not (target.is_cpu or target.emulates_warps)
+        return is_gpu and max(threads, 1) <= min(long_runs, target.processors * _THREADS_A_PROCESSOR - 1)
+
+    def _few_points(self, plan: MachinePlan | BlockPlan) -> Slowness | None:
+        threads, stores = (
+            self._count(plan.store, *plan.points) * plan.config.team * plan.config.parts,
+            plan.recurrence.stores,
+        )
+        terms = [self._terms(store, total) for store in stores for total in find("reduce", store.value)]
+        work = max([*terms, *(self._count(store, *store.loops) for store in stores)])
+        is_scan = isinstance(plan, MachinePlan) and plan.is_scan
+        if is_scan or not self._are_few(threads, work // _MANY_STEPS):
+            return None
+        ordered = dict.fromkeys(text(loop.var) for store in stores for loop in store.ordered_loops)
+        cause = f"{threads} threads take every {' and '.join(ordered)} in order"
+        remedy = (
+            "Only an update such as h = a * h + x can run as a scan. Where an index keeps iterations apart, say so "
+            "with unique=True. Where one step is large, call the op once for each"
+        )
+        return Slowness(plan.store.line, cause, remedy)
+
+    def _many_passes(self, plan: TopKPlan) -> Slowness | None:
+        passes = ceil(evaluate(plan.ranking.tensor.shape[-1], self.sizes) / plan.ranks_of_a_pass)
+        if passes < _FEWEST_REPEATS or self.program.target.is_cpu:
+            return None
+        cause = f"top_k() reads each row {passes} times, for {plan.ranks_of_a_pass} ranks each"
+        return Slowness(plan.store.line, cause, "Take a smaller k, or tell a run-time one's size with Size(usual=...)")
 
 
 def _again(line: Line, total: Node, each: str) -> Slowness:

@@ -48,9 +48,10 @@ def _stored(editor: Editor, stores: Sequence[Store], changing: Collection[Tensor
             loops = [loop for loop in store.loops if loop.var in total.free]
             is_short = total.args[1].op == "const" and total.args[1].payload < _SHORTEST
             is_free = len(loops) == len(total.free) and all(is_fixed(loop.extent) for loop in loops)
-            if is_short or not is_free or total in find("reduce", *loads) or set(tensors_read(total)) & set(changing):
+            if is_short or not is_free or set(tensors_read(total)) & set(changing):
                 continue
-            if not validity(total, Facts().within(*loops)):
+            is_left = substitute(total, loads) in find("reduce", substitute(store.value, loads))
+            if is_left and not validity(total, Facts().within(*loops)):
                 loads[total] = editor.stored(store, f"{total.payload}s", loops, total)
     return loads
 

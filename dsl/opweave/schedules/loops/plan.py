@@ -27,6 +27,7 @@ from .nests import Nest
 SKELETON = Skeleton("Loops", ("common/loops.h",))
 WITH_ARRAYS = Skeleton("LoopsWithArrays", SKELETON.headers)
 PLAIN_EXTENT = 4096
+_NEGLIGIBLE = 64  # an access with so many times fewer elements than another
 _START_MICROSECONDS, _TERMS_PER_MICROSECOND = 2.0, 3e6
 
 
@@ -168,8 +169,17 @@ def widest(stores: Sequence[Store]) -> int:
 
 
 def usual_width(stores: Sequence[Store]) -> int:
-    """The lanes that fill 16 bytes of the largest element among the accesses that vary along the most loops."""
-    loads = [load for store in stores for load in (store.target, *store.loads) if not load.payload.refinement]
+    """The lanes that fill 16 bytes of the largest element among the large accesses that vary along the most loops."""
+    counts = {
+        load: usual_count(
+            [loop for loop in store.all_loops if loop.var in load.free], store.all_loops, {}, PLAIN_EXTENT
+        )
+        for store in stores
+        for load in (store.target, *store.loads)
+        if not load.payload.refinement
+    }
+    least = max(counts.values(), default=0) // _NEGLIGIBLE
+    loads = [load for load, count in counts.items() if count >= least]
     most = max((len(load.free) for load in loads), default=0)
     sizes = [load.payload.element.size * _step(load) for load in loads if len(load.free) == most] or [8]
     return int(min(max(16 // max(sizes), 4 // min(sizes), 1), widest(stores)))

@@ -146,13 +146,16 @@ class MachinePlan(AlongPlan[StepsConfig]):
         is_needed = config.team * config.width <= power_of_two(length)
         return is_needed and states <= target.most_held_words and states * config.ahead <= 2 * target.most_held_words
 
+    @property
+    def is_scan(self) -> bool:
+        return self.config.parts > 1 or (self.config.team > 1 and not self.machine.position)
+
     def details(self) -> list[str]:
         config, machine = self.config, self.machine
         lines = [f"registers hold {', '.join(dict.fromkeys(state.payload.name for state in machine.states))}"]
         if machine.position:
             lines.append(f"{config.team} threads share the states along {text(machine.position.var)}")
-        is_scan = config.parts > 1 or (config.team > 1 and not machine.position)
-        how = "runs as a scan" if is_scan else "runs in order"
+        how = "runs as a scan" if self.is_scan else "runs in order"
         why = "" if machine.main.updates is not None else ", since a scan could not compose its steps"
         return [*lines[not machine.states :], f"{text(machine.steps.var)} {how}{why}"]
 

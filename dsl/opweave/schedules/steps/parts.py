@@ -88,6 +88,7 @@ class Parts:
                 make("ne", kept(self._keeps.get(state), ONE), ZERO),
                 kept(self._scales.get(state), update.scale),
                 kept(state, state),
+                is_composed=True,
             )
             for state, update in self._updates.items()
         }

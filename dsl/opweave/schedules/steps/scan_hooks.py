@@ -115,7 +115,7 @@ class ScanWriter(MachineWriter):
                 function.define(state, self.names[state])
             for state, one in updates.items():
                 parts = ", ".join(bare(function.value(part)) for part in (one.keeps, one.scale, one.term))
-                function.line(f"if ({live}) {composed[state]}.add({parts});")
+                function.line(f"if ({live}) {composed[state]}.{'add_composed' if one.is_composed else 'add'}({parts});")
         own = {state: function.names.fresh(state.payload.name) for state in updates}
         for state, name in own.items():
             function.line(f"auto {name} = scan<{self.config.team}>(team, {composed[state]}, {self.names[state]});")

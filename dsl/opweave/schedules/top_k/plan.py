@@ -33,7 +33,7 @@ from ..loops.team_hooks import write_stores
 
 _SKELETON = WITH_ARRAYS.including("common/standings.h", "common/best.h")
 _ITEMS_OF_A_THREAD, _USUAL_BLOCK, _LARGE_BLOCK, _BLOCKS_FOR_A_PROCESSOR = 16, 256, 512, 4
-_USUAL_RANKS, MOST_RANKS = 64, 2048  # the most that one pass over a row gives
+_USUAL_RANKS, _MOST_RANKS = 64, 2048  # the most that one pass over a row gives
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,13 @@ class TopKPlan(AlongPlan[TopKConfig]):
     def ranks(self) -> int:
         """To expect."""
         return expected(self.ranking.tensor.shape[-1], _USUAL_RANKS)
+
+    @property
+    def ranks_of_a_pass(self) -> int:
+        return self._capacity(self.config.threads) // 2
+
+    def _capacity(self, threads: int) -> int:
+        return max(2 * threads, 64, 2 * min(power_of_two(self.ranks), _MOST_RANKS))
 
     @cached_property
     def _widest(self) -> int:
@@ -123,7 +130,7 @@ class TopKPlan(AlongPlan[TopKConfig]):
         threads, target = own.config.threads, self.site.target
         function, points = Function(arguments, Facts().within(*own.points)), mul(*(loop.extent for loop in own.points))
         unflatten(function, own.points, "point")
-        capacity = max(2 * threads, 64, 2 * min(power_of_two(self.ranks), MOST_RANKS))
+        capacity = self._capacity(threads)
         with function.block("", fence=True):
             _write_ranks(function, own, capacity)
         if followers:
