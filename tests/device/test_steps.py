@@ -74,6 +74,13 @@ def test_a_team_shares_a_vector_of_states(gpu_form, config):
         assert_like_torch(recurring.every_state, given)
 
 
+@pytest.mark.parametrize("config", [(32, 4, 2, 2, 1, 2), (32, 8, 2, 1, 1, 4), (32, 1, 4, 1, 2, 4)], ids=str)
+def test_a_team_takes_several_points(gpu_form, config):
+    given = arguments_of(recurring.every_state, gpu_form, D=12, N=13, S=37)
+    with configured(recurring.every_state, given, *config):
+        assert_like_torch(recurring.every_state, given)
+
+
 @pytest.mark.parametrize("config", SCANS[::2], ids=str)
 def test_factors_whose_product_overflows_leave_a_zero_state_alone(gpu_form, config):
     a, x = torch.full((2, 1000), 4.0, device=gpu_form), torch.zeros(2, 1000, device=gpu_form)

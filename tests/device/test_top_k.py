@@ -9,7 +9,7 @@ from opweave import In, Int, span
 from opweave.bench.gallery_workload import specs
 from opweave.runtime.op import overriding
 from opweave.schedules.choices import Choice
-from opweave.schedules.top_k.plan import TopKConfig
+from opweave.schedules.top_k.config import TopKConfig
 from opweave.testing import Case, check
 
 T, E, K = ow.Size(runtime=True), ow.Size(), ow.Size()
@@ -56,7 +56,7 @@ def test_the_best_come_first_and_ties_go_to_the_lower(any_form, length, k):
     assert_exact(values, x.gather(1, words))
 
 
-@pytest.mark.parametrize("config", [(32, 1, 1), (32, 4, 4), (128, 2, 2), (64, 4, 64)], ids=str)
+@pytest.mark.parametrize("config", [(32, 32, 1, 1), (32, 32, 4, 4), (128, 128, 2, 2), (64, 64, 4, 64)], ids=str)
 def test_blocks_and_parts(gpu_form, config):
     x = awkward_rows(3000, gpu_form)
     with overriding(choice=Choice(0, ((0, TopKConfig(*config)),))):
@@ -74,6 +74,15 @@ def test_rows_of_words(cuda, rows, k):
     x = torch.randn(rows, 128256, device=cuda, dtype=torch.bfloat16)
     assert_exact(best_words(x, k)[1], by_a_stable_sort(x, k))
     assert_exact(extremes(x)[0], by_a_stable_sort(x, 1)[:, 0])
+
+
+@pytest.mark.parametrize(("team", "width", "length"), [(1, 4, 13), (2, 1, 8), (8, 2, 100), (16, 4, 256)])
+def test_teams_that_hold_short_rows(gpu_form, team, width, length):
+    x = awkward_rows(length, gpu_form)[1:]
+    with overriding(choice=Choice(0, ((0, TopKConfig(32, team, width)),))):
+        values, words = best_words(x, 7)
+    assert_exact(words, by_a_stable_sort(x, 7))
+    assert_exact(values, x.gather(1, words))
 
 
 def test_a_router_with_bad_logits_gives_distinct_experts(any_form):

@@ -12,6 +12,7 @@ from math import gcd
 from ..ir.dtypes import INDICES
 from ..ir.nodes import ONE, ZERO, Node, Symbol, add, evaluate, find, is_data_free, is_fixed, make, rewriter, var, walk
 from ..ir.program import Loop, Store, sizes_in, tensors_read
+from ..ir.standings import ranked_by
 from ..ir.text import text
 from .bounds import Facts
 from .limits import fits
@@ -37,6 +38,8 @@ def determined(indices: Sequence[Node], facts: Facts) -> set[Node]:
             known.update(_in_a_segment(index, facts))
         for load in [node for node in known if _is_unique(node, facts)]:
             known.update(load.args)
+        for ranked in filter(None, [ranked_by(node) for node in known if node.op == "min"]):
+            known.update(ranked.args[-1:] if all(map(is_known, ranked.args[:-1])) else ())
         for remainder in [node for node in known if node.op == "mod"]:
             if make("floordiv", *remainder.args) in known and is_known(remainder.args[1]):
                 known.add(remainder.args[0])

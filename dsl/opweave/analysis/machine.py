@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from ..ir.dtypes import DType
-from ..ir.nodes import Node, substitute
+from ..ir.nodes import Node, add, const, mul, substitute, var
 from ..ir.program import Loop, Store
 from .updates import Update
 
@@ -65,6 +65,17 @@ class Phase:
         own = {self.loop.var: step} if self.loop else {}
         return replace(self.map(lambda node: substitute(node, own)), loop=loop)
 
+    def side_by_side(self, copies: Sequence[Mapping[Node, Node]]) -> Phase:
+        """Once with each set of variables. It runs in order."""
+        rewrites = [partial(substitute, replacements=copy) for copy in copies]
+        return replace(
+            self,
+            totals=tuple(Total(own(one.result), one.how, own(one.term)) for one in self.totals for own in rewrites),
+            outputs=tuple(store.map(own) for store in self.outputs for own in rewrites),
+            states={own(state): own(value) for state, value in self.states.items() for own in rewrites},
+            updates=None,
+        )
+
     def pruned(self, wanted: Collection[Node]) -> tuple[Phase, set[Node]]:
         """With what its outputs and these states need. Also gives the variables that it then needs at its start."""
         needed = _free(node for store in self.outputs for node in store.inputs) | set(wanted).difference(self.states)
@@ -101,6 +112,29 @@ class Machine:
     def steps(self) -> Loop:
         assert self.main.loop
         return self.main.loop
+
+    def can_repeat(self, count: int) -> bool:
+        """Whether so many neighbouring points take the same steps."""
+        if not self.points or self.points[-1].extent.op != "const" or self.points[-1].extent.payload % count:
+            return False
+        return self.points[-1].var not in _free(
+            node for phase in self.phases if phase.loop for node in (phase.loop.extent, *phase.guards)
+        )
+
+    def repeated(self, count: int) -> Machine:
+        """Each of its points stands for `count` neighbours, which so share the loads that they have in common."""
+        *outer, last = self.points
+        group = Loop(var(last.var.payload.name), const(last.extent.payload // count))
+        own = [*self.states, *(total.result for phase in self.phases for total in phase.totals)]
+        copies = [
+            {last.var: add(mul(group.var, const(count)), const(at))}
+            | {one: var(one.payload.name, one.kind) for one in own}
+            for at in range(count)
+        ]
+        states = {copy[variable]: state for variable, state in self.states.items() for copy in copies}
+        return Machine(
+            (*outer, group), self.position, states, tuple(phase.side_by_side(copies) for phase in self.phases)
+        )
 
     def with_phases(self, phases: Sequence[Phase]) -> Machine:
         """Without the states that no output needs."""

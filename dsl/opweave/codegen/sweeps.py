@@ -82,15 +82,16 @@ def packs_of(code: VectorCode, arrays: Mapping[Node, str], *roots: Node) -> dict
 
 @dataclass(frozen=True)
 class Totals:
-    """A reduction so far, for each lane of a vector."""
+    """A reduction so far, for each lane of a vector, or in fewer lanes that take them in turns."""
 
     name: str
     how: str
     kind: str
+    width: int
 
     @staticmethod
     def start(function: Function, how: str, term: Node, width: int) -> Totals:
-        totals = Totals(function.names.fresh("lanes"), how.title(), "float" if term.kind == "float" else "i64")
+        totals = Totals(function.names.fresh("lanes"), how.title(), "float" if term.kind == "float" else "i64", width)
         function.line(f"Pack<{totals.kind}, {width}> {totals.name}{{}};")
         if how != "sum":
             start = function.value(neutral(how, term.kind))
@@ -106,7 +107,8 @@ class Totals:
             function.line(f"if ({code.lanes.any_live}) {name}.set(0, {best});")
             return
         with function.block(f"if ({code.lanes.any_live})") if is_whole else nullcontext(), code.each(packs) as live:
-            update = f"{name}.set(i, {self.how}::combine<{self.kind}>({name}[i], {bare(function.value(term))}));"
+            at = "i" if self.width >= code.lanes.width else f"i % {self.width}"
+            update = f"{name}.set({at}, {self.how}::combine<{self.kind}>({name}[{at}], {bare(function.value(term))}));"
             function.line(update if is_whole else f"if ({live}) {update}")
 
     def shared(self, function: Function, result: Node, members: int = 0) -> None:

@@ -56,7 +56,7 @@ def top_k(score: Score, count: Value | int, k: Value | int) -> Iterator[tuple[Va
     best, point = select(trace, item, standing, wanted)
     for j in span(wanted):
         found = best[(*point, j)]
-        yield j, derive(position_of(found._node, item.extent), found, length)
+        yield j, derive(position_of(found._node, item.extent, is_ranked=True), found, length)
 
 
 def _scored(name: str, score: Score, count: Value | int) -> tuple[Loop, Value, Value]:

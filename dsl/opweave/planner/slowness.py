@@ -28,6 +28,7 @@ _MANY_TERMS, _MANY_PRODUCTS = 2**27, 2**31  # each about 100 us of a large GPU's
 _FEWEST_REPEATS, _FEWEST_ROWS, _SHORTEST = 4, 16, 16
 _LONG_RUN = 2**10  # iterations of one thread, each of which waits for memory
 _MANY_STEPS = 2**13  # of one thread, whose loads start early
+_MANY_ITEMS = 2**17  # that one block ranks
 _THREADS_A_PROCESSOR = 64
 _USUAL_EXTENT = 1024  # at most, where the data decide
 
@@ -192,7 +193,11 @@ class _Survey:
 
     def _many_passes(self, plan: TopKPlan) -> Slowness | None:
         passes = ceil(evaluate(plan.ranking.tensor.shape[-1], self.sizes) / plan.ranks_of_a_pass)
-        if passes < _FEWEST_REPEATS or self.program.target.is_cpu:
+        if (
+            passes < _FEWEST_REPEATS
+            or passes * self._count(plan.store, plan.along) < _MANY_ITEMS
+            or self.program.target.is_cpu
+        ):
             return None
         cause = f"top_k() reads each row {passes} times, for {plan.ranks_of_a_pass} ranks each"
         return Slowness(plan.store.line, cause, "Take a smaller k, or tell a run-time one's size with Size(usual=...)")

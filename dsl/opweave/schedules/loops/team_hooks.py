@@ -121,9 +121,9 @@ class TeamWriter:
                     live = code.lanes.any_live if code.lanes.whole else live
                     function.line(f"{scores}[turn].set(i, {live} ? {function.value(term)} : OnlineSum::nothing());")
             function.line(f"{name}.add({scores});")
-        Totals(f"Pack<float, 1>{{{name}.top}}", "Max", "float").shared(function, step.result)
+        Totals(f"Pack<float, 1>{{{name}.top}}", "Max", "float", 1).shared(function, step.result)
         top = function.value(nodes.make("max", step.result, LEAST_TOP))
-        Totals(f"Pack<float, 1>{{{name}.total_at({bare(top)})}}", "Sum", "float").shared(function, total)
+        Totals(f"Pack<float, 1>{{{name}.total_at({bare(top)})}}", "Sum", "float", 1).shared(function, total)
 
     def _store_element(self, step: Storing) -> None:
         function, store = self.function, step.store
@@ -199,12 +199,18 @@ class TeamWriter:
 
 
 def write_stores(
-    function: Function, stores: Sequence[Store], outer: frozenset[Node], members: int, width: int, target: Target
+    function: Function,
+    stores: Sequence[Store],
+    outer: frozenset[Node],
+    members: int,
+    width: int,
+    target: Target,
+    may_idle: bool = False,
 ) -> None:
-    """For another schedule's team, which has a block to itself and knows the variables in `outer`."""
+    """For another schedule's team, which knows the variables in `outer`."""
     nests = [scalar_nest(store, outer, has_atomics=members > 1) for store in stores]
     steps = steps_of(nests, outer, width, sweeps_stores=members > 1)
     residence = Residence(steps, members, width, None, target.most_held_words // 2 * (members > 1))
     with function.block("", fence=True):
-        TeamWriter(function, residence, (), may_idle=False).write()
+        TeamWriter(function, residence, (), may_idle).write()
     function.line("team.sync();")

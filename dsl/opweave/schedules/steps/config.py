@@ -17,11 +17,13 @@ class StepsConfig(Config):
     width: int  # lanes of a vector, likewise
     ahead: int = 1  # steps whose loads are in flight together, where the lanes are states
     parts: int = 1  # of a point's steps, each with a team of its own
+    repeat: int = 1  # neighbouring points that one team takes together, where the lanes are states
 
     FORM = "steps"
     SPACE = MappingProxyType({
         "threads": (1, 32, 64, 128, 256, 512, 1024), "team": (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
         "width": (1, 2, 4, 8, 16), "ahead": (1, 2, 4, 8), "parts": (1, 2, 4, 8, 16, 32, 64, 128, 256),
+        "repeat": (1, 2, 4, 8),
     })  # fmt: skip
 
     @property

@@ -18,6 +18,8 @@ from ...ir.nodes import ZERO, Node, all_of, find, make
 from ...ir.program import Loop, Store, tensors_read
 from .config import StepsConfig
 
+_CHAINS = 4  # of dependent additions, in a thread's totals
+
 
 def streamed(machine: Machine, phase: Phase) -> list[Node]:
     """The loads of a loop that no state steers, and that so may start some steps early."""
@@ -134,7 +136,9 @@ class MachineWriter:
         for state in (state for state in self.names if state in used and state not in self.vectors):
             function.define(state, self.names[state])
         for total in phase.totals:
-            totals = Totals.start(function, total.how, total.term, self.config.width)
+            totals = Totals.start(
+                function, total.how, total.term, min(self.config.width, max(1, _CHAINS // self.config.repeat))
+            )
             with self._sweep().each_turn() as code:
                 totals.add(code, total.term, packs_of(code, arrays, total.term) | self.vectors)
             totals.shared(function, total.result)
@@ -143,9 +147,14 @@ class MachineWriter:
             with self._sweep().each_turn() as code:
                 self._vector_step(code, phase, arrays, live)
         self._store_elements([store for store in phase.outputs if not store.loops], live)
-        with function.guarded(live) if scalars else nullcontext():
+        with function.guarded(self._keeping(phase, live)) if scalars else nullcontext():
             for state, value in scalars.items():
                 function.line(f"{self.names[state]} = {bare(value)};")
+
+    def _keeping(self, phase: Phase, live: Sequence[Node]) -> Sequence[Node]:
+        """Steps past the end may spoil states that nothing needs afterwards."""
+        is_last = phase is self.machine.main and not self.machine.phases[-1].roots
+        return () if is_last else live
 
     def _vector_step(self, code: VectorCode, phase: Phase, arrays: Mapping[Node, str], live: Sequence[Node]) -> None:
         function, varying = self.function, {code.lanes.var, *self.vectors}
@@ -161,7 +170,7 @@ class MachineWriter:
             uniform = [guard for guard in store.guards if guard.free.isdisjoint(varying)]
             with function.guarded([*self.storing, *live, *uniform]):
                 code.store(store, [code.settled(guard) for guard in store.guards if guard not in uniform], packs)
-        with function.guarded(live) if computed else nullcontext():
+        with function.guarded(self._keeping(phase, live)) if computed else nullcontext():
             for state, pack in computed.items():
                 function.line(f"{self.vectors[state]} = {pack};")
 

@@ -103,9 +103,13 @@ class MachinePlan(AlongPlan[StepsConfig]):
     def _words_ahead(self, config: StepsConfig) -> int:
         """That a thread loads for a round."""
         position, turns = self.machine.position, turns_of(self.machine, config)
-        vectors = [load for load in self._streamed if not position or position.var in load.free]
-        words = sum(max(1, turns) * ceil(config.width * load.payload.element.size / 4) for load in vectors)
-        return config.ahead * (words + len(self._streamed) - len(vectors))
+
+        def words(load: Node) -> int:
+            is_vector = not position or position.var in load.free
+            copies = config.repeat if config.repeat > 1 and self.machine.points[-1].var in load.free else 1
+            return copies * (max(1, turns) * ceil(config.width * load.payload.element.size / 4) if is_vector else 1)
+
+        return config.ahead * sum(map(words, self._streamed))
 
     def _sharing_steps(self) -> StepsConfig:
         target, width = self.site.target, 1 if self._has_inner_loop else _STEPS_OF_A_THREAD
@@ -114,6 +118,7 @@ class MachinePlan(AlongPlan[StepsConfig]):
         if not (self._can_scan and self._runs_along_steps):
             parts = self._parts_in_order(1)
             return StepsConfig(self._block(1, self.point_count * parts), 1, width, 1, parts)
+        width = min(width, 16 // max((load.payload.element.size for load in self._streamed), default=2))
         wanted = target.processors * _SCANNING_THREADS_FOR_A_PROCESSOR / self.point_count
         team = min(power_of_two(self.length / width), max(32, power_of_two(wanted)), _LARGE_BLOCK)
         if self._can_split and self.length > 2 * team * width and wanted > 2 * team:
@@ -135,12 +140,14 @@ class MachinePlan(AlongPlan[StepsConfig]):
         target = self.site.target
         if not config.is_shaped_for(target) or (config.parts > 1 and not self._can_split):
             return False
-        if self._has_inner_loop and config.width * config.ahead > 1:
+        if self._has_inner_loop and config.width * config.ahead * config.repeat > 1:
+            return False
+        if config.repeat > 1 and not self.machine.can_repeat(config.repeat):
             return False
         if not self.machine.position:
-            return config.ahead == 1 and (config.team == 1 or self._can_scan)
+            return config.ahead == config.repeat == 1 and (config.team == 1 or self._can_scan)
         length = int(self.machine.position.extent.payload)
-        states = self._states // length * turns_of(self.machine, config) * config.width
+        states = self._states // length * turns_of(self.machine, config) * config.width * config.repeat
         if target.is_cpu:
             return states * config.ahead <= _MOST_CPU_STATES
         is_needed = config.team * config.width <= power_of_two(length)
@@ -155,12 +162,14 @@ class MachinePlan(AlongPlan[StepsConfig]):
         lines = [f"registers hold {', '.join(dict.fromkeys(state.payload.name for state in machine.states))}"]
         if machine.position:
             lines.append(f"{config.team} threads share the states along {text(machine.position.var)}")
+        lines += [f"they take {config.repeat} points together"] * (config.repeat > 1)
         how = "runs as a scan" if self.is_scan else "runs in order"
         why = "" if machine.main.updates is not None else ", since a scan could not compose its steps"
         return [*lines[not machine.states :], f"{text(machine.steps.var)} {how}{why}"]
 
     def render(self, machine: Machine, name: str, arguments: Arguments) -> KernelSource:
         config, target = self.config, self.site.target
+        machine = machine.repeated(config.repeat) if config.repeat > 1 else machine
         function, points = (
             Function(arguments, Facts().within(*machine.points)),
             mul(*(one.extent for one in machine.points)),
@@ -172,7 +181,7 @@ class MachinePlan(AlongPlan[StepsConfig]):
             MachineWriter(function, machine, config).write()
         else:
             ScanWriter(function, machine, config, may_shift).write()
-        held = 2 * self._words_ahead(config) + self._states // config.team
-        registers = 64 if held <= 24 and config.parts == 1 else 128 if held <= 80 else 168
+        held = 2 * self._words_ahead(config) + self._states * config.repeat // config.team
+        registers = 64 if held <= 24 and config.parts == 1 else 128 if held <= 64 else 168 if held <= 100 else 255
         hooks = run_hooks(arguments, points, function)
         return team_source(name, config.of_loops, target, self.recurrence.stores, hooks, points, _SKELETON, registers)

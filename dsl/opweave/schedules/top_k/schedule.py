@@ -16,7 +16,8 @@ from ..choices import Config
 from ..expected import usual_count
 from ..kernel import Kernel
 from ..schedule import Region, Schedule, Site
-from .plan import TopKConfig, TopKPlan
+from .config import TopKConfig
+from .plan import TopKPlan
 
 _MOST_FOR_A_THREAD = 64  # iterations of a follower, or terms
 _START_MICROSECONDS, _ITEMS_PER_MICROSECOND = 3.0, 1e6  # counted from the code, and not fitted
@@ -58,7 +59,7 @@ class Rankings(Schedule[Ranking]):
             )
             for one in first
         ]
-        details = [f"the same block then stores {store.tensor.name}" for store in followers]
+        details = [f"the same team then stores {store.tensor.name}" for store in followers]
         render = partial(plan.render, last, followers)
         return Region.of(
             stages, *kernels, Kernel("top_k", stages, render, estimate, pattern.number, plan, details, site.refusals)
@@ -74,11 +75,7 @@ def _followers(plan: TopKPlan) -> list[Store]:
     for store, pattern in zip(site.behind, site.patterns[site.at + 1 :]):
         uses_ranks = not {one.tensor for one in done}.isdisjoint(tensors_read(*store.inputs))
         moved = next(on_points(store, plan.points, done), None) if uses_ranks and pattern is None else None
-        if (
-            not moved
-            or colliding_loops(moved)
-            or _work(moved, plan) > _MOST_FOR_A_THREAD * plan.usual.threads * (32 if site.target.is_cpu else 1)
-        ):
+        if not moved or colliding_loops(moved) or _work(moved, plan) > _MOST_FOR_A_THREAD * max(32, plan.usual.team):
             break
         done.append(moved)
     return done[2:]
