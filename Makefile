@@ -118,10 +118,10 @@ build-xpu: $(INSTALLED)
 # left out: cuda-bindings probes for driver functions that may not exist, and opweave checks its own calls.
 # Each file has a process of its own: one hardware fault fails every later test in its process. With a filter on kernel
 # names, racecheck makes cuBLAS fault even in a script without opweave, so the files that reach it get none.
-ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather|loops)_[0-9]'
+ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather|loops|steps|top_k)_[0-9]'
 WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
-	attention chains lsh scatter collisions spellings rows fused block_scales $(WITH_CUBLAS)
+	attention chains lsh scatter collisions spellings rows fused block_scales steps top_k small_forms $(WITH_CUBLAS)
 # A graph cannot be captured without the allocator, and in two large products racecheck reports a kernel of cuBLAS.
 UNSANITIZED := graph or captured or sweep or 4500 or cuda-1-2048
 sanitize: $(SANITIZED:%=racecheck-%) $(SANITIZED:%=memcheck-%)

@@ -41,8 +41,8 @@ def turns_of(machine: Machine, config: StepsConfig) -> int:
 
 
 class MachineWriter:
-    def __init__(self, function: Function, machine: Machine, config: StepsConfig) -> None:
-        self.function, self.machine, self.config = function, machine, config
+    def __init__(self, function: Function, machine: Machine, config: StepsConfig, *, prefetches: bool = True) -> None:
+        self.function, self.machine, self.config, self._prefetches = function, machine, config, prefetches
         self.names = {state: function.names.fresh(state.payload.name) for state in machine.states}
         self.vectors = {state: f"{self.names[state]}[turn]" for state, one in machine.states.items() if one.is_vector}
         self.storing = [nodes.var("live", "bool")] * (1 < config.team < config.threads)  # see `Loops`
@@ -81,20 +81,22 @@ class MachineWriter:
         return Sweep(self.function, self.machine.position, self.config.team, self.config.width, turns, True)
 
     def _loop(self, phase: Phase, loop: Loop) -> None:
-        """A round's loads start before the round ahead of it does its steps."""
+        """If it `prefetches`, a round's loads start before the round ahead of it does its steps."""
         function, ahead, position = self.function, self.config.ahead, self.machine.position
         assert position
         length, end = self._lengths(phase, loop)
         loads = streamed(self.machine, phase)
         arrays = self._sweep().fetch([one for one in loads if position.var in one.free and loop.var not in one.free])
         buffers = {load: self._buffer(load) for load in loads if loop.var in load.free}
-        self._fetch(buffers, loop, "0", length)
+        early, late = (buffers, {}) if self._prefetches else ({}, buffers)
+        self._fetch(early, loop, "0", length)
         first = function.names.fresh("first")
         with function.block(f"for (int {first} = 0; {first} < {end}; {first} += {ahead})", pragma="unroll 1"):
+            self._fetch(late, loop, first, length)
             rounds = {load: function.names.fresh(f"{load.payload.name}_round") for load in buffers}
             for load, name in rounds.items():
                 function.line(f"const auto {name} = {buffers[load]};")
-            self._fetch(buffers, loop, f"{first} + {ahead}", length)
+            self._fetch(early, loop, f"{first} + {ahead}", length)
             with function.block(f"for (int at = 0; at < {ahead}; ++at)", pragma="unroll"):
                 step = function.names.fresh(loop.var.payload.name or "step")
                 function.line(f"const int {step} = {first} + at;")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
@@ -14,7 +15,7 @@ from ...codegen.function import Function
 from ...codegen.module import KernelSource
 from ...codegen.row_hooks import unflatten
 from ...ir.nodes import Node, find, mul
-from ...ir.program import Recurrence
+from ...ir.program import Loop, Recurrence
 from ...ir.text import text
 from ..along import AlongPlan
 from ..costs import power_of_two
@@ -27,7 +28,8 @@ _SKELETON = SKELETON.including("common/steps.h")
 _THREADS_FOR_A_PROCESSOR = 192  # whose steps hide each other's latencies
 _SCANNING_THREADS_FOR_A_PROCESSOR = 1024  # which only wait for memory
 _FEWEST_STATES, _MOST_CPU_STATES = 4, 1024  # of a thread. With fewer, what all members repeat is most of a step
-_STEPS_OF_A_THREAD, _CPU_WIDTH = 8, 16
+_STEPS_OF_A_THREAD, _FEW_STEPS, _CPU_WIDTH = 8, 4, 16
+_USUAL_REPEAT, _USUAL_TEAM = 4, 16  # a larger team spends its time on shuffles
 _BLOCK, _LARGE_BLOCK, _BLOCK_OF_A_PART = 128, 512, 256
 _SHORTEST_PART, _FEWEST_PARTS, _MOST_PARTS_IN_ORDER = 32, 4, 64  # parts take every step twice
 
@@ -45,6 +47,11 @@ class MachinePlan(AlongPlan[StepsConfig]):
     def _has_inner_loop(self) -> bool:
         """Then each lane and each step would be a copy of that loop."""
         return bool(find("reduce", *self.machine.main.roots))
+
+    @property
+    def _is_brief(self) -> bool:
+        """Then moving the states is most of the work, as in decode."""
+        return self.length <= _FEW_STEPS
 
     @property
     def _can_scan(self) -> bool:
@@ -84,21 +91,50 @@ class MachinePlan(AlongPlan[StepsConfig]):
         length = power_of_two(position.extent.payload)
         if target.is_cpu:
             return StepsConfig(1, 1, 1 if self._has_inner_loop else min(_CPU_WIDTH, length))
+        if repeating := next(filter(self._takes, self._sharing_loads(position)), None):
+            return repeating
         team = min(power_of_two(2 * self._states / target.most_held_words), _LARGE_BLOCK)
         while team < min(32, length // _FEWEST_STATES):
             if self.point_count * team >= target.processors * _THREADS_FOR_A_PROCESSOR:
                 break
             team *= 2
-        sizes = [load.payload.element.size for load in self._streamed if position.var in load.free]
-        width = 1 if self._has_inner_loop else max(1, min(16 // max(sizes, default=4), length // team))
-        parts = self._parts_in_order(team)
+        width, parts = self._width(position, team), self._parts_in_order(team)
         configs = [
-            StepsConfig(self._block(team, self.point_count * parts), team, width, ahead, parts) for ahead in (8, 4, 2)
+            StepsConfig(self._block(team, self.point_count * parts), team, width, ahead, parts)
+            for ahead in (8, 4, 2)
+            if not self._is_brief
         ]
         fitting = (one for one in configs if self._words_ahead(one) <= target.most_held_words // 2)
         return next(
-            (one for one in fitting if self._takes(one)), StepsConfig(configs[0].threads, team, width, 1, parts)
+            filter(self._takes, fitting),
+            StepsConfig(self._block(team, self.point_count * parts), team, width, 1, parts),
         )
+
+    def _width(self, position: Loop, team: int) -> int:
+        sizes = [load.payload.element.size for load in self._streamed if position.var in load.free]
+        widest = min(16 // max(sizes, default=4), power_of_two(position.extent.payload) // team)
+        return 1 if self._has_inner_loop else max(1, widest)
+
+    def _sharing_loads(self, position: Loop) -> Iterator[StepsConfig]:
+        """Where neighbouring points read the same vectors, a team that takes several loads and decodes those once."""
+        target, points = self.site.target, self.machine.points
+        if self._is_brief or not any(
+            position.var in one.free and last.var not in one.free for one in self._streamed for last in points[-1:]
+        ):
+            return
+        share = self.point_count * self._states / target.processors / _THREADS_FOR_A_PROCESSOR
+        least = max(share / 2, 2 * _FEWEST_STATES, self._states * _USUAL_REPEAT / _USUAL_TEAM)
+        own = min(power_of_two(least), target.most_held_words)
+        repeat = min(_USUAL_REPEAT, own // _FEWEST_STATES)
+        team = power_of_two(self._states * repeat / own)
+        for ahead in (8, 4, 2, 1) if self._parts_in_order(team) == 1 and team <= 32 else ():
+            block = self._block(team, self.point_count // repeat)
+            config = StepsConfig(block, team, self._width(position, team), ahead, 1, repeat)
+            if self._held_words(config) <= 2.2 * target.most_held_words:
+                yield config
+
+    def _held_words(self, config: StepsConfig) -> int:
+        return (2 - self._is_brief) * self._words_ahead(config) + self._states * config.repeat // config.team
 
     def _words_ahead(self, config: StepsConfig) -> int:
         """That a thread loads for a round."""
@@ -178,10 +214,10 @@ class MachinePlan(AlongPlan[StepsConfig]):
         # A shift follows a row's address, and changes the order of a scan's sums.
         may_shift = not (target.is_cpu or self.site.overrides.batch_invariant)
         if machine.position:
-            MachineWriter(function, machine, config).write()
+            MachineWriter(function, machine, config, prefetches=not self._is_brief).write()
         else:
             ScanWriter(function, machine, config, may_shift).write()
-        held = 2 * self._words_ahead(config) + self._states * config.repeat // config.team
+        held = self._held_words(config)
         registers = 64 if held <= 24 and config.parts == 1 else 128 if held <= 64 else 168 if held <= 100 else 255
         hooks = run_hooks(arguments, points, function)
         return team_source(name, config.of_loops, target, self.recurrence.stores, hooks, points, _SKELETON, registers)

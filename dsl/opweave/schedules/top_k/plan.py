@@ -32,8 +32,8 @@ from ..loops.team_hooks import write_stores
 from .config import TopKConfig
 from .hooks import ITEMS_OF_A_THREAD, Pass, write_from_list, write_from_registers
 
-_USUAL_BLOCK, _LARGE_BLOCK, _BLOCKS_FOR_A_PROCESSOR = 256, 512, 4
-_FEW_RANKS, _BLOCK_OF_TEAMS, _THREADS_FOR_A_PROCESSOR = 16, 128, 256
+_USUAL_BLOCK, _LARGE_BLOCK, _BLOCKS_FOR_A_PROCESSOR = 256, 512, 2
+_FEW_RANKS, _BLOCK_OF_TEAMS, _THREADS_FOR_A_PROCESSOR = 16, 128, 128
 _USUAL_RANKS, _MOST_RANKS = 64, 2048  # the most that one pass over a row gives
 
 
@@ -83,11 +83,12 @@ class TopKPlan(AlongPlan[TopKConfig]):
     @cached_property
     def usual(self) -> TopKConfig:
         target = self.site.target
-        if self._takes(short := self._for_short_rows()) and self.ranks <= _FEW_RANKS:
+        short = self._for_short_rows()  # a whole warp is faster with a list
+        if self._takes(short) and short.team < 32 and self.ranks <= _FEW_RANKS:
             return short
         wanted = target.processors * (1 if target.is_cpu else _BLOCKS_FOR_A_PROCESSOR) / self.point_count
         most = min(self.length / (_USUAL_BLOCK * ITEMS_OF_A_THREAD), self.length / self.ranks / 8, wanted)
-        parts = min(power_of_two(most), TopKConfig.SPACE["parts"][-1]) if most > 2 else 1
+        parts = min(power_of_two(most / 1.5), TopKConfig.SPACE["parts"][-1]) if most > 2 else 1
         return self._for_rows_of(ceil(self.length / parts), self._widest, parts)
 
     def _takes(self, config: TopKConfig) -> bool:
