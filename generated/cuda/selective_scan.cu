@@ -5,7 +5,7 @@
 // Planned for B=2 S=4096 D=4096 N=16. It is right for any B, S.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   selective_scan_steps_0: max(min((B * 4096 + 7) // 8, 67584), 1) blocks, 32 threads, 48 bytes of shared memory
+//   selective_scan_steps_0: max(min((B * 2048 + 7) // 8, 67584), 1) blocks, 32 threads, 48 bytes of shared memory
 
 #include "opweave.h"
 
@@ -39,12 +39,13 @@ struct Config {
   static constexpr int CLUSTER = 1;
 };
 struct Op {
-  OW_FN static i64 points(const Args& args) { return i64(args.B_) * 4096; }
+  OW_FN static i64 points(const Args& args) { return i64(args.B_) * 2048; }
   template <class Team>
   OW_FN static void run(const Args& args, i64 point, Team& team) {
-    const int b_ = point / 4096;
-    const int d_ = point % 4096;
+    const int b_ = point / 2048;
+    const int d_ = point % 2048;
     Pack<float, 4> state_[1]{};
+    Pack<float, 4> state2_[1]{};
     {
       #pragma unroll
       for (int turn = 0; turn < 1; ++turn) {
@@ -54,56 +55,73 @@ struct Op {
         for (int i = 0; i < 4; ++i) {
           value_.set(i, 0.0f);
         }
+        Pack<float, 4> value2_{};
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          value2_.set(i, 0.0f);
+        }
         state_[turn] = narrow<float>(value_);
+        state2_[turn] = narrow<float>(value2_);
       }
     }
     {
       const int length_ = args.S_;
       Pack<float, 4> a_bits_[1];
+      Pack<float, 4> a_bits2_[1];
       #pragma unroll
       for (int turn = 0; turn < 1; ++turn) {
         const int i22_ = (turn * 4 + team.member) * 4;
-        a_bits_[turn] = load_if<4, 4>(i22_ < 16, args.a_ + (d_ * args.a_stride[0] + i22_));
+        a_bits_[turn] = load_if<4, 4>(i22_ < 16, args.a_ + ((d_ * 2) * args.a_stride[0] + i22_));
+        a_bits2_[turn] = load_if<4, 4>(i22_ < 16, args.a_ + (((d_ * 2) + 1) * args.a_stride[0] + i22_));
       }
-      Round<bf16, 1, 1, 4> delta_next_;
-      Round<bf16, 1, 1, 4> x_next_;
-      Round<bf16, 4, 1, 4> into_next_;
-      Round<bf16, 4, 1, 4> out_of_next_;
+      Round<bf16, 1, 1, 8> delta_next_;
+      Round<bf16, 1, 1, 8> x_next_;
+      Round<bf16, 4, 1, 8> into_next_;
+      Round<bf16, 4, 1, 8> out_of_next_;
+      Round<bf16, 1, 1, 8> delta_next2_;
+      Round<bf16, 1, 1, 8> x_next2_;
       #pragma unroll
-      for (int at = 0; at < 4; ++at) {
+      for (int at = 0; at < 8; ++at) {
         const int s_ = 0 + at;
         #pragma unroll
         for (int turn = 0; turn < 1; ++turn) {
           const int i23_ = (turn * 4 + team.member) * 4;
-          if (turn == 0) delta_next_.packs[at][0] = load_if<1, 1>(s_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s_ * args.delta_stride[1] + d_));
-          if (turn == 0) x_next_.packs[at][0] = load_if<1, 1>(s_ < length_, args.x_ + (b_ * args.x_stride[0] + s_ * args.x_stride[1] + d_));
+          if (turn == 0) delta_next_.packs[at][0] = load_if<1, 1>(s_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s_ * args.delta_stride[1] + (d_ * 2)));
+          if (turn == 0) x_next_.packs[at][0] = load_if<1, 1>(s_ < length_, args.x_ + (b_ * args.x_stride[0] + s_ * args.x_stride[1] + (d_ * 2)));
           into_next_.packs[at][turn] = load_if<4, 4>(s_ < length_ && i23_ < 16, args.into_ + (b_ * args.into_stride[0] + s_ * args.into_stride[1] + i23_));
           out_of_next_.packs[at][turn] = load_if<4, 4>(s_ < length_ && i23_ < 16, args.out_of_ + (b_ * args.out_of_stride[0] + s_ * args.out_of_stride[1] + i23_));
+          if (turn == 0) delta_next2_.packs[at][0] = load_if<1, 1>(s_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s_ * args.delta_stride[1] + ((d_ * 2) + 1)));
+          if (turn == 0) x_next2_.packs[at][0] = load_if<1, 1>(s_ < length_, args.x_ + (b_ * args.x_stride[0] + s_ * args.x_stride[1] + ((d_ * 2) + 1)));
         }
       }
-      const float skip_ = widen(args.skip_[d_]);
+      const float skip_ = widen(args.skip_[d_ * 2]);
+      const float skip2_ = widen(args.skip_[(d_ * 2) + 1]);
       #pragma unroll 1
-      for (int first_ = 0; first_ < length_; first_ += 4) {
+      for (int first_ = 0; first_ < length_; first_ += 8) {
         const auto delta_round_ = delta_next_;
         const auto x_round_ = x_next_;
         const auto into_round_ = into_next_;
         const auto out_of_round_ = out_of_next_;
+        const auto delta_round2_ = delta_next2_;
+        const auto x_round2_ = x_next2_;
         #pragma unroll
-        for (int at = 0; at < 4; ++at) {
-          const int s2_ = first_ + 4 + at;
+        for (int at = 0; at < 8; ++at) {
+          const int s2_ = first_ + 8 + at;
           #pragma unroll
           for (int turn = 0; turn < 1; ++turn) {
             const int i24_ = (turn * 4 + team.member) * 4;
-            if (turn == 0) delta_next_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s2_ * args.delta_stride[1] + d_));
-            if (turn == 0) x_next_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.x_ + (b_ * args.x_stride[0] + s2_ * args.x_stride[1] + d_));
+            if (turn == 0) delta_next_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s2_ * args.delta_stride[1] + (d_ * 2)));
+            if (turn == 0) x_next_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.x_ + (b_ * args.x_stride[0] + s2_ * args.x_stride[1] + (d_ * 2)));
             into_next_.packs[at][turn] = load_if<4, 4>(s2_ < length_ && i24_ < 16, args.into_ + (b_ * args.into_stride[0] + s2_ * args.into_stride[1] + i24_));
             out_of_next_.packs[at][turn] = load_if<4, 4>(s2_ < length_ && i24_ < 16, args.out_of_ + (b_ * args.out_of_stride[0] + s2_ * args.out_of_stride[1] + i24_));
+            if (turn == 0) delta_next2_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s2_ * args.delta_stride[1] + ((d_ * 2) + 1)));
+            if (turn == 0) x_next2_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.x_ + (b_ * args.x_stride[0] + s2_ * args.x_stride[1] + ((d_ * 2) + 1)));
           }
         }
         #pragma unroll
-        for (int at = 0; at < 4; ++at) {
+        for (int at = 0; at < 8; ++at) {
           const int s3_ = first_ + at;
-          Pack<float, 4> lanes_{};
+          Pack<float, 2> lanes_{};
           const float mul_ = widen(delta_round_.packs[at][0][0]) * widen(x_round_.packs[at][0][0]);
           #pragma unroll
           for (int turn = 0; turn < 1; ++turn) {
@@ -115,27 +133,54 @@ struct Op {
               #pragma unroll
               for (int i = 0; i < 4; ++i) {
                 const float exp_ = math::exp(widen(delta_round_.packs[at][0][0]) * a_[i]);
-                lanes_.set(i, Sum::combine<float>(lanes_[i], ((exp_ * state_[turn][i]) + (mul_ * into_[i])) * out_of_[i]));
+                lanes_.set(i % 2, Sum::combine<float>(lanes_[i % 2], ((exp_ * state_[turn][i]) + (mul_ * into_[i])) * out_of_[i]));
               }
             }
           }
           const float sum_ = team.template reduce<Sum>(lanes_);
+          Pack<float, 2> lanes2_{};
+          const float mul2_ = widen(delta_round2_.packs[at][0][0]) * widen(x_round2_.packs[at][0][0]);
           #pragma unroll
           for (int turn = 0; turn < 1; ++turn) {
             const int i26_ = (turn * 4 + team.member) * 4;
-            Pack<float, 4> value2_{};
-            const auto a2_ = widen(a_bits_[turn]);
-            const auto into2_ = widen(into_round_.packs[at][turn]);
-            #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-              const float exp2_ = math::exp(widen(delta_round_.packs[at][0][0]) * a2_[i]);
-              value2_.set(i, (exp2_ * state_[turn][i]) + (mul_ * into2_[i]));
-            }
-            if (s3_ < length_) {
-              state_[turn] = narrow<float>(value2_);
+            if (i26_ < 16) {
+              const auto a2_ = widen(a_bits2_[turn]);
+              const auto into2_ = widen(into_round_.packs[at][turn]);
+              const auto out_of2_ = widen(out_of_round_.packs[at][turn]);
+              #pragma unroll
+              for (int i = 0; i < 4; ++i) {
+                const float exp2_ = math::exp(widen(delta_round2_.packs[at][0][0]) * a2_[i]);
+                lanes2_.set(i % 2, Sum::combine<float>(lanes2_[i % 2], ((exp2_ * state2_[turn][i]) + (mul2_ * into2_[i])) * out_of2_[i]));
+              }
             }
           }
-          if (team.member == 0 && team.live && s3_ < length_) args.y_[b_ * args.y_stride[0] + s3_ * args.y_stride[1] + d_] = narrow<bf16>(sum_ + (skip_ * widen(x_round_.packs[at][0][0])));
+          const float sum2_ = team.template reduce<Sum>(lanes2_);
+          #pragma unroll
+          for (int turn = 0; turn < 1; ++turn) {
+            const int i27_ = (turn * 4 + team.member) * 4;
+            Pack<float, 4> value3_{};
+            const auto a3_ = widen(a_bits_[turn]);
+            const auto a4_ = widen(a_bits2_[turn]);
+            const auto into3_ = widen(into_round_.packs[at][turn]);
+            #pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              const float exp3_ = math::exp(widen(delta_round_.packs[at][0][0]) * a3_[i]);
+              value3_.set(i, (exp3_ * state_[turn][i]) + (mul_ * into3_[i]));
+            }
+            Pack<float, 4> value4_{};
+            const auto a5_ = widen(a_bits_[turn]);
+            const auto a6_ = widen(a_bits2_[turn]);
+            const auto into4_ = widen(into_round_.packs[at][turn]);
+            #pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              const float exp4_ = math::exp(widen(delta_round2_.packs[at][0][0]) * a6_[i]);
+              value4_.set(i, (exp4_ * state2_[turn][i]) + (mul2_ * into4_[i]));
+            }
+            state_[turn] = narrow<float>(value3_);
+            state2_[turn] = narrow<float>(value4_);
+          }
+          if (team.member == 0 && team.live && s3_ < length_) args.y_[b_ * args.y_stride[0] + s3_ * args.y_stride[1] + (d_ * 2)] = narrow<bf16>(sum_ + (skip_ * widen(x_round_.packs[at][0][0])));
+          if (team.member == 0 && team.live && s3_ < length_) args.y_[b_ * args.y_stride[0] + s3_ * args.y_stride[1] + ((d_ * 2) + 1)] = narrow<bf16>(sum2_ + (skip2_ * widen(x_round2_.packs[at][0][0])));
         }
       }
     }
@@ -144,7 +189,7 @@ struct Op {
 using Kernel = Loops<Op, Config>;
 }  // namespace kernel0
 
-extern "C" __global__ void __launch_bounds__(32, 16)
+extern "C" __global__ void __launch_bounds__(32, 8)
 selective_scan_steps_0(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
   static_assert(sizeof(kernel0::Kernel::Shared) <= 48, "the launch gives too little shared memory");

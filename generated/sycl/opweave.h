@@ -1701,6 +1701,7 @@ template <class How, class T, bool SCALES, bool RESETS> struct Update {
     scale = Wrapping<T>(scale) * step_scale, keeps &= step_keeps;
   }
   OW_FN Update behind(const Update& ahead) const { return {applied_to(ahead.term), times(ahead.scale), keeps && ahead.keeps}; }
+  OW_FN void add_composed(bool its_keeps, T its_scale, T its_term) { *this = Update{its_term, its_scale, its_keeps}.behind(*this); }
   // Sends only the fields that are in use.
   template <class Move> OW_FN Update moved(Move move) const {
     Update other{move(term)};
@@ -1779,14 +1780,43 @@ template <int TEAM, int CAPACITY> struct Best {
       count = shared.count, is_full = count > CAPACITY;
       team.sync();
       if (!is_full) break;
-      sort(team, CAPACITY);
-      floor = shared.list[wanted - 1];
-      if (team.member == 0) shared.count = wanted;
-      team.sync();
+      count = CAPACITY;
+      cut(team, wanted + (CAPACITY - wanted) / 16);
     }
   }
-  template <class Team> OW_FN void finish(Team& team) { sort(team, count); }
+  template <class Team> OW_FN void finish(Team& team) {
+    if (count > MOST_COUNTED && count > wanted + wanted / 4) cut(team, wanted < MOST_COUNTED ? MOST_COUNTED : wanted);
+    sort(team, count);
+  }
   OW_FN i64 operator[](int rank) const { return rank < count ? shared.list[rank] : NO_STANDING; }
+
+  // Raises the floor by bisection, until from `wanted` to `most` of the list are above it, and keeps those.
+  template <class Team> OW_FN void cut(Team& team, int most) {
+    i64 own[CAPACITY / TEAM];
+    Pack<i64, 1> top;
+    top.set(0, NO_STANDING);
+#pragma unroll (TEAM > 1 ? CAPACITY : 1)
+    for (int i = 0; i < CAPACITY / TEAM; ++i) {
+      own[i] = i * TEAM + team.member < count ? shared.list[i * TEAM + team.member] : NO_STANDING;
+      top.set(0, maximum(top[0], own[i]));
+    }
+    team.sync();
+    if (team.member == 0) shared.count = 0;
+    for (i64 high = team.template reduce<Max>(top); count > most;) {
+      const i64 middle = (floor >> 1) + (high >> 1) + (floor & high & 1);
+      Pack<int, 1> above{};
+#pragma unroll (TEAM > 1 ? CAPACITY : 1)
+      for (int i = 0; i < CAPACITY / TEAM; ++i) above.set(0, above[0] + (own[i] > middle));
+      const int all = team.template reduce<Sum>(above);
+      if (all >= wanted) floor = middle, count = all;
+      else high = middle;
+    }
+    team.sync();
+#pragma unroll (TEAM > 1 ? CAPACITY : 1)
+    for (int i = 0; i < CAPACITY / TEAM; ++i)
+      if (own[i] > floor) shared.list[atomic_next(&shared.count)] = own[i];
+    team.sync();
+  }
 
   // The first `length` of the list, the highest first: by counting those above each, or by a bitonic network.
   template <class Team> OW_FN void sort(Team& team, int length) {
@@ -1816,3 +1846,16 @@ template <int TEAM, int CAPACITY> struct Best {
       }
   }
 };
+
+// Of a row that a team holds in registers: the highest standing, which it takes out.
+template <class Team, int V, int TURNS> OW_FN i64 take_best(Team& team, Pack<i64, V> (&standings)[TURNS]) {
+  Pack<i64, 1> own;
+  own.set(0, standings[0][0]);
+#pragma unroll
+  for (int i = 1; i < TURNS * V; ++i) own.set(0, maximum(own[0], standings[i / V][i % V]));
+  const i64 best = team.template reduce<Max>(own);
+#pragma unroll
+  for (int i = 0; i < TURNS * V; ++i)
+    if (place_of(standings[i / V][i % V]) == place_of(best)) standings[i / V].set(i % V, NO_STANDING);
+  return best;
+}

@@ -5,7 +5,7 @@
 // Planned for B=2 S=4096 D=4096 N=16. It is right for any B, S.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   selective_scan_steps_0: max(min((B * 4096 + 63) // 64, 10240), 1) blocks, 128 threads, 48 bytes of shared memory
+//   selective_scan_steps_0: max(min((B * 1024 + 7) // 8, 10240), 1) blocks, 32 threads, 48 bytes of shared memory
 
 #include "opweave.h"
 
@@ -34,108 +34,253 @@ struct Args {
 // y[b, s, d] = ow.sum(state[b, d, n] * out_of[b, s, n] for n in span(N)) + skip[d] * x[b, s, d]
 namespace kernel0 {
 struct Config {
-  static constexpr int THREADS = 128;
-  static constexpr int TEAM = 2;
+  static constexpr int THREADS = 32;
+  static constexpr int TEAM = 4;
   static constexpr int CLUSTER = 1;
 };
 struct Op {
-  OW_FN static i64 points(const Args& args) { return i64(args.B_) * 4096; }
+  OW_FN static i64 points(const Args& args) { return i64(args.B_) * 1024; }
   template <class Team>
   OW_FN static void run(const Args& args, i64 point, Team& team) {
-    const int b_ = point / 4096;
-    const int d_ = point % 4096;
-    Pack<float, 8> state_[1]{};
+    const int b_ = point / 1024;
+    const int d_ = point % 1024;
+    Pack<float, 4> state_[1]{};
+    Pack<float, 4> state2_[1]{};
+    Pack<float, 4> state3_[1]{};
+    Pack<float, 4> state4_[1]{};
     {
       #pragma unroll
       for (int turn = 0; turn < 1; ++turn) {
-        const int i2_ = (turn * 2 + team.member) * 8;
-        Pack<float, 8> value_{};
+        const int i2_ = (turn * 4 + team.member) * 4;
+        Pack<float, 4> value_{};
         #pragma unroll
-        for (int i = 0; i < 8; ++i) {
+        for (int i = 0; i < 4; ++i) {
           value_.set(i, 0.0f);
         }
+        Pack<float, 4> value2_{};
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          value2_.set(i, 0.0f);
+        }
+        Pack<float, 4> value3_{};
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          value3_.set(i, 0.0f);
+        }
+        Pack<float, 4> value4_{};
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          value4_.set(i, 0.0f);
+        }
         state_[turn] = narrow<float>(value_);
+        state2_[turn] = narrow<float>(value2_);
+        state3_[turn] = narrow<float>(value3_);
+        state4_[turn] = narrow<float>(value4_);
       }
     }
     {
       const int length_ = args.S_;
-      Pack<float, 8> a_bits_[1];
+      Pack<float, 4> a_bits_[1];
+      Pack<float, 4> a_bits2_[1];
+      Pack<float, 4> a_bits3_[1];
+      Pack<float, 4> a_bits4_[1];
       #pragma unroll
       for (int turn = 0; turn < 1; ++turn) {
-        const int i22_ = (turn * 2 + team.member) * 8;
-        a_bits_[turn] = load_if<8, 4>(i22_ < 16, args.a_ + (d_ * args.a_stride[0] + i22_));
+        const int i22_ = (turn * 4 + team.member) * 4;
+        a_bits_[turn] = load_if<4, 4>(i22_ < 16, args.a_ + ((d_ * 4) * args.a_stride[0] + i22_));
+        a_bits2_[turn] = load_if<4, 4>(i22_ < 16, args.a_ + (((d_ * 4) + 1) * args.a_stride[0] + i22_));
+        a_bits3_[turn] = load_if<4, 4>(i22_ < 16, args.a_ + (((d_ * 4) + 2) * args.a_stride[0] + i22_));
+        a_bits4_[turn] = load_if<4, 4>(i22_ < 16, args.a_ + (((d_ * 4) + 3) * args.a_stride[0] + i22_));
       }
       Round<bf16, 1, 1, 1> delta_next_;
       Round<bf16, 1, 1, 1> x_next_;
-      Round<bf16, 8, 1, 1> into_next_;
-      Round<bf16, 8, 1, 1> out_of_next_;
+      Round<bf16, 4, 1, 1> into_next_;
+      Round<bf16, 4, 1, 1> out_of_next_;
+      Round<bf16, 1, 1, 1> delta_next2_;
+      Round<bf16, 1, 1, 1> x_next2_;
+      Round<bf16, 1, 1, 1> delta_next3_;
+      Round<bf16, 1, 1, 1> x_next3_;
+      Round<bf16, 1, 1, 1> delta_next4_;
+      Round<bf16, 1, 1, 1> x_next4_;
       #pragma unroll
       for (int at = 0; at < 1; ++at) {
         const int s_ = 0 + at;
         #pragma unroll
         for (int turn = 0; turn < 1; ++turn) {
-          const int i23_ = (turn * 2 + team.member) * 8;
-          if (turn == 0) delta_next_.packs[at][0] = load_if<1, 1>(s_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s_ * args.delta_stride[1] + d_));
-          if (turn == 0) x_next_.packs[at][0] = load_if<1, 1>(s_ < length_, args.x_ + (b_ * args.x_stride[0] + s_ * args.x_stride[1] + d_));
-          into_next_.packs[at][turn] = load_if<8, 8>(s_ < length_ && i23_ < 16, args.into_ + (b_ * args.into_stride[0] + s_ * args.into_stride[1] + i23_));
-          out_of_next_.packs[at][turn] = load_if<8, 8>(s_ < length_ && i23_ < 16, args.out_of_ + (b_ * args.out_of_stride[0] + s_ * args.out_of_stride[1] + i23_));
+          const int i23_ = (turn * 4 + team.member) * 4;
+          if (turn == 0) delta_next_.packs[at][0] = load_if<1, 1>(s_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s_ * args.delta_stride[1] + (d_ * 4)));
+          if (turn == 0) x_next_.packs[at][0] = load_if<1, 1>(s_ < length_, args.x_ + (b_ * args.x_stride[0] + s_ * args.x_stride[1] + (d_ * 4)));
+          into_next_.packs[at][turn] = load_if<4, 4>(s_ < length_ && i23_ < 16, args.into_ + (b_ * args.into_stride[0] + s_ * args.into_stride[1] + i23_));
+          out_of_next_.packs[at][turn] = load_if<4, 4>(s_ < length_ && i23_ < 16, args.out_of_ + (b_ * args.out_of_stride[0] + s_ * args.out_of_stride[1] + i23_));
+          if (turn == 0) delta_next2_.packs[at][0] = load_if<1, 1>(s_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s_ * args.delta_stride[1] + ((d_ * 4) + 1)));
+          if (turn == 0) x_next2_.packs[at][0] = load_if<1, 1>(s_ < length_, args.x_ + (b_ * args.x_stride[0] + s_ * args.x_stride[1] + ((d_ * 4) + 1)));
+          if (turn == 0) delta_next3_.packs[at][0] = load_if<1, 1>(s_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s_ * args.delta_stride[1] + ((d_ * 4) + 2)));
+          if (turn == 0) x_next3_.packs[at][0] = load_if<1, 1>(s_ < length_, args.x_ + (b_ * args.x_stride[0] + s_ * args.x_stride[1] + ((d_ * 4) + 2)));
+          if (turn == 0) delta_next4_.packs[at][0] = load_if<1, 1>(s_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s_ * args.delta_stride[1] + ((d_ * 4) + 3)));
+          if (turn == 0) x_next4_.packs[at][0] = load_if<1, 1>(s_ < length_, args.x_ + (b_ * args.x_stride[0] + s_ * args.x_stride[1] + ((d_ * 4) + 3)));
         }
       }
-      const float skip_ = widen(args.skip_[d_]);
+      const float skip_ = widen(args.skip_[d_ * 4]);
+      const float skip2_ = widen(args.skip_[(d_ * 4) + 1]);
+      const float skip3_ = widen(args.skip_[(d_ * 4) + 2]);
+      const float skip4_ = widen(args.skip_[(d_ * 4) + 3]);
       #pragma unroll 1
       for (int first_ = 0; first_ < length_; first_ += 1) {
         const auto delta_round_ = delta_next_;
         const auto x_round_ = x_next_;
         const auto into_round_ = into_next_;
         const auto out_of_round_ = out_of_next_;
+        const auto delta_round2_ = delta_next2_;
+        const auto x_round2_ = x_next2_;
+        const auto delta_round3_ = delta_next3_;
+        const auto x_round3_ = x_next3_;
+        const auto delta_round4_ = delta_next4_;
+        const auto x_round4_ = x_next4_;
         #pragma unroll
         for (int at = 0; at < 1; ++at) {
           const int s2_ = first_ + 1 + at;
           #pragma unroll
           for (int turn = 0; turn < 1; ++turn) {
-            const int i24_ = (turn * 2 + team.member) * 8;
-            if (turn == 0) delta_next_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s2_ * args.delta_stride[1] + d_));
-            if (turn == 0) x_next_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.x_ + (b_ * args.x_stride[0] + s2_ * args.x_stride[1] + d_));
-            into_next_.packs[at][turn] = load_if<8, 8>(s2_ < length_ && i24_ < 16, args.into_ + (b_ * args.into_stride[0] + s2_ * args.into_stride[1] + i24_));
-            out_of_next_.packs[at][turn] = load_if<8, 8>(s2_ < length_ && i24_ < 16, args.out_of_ + (b_ * args.out_of_stride[0] + s2_ * args.out_of_stride[1] + i24_));
+            const int i24_ = (turn * 4 + team.member) * 4;
+            if (turn == 0) delta_next_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s2_ * args.delta_stride[1] + (d_ * 4)));
+            if (turn == 0) x_next_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.x_ + (b_ * args.x_stride[0] + s2_ * args.x_stride[1] + (d_ * 4)));
+            into_next_.packs[at][turn] = load_if<4, 4>(s2_ < length_ && i24_ < 16, args.into_ + (b_ * args.into_stride[0] + s2_ * args.into_stride[1] + i24_));
+            out_of_next_.packs[at][turn] = load_if<4, 4>(s2_ < length_ && i24_ < 16, args.out_of_ + (b_ * args.out_of_stride[0] + s2_ * args.out_of_stride[1] + i24_));
+            if (turn == 0) delta_next2_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s2_ * args.delta_stride[1] + ((d_ * 4) + 1)));
+            if (turn == 0) x_next2_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.x_ + (b_ * args.x_stride[0] + s2_ * args.x_stride[1] + ((d_ * 4) + 1)));
+            if (turn == 0) delta_next3_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s2_ * args.delta_stride[1] + ((d_ * 4) + 2)));
+            if (turn == 0) x_next3_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.x_ + (b_ * args.x_stride[0] + s2_ * args.x_stride[1] + ((d_ * 4) + 2)));
+            if (turn == 0) delta_next4_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.delta_ + (b_ * args.delta_stride[0] + s2_ * args.delta_stride[1] + ((d_ * 4) + 3)));
+            if (turn == 0) x_next4_.packs[at][0] = load_if<1, 1>(s2_ < length_, args.x_ + (b_ * args.x_stride[0] + s2_ * args.x_stride[1] + ((d_ * 4) + 3)));
           }
         }
         #pragma unroll
         for (int at = 0; at < 1; ++at) {
           const int s3_ = first_ + at;
-          Pack<float, 8> lanes_{};
+          Pack<float, 1> lanes_{};
           const float mul_ = widen(delta_round_.packs[at][0][0]) * widen(x_round_.packs[at][0][0]);
           #pragma unroll
           for (int turn = 0; turn < 1; ++turn) {
-            const int i25_ = (turn * 2 + team.member) * 8;
+            const int i25_ = (turn * 4 + team.member) * 4;
             if (i25_ < 16) {
               const auto a_ = widen(a_bits_[turn]);
               const auto into_ = widen(into_round_.packs[at][turn]);
               const auto out_of_ = widen(out_of_round_.packs[at][turn]);
               #pragma unroll
-              for (int i = 0; i < 8; ++i) {
+              for (int i = 0; i < 4; ++i) {
                 const float exp_ = math::exp(widen(delta_round_.packs[at][0][0]) * a_[i]);
-                lanes_.set(i, Sum::combine<float>(lanes_[i], ((exp_ * state_[turn][i]) + (mul_ * into_[i])) * out_of_[i]));
+                lanes_.set(i % 1, Sum::combine<float>(lanes_[i % 1], ((exp_ * state_[turn][i]) + (mul_ * into_[i])) * out_of_[i]));
               }
             }
           }
           const float sum_ = team.template reduce<Sum>(lanes_);
+          Pack<float, 1> lanes2_{};
+          const float mul2_ = widen(delta_round2_.packs[at][0][0]) * widen(x_round2_.packs[at][0][0]);
           #pragma unroll
           for (int turn = 0; turn < 1; ++turn) {
-            const int i26_ = (turn * 2 + team.member) * 8;
-            Pack<float, 8> value2_{};
-            const auto a2_ = widen(a_bits_[turn]);
-            const auto into2_ = widen(into_round_.packs[at][turn]);
-            #pragma unroll
-            for (int i = 0; i < 8; ++i) {
-              const float exp2_ = math::exp(widen(delta_round_.packs[at][0][0]) * a2_[i]);
-              value2_.set(i, (exp2_ * state_[turn][i]) + (mul_ * into2_[i]));
-            }
-            if (s3_ < length_) {
-              state_[turn] = narrow<float>(value2_);
+            const int i26_ = (turn * 4 + team.member) * 4;
+            if (i26_ < 16) {
+              const auto a2_ = widen(a_bits2_[turn]);
+              const auto into2_ = widen(into_round_.packs[at][turn]);
+              const auto out_of2_ = widen(out_of_round_.packs[at][turn]);
+              #pragma unroll
+              for (int i = 0; i < 4; ++i) {
+                const float exp2_ = math::exp(widen(delta_round2_.packs[at][0][0]) * a2_[i]);
+                lanes2_.set(i % 1, Sum::combine<float>(lanes2_[i % 1], ((exp2_ * state2_[turn][i]) + (mul2_ * into2_[i])) * out_of2_[i]));
+              }
             }
           }
-          if (team.member == 0 && team.live && s3_ < length_) args.y_[b_ * args.y_stride[0] + s3_ * args.y_stride[1] + d_] = narrow<bf16>(sum_ + (skip_ * widen(x_round_.packs[at][0][0])));
+          const float sum2_ = team.template reduce<Sum>(lanes2_);
+          Pack<float, 1> lanes3_{};
+          const float mul3_ = widen(delta_round3_.packs[at][0][0]) * widen(x_round3_.packs[at][0][0]);
+          #pragma unroll
+          for (int turn = 0; turn < 1; ++turn) {
+            const int i27_ = (turn * 4 + team.member) * 4;
+            if (i27_ < 16) {
+              const auto a3_ = widen(a_bits3_[turn]);
+              const auto into3_ = widen(into_round_.packs[at][turn]);
+              const auto out_of3_ = widen(out_of_round_.packs[at][turn]);
+              #pragma unroll
+              for (int i = 0; i < 4; ++i) {
+                const float exp3_ = math::exp(widen(delta_round3_.packs[at][0][0]) * a3_[i]);
+                lanes3_.set(i % 1, Sum::combine<float>(lanes3_[i % 1], ((exp3_ * state3_[turn][i]) + (mul3_ * into3_[i])) * out_of3_[i]));
+              }
+            }
+          }
+          const float sum3_ = team.template reduce<Sum>(lanes3_);
+          Pack<float, 1> lanes4_{};
+          const float mul4_ = widen(delta_round4_.packs[at][0][0]) * widen(x_round4_.packs[at][0][0]);
+          #pragma unroll
+          for (int turn = 0; turn < 1; ++turn) {
+            const int i28_ = (turn * 4 + team.member) * 4;
+            if (i28_ < 16) {
+              const auto a4_ = widen(a_bits4_[turn]);
+              const auto into4_ = widen(into_round_.packs[at][turn]);
+              const auto out_of4_ = widen(out_of_round_.packs[at][turn]);
+              #pragma unroll
+              for (int i = 0; i < 4; ++i) {
+                const float exp4_ = math::exp(widen(delta_round4_.packs[at][0][0]) * a4_[i]);
+                lanes4_.set(i % 1, Sum::combine<float>(lanes4_[i % 1], ((exp4_ * state4_[turn][i]) + (mul4_ * into4_[i])) * out_of4_[i]));
+              }
+            }
+          }
+          const float sum4_ = team.template reduce<Sum>(lanes4_);
+          #pragma unroll
+          for (int turn = 0; turn < 1; ++turn) {
+            const int i29_ = (turn * 4 + team.member) * 4;
+            Pack<float, 4> value5_{};
+            const auto a5_ = widen(a_bits_[turn]);
+            const auto a6_ = widen(a_bits2_[turn]);
+            const auto a7_ = widen(a_bits3_[turn]);
+            const auto a8_ = widen(a_bits4_[turn]);
+            const auto into5_ = widen(into_round_.packs[at][turn]);
+            #pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              const float exp5_ = math::exp(widen(delta_round_.packs[at][0][0]) * a5_[i]);
+              value5_.set(i, (exp5_ * state_[turn][i]) + (mul_ * into5_[i]));
+            }
+            Pack<float, 4> value6_{};
+            const auto a9_ = widen(a_bits_[turn]);
+            const auto a10_ = widen(a_bits2_[turn]);
+            const auto a11_ = widen(a_bits3_[turn]);
+            const auto a12_ = widen(a_bits4_[turn]);
+            const auto into6_ = widen(into_round_.packs[at][turn]);
+            #pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              const float exp6_ = math::exp(widen(delta_round2_.packs[at][0][0]) * a10_[i]);
+              value6_.set(i, (exp6_ * state2_[turn][i]) + (mul2_ * into6_[i]));
+            }
+            Pack<float, 4> value7_{};
+            const auto a13_ = widen(a_bits_[turn]);
+            const auto a14_ = widen(a_bits2_[turn]);
+            const auto a15_ = widen(a_bits3_[turn]);
+            const auto a16_ = widen(a_bits4_[turn]);
+            const auto into7_ = widen(into_round_.packs[at][turn]);
+            #pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              const float exp7_ = math::exp(widen(delta_round3_.packs[at][0][0]) * a15_[i]);
+              value7_.set(i, (exp7_ * state3_[turn][i]) + (mul3_ * into7_[i]));
+            }
+            Pack<float, 4> value8_{};
+            const auto a17_ = widen(a_bits_[turn]);
+            const auto a18_ = widen(a_bits2_[turn]);
+            const auto a19_ = widen(a_bits3_[turn]);
+            const auto a20_ = widen(a_bits4_[turn]);
+            const auto into8_ = widen(into_round_.packs[at][turn]);
+            #pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              const float exp8_ = math::exp(widen(delta_round4_.packs[at][0][0]) * a20_[i]);
+              value8_.set(i, (exp8_ * state4_[turn][i]) + (mul4_ * into8_[i]));
+            }
+            state_[turn] = narrow<float>(value5_);
+            state2_[turn] = narrow<float>(value6_);
+            state3_[turn] = narrow<float>(value7_);
+            state4_[turn] = narrow<float>(value8_);
+          }
+          if (team.member == 0 && team.live && s3_ < length_) args.y_[b_ * args.y_stride[0] + s3_ * args.y_stride[1] + (d_ * 4)] = narrow<bf16>(sum_ + (skip_ * widen(x_round_.packs[at][0][0])));
+          if (team.member == 0 && team.live && s3_ < length_) args.y_[b_ * args.y_stride[0] + s3_ * args.y_stride[1] + ((d_ * 4) + 1)] = narrow<bf16>(sum2_ + (skip2_ * widen(x_round2_.packs[at][0][0])));
+          if (team.member == 0 && team.live && s3_ < length_) args.y_[b_ * args.y_stride[0] + s3_ * args.y_stride[1] + ((d_ * 4) + 2)] = narrow<bf16>(sum3_ + (skip3_ * widen(x_round3_.packs[at][0][0])));
+          if (team.member == 0 && team.live && s3_ < length_) args.y_[b_ * args.y_stride[0] + s3_ * args.y_stride[1] + ((d_ * 4) + 3)] = narrow<bf16>(sum4_ + (skip4_ * widen(x_round4_.packs[at][0][0])));
         }
       }
     }
@@ -146,7 +291,7 @@ using Kernel = Loops<Op, Config>;
 
 extern "C" SYCL_EXTERNAL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::nd_range_kernel<1>))
 SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::sub_group_size<32>))
-SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<128>))
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((syclex::work_group_size<32>))
 void selective_scan_steps_0(Args args) {
   static syclex::work_group_static<kernel0::Kernel::Shared> memory;
   kernel0::Kernel::run(args, memory);

@@ -28,11 +28,11 @@ template <class T, int LINES, int LENGTH> struct Boxed {
 };
 
 // The scales of a thread's two columns in each panel. Where a warp's columns share them, each lane holds one block's.
-template <class Op, int PANELS> struct ColumnScales {
+template <class Op, int PANELS, int WIDTH = 64> struct ColumnScales {
   int first_column, held = -1;  // those of blocks [32 held, 32 held + 32)
   float scales[PANELS];
 
-  OW_FN int column(int panel) const { return first_column + 64 * panel + thread_index() % 128 / 32 * 16; }
+  OW_FN int column(int panel) const { return first_column + WIDTH * panel + (WIDTH == 64 ? thread_index() % 128 / 32 * 16 : 0); }
   OW_FN void fetch(const Args& args, const typename Op::Tile& tile, u32 block) {
     if (!Op::WARPS_SHARE_SCALES || int(block / 32) == held) return;
     held = block / 32;
@@ -47,6 +47,21 @@ template <class Op, int PANELS> struct ColumnScales {
     } else {
       const int own = column(panel) + lane_index() / 4;
       return {Op::column_scale(args, tile, own, block), Op::column_scale(args, tile, own + 8, block)};
+    }
+  }
+};
+
+// What a thread's two columns in each panel load once for a slab, such as a block's scale. It comes a slab ahead.
+template <class Hooks, int PANELS, bool DECODES> struct EarlyLoads {};
+template <class Hooks, int PANELS> struct EarlyLoads<Hooks, PANELS, true> {
+  typename Hooks::EarlyRaw current[PANELS][2], next[PANELS][2];
+
+  template <class Tile> OW_FN void fetch(const Args& args, const Tile& tile, int first_column, int depth) {
+#pragma unroll
+    for (int i = 0; i < 2 * PANELS; ++i) {
+      current[i / 2][i % 2] = next[i / 2][i % 2];
+      const int column = first_column + i / 2 * 64 + thread_index() % 128 / 32 * 16 + lane_index() / 4 + i % 2 * 8;
+      next[i / 2][i % 2] = Hooks::fetch_early(args, tile, column, depth);
     }
   }
 };
@@ -66,18 +81,23 @@ template <class Op, class Config> struct NarrowProducts {
     static_assert(PROMOTES || Config::DEPTH / STEP / BURST % 2 == 0, "a slab must end with the second set of registers");
     u32 registers[2][PANELS][BURST][4];
     ColumnScales<Op, PANELS> column_scales{base + first_column};
+    EarlyLoads<typename Choose<TWIN, typename Slabs::Twin, Op>::type, PANELS, DECODES> early{};
     int last = -1;
     pin(sums);
     ring.for_each_slab(tile, [&](typename Slabs::Stage& stage, int slab_depth) {
       if constexpr (Op::COLUMN_SCALES) column_scales.fetch(args, tile, slab_depth / (BURST * STEP));
+      if constexpr (DECODES) {
+        if (last < 0) early.fetch(args, tile, base + first_column, slab_depth);
+        early.fetch(args, tile, base + first_column, slab_depth + Config::DEPTH * (slab_depth + Config::DEPTH < tile.depth));
+      }
+      const u32 start = PROMOTES ? uniform_address(&stage) : shared_address(&stage), left = start + bytes_between(&stage, &stage.left), right = start + first_column * 128;
       ring.signals.full[ring.current].wait(ring.parity);
-      const u32 left = shared_address(stage.left.lines), right = shared_address(&stage.right) + first_column * 128;
 #pragma unroll
       for (int burst = 0; burst < Config::DEPTH / (BURST * STEP); ++burst) {
         const int first = burst * BURST * STEP;
         auto& own = registers[burst % 2];
-        if constexpr (TWIN) decode<typename Slabs::Twin>(args, tile, stage.twin, base, slab_depth, first_column, first, own);
-        else if constexpr (DECODES) decode<Op>(args, tile, stage.right, base, slab_depth, first_column, first, own);
+        if constexpr (TWIN) decode<typename Slabs::Twin>(args, tile, stage.twin, base, slab_depth, first_column, first, early.current, own);
+        else if constexpr (DECODES) decode<Op>(args, tile, stage.right, base, slab_depth, first_column, first, early.current, own);
         auto start = [&](auto& into, int panel, int step) {
           const int k = first + step * STEP, adds = !PROMOTES || step > 0;
           const i64 wide = swizzled_lines(left, k / LINE * ROWS * 64 + k % LINE / STEP * 16);
@@ -126,14 +146,15 @@ template <class Op, class Config> struct NarrowProducts {
   // A lane has a register's worth of depths, twice in each step, of columns lane / 4 and 8 further on.
   template <class Hooks, class Staged, int PANELS>
   OW_FN static void decode(const Args& args, const typename Op::Tile& tile, const Staged& staged, int base, int slab_depth,
-                           int first_column, int first_depth, u32 (&registers)[PANELS][BURST][4]) {
+                           int first_column, int first_depth, const typename Hooks::EarlyRaw (&early)[PANELS][2],
+                           u32 (&registers)[PANELS][BURST][4]) {
 #pragma unroll
     for (int i = 0; i < PANELS * BURST * 4; ++i) {
       const int panel = i / (BURST * 4), step = i / 4 % BURST;
       const int line = first_column + 64 * panel + thread_index() % 128 / 32 * 16 + lane_index() / 4 + i % 2 * 8;
       // Joined by | and not +, so that the compiler sees which lanes share a scale.
       const int place = (first_depth + step * STEP + i % 4 / 2 * (STEP / 2)) | (lane_index() & 3) * (STEP / 8);
-      const auto raw = Hooks::read_right(args, tile, base + line, slab_depth | place, staged, line, place);
+      const auto raw = Hooks::read_right(args, tile, base + line, slab_depth | place, staged, line, place, early[panel][i % 2]);
       registers[panel][step][i % 4] = Hooks::decode_right(args, tile, base + line, slab_depth | place, raw).words[0];
     }
     pin(registers);

@@ -2,6 +2,7 @@
 // epilogue, loaders fill the ring, and helpers work out the side sum meanwhile. Only they wait for its operand.
 template <class Op, class Config> struct AddedSide;
 template <class Op, class Config> struct NarrowProducts;
+template <class Op, class Config> struct RowsFirst;
 struct NoAddedSide { struct Operands {}; struct Keys {}; };
 template <class Op, class Config> struct TiledWarpgroups {
   using Walk = Tiles<Op, Config>;
@@ -45,8 +46,13 @@ template <class Op, class Config> struct TiledWarpgroups {
 
     // A twin that is decoded has a main loop of its own.
     constexpr bool TWO_LOOPS = Config::PAIRED && Config::DECODES;
-    auto multiply_tile = [&](const Turn& turn) { multiply<false>(args, shared, reader, turn, warp); };
-    auto multiply_twin = [&](const Turn& turn) { multiply<TWO_LOOPS>(args, shared, reader, turn, warp); };
+    auto multiply_tile = [&](const Turn& turn) {
+      if constexpr (Config::ROWS_FIRST) multiply_rows_first(args, shared, reader, turn, warp);
+      else multiply<false>(args, shared, reader, turn, warp);
+    };
+    auto multiply_twin = [&](const Turn& turn) {
+      if constexpr (TWO_LOOPS) multiply<true>(args, shared, reader, turn, warp);
+    };
     auto serve_tile = [&](const Turn& turn) {
       if (loads) {
         ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
@@ -92,6 +98,14 @@ template <class Op, class Config> struct TiledWarpgroups {
       else Finish::finish_in_strips(args, shared, turn.rows, turn.tile, turn.base, sums);
       if constexpr (HELPERS) shared.finished.arrive();
     }
+  }
+
+  OW_FN static void multiply_rows_first(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
+    using Products = RowsFirst<Op, Config>;
+    typename Products::Sums sums = {};
+    Products::multiply(args, ring, turn.tile, turn.base, warp, sums);
+    if constexpr (PARTS > 1) Products::leave_partials(shared.partials, warp, sums);
+    else shared.helped.wait(turn.parity), Products::stage(args, shared, turn.tile, turn.base, warp, sums), shared.finished.arrive();
   }
 
   // Returns whether the sums now hold the side sum too.

@@ -1,6 +1,9 @@
 {% raw -%}
 // sm_90a's asynchronous units: barriers in shared memory, the tensor copy engine, and warpgroup products.
 OW_FN u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+// The shuffle shows the compiler that all lanes agree, so that it keeps descriptors in uniform registers.
+OW_FN u32 uniform_address(const void* pointer) { return shuffle(shared_address(pointer), 0); }
+OW_FN u32 bytes_between(const void* from, const void* to) { return static_cast<const char*>(to) - static_cast<const char*>(from); }
 OW_FN u32 address_in_block(const void* pointer, int block) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(block));
@@ -96,6 +99,11 @@ template <class T> OW_FN Pack<T, 8> load_transposed(u32 address) {
 }
 template <class T> OW_FN void store_transposed(u32 address, const Pack<T, 8>& pack) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(address), "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]) : "memory");
+}
+// The same, where pair j is row lane / 4, columns 2 (lane % 4) and the next.
+template <class T> OW_FN void store_matrices(u32 address, const Pack<T, 8>& pack) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(address), "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]) : "memory");
 }
 

@@ -9,6 +9,7 @@ import opweave as ow
 from add_rms_norm import add_rms_norm
 from moe_gelu import moe_gelu
 from opweave import lora
+from opweave.bench.gallery_workload import IN_ORDER
 from opweave.codegen.target import TARGETS
 from opweave.ops.built_in import BUILT_IN
 from opweave.runtime import nvrtc, spirv
@@ -51,6 +52,12 @@ def test_cuda_compiles(case, arch):
     spills = [int(size) for size in re.findall(r"(\d+) bytes spill stores", report)]
     assert len(spills) == len(program.sources)
     assert max(spills) <= 64
+
+
+@pytest.mark.parametrize("exhibit", IN_ORDER, ids=lambda one: one.name)
+def test_steps_and_rankings_keep_to_registers(exhibit):
+    report = nvrtc.build(planned(exhibit.case(), "sm_90a").source(), "sm_90a")[1]
+    assert set(re.findall(r"(\d+) bytes stack frame", report)) == {"0"}
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=named)

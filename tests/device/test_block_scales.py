@@ -22,6 +22,7 @@ CONFIGS = [
     WarpgroupConfig(64, 2, 2, 256, 2, 1, 1),
     WarpgroupConfig(128, 2, 1, 256, 2, 1, 1, 2),
     WarpgroupConfig(128, 2, 2, 128, 3, 1, 2),
+    WarpgroupConfig(128, 2, 1, 128, 4, 2, 1),
 ]
 
 
@@ -33,12 +34,21 @@ def test_a_spelling_is_exact(device, op):
 
 @pytest.mark.parametrize("config", CONFIGS, ids=named)
 @pytest.mark.parametrize(
-    "shape", [(4240, 648, 128, 128), (1280, 520, 256, 1, torch.bfloat16), (608, 392, 32, 16)], ids=str
+    "shape",
+    [(4240, 648, 128, 128), (1280, 520, 256, 1, torch.bfloat16), (608, 392, 32, 16), (320, 264, 64, 256)],
+    ids=str,
 )
 def test_a_config_with_tails_and_many_tiles(hopper, few_processors, config, shape):
     given = blocks.inputs(hopper, 2 * config.rows + 19, *shape)
     ((number, _),) = program_for(blocks.flat, given, H100).choice.configs
     with overriding(choice=Choice(0, ((number, config),))):
+        assert torch.equal(blocks.flat(*given), blocks.oracle(*given))
+
+
+def test_tall_tiles_take_their_rows_first(hopper, few_processors):
+    given = blocks.inputs(hopper, 700, 1040, 328)
+    ((number, _),) = program_for(blocks.flat, given, H100).choice.configs
+    with overriding(choice=Choice(0, ((number, WarpgroupConfig(256, 2, 1, 128, 3, 1, 1)),))):
         assert torch.equal(blocks.flat(*given), blocks.oracle(*given))
 
 

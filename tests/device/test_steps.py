@@ -13,7 +13,7 @@ from opweave.bench.gallery_workload import specs
 from opweave.runtime.op import current_overrides, overriding, program_for, target_on
 from opweave.schedules.choices import Choice
 from opweave.schedules.steps.config import StepsConfig
-from opweave.testing import Case, check
+from opweave.testing import Case, check, fuzz
 
 # Threads, team, width, steps ahead and parts.
 SCANS = [(32, 1, 4, 1, 4), (32, 4, 2, 1, 1), (32, 32, 8, 1, 1), (128, 128, 4, 1, 1), (64, 64, 2, 1, 8)]
@@ -67,7 +67,9 @@ def test_scans_and_parts(gpu_form, op, config):
         assert_like_torch(op, given)
 
 
-@pytest.mark.parametrize("config", [(32, 1, 4, 2, 1), (32, 4, 2, 4, 4), (32, 16, 1, 8, 2)], ids=str)
+@pytest.mark.parametrize(
+    "config", [(32, 1, 4, 2, 1), (32, 4, 2, 4, 4), (32, 16, 1, 8, 2), (128, 4, 2, 2, 1, 1, 32)], ids=str
+)
 def test_a_team_shares_a_vector_of_states(gpu_form, config):
     given = arguments_of(recurring.every_state, gpu_form, N=13, S=37)
     with configured(recurring.every_state, given, *config):
@@ -158,3 +160,15 @@ def test_the_examples_at_awkward_sizes(gpu_form, name):
     sizes = {"D": 10, "N": 12} if name == "selective_scan" else {"H": 2, "K": 40, "V": 6}
     given = Case(specs()[name], B=2, S=5, F="f16", **sizes).arguments(gpu_form)
     check(specs()[name], *(one / 4 for one in given))
+
+
+def test_states_that_lie_along_the_points_in_decode(gpu_form):
+    given = Case(specs()["gated_delta_rule"], B=3, S=2, H=1, K=128, V=20).arguments(gpu_form)
+    with configured(specs()["gated_delta_rule"], given, 128, 4, 8, 1, 1, 1, 32):
+        check(specs()["gated_delta_rule"], *(one / 4 for one in given))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cumsum", "selective_scan", "gated_delta_rule", "router", "sample"])
+def test_the_fuzzer_draws_the_examples(device, name):
+    fuzz(specs()[name], device, variants=2, gpu_forms=device == "cpu")

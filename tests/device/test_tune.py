@@ -13,11 +13,12 @@ import torch
 import opweave as ow
 from helpers import add_lora_oracle, assert_exact, lora_inputs
 from opweave import lora, tune
+from opweave.bench.gallery_workload import specs
 from opweave.codegen.target import TARGETS
 from opweave.ops.built_in import BUILT_IN
 from opweave.runtime.backend import backend_for
 from opweave.runtime.op import program_for
-from opweave.testing import Case
+from opweave.testing import Case, check
 from opweave.tune.cells import cells_of
 from opweave.tune.journal import Journal
 
@@ -159,3 +160,13 @@ def test_a_journal_skips_a_line_that_is_nested_too_deeply(tmp_path, monkeypatch)
     (path,) = (tmp_path / "sweeps").iterdir()
     path.write_text("[" * 100_000 + path.read_text())
     assert Journal(cell, "cpu").get("measured") == 1.5
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("cumsum", {"B": 2, "D": 999}), ("best_words", {"T": 2, "V": 999})])
+def test_a_sweep_takes_scans_and_rankings(device, name, sizes):
+    case = Case(specs()[name], F="f32", **sizes)
+    result = tune.sweep(case, device, width=1)
+    assert result.outcomes[0].candidates > 1 and not result.outcomes[0].dropped
+    assert origin(case.op, device, case.arguments(device)) == f"the tuning table {result.tables[0]}"
+    check(case.op, *case.arguments(device))
+    case.op._forget_plans()

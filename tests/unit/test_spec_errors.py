@@ -82,9 +82,9 @@ def python_math(y, x):
 
 def running_total(y, x):
     total = 0
-    for n in ow.span(N):
+    for n in ow.span(N):  # here
         total = total + x[0, n]
-    y[0, 0] = total  # here
+    y[0, 0] = total
 
 
 def early_exit(y, x):
@@ -163,7 +163,73 @@ def unrolled_stores(y, x):
         y[0, i] = 1  # here
 
 
+def recurrence_in_a_span(y, x):
+    for t, n in ow.grid(T, N):
+        y[t, n] = ow.where(n > 0, y[t, n - 1], 0) + x[t, n]  # here
+
+
+def state_in_a_span(y, x):
+    h = ow.zeros(F[T])
+    for t, n in ow.grid(T, N):
+        h[t] = h[t] / 2 + x[t, n]  # here
+
+
+def state_in_a_variable(y, x):
+    h = x[0, 0]
+    for n in ow.steps(N):  # here
+        h = h / 2 + x[0, n]
+        y[0, n] = h
+
+
+def steps_across_chunks(y, x):
+    for c in ow.span(N // 8):
+        for i in ow.steps(8):
+            y[0, 8 * c + i] = ow.where(c + i > 0, y[0, 8 * c + i - 1], 0) + x[0, i]  # here
+
+
+def ordered_sum(y, x):
+    y[0, 0] = ow.sum(x[0, n] for n in ow.steps(N))  # here
+
+
+def no_step(y, x):
+    for n in ow.span(0, N, 0):  # here
+        y[0, n] = 1
+
+
+def scores_without_a_function(y, x):
+    y[0, 0] = ow.argmax(x[0, 0], N)  # here
+
+
+@ow.op
+def doubled(y: ow.InOut = F[T, N], x: ow.In = F[T, N]):
+    for t, n in ow.grid(T, N):
+        y[t, n] = 2 * x[t, n]
+
+
+def op_in_a_loop(y, x):
+    for _ in ow.span(T):
+        doubled(y, x)  # here
+
+
+def op_that_writes_an_input(y, x):
+    doubled(x, y)  # here
+
+
+def op_with_one_tensor_twice(y, x):
+    doubled(y, y)  # here
+
+
 MISTAKES = {
+    recurrence_in_a_span: r"in order, use steps\(\)",
+    state_in_a_span: r"steps\(\) for a loop that goes in order",
+    state_in_a_variable: r"the Python variable h passes.*keep its state in a temp\(\)",
+    steps_across_chunks: "is read while other iterations write y",
+    ordered_sum: "a reduction has no order",
+    no_step: "step must not be 0",
+    scores_without_a_function: r"argmax\(\) takes a function",
+    op_in_a_loop: "call it outside all loops",
+    op_that_writes_an_input: "doubled: y is written, and x is In",
+    op_with_one_tensor_twice: "cannot be another argument too",
     unbound_size: "size LOOSE is unbound",
     unbound_temp: "size LOOSE is unbound",
     unbound_dtype: "dtype variable OTHER",
@@ -177,7 +243,7 @@ MISTAKES = {
     python_range: r"span\(\), not range\(\)",
     python_sum: "used outside it",
     python_math: "not math's",
-    running_total: "used outside it",
+    running_total: r"To add over a loop, use opweave's sum\(\)",
     early_exit: "cannot be left early",
     written_input: "x is In",
     too_few_indices: "takes 2 indices, not 1",

@@ -49,14 +49,14 @@ def block_scales(pattern: Contraction) -> BlockScales | None:
     lines = (left, pattern.row), (right, pattern.column)
     if not all(box_of(code, dtype, depth.var, loop.var, [depth]) for code, loop in lines):
         return None
-    length, block = gcd(_LONGEST, _sharing(depth.var, *scales)), nodes.var("block")
+    length, block = gcd(_LONGEST, sharing(depth.var, *scales)), nodes.var("block")
     if length < _SHORTEST:
         return None
     in_blocks = {
         node: make("floordiv", block, const(node.args[1].payload // length)) for node in _quotients(depth.var, *scales)
     }
     row, column = (substitute(mul(*own), in_blocks) if own else None for own in (row_scales, column_scales))
-    return BlockScales(length, block, left, right, dtype, row, column, _sharing(pattern.column.var, *column_scales))
+    return BlockScales(length, block, left, right, dtype, row, column, sharing(pattern.column.var, *column_scales))
 
 
 def _parts(operand: Node) -> list[Node]:
@@ -79,7 +79,7 @@ def _quotients(variable: Node, *roots: Node) -> list[Node]:
     return [node for node in quotients if node.args[1].op == "const" and node.args[1].payload > 0]
 
 
-def _sharing(variable: Node, *roots: Node) -> int:
+def sharing(variable: Node, *roots: Node) -> int:
     """How many consecutive values of the variable give the same results. 0 is all."""
     quotients = _quotients(variable, *roots)
     if any(variable in substitute(root, dict.fromkeys(quotients, nodes.var())).free for root in roots):

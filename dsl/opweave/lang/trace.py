@@ -23,13 +23,14 @@ MOST_STORES = 128
 MOST_DEPTH = 100
 
 _LANGUAGE_FOLDER = str(Path(__file__).parent)
+_CALLERS = ("contextlib", "opweave.runtime.op")  # that a `when` and a call of another op go through
 
 
 def user_frame() -> FrameType:
     """The innermost frame outside the language itself."""
     frame = sys._getframe(1)
     while frame.f_back and (
-        frame.f_code.co_filename.startswith(_LANGUAGE_FOLDER) or frame.f_globals.get("__name__") == "contextlib"
+        frame.f_code.co_filename.startswith(_LANGUAGE_FOLDER) or frame.f_globals.get("__name__") in _CALLERS
     ):
         frame = frame.f_back
     return frame

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -28,7 +28,7 @@ from ...ir.program import Tensor
 from .async_left import async_left, async_left_hooks
 from .decoding import decoded
 from .scale_hooks import scale_hooks
-from .staged_hooks import staged_names, staged_reads, staged_struct, write_copies
+from .staged_hooks import is_early, staged_names, staged_reads, staged_struct, write_copies
 
 _COMMON = "const Args& args, const Tile& tile"
 
@@ -301,7 +301,7 @@ class _Hooks:
         roots: Sequence[Node],
         reads: Mapping[Node, str] | None = None,
     ) -> tuple[dict[Node, str], list[str]]:
-        """`reads` are the loads that come from shared memory."""
+        """`reads` are the loads that come from shared memory, or that were fetched early."""
         names, is_operand = Names(), name != "out"
         is_read_once = name == "right" and self.widths.right_along_depth and reads_codes(self.pattern.right)
         fields = {load: names.fresh(load.payload.name) for load in code.runs(*roots, with_uniform=is_operand)}
@@ -313,8 +313,23 @@ class _Hooks:
         code.function.line(f"return {{{', '.join(fetched)}}};")
         members = struct(f"{name.title()}Raw", declared(fields, code.raw_type))
         packs = {load: code.unpacked(load, f"raw.{field}") for load, field in fields.items()}
-        verb, extra = ("read", ", const Staged& staged, int line, int place") if reads else ("fetch", "")
+        verb, extra = (
+            ("read", ", const Staged& staged, int line, int place, const EarlyRaw& early") if reads else ("fetch", "")
+        )
         return packs, [members, code.function.render(f"{name.title()}Raw {verb}_{name}({parameters}{extra})")]
+
+    def _early(
+        self, parameters: str, code: VectorCode, operand: Node, staged: Container[Node]
+    ) -> tuple[dict[Node, str], list[str]]:
+        names, depth, slab = Names(), self.pattern.depth.var, self.widths.depth_step
+        loads = [load for load in code.runs(operand, with_uniform=True) if load not in staged]
+        fields = {load: names.fresh(load.payload.name) for load in loads if is_early(load, depth, slab)}
+        code.function.line(f"return {{{', '.join(code.fetch(load, is_repeated=True) for load in fields)}}};")
+        hooks = [
+            struct("EarlyRaw", declared(fields, code.raw_type)),
+            code.function.render(f"EarlyRaw fetch_early({parameters})"),
+        ]
+        return {load: f"early.{field}" for load, field in fields.items()}, hooks
 
     def _operand(
         self, role: str, operand: Node, lane: Node, width: int, staged: Sequence[StagedBox], first_map: int = 0
@@ -326,8 +341,12 @@ class _Hooks:
         if role == "left" and self.widths.copies_rows and (left := async_left(self.pattern)):
             return [*async_left_hooks(left, start, _COMMON, self.depth)]
         code, names, dtype = start(), staged_names(staged), self.pattern.dtype
-        packs, hooks = self._fetch(role, parameters, code, [operand], staged_reads(code, names))
-        hooks = [*self._copies(names, first_map), *hooks] if staged else hooks
+        reads, hooks = staged_reads(code, names), []
+        if staged:
+            early, fetching = self._early(parameters, start(), operand, reads)
+            reads, hooks = reads | early, [*self._copies(names, first_map), *fetching]
+        packs, fetching = self._fetch(role, parameters, code, [operand], reads)
+        hooks += fetching
         code, along_depth = start(), lane is self.pattern.depth.var
         inside_depth = f"tile.depth - {self.depth}" if along_depth else f"{self.depth} < tile.depth ? {width} : 0"
         is_plain = operand in packs and operand.payload.dtype == dtype and code.count(operand) == width

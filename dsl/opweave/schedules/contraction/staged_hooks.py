@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ...analysis.blocks import sharing
 from ...analysis.boxes import StagedBox
 from ...codegen.function import Function
 from ...codegen.names import Names, c_type
@@ -28,6 +29,11 @@ def write_copies(function: Function, names: Mapping[StagedBox, str], first_map: 
     for number, (box, name) in enumerate(names.items(), first_map):
         corner = f"Corner<{len(box.axes)}>{corner_of(function, box)}"
         function.line(f"staged.{name}.copy(maps.codes[{number}], {corner}, signal, policy);")
+
+
+def is_early(load: Node, depth: Node, slab: int) -> bool:
+    """Whether a load that makes no box has one value in a slab, so that a thread can start it a slab ahead."""
+    return sharing(depth, load) % slab == 0
 
 
 def staged_reads(code: VectorCode, names: Mapping[StagedBox, str]) -> dict[Node, str]:

@@ -17,9 +17,11 @@ from .async_left import async_left
 from .hooks import is_copyable, most_row_bytes
 from .problem import MatrixProblem
 from .side import SideShape
+from .staged_hooks import is_early
 
 NEIGHBOUR_BYTES, _NEIGHBOUR_REGISTERS = 12 * 1024, 16 * 1024  # of a small kernel that runs beside this one
 _BESIDE_HELPERS, _BESIDE_A_LOADER = 192, 232  # registers that two warpgroups can take from the third
+CHUNK = 128  # columns of a product whose rows come first
 _FEWEST_STAGED_ROWS = 64  # with fewer, the copy engine's latency costs more than it saves
 
 
@@ -167,6 +169,15 @@ class Block:
         has_room = config.panels * config.rows <= 128 or not self.staged
         return max(1, min(4 if has_room else 2 // config.panels, config.depth * dtype.size // 64))
 
+    @property
+    def takes_rows_first(self) -> bool:
+        """Whether the rows are the tensor cores' side of 64, which spares most of the work of their scales."""
+        config, scales = self.config, self.problem.scales
+        if not (scales and scales.row_scale) or self.problem.side or not (self.output_box or config.split > 1):
+            return False
+        is_even = config.rows >= PANEL and config.columns >= CHUNK and config.rows * config.panels % CHUNK == 0
+        return is_even and scales.columns % CHUNK == 0
+
     @cached_property
     def side(self) -> SideShape | None:
         config = self.config
@@ -230,13 +241,17 @@ class Block:
         decoded = 0
         if self.staged and not promotes:  # FP8 only passes through, in registers that adding its sums needs later
             decoded = 8 * config.panels * self.burst + min(16, self._unstaged_registers)
-        return max((config.panels + promotes) * config.rows // 2 + decoded + 40, others)
+        recent = promotes * (CHUNK if self.takes_rows_first else config.rows)
+        return max((config.panels * config.rows + recent) // 2 + decoded + 40, others)
 
     @property
     def _unstaged_registers(self) -> int:
         """For what a slab loads from global memory, as it does scales that make no box."""
-        has_any = bool(self.staged) and len(self.staged[0]) < len(self.problem.right_loads)
-        return 8 * self.config.panels * self.config.depth // PANEL * has_any
+        config, staged = self.config, {box.load for own in self.staged[:1] for box in own}
+        others = [load for load in self.problem.right_loads if staged and load not in staged]
+        if all(is_early(load, self.problem.pattern.depth.var, config.depth) for load in others):
+            return 4 * config.panels * len(others)
+        return 8 * config.panels * config.depth // PANEL
 
     @property
     def would_spill(self) -> bool:

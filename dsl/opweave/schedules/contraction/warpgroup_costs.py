@@ -62,6 +62,7 @@ def warpgroup_counts(block: Block) -> Counts:
         "decoded_products": decodes * products * (1 + is_lone),
         "promoted_products": promotes * products * (1 + is_lone),
         "promoted_panel": promotes * products * (config.panels == 1),
+        "scaled_rows": products * bool(problem.scales and problem.scales.row_scale and not block.takes_rows_first),
         "shared_bytes": products * (config.share > 1 and problem.pattern.dtype.size == 1),
         "thousand_sums": waves * sums * (config.split == 1 and not block.output_box),
         "thousand_staged": waves * sums * bool(block.output_box),

@@ -19,6 +19,7 @@ from .matrix import TILE_HEADERS, MatrixForm, Placement, Wait
 from .problem import MatrixProblem
 from .tiled import needs_16_bit_operands
 from .warpgroup_block import (
+    CHUNK,
     NEIGHBOUR_BYTES,
     Block,
     WarpgroupConfig,
@@ -157,6 +158,7 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
             ADDED_DEPTH=block.added_depth, STRIP=block.strip, STAGED="out" in maps,
             LOADING_WARPS=block.loading_warps, LEFT_BOXED="left" in maps,
             RIGHT_BOXED="right" in maps or bool(block.staged), DECODES=bool(block.staged), BURST=block.burst,
+            ROWS_FIRST=block.takes_rows_first,
             TAKEN_REGISTERS=block.taken_registers, READS_RIGHT_ONCE=problem.rows <= config.rows * config.stack,
         )  # fmt: skip
 
@@ -172,6 +174,7 @@ def _skeleton(block: Block) -> Skeleton:
     ]
     headers += ["cuda/added_side.h"] if block.added_depth else []
     headers += ["cuda/narrow_steps.h", "cuda/narrow_products.h"] if block.burst else []
+    headers += ["cuda/rows_first.h"] * block.takes_rows_first
     rows, operand = block.config.rows, c_type(block.problem.pattern.dtype)
     return Skeleton(
         "TiledWarpgroups",
@@ -179,7 +182,7 @@ def _skeleton(block: Block) -> Skeleton:
         "TensorMaps",
         ("left", "right", "out"),
         (rows, 32) if block.added_depth else (rows,),
-        ((rows, operand, bool(block.staged), False),) if block.burst else (),
+        ((CHUNK if block.takes_rows_first else rows, operand, bool(block.staged), False),) if block.burst else (),
     )
 
 

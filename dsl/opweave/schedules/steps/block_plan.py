@@ -96,7 +96,7 @@ class BlockPlan(AlongPlan[StepsConfig]):
         return StepsConfig(team, team, _WIDTH if self.widest_step >= _WIDTH * team else 1)
 
     def _takes(self, config: StepsConfig) -> bool:
-        is_plain = config.ahead == config.parts == config.repeat == 1 and config.width <= _WIDTH
+        is_plain = config.ahead == config.parts == config.repeat == config.stride == 1 and config.width <= _WIDTH
         return is_plain and config.team in (1, config.threads) and config.is_shaped_for(self.site.target)
 
     @cached_property

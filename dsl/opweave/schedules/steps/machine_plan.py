@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
+from ...analysis.access import run_along
 from ...analysis.bounds import Facts
 from ...analysis.machine import Machine
 from ...analysis.polynomial import Polynomial
 from ...codegen.arguments import Arguments
 from ...codegen.function import Function
-from ...codegen.module import KernelSource
+from ...codegen.module import KernelSource, Skeleton
 from ...codegen.row_hooks import unflatten
 from ...ir.nodes import Node, find, mul
 from ...ir.program import Loop, Recurrence
@@ -25,6 +26,7 @@ from .machine_hooks import MachineWriter, streamed, turns_of
 from .scan_hooks import ScanWriter
 
 _SKELETON = SKELETON.including("common/steps.h")
+_ACROSS_WARPS = Skeleton("TeamsAcrossWarps", _SKELETON.headers)
 _THREADS_FOR_A_PROCESSOR = 192  # whose steps hide each other's latencies
 _SCANNING_THREADS_FOR_A_PROCESSOR = 1024  # which only wait for memory
 _FEWEST_STATES, _MOST_CPU_STATES = 4, 1024  # of a thread. With fewer, what all members repeat is most of a step
@@ -99,6 +101,9 @@ class MachinePlan(AlongPlan[StepsConfig]):
                 break
             team *= 2
         width, parts = self._width(position, team), self._parts_in_order(team)
+        across = StepsConfig(32 * team, team, width, 1, parts, stride=32)
+        if self._is_brief and self._lies_along_points(position) and self._takes(across):
+            return across
         configs = [
             StepsConfig(self._block(team, self.point_count * parts), team, width, ahead, parts)
             for ahead in (8, 4, 2)
@@ -109,6 +114,12 @@ class MachinePlan(AlongPlan[StepsConfig]):
             filter(self._takes, fitting),
             StepsConfig(self._block(team, self.point_count * parts), team, width, 1, parts),
         )
+
+    def _lies_along_points(self, position: Loop) -> bool:
+        """Whether the states of neighbouring points are neighbours in the memory that they come from."""
+        loads = [load for load in find("load", *self.machine.phases[0].roots) if position.var in load.free]
+        runs = (run_along(load, last.var) for load in loads for last in self.machine.points[-1:])
+        return any(run and run.contiguous for run in runs)
 
     def _width(self, position: Loop, team: int) -> int:
         sizes = [load.payload.element.size for load in self._streamed if position.var in load.free]
@@ -181,7 +192,7 @@ class MachinePlan(AlongPlan[StepsConfig]):
         if config.repeat > 1 and not self.machine.can_repeat(config.repeat):
             return False
         if not self.machine.position:
-            return config.ahead == config.repeat == 1 and (config.team == 1 or self._can_scan)
+            return config.ahead == config.repeat == config.stride == 1 and (config.team == 1 or self._can_scan)
         length = int(self.machine.position.extent.payload)
         states = self._states // length * turns_of(self.machine, config) * config.width * config.repeat
         if target.is_cpu:
@@ -220,4 +231,7 @@ class MachinePlan(AlongPlan[StepsConfig]):
         held = self._held_words(config)
         registers = 64 if held <= 24 and config.parts == 1 else 128 if held <= 64 else 168 if held <= 100 else 255
         hooks = run_hooks(arguments, points, function)
-        return team_source(name, config.of_loops, target, self.recurrence.stores, hooks, points, _SKELETON, registers)
+        skeleton, size = (_ACROSS_WARPS, 16 * config.threads) if config.stride > 1 else (_SKELETON, 0)
+        return team_source(
+            name, config.of_loops, target, self.recurrence.stores, hooks, points, skeleton, registers, size
+        )
