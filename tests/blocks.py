@@ -56,3 +56,13 @@ def oracle(x, xs, w, ws, group, block):
     left = x.double() * xs.double().repeat_interleave(group, 1)[:, : x.shape[1]]
     right = w.double() * ws.double().repeat_interleave(block, 0).repeat_interleave(group, 1)[: len(w), : w.shape[1]]
     return (left @ right.T).bfloat16()
+
+
+@ow.op
+def weights_only(
+    x: In = ow.bf16[T, K], w: In = e4m3[N, K], ws: In = S[cdiv(N, B), cdiv(K, G)], group: Static = G, block: Static = B
+):
+    y = ow.empty(ow.bf16[T, N])
+    for t, n in grid(T, N):
+        y[t, n] = ow.sum(x[t, k] * ow.cast(ow.bf16, w[n, k] * ws[n // block, k // group]) for k in span(K))
+    return y

@@ -49,6 +49,7 @@ struct Config {
   static constexpr bool RIGHT_BOXED = true;
   static constexpr bool DECODES = true;
   static constexpr int BURST = 4;
+  static constexpr bool ROWS_FIRST = false;
   static constexpr int TAKEN_REGISTERS = 0;
   static constexpr bool READS_RIGHT_ONCE = true;
 };
@@ -83,8 +84,10 @@ struct Op {
   OW_FN static void copy_right(const Args& args, const Tile& tile, int n_, int k_, const TensorMaps& maps, Staged& staged, Signal& signal, i64 policy) {
     staged.w_.copy(maps.codes[0], Corner<2>{int(n_), int(k_)}, signal, policy);
   }
+  struct EarlyRaw { };
+  OW_FN static EarlyRaw fetch_early(const Args& args, const Tile& tile, int n_, int k_) { return {}; }
   struct RightRaw { Pack<e4m3, 4> w_; };
-  OW_FN static RightRaw read_right(const Args& args, const Tile& tile, int n_, int k_, const Staged& staged, int line, int place) {
+  OW_FN static RightRaw read_right(const Args& args, const Tile& tile, int n_, int k_, const Staged& staged, int line, int place, const EarlyRaw& early) {
     return {staged.w_.across<4>(place, line)};
   }
   OW_FN static Pack<Operand, 4> decode_right(const Args& args, const Tile& tile, int n_, int k_, const RightRaw& raw) {

@@ -132,8 +132,8 @@ struct Config {
   static constexpr bool PAIRED = false;
   static constexpr bool LEFT_ASYNC = false;
   static constexpr int WARPGROUPS = 1;
-  static constexpr int DEPTH = 256;
-  static constexpr int STAGES = 4;
+  static constexpr int DEPTH = 128;
+  static constexpr int STAGES = 8;
   static constexpr int SHARE = 2;
   static constexpr int ADDED_DEPTH = 0;
   static constexpr int STRIP = 16;
@@ -143,6 +143,7 @@ struct Config {
   static constexpr bool RIGHT_BOXED = true;
   static constexpr bool DECODES = false;
   static constexpr int BURST = 0;
+  static constexpr bool ROWS_FIRST = false;
   static constexpr int TAKEN_REGISTERS = 0;
   static constexpr bool READS_RIGHT_ONCE = true;
   struct Side {

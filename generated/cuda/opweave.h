@@ -1416,6 +1416,9 @@ template <class Op, class Config> struct Tiled {
 
 // sm_90a's asynchronous units: barriers in shared memory, the tensor copy engine, and warpgroup products.
 OW_FN u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+// The shuffle shows the compiler that all lanes agree, so that it keeps descriptors in uniform registers.
+OW_FN u32 uniform_address(const void* pointer) { return shuffle(shared_address(pointer), 0); }
+OW_FN u32 bytes_between(const void* from, const void* to) { return static_cast<const char*>(to) - static_cast<const char*>(from); }
 OW_FN u32 address_in_block(const void* pointer, int block) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(block));
@@ -1511,6 +1514,11 @@ template <class T> OW_FN Pack<T, 8> load_transposed(u32 address) {
 }
 template <class T> OW_FN void store_transposed(u32 address, const Pack<T, 8>& pack) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(address), "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]) : "memory");
+}
+// The same, where pair j is row lane / 4, columns 2 (lane % 4) and the next.
+template <class T> OW_FN void store_matrices(u32 address, const Pack<T, 8>& pack) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(address), "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]) : "memory");
 }
 
@@ -1968,6 +1976,7 @@ template <class Op, class Config> struct Epilogues {
 // epilogue, loaders fill the ring, and helpers work out the side sum meanwhile. Only they wait for its operand.
 template <class Op, class Config> struct AddedSide;
 template <class Op, class Config> struct NarrowProducts;
+template <class Op, class Config> struct RowsFirst;
 struct NoAddedSide { struct Operands {}; struct Keys {}; };
 template <class Op, class Config> struct TiledWarpgroups {
   using Walk = Tiles<Op, Config>;
@@ -2011,8 +2020,13 @@ template <class Op, class Config> struct TiledWarpgroups {
 
     // A twin that is decoded has a main loop of its own.
     constexpr bool TWO_LOOPS = Config::PAIRED && Config::DECODES;
-    auto multiply_tile = [&](const Turn& turn) { multiply<false>(args, shared, reader, turn, warp); };
-    auto multiply_twin = [&](const Turn& turn) { multiply<TWO_LOOPS>(args, shared, reader, turn, warp); };
+    auto multiply_tile = [&](const Turn& turn) {
+      if constexpr (Config::ROWS_FIRST) multiply_rows_first(args, shared, reader, turn, warp);
+      else multiply<false>(args, shared, reader, turn, warp);
+    };
+    auto multiply_twin = [&](const Turn& turn) {
+      if constexpr (TWO_LOOPS) multiply<true>(args, shared, reader, turn, warp);
+    };
     auto serve_tile = [&](const Turn& turn) {
       if (loads) {
         ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
@@ -2058,6 +2072,14 @@ template <class Op, class Config> struct TiledWarpgroups {
       else Finish::finish_in_strips(args, shared, turn.rows, turn.tile, turn.base, sums);
       if constexpr (HELPERS) shared.finished.arrive();
     }
+  }
+
+  OW_FN static void multiply_rows_first(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
+    using Products = RowsFirst<Op, Config>;
+    typename Products::Sums sums = {};
+    Products::multiply(args, ring, turn.tile, turn.base, warp, sums);
+    if constexpr (PARTS > 1) Products::leave_partials(shared.partials, warp, sums);
+    else shared.helped.wait(turn.parity), Products::stage(args, shared, turn.tile, turn.base, warp, sums), shared.finished.arrive();
   }
 
   // Returns whether the sums now hold the side sum too.
@@ -2257,11 +2279,11 @@ template <class T, int LINES, int LENGTH> struct Boxed {
 };
 
 // The scales of a thread's two columns in each panel. Where a warp's columns share them, each lane holds one block's.
-template <class Op, int PANELS> struct ColumnScales {
+template <class Op, int PANELS, int WIDTH = 64> struct ColumnScales {
   int first_column, held = -1;  // those of blocks [32 held, 32 held + 32)
   float scales[PANELS];
 
-  OW_FN int column(int panel) const { return first_column + 64 * panel + thread_index() % 128 / 32 * 16; }
+  OW_FN int column(int panel) const { return first_column + WIDTH * panel + (WIDTH == 64 ? thread_index() % 128 / 32 * 16 : 0); }
   OW_FN void fetch(const Args& args, const typename Op::Tile& tile, u32 block) {
     if (!Op::WARPS_SHARE_SCALES || int(block / 32) == held) return;
     held = block / 32;
@@ -2276,6 +2298,21 @@ template <class Op, int PANELS> struct ColumnScales {
     } else {
       const int own = column(panel) + lane_index() / 4;
       return {Op::column_scale(args, tile, own, block), Op::column_scale(args, tile, own + 8, block)};
+    }
+  }
+};
+
+// What a thread's two columns in each panel load once for a slab, such as a block's scale. It comes a slab ahead.
+template <class Hooks, int PANELS, bool DECODES> struct EarlyLoads {};
+template <class Hooks, int PANELS> struct EarlyLoads<Hooks, PANELS, true> {
+  typename Hooks::EarlyRaw current[PANELS][2], next[PANELS][2];
+
+  template <class Tile> OW_FN void fetch(const Args& args, const Tile& tile, int first_column, int depth) {
+#pragma unroll
+    for (int i = 0; i < 2 * PANELS; ++i) {
+      current[i / 2][i % 2] = next[i / 2][i % 2];
+      const int column = first_column + i / 2 * 64 + thread_index() % 128 / 32 * 16 + lane_index() / 4 + i % 2 * 8;
+      next[i / 2][i % 2] = Hooks::fetch_early(args, tile, column, depth);
     }
   }
 };
@@ -2295,18 +2332,23 @@ template <class Op, class Config> struct NarrowProducts {
     static_assert(PROMOTES || Config::DEPTH / STEP / BURST % 2 == 0, "a slab must end with the second set of registers");
     u32 registers[2][PANELS][BURST][4];
     ColumnScales<Op, PANELS> column_scales{base + first_column};
+    EarlyLoads<typename Choose<TWIN, typename Slabs::Twin, Op>::type, PANELS, DECODES> early{};
     int last = -1;
     pin(sums);
     ring.for_each_slab(tile, [&](typename Slabs::Stage& stage, int slab_depth) {
       if constexpr (Op::COLUMN_SCALES) column_scales.fetch(args, tile, slab_depth / (BURST * STEP));
+      if constexpr (DECODES) {
+        if (last < 0) early.fetch(args, tile, base + first_column, slab_depth);
+        early.fetch(args, tile, base + first_column, slab_depth + Config::DEPTH * (slab_depth + Config::DEPTH < tile.depth));
+      }
+      const u32 start = PROMOTES ? uniform_address(&stage) : shared_address(&stage), left = start + bytes_between(&stage, &stage.left), right = start + first_column * 128;
       ring.signals.full[ring.current].wait(ring.parity);
-      const u32 left = shared_address(stage.left.lines), right = shared_address(&stage.right) + first_column * 128;
 #pragma unroll
       for (int burst = 0; burst < Config::DEPTH / (BURST * STEP); ++burst) {
         const int first = burst * BURST * STEP;
         auto& own = registers[burst % 2];
-        if constexpr (TWIN) decode<typename Slabs::Twin>(args, tile, stage.twin, base, slab_depth, first_column, first, own);
-        else if constexpr (DECODES) decode<Op>(args, tile, stage.right, base, slab_depth, first_column, first, own);
+        if constexpr (TWIN) decode<typename Slabs::Twin>(args, tile, stage.twin, base, slab_depth, first_column, first, early.current, own);
+        else if constexpr (DECODES) decode<Op>(args, tile, stage.right, base, slab_depth, first_column, first, early.current, own);
         auto start = [&](auto& into, int panel, int step) {
           const int k = first + step * STEP, adds = !PROMOTES || step > 0;
           const i64 wide = swizzled_lines(left, k / LINE * ROWS * 64 + k % LINE / STEP * 16);
@@ -2355,14 +2397,15 @@ template <class Op, class Config> struct NarrowProducts {
   // A lane has a register's worth of depths, twice in each step, of columns lane / 4 and 8 further on.
   template <class Hooks, class Staged, int PANELS>
   OW_FN static void decode(const Args& args, const typename Op::Tile& tile, const Staged& staged, int base, int slab_depth,
-                           int first_column, int first_depth, u32 (&registers)[PANELS][BURST][4]) {
+                           int first_column, int first_depth, const typename Hooks::EarlyRaw (&early)[PANELS][2],
+                           u32 (&registers)[PANELS][BURST][4]) {
 #pragma unroll
     for (int i = 0; i < PANELS * BURST * 4; ++i) {
       const int panel = i / (BURST * 4), step = i / 4 % BURST;
       const int line = first_column + 64 * panel + thread_index() % 128 / 32 * 16 + lane_index() / 4 + i % 2 * 8;
       // Joined by | and not +, so that the compiler sees which lanes share a scale.
       const int place = (first_depth + step * STEP + i % 4 / 2 * (STEP / 2)) | (lane_index() & 3) * (STEP / 8);
-      const auto raw = Hooks::read_right(args, tile, base + line, slab_depth | place, staged, line, place);
+      const auto raw = Hooks::read_right(args, tile, base + line, slab_depth | place, staged, line, place, early[panel][i % 2]);
       registers[panel][step][i % 4] = Hooks::decode_right(args, tile, base + line, slab_depth | place, raw).words[0];
     }
     pin(registers);
@@ -3124,6 +3167,42 @@ template <int SIZE, class Team, class Own, class T> OW_FN T scan(Team& team, con
   } else state = in_warp.of_lane(lane_index() | LANES - 1).applied_to(state);
   return lane_index() % LANES ? T(ahead.applied_to(start)) : start;
 }
+
+// As `Loops`, where a block's warps are the members and its lanes the points, so that a warp's accesses to states run
+// along neighbouring points.
+template <class Op, class Config> struct TeamsAcrossWarps {
+  static constexpr int SIZE = Config::TEAM;
+  struct Shared { i64 totals[2][SIZE][32]; };
+  struct Team {
+    Shared& shared;
+    int member;
+    bool live;
+    int buffer;
+
+    OW_FN void sync() { barrier(); }
+    template <class How, class T, int V> OW_FN T reduce(const Pack<T, V>& lanes) {
+      T total = lanes[0];
+#pragma unroll
+      for (int i = 1; i < V; ++i) total = How::combine(total, lanes[i]);
+      T* const own = reinterpret_cast<T*>(shared.totals[buffer ^= 1]) + lane_index();
+      own[32 * member] = total;
+      barrier();
+      total = own[0];
+#pragma unroll
+      for (int other = 1; other < SIZE; ++other) total = How::combine(total, own[32 * other]);
+      return total;
+    }
+  };
+
+  OW_FN static void run(const Args& args, Shared& shared) {
+    Team team{shared, int(u32(thread_index()) / 32 % SIZE), true, 0};
+    const i64 points = Op::points(args);
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (i64 first = i64(block_index()) * 32; first < points; first += i64(block_count()) * 32)
+      team.live = first + lane_index() < points, Op::run(args, team.live ? first + lane_index() : points - 1, team);
+  }
+};
 
 // The highest standings that a block has seen. Those above a floor gather in a list, and a full list is cut to the
 // wanted ones, which raises the floor. No two are equal, so the order in which they arrive does not show.

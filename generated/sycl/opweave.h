@@ -1736,6 +1736,42 @@ template <int SIZE, class Team, class Own, class T> OW_FN T scan(Team& team, con
   return lane_index() % LANES ? T(ahead.applied_to(start)) : start;
 }
 
+// As `Loops`, where a block's warps are the members and its lanes the points, so that a warp's accesses to states run
+// along neighbouring points.
+template <class Op, class Config> struct TeamsAcrossWarps {
+  static constexpr int SIZE = Config::TEAM;
+  struct Shared { i64 totals[2][SIZE][32]; };
+  struct Team {
+    Shared& shared;
+    int member;
+    bool live;
+    int buffer;
+
+    OW_FN void sync() { barrier(); }
+    template <class How, class T, int V> OW_FN T reduce(const Pack<T, V>& lanes) {
+      T total = lanes[0];
+#pragma unroll
+      for (int i = 1; i < V; ++i) total = How::combine(total, lanes[i]);
+      T* const own = reinterpret_cast<T*>(shared.totals[buffer ^= 1]) + lane_index();
+      own[32 * member] = total;
+      barrier();
+      total = own[0];
+#pragma unroll
+      for (int other = 1; other < SIZE; ++other) total = How::combine(total, own[32 * other]);
+      return total;
+    }
+  };
+
+  OW_FN static void run(const Args& args, Shared& shared) {
+    Team team{shared, int(u32(thread_index()) / 32 % SIZE), true, 0};
+    const i64 points = Op::points(args);
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (i64 first = i64(block_index()) * 32; first < points; first += i64(block_count()) * 32)
+      team.live = first + lane_index() < points, Op::run(args, team.live ? first + lane_index() : points - 1, team);
+  }
+};
+
 // The highest standings that a block has seen. Those above a floor gather in a list, and a full list is cut to the
 // wanted ones, which raises the floor. No two are equal, so the order in which they arrive does not show.
 template <int TEAM, int CAPACITY> struct Best {

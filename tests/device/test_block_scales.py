@@ -52,6 +52,16 @@ def test_tall_tiles_take_their_rows_first(hopper, few_processors):
         assert torch.equal(blocks.flat(*given), blocks.oracle(*given))
 
 
+@pytest.mark.parametrize(("depth", "split"), [(64, 1), (128, 2), (256, 1)])
+@pytest.mark.parametrize(("group", "block"), [(128, 128), (256, 64), (32, 128)])
+def test_scales_that_make_no_box_for_a_16_bit_input(hopper, few_processors, depth, split, group, block):
+    codes, scales, *weight = blocks.inputs(hopper, 150, 1280, 328, group, block)
+    given = codes.bfloat16(), *weight
+    ((number, _),) = program_for(blocks.weights_only, given, H100).choice.configs
+    with overriding(choice=Choice(0, ((number, WarpgroupConfig(64, 2, 1, depth, 3, split, 1)),))):
+        assert torch.equal(blocks.weights_only(*given), blocks.oracle(codes, torch.ones_like(scales), *weight))
+
+
 @pytest.mark.parametrize("tokens", [64, 4096])
 def test_every_spelling_takes_the_kernel_of_quant_linear(tokens):
     def last(op, **settings):

@@ -322,8 +322,9 @@ class _Hooks:
         self, parameters: str, code: VectorCode, operand: Node, staged: Container[Node]
     ) -> tuple[dict[Node, str], list[str]]:
         names, depth, slab = Names(), self.pattern.depth.var, self.widths.depth_step
-        loads = [load for load in code.runs(operand, with_uniform=True) if load not in staged]
-        fields = {load: names.fresh(load.payload.name) for load in loads if is_early(load, depth, slab)}
+        early = {code.settled(load) for load in nodes.find("load", operand) if is_early(load, depth, slab)}
+        loads = [load for load in code.runs(operand, with_uniform=True) if load in early and load not in staged]
+        fields = {load: names.fresh(load.payload.name) for load in loads}
         code.function.line(f"return {{{', '.join(code.fetch(load, is_repeated=True) for load in fields)}}};")
         hooks = [
             struct("EarlyRaw", declared(fields, code.raw_type)),

@@ -109,6 +109,7 @@ def stream_counts(
         "streaming": problem.floor,
         "last_wave": problem.floor / waves,
         "too_few_warps": problem.floor * max(0, 1 - running_warps / _WARPS_THAT_HIDE_LATENCY),
+        "exposed_decoding": decodes * right * max(0, 1 - running_warps / _WARPS_THAT_HIDE_LATENCY),
         "waves_of_large_blocks": problem.floor * (config.threads == 512 and waves > tiles.passes),
     }
     if side:

@@ -43,6 +43,7 @@ def warpgroup_counts(block: Block) -> Counts:
         * (config.rows + PANEL * (not decodes))
         / _SHARED_BYTES,
         "latency": waves * slabs * (1 / (config.stages - 1) if is_async else config.depth / PANEL),
+        "promotion": promotes * waves * slabs * config.panels * config.depth / 128,  # each waits for its products
         "decoding": decoded * (not has_bytes and not is_lone),
         "lone_decoding": decoded * (not has_bytes and is_lone),
         "byte_decoding": decoded * has_bytes * (1.5 if is_lone else 1),

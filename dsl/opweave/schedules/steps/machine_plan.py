@@ -229,7 +229,7 @@ class MachinePlan(AlongPlan[StepsConfig]):
         else:
             ScanWriter(function, machine, config, may_shift).write()
         held = self._held_words(config)
-        registers = 64 if held <= 24 and config.parts == 1 else 128 if held <= 64 else 168 if held <= 100 else 255
+        registers = 64 if held <= 24 and config.parts == 1 else 128 if held <= 72 else 168 if held <= 100 else 255
         hooks = run_hooks(arguments, points, function)
         skeleton, size = (_ACROSS_WARPS, 16 * config.threads) if config.stride > 1 else (_SKELETON, 0)
         return team_source(
