@@ -93,7 +93,7 @@ class TopKPlan(AlongPlan[TopKConfig]):
 
     def _takes(self, config: TopKConfig) -> bool:
         target = self.site.target
-        if (config.threads == 1) != target.is_cpu or config.width > self._widest:
+        if (config.threads == 1) != target.is_cpu or config.team > config.threads or config.width > self._widest:
             return False
         if config.team == config.threads:
             return True
