@@ -123,7 +123,8 @@ WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
 	attention chains lsh scatter collisions spellings rows fused block_scales steps top_k small_forms $(WITH_CUBLAS)
 # A graph cannot be captured without the allocator, and in two large products racecheck reports a kernel of cuBLAS.
-UNSANITIZED := graph or captured or sweep or 4500 or cuda-1-2048
+# The evaluator launches thousands of kernels for a fuzzed recurrence.
+UNSANITIZED := graph or captured or sweep or draws_the_examples or 4500 or cuda-1-2048
 sanitize: $(SANITIZED:%=racecheck-%) $(SANITIZED:%=memcheck-%)
 # The sanitizer's backtraces keep Python's frames alive, and their tensors fill the GPU.
 SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no --show-backtrace no --error-exitcode 1 \

@@ -171,4 +171,4 @@ def test_states_that_lie_along_the_points_in_decode(gpu_form):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cumsum", "selective_scan", "gated_delta_rule", "router", "sample"])
 def test_the_fuzzer_draws_the_examples(device, name):
-    fuzz(specs()[name], device, variants=2, gpu_forms=device == "cpu")
+    fuzz(specs()[name], device, variants=2, gpu_forms=device == "cpu", shrink=False)

@@ -75,3 +75,14 @@ def test_poison_goes_only_where_the_spec_does_not_read():
         used[slot] = torch.arange(16) < ranks[slot, :, None]
     assert torch.equal(a.isnan(), ~used.view(8, 48, 1).expand_as(a))
     assert torch.equal(x.isnan().all(1), (slots == -1) | (ranks[slots].sum(1) == 0))
+
+
+def test_zero_times_what_may_have_overflowed_has_no_bound():
+    @ow.op
+    def cubed(x: ow.In = ow.f32[2], scale: ow.In = ow.f32[2]):
+        y = ow.empty(ow.f32[2])
+        for i in ow.span(2):
+            y[i] = x[i] * x[i] * x[i] * scale[i]
+        return y
+
+    assert evaluate(cubed, torch.tensor([1e20, 3]), torch.zeros(2))["y"].bound.tolist() == [torch.inf, 0]

@@ -177,7 +177,9 @@ def _propagated(op: str, a: Bounded, b: Bounded, value: Tensor) -> Tensor:
     if op in ("min", "max"):
         return torch.maximum(a.slack, b.slack)
     if op == "mul":
-        return _times(a.value.abs() + a.slack, b.slack) + _times(b.value.abs(), a.slack)
+        error = _times(a.value.abs() + a.slack, b.slack) + _times(b.value.abs(), a.slack)
+        # A float without a bound may have overflowed, and zero times that is NaN.
+        return torch.where((a.slack + b.slack).isinf(), torch.inf, error) if value.is_floating_point() else error
     if op == "div":
         return (a.slack + value.abs() * b.slack) / (b.value.abs() - b.slack).clamp(min=0)
     doubt = a.slack + b.slack
