@@ -1,8 +1,9 @@
-"""For transformers' models: many PEFT adapters in one batch, over dense or quantized weights."""
+"""For transformers' models: many PEFT adapters in one batch, over dense or quantized weights, and their experts."""
 
 from ...errors import BackendError as _BackendError
 
 try:
+    from . import experts as _experts  # noqa: F401  # it registers itself
     from .adapters import Adapters
     from .quantized import quantize
 except ModuleNotFoundError as error:
