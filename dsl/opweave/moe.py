@@ -73,9 +73,9 @@ def experts(
 ) -> _Tensor:
     """Return the weighted sum of each token's experts, as [T, H].
 
-    x is [T, H], gate_up [E, 2I, H] with the gate first, down [E, H, I], and ids and weights [T, k]. "relu2" has no gate.
-    "swigluoai" is gpt-oss's, with interleaved rows, `alpha` and `limit`. `expert_map` gives each id its place among
-    these E experts. An id of -1, or one that it sends to -1, adds nothing.
+    x is [T, H], gate_up [E, 2I, H] with the gate first, down [E, H, I], and ids and weights [T, k]. "relu2" has no
+    gate. "swigluoai" is gpt-oss's, with interleaved rows, `alpha` and `limit`. `expert_map` gives each id its place
+    among these E experts. An id of -1, or one that it sends to -1, adds nothing.
     """
     counted = gate_up if expert_map is None else expert_map
     # Anything but a tensor is left for the op to name.

@@ -71,7 +71,8 @@ class TopKPlan(AlongPlan[TopKConfig]):
     def _for_short_rows(self) -> TopKConfig:
         target = self.site.target
         wanted = min(power_of_two(target.processors * _THREADS_FOR_A_PROCESSOR / self.point_count), 32)
-        team = max(power_of_two(self._longest / ITEMS_OF_A_THREAD), min(wanted, power_of_two(self._longest / 2)))
+        items = min(ITEMS_OF_A_THREAD, target.most_held_words // 4)
+        team = max(power_of_two(self._longest / items), min(wanted, power_of_two(self._longest / 2)))
         team, threads = (min(team, 16), 32) if target.emulates_warps else (min(team, 32), _BLOCK_OF_TEAMS)
         return TopKConfig(threads, team, min(self._widest, power_of_two(self._longest / team)))
 
