@@ -37,6 +37,7 @@ def compiled(case, arch="sm_90a", overrides=NO_OVERRIDES):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
+@pytest.mark.slow
 def test_the_compiler_finds_the_tensor_core_type(op, settings, instruction):
     source = compiled(Case(op, T=2048, **settings)).source()
     assert instruction in source and "RIGHT_BOXED = true" in source and "LEFT_BOXED = true" in source

@@ -15,10 +15,14 @@ def by_name(statement):
     return statement.__name__
 
 
+def test_a_few_generated_specs_agree_with_plain_python(device):
+    assert search(device, 6, 12, shrink=False)["passed"] >= 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("statement", STATEMENTS, ids=by_name)
-@pytest.mark.parametrize("count", [6, pytest.param(40, marks=pytest.mark.slow)])
-def test_generated_specs_agree_with_plain_python(device, statement, count):
-    assert search(device, count, count, shrink=False, statements=(statement,))["passed"] >= count // 6
+def test_generated_specs_agree_with_plain_python(device, statement):
+    assert search(device, 40, 40, shrink=False, statements=(statement,))["passed"] >= 6
 
 
 def test_a_miscompile_shrinks_to_a_trial_that_can_be_pasted(cpu, monkeypatch):

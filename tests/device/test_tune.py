@@ -84,6 +84,7 @@ def test_later_calls_use_what_a_sweep_found(device, tables):
     assert_exact(y, expected)
 
 
+@pytest.mark.slow
 def test_a_candidate_that_crashes_hangs_or_is_wrong_is_dropped(device, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     monkeypatch.syspath_prepend(tmp_path)
@@ -163,6 +164,7 @@ def test_a_journal_skips_a_line_that_is_nested_too_deeply(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("cumsum", {"B": 2, "D": 999}), ("best_words", {"T": 2, "V": 999})])
+@pytest.mark.slow
 def test_a_sweep_takes_scans_and_rankings(device, name, sizes):
     case = Case(specs()[name], F="f32", **sizes)
     result = tune.sweep(case, device, width=1)

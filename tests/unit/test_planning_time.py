@@ -132,6 +132,7 @@ def calls_to_plan(body, steps):
         newton_steps, plain_stores, slices_of_one_row, stores_that_interleave, temps_in_a_row, statistics_in_a_row,
     ],
 )  # fmt: skip
+@pytest.mark.slow
 def test_twice_the_spec_takes_about_twice_the_work(body):
     calls_to_plan(body, 1)  # which loads the templates
     assert calls_to_plan(body, 16) < 3 * calls_to_plan(body, 8)
