@@ -84,7 +84,7 @@ def _keeps_promise(store: Store, facts: Facts) -> bool:
     promise, value = store.tensor.refinement, store.value
     if promise is None or promise.is_sorts:
         return True
-    low, high = const(-(promise.none == -1)), make("sub", promise.limit, const(int(promise.kind == "index")))
+    low, high = const(promise.lowest), make("sub", promise.limit, const(int(promise.kind == "index")))
     inside = make("and", make("le", low, value), make("le", value, high))
     return promise.kind in ("index", "extent") and facts.within(*store.loops).given(store.guards).proves(inside)
 

@@ -314,10 +314,10 @@ class Function:
             return self._local(self.type_of(node), tensor.name, text)
         raw = self._local(c_type(tensor.element), f"{tensor.name}_raw", text)
         below = "<" if refinement.kind == "index" else "<="
-        test = f"{-(refinement.none == -1)} <= {raw} && {raw} {below} {self.value(refinement.limit)}"
-        if refinement.none not in (None, -1):
+        test = f"{refinement.lowest} <= {raw} && {raw} {below} {self.value(refinement.limit)}"
+        if refinement.far_none:
             inside = self._local("bool", f"{tensor.name}_inside", test)
-            is_none = f"{raw} == {_literal(refinement.none or 0)}"
+            is_none = f"{raw} == {_literal(refinement.far_none)}"
             self._blocks[-1].values[make("valid", node)] = f"({inside} || {is_none})"
             return self._local(self.type_of(node), tensor.name, f"{inside} ? {raw} : -1")
         valid = self._blocks[-1].values[make("valid", node)] = self._local("bool", f"{tensor.name}_ok", test)

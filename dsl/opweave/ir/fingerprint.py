@@ -36,7 +36,7 @@ def fingerprint(bodies: Sequence[Body]) -> str:
                 thing.refinement.has_none,
                 number(thing.refinement.limit),
                 *["unique"] * thing.refinement.is_unique,
-                *[thing.refinement.none] * (thing.refinement.none not in (None, -1)),
+                *[thing.refinement.none] * bool(thing.refinement.far_none),
             ]
             return [thing.role, number(thing.dtype), promise, *map(number, thing.shape)]
         if isinstance(thing, Symbol):

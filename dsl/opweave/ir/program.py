@@ -47,6 +47,16 @@ class Refinement:
     def has_none(self) -> bool:
         return self.none is not None
 
+    @property
+    def lowest(self) -> int:
+        """Of the run of values that it allows, which a sentinel of -1 extends."""
+        return -1 if self.none == -1 else 0
+
+    @property
+    def far_none(self) -> int | None:
+        """A sentinel outside that run."""
+        return None if self.none == -1 else self.none
+
 
 @dataclass(frozen=True)
 class Layout:

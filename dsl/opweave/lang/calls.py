@@ -134,7 +134,7 @@ class _Call:
 
     def _take_promise(self, name: str, kind: TensorType, tensor: Tensor, is_written: bool) -> None:
         wanted, given = kind.refinement, tensor.refinement
-        if given and not wanted and (is_written or given.none not in (None, -1)):
+        if given and not wanted and (is_written or given.far_none):
             raise self._error(name, f"is a plain tensor, and {tensor.name} is an {given.kind}()")
         if not wanted:
             return

@@ -54,8 +54,8 @@ class TensorValue:
         if tensor.role != "in":
             loaded._reads |= {Read(loaded._node, len(trace.writes.get(tensor, ())), here(), tuple(trace.loops))}
             note_origin(loaded)
-        none = tensor.refinement and tensor.refinement.none
-        return loaded != 0 if tensor.dtype == BOOLEAN else Sentinel(loaded, none) if none and none != -1 else loaded
+        none = tensor.refinement and tensor.refinement.far_none
+        return loaded != 0 if tensor.dtype == BOOLEAN else Sentinel(loaded, none) if none else loaded
 
     def __setitem__(self, where: object, stored: object) -> None:
         trace, tensor = current(), self._tensor

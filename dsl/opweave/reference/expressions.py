@@ -198,7 +198,7 @@ class Expressions:
         error = None if contents.error is None else contents.error[at]
         for doubt in (doubt for index in node.args if (doubt := self._value(index, place).error) is not None):
             error = torch.where(doubt > 0, torch.inf, 0.0 if error is None else error).double().expand_as(value)
-        if (promise := node.payload.refinement) and promise.none not in (None, -1):
+        if (promise := node.payload.refinement) and promise.far_none:
             value = torch.where(value == promise.none, -1, value)
         return Bounded(
             value.clone() if node.payload in self._written else value,

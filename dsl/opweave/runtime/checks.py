@@ -70,13 +70,13 @@ def check_values(op: str, sizes: Mapping[Symbol, int], tensors: Iterable[tuple[s
     """Raise if an index, extent, lengths or offsets tensor breaks its promise."""
     for name, refinement, tensor in tensors:
         values, limit = tensor.cpu().numpy(), evaluate(refinement.limit, sizes)
-        low, high = -(refinement.none == -1), limit - (refinement.kind == "index")
+        low, high = refinement.lowest, limit - (refinement.kind == "index")
         if not values.size:
             continue
         if (values.min() < low or values.max() > high) and (
             outside := np.argwhere(((values < low) | (values > high)) & (values != refinement.none))
         ).shape[0]:
-            at, other = tuple(map(int, outside[0])), f", or {refinement.none}" * (refinement.none not in (None, -1))
+            at, other = tuple(map(int, outside[0])), f", or {refinement.none}" * bool(refinement.far_none)
             raise BadValueError(f"{op}: {name}{list(at)} is {values[at]}, expected a value from {low} to {high}{other}")
         if refinement.kind == "lengths" and values.sum() > limit:
             raise BadValueError(f"{op}: {name} sums to {values.sum()}, expected at most {limit}")

@@ -205,8 +205,8 @@ class Case:
             values = random_words(shape, dtype, generator)
         else:
             values = random_values(shape, dtype, integers, generator)
-        if generator and kind.refinement and kind.refinement.none not in (None, -1):
-            values = torch.where(values < 0, max(kind.refinement.none or 0, dtype.ends[0]), values)
+        if generator and kind.refinement and kind.refinement.far_none:
+            values = torch.where(values < 0, max(kind.refinement.far_none, dtype.ends[0]), values)
 
         def finished(part: torch.Tensor) -> torch.Tensor:
             part = laid_out(part, words)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
@@ -101,19 +101,13 @@ class MachinePlan(AlongPlan[StepsConfig]):
                 break
             team *= 2
         width, parts = self._width(position, team), self._parts_in_order(team)
-        across = StepsConfig(32 * team, team, width, 1, parts, stride=32)
-        if self._is_brief and self._lies_along_points(position) and self._takes(across):
-            return across
-        configs = [
-            StepsConfig(self._block(team, self.point_count * parts), team, width, ahead, parts)
-            for ahead in (8, 4, 2)
-            if not self._is_brief
-        ]
+        plain = StepsConfig(self._block(team, self.point_count * parts), team, width, 1, parts)
+        if self._is_brief:
+            across = replace(plain, threads=32 * team, stride=32)
+            return across if self._lies_along_points(position) and self._takes(across) else plain
+        configs = (replace(plain, ahead=ahead) for ahead in (8, 4, 2))
         fitting = (one for one in configs if self._words_ahead(one) <= target.most_held_words // 2)
-        return next(
-            filter(self._takes, fitting),
-            StepsConfig(self._block(team, self.point_count * parts), team, width, 1, parts),
-        )
+        return next(filter(self._takes, fitting), plain)
 
     def _lies_along_points(self, position: Loop) -> bool:
         """Whether the states of neighbouring points are neighbours in the memory that they come from."""
