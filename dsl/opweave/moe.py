@@ -80,7 +80,7 @@ def experts(
     counted = gate_up if expert_map is None else expert_map
     # Anything but a tensor is left for the op to name.
     first = x, gate_up, down, ids, weights, counted.shape[0] if isinstance(counted, _Tensor) and counted.dim() else 0
-    last = activation, gate_up_bias, down_bias, expert_map, alpha, limit
+    last = activation, gate_up_bias, down_bias, expert_map, alpha, limit, "none"
     y: _Tensor = (
         _specs.experts(*first, *last)
         if lora is None

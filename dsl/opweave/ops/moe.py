@@ -16,6 +16,7 @@ from .. import (
     amax,
     bf16,
     broadcast,
+    cast,
     empty,
     erf,
     exp,
@@ -44,6 +45,7 @@ from .. import (
     when,
     where,
 )  # fmt: skip
+from .quantizers import ACTIVATION_GROUP, quantized_groups
 
 T, L = Size(runtime=True, example=32), Size(runtime=True, example=8)  # tokens, and slots of adapters
 E, ALL, TOP = Size(example=128), Size(example=128), Size(example=8)  # experts: here, on all shards, and of a token
@@ -52,10 +54,11 @@ R, S = Size(example=16), Size(example=2)  # the pool's rank, and the As of gate 
 GROUPS, TOP_GROUPS = Size(example=1), Size(example=1)
 F, SHARE, BIAS, SCALE = DType(), DType(f32, bf16, f16), DType(f32, bf16, f16), DType(f32, bf16, f16)
 ACTIVATION = one_of("silu", "gelu", "gelu_tanh", "relu2", "swigluoai")
+QUANTIZED = one_of("none", "fp8_groups")
 
-# Of a token and one of its choices: at a depth, and at a column of an expert.
+# Of a token and one of its choices: at a depth; and for an expert, at a part of the columns and a column.
 Row = Callable[[Value, Value, Value], Value]
-Projection = Callable[[Value, Value, Value, Value], Value]
+Projection = Callable[[Value, Value, Value, Value | int, Value], Value]
 
 
 @op
@@ -132,22 +135,46 @@ def local(ids: In, expert_map: In, t: Value, j: Value) -> Value:
     return expert
 
 
-def projected(row: Row, depth: Value, weight: In, bias: In) -> Projection:
-    def column(t: Value, j: Value, e: Value, n: Value) -> Value:
-        total = sum(row(t, j, k) * weight[e, n, k] for k in span(depth))
+def rows_of(x: In, quantized: str = "none") -> Row:
+    """Of [T, H], which a token's choices share, or of [T, TOP, I]."""
+    axes = len(x.shape) - 1
+    if quantized == "none":
+        return lambda t, j, k: x[(t, j)[:axes] + (k,)]
+    codes, scales = quantized_groups(x, ACTIVATION_GROUP)
+    code, scale = rows_of(codes), rows_of(scales)
+    return lambda t, j, k: cast(F, code(t, j, k) * scale(t, j, k // ACTIVATION_GROUP))
+
+
+def projected(x: In, weight: In, bias: In, quantized: str) -> Projection:
+    row = rows_of(x, quantized)
+
+    def column(t: Value, j: Value, e: Value, _: Value | int, n: Value) -> Value:
+        total = sum(row(t, j, k) * weight[e, n, k] for k in span(x.shape[-1]))
         return total if bias is None else total + bias[e, n]
 
     return column
 
 
-def hidden(up: Projection, ids: In, expert_map: In, activation: str, alpha: Value, limit: Value) -> In:
+def hidden(
+    up: Projection, parts: Value | int, ids: In, expert_map: In, activation: str, alpha: Value, limit: Value
+) -> In:
+    """With two `parts`, gate and up each have columns of their own."""
     require((INNER if activation == "relu2" else 2 * INNER) == UP)
     if expert_map is None:
         require(ALL == E)
-    h = temp(F[T, TOP, INNER])
-    for t, j, i in grid(T, TOP, INNER):
+    width, is_interleaved = UP // parts, activation == "swigluoai"
+    both, h = temp(F[T, TOP, parts, width]), temp(F[T, TOP, INNER])
+    for t, j, s, i in grid(T, TOP, parts, width):
         with when((e := local(ids, expert_map, t, j)) >= 0):
-            h[t, j, i] = activated(lambda n: up(t, j, e, n), i, activation, alpha, limit)
+            both[t, j, s, i] = up(t, j, e, s, i * parts + s if is_interleaved else s * width + i)
+
+    def column(n: Value) -> Value:
+        found: Value = both[t, j, n % parts, n // parts] if is_interleaved else both[t, j, n // width, n % width]
+        return found
+
+    for t, j, i in grid(T, TOP, INNER):
+        with when(local(ids, expert_map, t, j) >= 0):
+            h[t, j, i] = activated(column, i, activation, alpha, limit)
     return h
 
 
@@ -155,7 +182,7 @@ def combined(down: Projection, ids: In, expert_map: In, weights: In) -> Out:
     each, y = temp(F[T, TOP, H]), empty(F[T, H])
     for t, j, n in grid(T, TOP, H):
         with when((e := local(ids, expert_map, t, j)) >= 0):
-            each[t, j, n] = down(t, j, e, n)
+            each[t, j, n] = down(t, j, e, 0, n)
     for t, n in grid(T, H):
         y[t, n] = sum(where(local(ids, expert_map, t, j) >= 0, weights[t, j] * each[t, j, n], 0) for j in span(TOP))
     return y
@@ -175,27 +202,27 @@ def experts(
     expert_map: In = optional(index(E, none=-1)[ALL]),
     alpha: Float = 1.702,
     limit: Float = 7.0,
+    activations: Static = QUANTIZED,
 ) -> Out:
     """The weighted sum of each token's experts."""
-    h = hidden(projected(lambda t, j, k: x[t, k], H, gate_up, gate_up_bias), ids, expert_map, activation, alpha, limit)
-    return combined(projected(lambda t, j, k: h[t, j, k], INNER, down, down_bias), ids, expert_map, weights)
+    h = hidden(projected(x, gate_up, gate_up_bias, activations), 1, ids, expert_map, activation, alpha, limit)
+    return combined(projected(h, down, down_bias, activations), ids, expert_map, weights)
 
 
 def adapted(
-    row: Row, depth: Value, weight: In, bias: In, a: In, b: In, parts: Value | int,
-    part_of: Callable[[Value], Value | int], expert_of: Callable[[Value, Value], Value],
+    base: Projection, x: In, a: In, b: In, parts: Value | int, expert_of: Callable[[Value, Value], Value],
     plan: In, ranks: In, scales: In,
 ) -> Projection:  # fmt: skip
-    """With scale * (row A^T) B^T. A has R rows for each of `parts`, and a column takes those of `part_of(column)`."""
-    base, h = projected(row, depth, weight, bias), temp(F[T, TOP, parts, R])
+    """With scale * (x A^T) B^T. A has R rows for each part of the columns."""
+    row, h = rows_of(x), temp(F[T, TOP, parts, R])
     for t, j, s in grid(T, TOP, parts):
         with when(((l := plan[t]) >= 0) & ((e := expert_of(t, j)) >= 0)):
             for r in span(ranks[l]):
-                h[t, j, s, r] = scales[l] * sum(row(t, j, k) * a[l, e, s * R + r, k] for k in span(depth))
+                h[t, j, s, r] = scales[l] * sum(row(t, j, k) * a[l, e, s * R + r, k] for k in span(x.shape[-1]))
 
-    def column(t: Value, j: Value, e: Value, n: Value) -> Value:
+    def column(t: Value, j: Value, e: Value, s: Value | int, n: Value) -> Value:
         l = plan[t]
-        return base(t, j, e, n) + where(l >= 0, sum(h[t, j, part_of(n), r] * b[l, e, n, r] for r in span(ranks[l])), 0)
+        return base(t, j, e, s, n) + where(l >= 0, sum(h[t, j, s, r] * b[l, e, n, r] for r in span(ranks[l])), 0)
 
     return column
 
@@ -221,15 +248,12 @@ def experts_with_lora(
     expert_map: In = optional(index(E, none=-1)[ALL]),
     alpha: Float = 1.702,
     limit: Float = 7.0,
+    activations: Static = QUANTIZED,
 ) -> Out:
     """As `experts`, with each token's own adapter on both products."""
     require((S == 1) | (S * INNER == UP))
-
-    def part_of(n: Value) -> Value:
-        return n % S if activation == "swigluoai" else n // INNER % S
-
     pool = partial(local, ids, expert_map), plan, ranks, scales
-    up = adapted(lambda t, j, k: x[t, k], H, gate_up, gate_up_bias, gate_up_a, gate_up_b, S, part_of, *pool)
-    h = hidden(up, ids, expert_map, activation, alpha, limit)
-    back = adapted(lambda t, j, k: h[t, j, k], INNER, down, down_bias, down_a, down_b, 1, lambda n: 0, *pool)
+    up = adapted(projected(x, gate_up, gate_up_bias, activations), x, gate_up_a, gate_up_b, S, *pool)
+    h = hidden(up, S, ids, expert_map, activation, alpha, limit)
+    back = adapted(projected(h, down, down_bias, activations), h, down_a, down_b, 1, *pool)
     return combined(back, ids, expert_map, weights)

@@ -1,5 +1,7 @@
 """Activation quantizers as specs, with a scale for each row or for each group of a row."""
 
+from collections.abc import Sequence
+
 from .. import (
     DType,
     In,
@@ -32,13 +34,13 @@ from .. import (
 )  # fmt: skip
 from .lora import SCALE, F, K, T
 
-MX_GROUP = 32
+MX_GROUP, ACTIVATION_GROUP = 32, 128
 OFFSET = DType(i32, i64, i8, f32)
 _LEAST_RANGE, _LEAST_GROUP_RANGE = 1e-30, 1e-4  # the second is DeepSeek's
 
 
-def largest(x: In, t: Value, g: Value, group: int) -> Value:
-    return amax(where((k := g * group + j) < K, abs(x[t, k]), 0) for j in span(group))
+def largest(x: In, row: Sequence[Value], g: Value, group: int) -> Value:
+    return amax(where((k := g * group + j) < x.shape[-1], abs(x[(*row, k)]), 0) for j in span(group))
 
 
 def int8_code(value: Value, offset: Value | None = None) -> Value:
@@ -61,11 +63,13 @@ def quantized_rows(x: In, is_int: bool, given: In, offset: In = None) -> tuple[I
 
 
 def quantized_groups(x: In, group: int) -> tuple[In, In]:
-    codes, scales = empty(e4m3[T, K]), empty(f32[T, cdiv(K, group)])
-    for t, g in grid(T, cdiv(K, group)):
-        scales[t, g] = maximum(largest(x, t, g, group), _LEAST_GROUP_RANGE) / 448
-    for t, k in grid(T, K):
-        codes[t, k] = x[t, k] / scales[t, k // group]
+    """Along the last axis."""
+    *rows, depth = x.shape
+    codes, scales = empty(e4m3[x.shape]), empty(f32[(*rows, cdiv(depth, group))])
+    for *at, g in grid(*scales.shape):
+        scales[(*at, g)] = maximum(largest(x, at, g, group), _LEAST_GROUP_RANGE) / 448
+    for *at, k in grid(*x.shape):
+        codes[(*at, k)] = x[(*at, k)] / scales[(*at, k // group)]
     return codes, scales
 
 
@@ -97,7 +101,7 @@ def quantize_mxfp4(x: In = F[T, K]) -> Out:
     """Pairs of E2M1 codes, even k in the low half, and an E8M0 scale for each 32 by the OCP rule."""
     pairs, scales = empty(u8[T, cdiv(K, 2)]), empty(e8m0[T, cdiv(K, MX_GROUP)])
     for t, g in grid(T, cdiv(K, MX_GROUP)):
-        scales[t, g] = largest(x, t, g, MX_GROUP) * 0.25  # the largest code is 1.5 * 4
+        scales[t, g] = largest(x, [t], g, MX_GROUP) * 0.25  # the largest code is 1.5 * 4
     for t, j in grid(T, cdiv(K, 2)):
         low, high = (where(k < K, x[t, k] / scales[t, j // (MX_GROUP // 2)], 0) for k in (2 * j, 2 * j + 1))
         pairs[t, j] = bits(e2m1, low) | bits(e2m1, high) << 4
