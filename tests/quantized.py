@@ -75,3 +75,9 @@ def known_weight(kind, device, depth=256, columns=96):
 def assert_rounded(got, exact):
     """For sums that f32 holds, so that only the last store rounds."""
     torch.testing.assert_close(got.cpu(), exact.cpu().to(got.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def stacked(matrices):
+    """Of several results of one maker above, the tensors and the values with a leading axis."""
+    tensors = {name: torch.stack([one[name] for one, _ in matrices]) for name in matrices[0][0]}
+    return tensors, torch.stack([dense for _, dense in matrices])

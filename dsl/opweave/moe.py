@@ -5,13 +5,20 @@ T is tokens, E experts, H and I the hidden and inner widths, L slots of adapters
 
 from collections.abc import Sequence as _Sequence
 from dataclasses import dataclass as _dataclass
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 from typing import Literal as _Literal
 
 from torch import Tensor as _Tensor
 
 from .errors import ArgumentError as _ArgumentError
 from .ops import moe as _specs
+from .ops import quant_experts as _quantized
+from .runtime.op import Op as _Op
 from .runtime.routing import Plan as _Plan
+
+if _TYPE_CHECKING:
+    from .quant import QuantWeight
 
 __all__ = ["ExpertLora", "experts", "top_k"]
 
@@ -58,8 +65,8 @@ def top_k(
 
 def experts(
     x: _Tensor,
-    gate_up: _Tensor,
-    down: _Tensor,
+    gate_up: "_Tensor | QuantWeight",
+    down: "_Tensor | QuantWeight",
     ids: _Tensor,
     weights: _Tensor,
     *,
@@ -70,23 +77,54 @@ def experts(
     lora: ExpertLora | None = None,
     alpha: float = 1.702,
     limit: float = 7.0,
+    activations: _Literal["fp8"] | None = None,
 ) -> _Tensor:
     """Return the weighted sum of each token's experts, as [T, H].
 
     x is [T, H], gate_up [E, 2I, H] with the gate first, down [E, H, I], and ids and weights [T, k]. "relu2" has no
     gate. "swigluoai" is gpt-oss's, with interleaved rows, `alpha` and `limit`. `expert_map` gives each id its place
     among these E experts. An id of -1, or one that it sends to -1, adds nothing.
+
+    Either weight may be a `QuantWeight` of E matrices. Where both are FP8, `activations` quantizes each 128 of a row
+    before their products; the adapters take the rows as they are.
     """
-    counted = gate_up if expert_map is None else expert_map
-    # Anything but a tensor is left for the op to name.
-    first = x, gate_up, down, ids, weights, counted.shape[0] if isinstance(counted, _Tensor) and counted.dim() else 0
-    last = activation, gate_up_bias, down_bias, expert_map, alpha, limit, "none"
-    y: _Tensor = (
-        _specs.experts(*first, *last)
-        if lora is None
-        else _specs.experts_with_lora(*first, *_pool(lora, activation), *last)
-    )
+    first, count, gate_up_arguments = _stack("gate_up", gate_up)
+    second, _, down_arguments = _stack("down", down)
+    count = count if expert_map is None else _length(expert_map)
+    pool = () if lora is None else _pool(lora, activation)
+    last = activation, gate_up_bias, down_bias, expert_map, alpha, limit, _quantizing(activations, first, second)
+    op = _op(first, second, lora is not None)
+    y: _Tensor = op(x, *gate_up_arguments, *down_arguments, ids, weights, count, *pool, *last)
     return y
+
+
+def _length(tensor: object) -> int:
+    """Anything but a tensor is left for the op to name."""
+    return tensor.shape[0] if isinstance(tensor, _Tensor) and tensor.dim() else 0
+
+
+def _stack(name: str, weight: _Any) -> tuple[str, int, tuple[_Any, ...]]:
+    """Its scheme, its number of experts and its arguments."""
+    quantized = getattr(weight, "_as_experts", None)
+    return ("dense", _length(weight), (weight,)) if quantized is None else quantized(name)
+
+
+def _op(gate_up: str, down: str, has_lora: bool) -> _Op:
+    if gate_up == down == "dense":
+        return _specs.experts_with_lora if has_lora else _specs.experts
+    return _quantized.EXPERTS[gate_up, down, has_lora]
+
+
+def _quantizing(activations: str | None, gate_up: str, down: str) -> str:
+    if activations is None:
+        return "none"
+    if activations != "fp8":
+        raise _ArgumentError(f"moe.experts: activations is {activations!r}, expected None or 'fp8'")
+    if gate_up != "fp8" or down != "fp8":
+        raise _ArgumentError(
+            f"moe.experts: activations='fp8' takes FP8 QuantWeights, and gate_up is {gate_up} and down is {down}"
+        )
+    return "fp8_groups"
 
 
 def _pool(lora: ExpertLora, activation: str) -> tuple[object, ...]:

@@ -230,7 +230,7 @@ def test_a_file_of_version_1_opens_whole(device, name, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (rb"\"version\": 1", rb"\"version\": 2", "version is 2, and opweave reads 1"),
+        (rb"\"version\": 1", rb"\"version\": 3", "version is 3, and opweave reads 1 or 2"),
         (b"int4", b"int5", "scheme is 'int5'"),
         (rb"\"depth\": 64", rb"\"depth\": 96", "codes has shape|order has shape|weight_scales has shape"),
         (b'"zeros"', b'"heros"', "a weight of int4 has no tensor heros"),

@@ -105,7 +105,7 @@ def changed(tensors, **changes):
         ("fp8", {}, "give block_size"),
         ("fp8", {"block_size": (128, 128)}, r"scale has shape \[2, 2\], expected \[1, 2\]"),
         ("fp8", {"weight": lambda t: t.to(torch.float8_e4m3fnuz)}, "weight has dtype torch.float8_e4m3fnuz"),
-        ("mxfp4", {"blocks": lambda t: t[None]}, r"blocks has shape \[1, 96, 8, 16\], expected \[N, K / 32, 16\]"),
+        ("mxfp4", {"blocks": lambda t: t[0]}, r"blocks has shape \[8, 16\], expected \[N, K / 32, 16\]"),
     ],
 )
 def test_bad_tensors_are_named(kind, changes, message):

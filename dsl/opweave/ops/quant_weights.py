@@ -47,6 +47,7 @@ GROUPS = cdiv(K, G)
 W_SCALE, W_OFFSET, BIAS, FP8 = DType(), DType(), DType(), DType(e4m3, e5m2)
 ACTIVATION_GROUP = 128
 Element = Callable[[Value, Value], Value]
+Decoded = Callable[..., Value]  # of a weight's column and depth, after its expert if it is one of a stack
 
 
 def interleaved(bits: int) -> tuple[int, ...]:
@@ -54,13 +55,30 @@ def interleaved(bits: int) -> tuple[int, ...]:
     return tuple(i // 2 + i % 2 * 16 // bits for i in range(32 // bits))
 
 
-def in_words(element: In, bits: int, rows: Value, length: Value) -> In:
-    return frozen(packed(element[rows, length], axis=1, word=i32, order=interleaved(bits)))
+def in_words(element: In, bits: int, *shape: Value) -> In:
+    return frozen(packed(element[shape], axis=len(shape) - 1, word=i32, order=interleaved(bits)))
 
 
-def centred(code: Value, zeros: In, offsets: In, middle: int, g: Value, n: Value) -> Value:
-    require(G > 0)
-    return code - (zeros[g, n] if zeros is not None else middle if offsets is None else offsets[g, n])
+def of_integers(bits: int, codes: In, scales: In, zeros: In, offsets: In, group: int) -> Decoded:
+    def element(*at: Value) -> Value:
+        require(G > 0)
+        *expert, n, k = at
+        shared, middle = (*expert, k // group, n), 2 ** (bits - 1) if bits < 8 else 0
+        centred = codes[at] - (zeros[shared] if zeros is not None else middle if offsets is None else offsets[shared])
+        # With the scale in the operands' dtype, a GPU decodes two weights at once.
+        value: Value = centred * (cast(F, scales[shared]) if bits < 8 else scales[shared])
+        return value
+
+    return element
+
+
+def of_fp8(codes: In, scales: In, group: int, block: int) -> Decoded:
+    require((G > 0) & (B > 0))
+    return lambda *at: codes[at] * scales[(*at[:-2], at[-1] // group, at[-2] // block)]
+
+
+def of_mxfp4(codes: In, scales: In) -> Decoded:
+    return lambda *at: codes[at] * cast(F, scales[(*at[:-2], at[-1] // MX_GROUP, at[-2])])
 
 
 def small_integers(name: str, element: In, bits: int) -> View:
@@ -70,11 +88,8 @@ def small_integers(name: str, element: In, bits: int) -> View:
         zeros: In = optional(in_words(element, bits, GROUPS, N)),
         offsets: In = optional(frozen(W_OFFSET[GROUPS, N])),
         group: Static = G,
-    ) -> Element:
-        # With the scale in the operands' dtype, a GPU decodes two weights at once.
-        return lambda n, k: (
-            centred(codes[n, k], zeros, offsets, 2 ** (bits - 1), k // group, n) * cast(F, weight_scales[k // group, n])
-        )
+    ) -> Decoded:
+        return of_integers(bits, codes, weight_scales, zeros, offsets, group)
 
     decode.__name__ = name
     return view(F[N, K])(decode)
@@ -90,8 +105,8 @@ def int8(
     zeros: In = optional(frozen(i8[GROUPS, N])),
     offsets: In = optional(frozen(W_OFFSET[GROUPS, N])),
     group: Static = G,
-) -> Element:
-    return lambda n, k: centred(codes[n, k], zeros, offsets, 0, k // group, n) * weight_scales[k // group, n]
+) -> Decoded:
+    return of_integers(8, codes, weight_scales, zeros, offsets, group)
 
 
 @view(F[N, K])
@@ -100,14 +115,13 @@ def fp8(
     weight_scales: In = frozen(W_SCALE[GROUPS, cdiv(N, B)]),
     group: Static = G,
     block: Static = B,
-) -> Element:
-    require((G > 0) & (B > 0))
-    return lambda n, k: codes[n, k] * weight_scales[k // group, n // block]
+) -> Decoded:
+    return of_fp8(codes, weight_scales, group, block)
 
 
 @view(F[N, K])
-def mxfp4(codes: In = in_words(e2m1, 4, N, K), weight_scales: In = frozen(e8m0[cdiv(K, MX_GROUP), N])) -> Element:
-    return lambda n, k: codes[n, k] * cast(F, weight_scales[k // MX_GROUP, n])
+def mxfp4(codes: In = in_words(e2m1, 4, N, K), weight_scales: In = frozen(e8m0[cdiv(K, MX_GROUP), N])) -> Decoded:
+    return of_mxfp4(codes, weight_scales)
 
 
 def reordered(x: In, order: In) -> In:

@@ -17,7 +17,8 @@ from ..runtime.files import write_atomically
 from .given import Given, refusing_deep_nesting
 from .stored import Stored
 
-FORMAT, VERSION = "opweave-quant-weight", 1
+FORMAT = "opweave-quant-weight"
+MATRIX_VERSION, STACK_VERSION = 1, 2  # a matrix keeps the first, so that older releases open it
 _SIZES = ("columns", "depth", "group", "block")
 
 
@@ -44,7 +45,9 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def save(stored: Stored, path: Path) -> None:
-    description = {"version": VERSION, "scheme": stored.scheme, **{name: getattr(stored, name) for name in _SIZES}}
+    description = {"version": MATRIX_VERSION, **{name: getattr(stored, name) for name in ("scheme", *_SIZES)}}
+    if stored.experts is not None:
+        description |= {"version": STACK_VERSION, "experts": stored.experts}
     tensors = {name: tensor.cpu().contiguous() for name, tensor in stored.tensors.items()}
     if stored.scheme == "mxfp4":  # not every safetensors has E8M0
         tensors["weight_scales"] = tensors["weight_scales"].view(torch.uint8)
@@ -68,15 +71,26 @@ def _load(path: Path) -> Stored:
             description = dict(json.loads((file.metadata() or {})[FORMAT]))
         except (KeyError, TypeError, ValueError):
             raise given.error("QuantWeight.save did not write this; read a model's with from_checkpoint") from None
-        given.choice("version", description.get("version"), [VERSION])
+        given.choice("version", description.get("version"), [MATRIX_VERSION, STACK_VERSION])
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     given.choice("scheme", scheme := description.get("scheme", ""), list(quant_weights.VIEWS))
     columns, depth, group, block = (given.count(name, description.get(name)) for name in _SIZES)
+    stack = [given.count("experts", description.get("experts"))] if description["version"] == STACK_VERSION else []
     if scheme == "mxfp4":
-        powers = given.tensor("weight_scales", tensors.get("weight_scales"), [torch.uint8], ["K / 32", columns])
+        powers = given.tensor("weight_scales", tensors.get("weight_scales"), [torch.uint8], [*stack, "K / 32", columns])
         tensors["weight_scales"] = powers.view(torch.float8_e8m0fnu)
-    _check(given, stored := Stored(scheme, columns, depth, group, block, tensors))
+    stored = Stored(scheme, columns, depth, group, block, tensors, stack[0] if stack else None)
+    (_check_stack if stack else _check)(given, stored)
     return stored
+
+
+def _check_stack(given: Given, stored: Stored) -> None:
+    for name, tensor in stored.tensors.items():
+        if name in ("order", "input_scale"):
+            raise given.error(f"a stack has no tensor {name}")
+        if tensor.shape[:1] != (stored.experts,):
+            raise given.error(f"{name} has shape {list(tensor.shape)}, expected a first axis of {stored.experts}")
+    _check(given, stored.matrix(0))
 
 
 def _check(given: Given, stored: Stored) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import ArgumentError
 from .given import FLOATS, FP8, INDICES, Given, cdiv
 from .stored import Stored, of_integers, of_mxfp4, owned, unpacked
 
@@ -18,6 +19,7 @@ FP4_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 _WORDS, _BYTES = [torch.int32], [torch.uint8]
 _POWERS = (torch.uint8, torch.float8_e8m0fnu)
+_FP8_SCALES = (*FLOATS, *_POWERS)
 
 
 class QuantWarning(UserWarning):
@@ -77,25 +79,55 @@ def has_blocks(weight: Any, scale: Any) -> bool:
 
 def fp8(given: Given, weight: Any, scale: Any, block_size: Any, name: str = "scale") -> Stored:
     columns, depth = given.tensor("weight", weight, FP8, ["N", "K"]).shape
-    dtypes = (*FLOATS, *_POWERS)
     if block_size is None:
         if has_blocks(weight, scale):
-            raise given.error(
-                f"{name} has shape {list(scale.shape)}, and blocks' scales do not tell their size; give block_size"
-            )
-        scale = given.tensor(name, scale, dtypes, [], [1], [1, 1], [columns], [columns, 1]).reshape(-1, 1)
+            raise _without_block_size(given, name, scale)
+        scale = given.tensor(name, scale, _FP8_SCALES, *_whole_rows(columns)).reshape(-1, 1)
         block, group = columns // len(scale), depth
     else:
         block, group = given.block("block_size", block_size)
-        scale = given.tensor(name, scale, dtypes, [cdiv(columns, block), cdiv(depth, group)])
-    scale = scale if scale.dtype in FLOATS else scale.view(torch.float8_e8m0fnu).bfloat16()
-    tensors = {"codes": owned(weight), "weight_scales": owned(scale.T)}
+        scale = given.tensor(name, scale, _FP8_SCALES, [cdiv(columns, block), cdiv(depth, group)])
+    tensors = {"codes": owned(weight), "weight_scales": owned(_as_floats(scale).T)}
     return Stored("fp8", columns, depth, min(group, depth), min(block, columns), tensors)
+
+
+def fp8_stack(given: Given, weight: Any, scale: Any, block_size: Any) -> Stored:
+    """It borrows the codes, and the scales unless each row has several, which TMA must bring in our own layout."""
+    codes = given.tensor("weight", weight, FP8, ["E", "N", "K"])
+    experts, columns, depth = codes.shape
+    if block_size is None:
+        if isinstance(scale, Tensor) and scale.dim() == 3 and len(scale) and has_blocks(codes[0], scale[0]):
+            raise _without_block_size(given, "scale", scale)
+        shapes = ([experts, *shape] for shape in _whole_rows(columns))
+        scale = given.tensor("scale", scale, _FP8_SCALES, *shapes).reshape(experts, -1, 1)
+        block, group = columns // scale.shape[1], depth
+    else:
+        block, group = given.block("block_size", block_size)
+        scale = given.tensor("scale", scale, _FP8_SCALES, [experts, cdiv(columns, block), cdiv(depth, group)])
+    tensors = {"codes": codes if codes.stride(2) == 1 else owned(codes), "weight_scales": _as_floats(scale).mT}
+    is_borrowed = block > 1 or group >= depth
+    return Stored("fp8", columns, depth, min(group, depth), min(block, columns), tensors, experts, is_borrowed)
+
+
+def _whole_rows(columns: int) -> list[list[int]]:
+    """The shapes of one scale in all, and of one a row."""
+    return [[], [1], [1, 1], [columns], [columns, 1]]
+
+
+def _without_block_size(given: Given, name: str, scale: Tensor) -> ArgumentError:
+    shape = list(scale.shape)
+    return given.error(f"{name} has shape {shape}, and blocks' scales do not tell their size; give block_size")
+
+
+def _as_floats(scale: Tensor) -> Tensor:
+    return scale if scale.dtype in FLOATS else scale.view(torch.float8_e8m0fnu).bfloat16()
 
 
 def with_input_scale(given: Given, stored: Stored, input_scale: Any, name: str = "input_scale") -> Stored:
     if input_scale is None:
         return stored
+    if stored.experts is not None:
+        raise given.error(f"a stack takes no {name}, since moe.experts finds the scales of x itself")
     scale = owned(given.tensor(name, input_scale, FLOATS, [], [1]).float().reshape(1))
     return replace(stored, tensors={**stored.tensors, "input_scale": scale})
 

@@ -20,12 +20,16 @@ class Stored:
     group: int  # depths that share a scale
     block: int  # columns that do
     tensors: Mapping[str, Tensor]  # by the views' names for them, and "order" and "input_scale"
+    experts: int | None = None  # of a stack, whose tensors have this axis first
+    is_borrowed: bool = False  # its tensors are the caller's
 
     @property
     def arguments(self) -> tuple[Any, ...]:
         """Those of its view."""
         tensors = self.tensors
-        first = tensors.get("codes"), tensors.get("weight_scales")
+        first: tuple[Any, ...] = tensors.get("codes"), tensors.get("weight_scales")
+        if self.experts is not None:
+            first = (self.depth,), *first
         if self.scheme == "mxfp4":
             return first
         if self.scheme == "fp8":
@@ -35,9 +39,16 @@ class Stored:
     def on(self, device: torch.device | str | int) -> Stored:
         """A GPU takes one group's scales of many columns. A CPU goes along a column, so there they are transposed."""
         tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
+        if self.is_borrowed and tensors["codes"] is self.tensors["codes"]:
+            return self
         for name in tensors.keys() & {"weight_scales", "zeros", "offsets"}:
-            tensors[name] = tensors[name].T.contiguous().T if tensors[name].is_cpu else tensors[name].contiguous()
-        return replace(self, tensors=tensors)
+            tensors[name] = tensors[name].mT.contiguous().mT if tensors[name].is_cpu else tensors[name].contiguous()
+        return replace(self, tensors=tensors, is_borrowed=False)
+
+    def matrix(self, expert: int) -> Stored:
+        """One of a stack, as views."""
+        tensors = {name: tensor[expert] for name, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors, experts=None, is_borrowed=False)
 
 
 def unpacked(words: Tensor, bits: int, length: int, order: Sequence[int] | None = None) -> Tensor:

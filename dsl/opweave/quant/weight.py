@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,17 +13,18 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..ops import quant_weights
+from ..ops import quant_experts, quant_weights
 from ..runtime.op import Op
-from . import checkpoint, files, readers, rounding
+from . import checkpoint, files, readers, rounding, stacks
 from .given import Given
 from .stored import Stored
 
 
 class QuantWeight:
-    """A linear layer's weight [N, K], repacked once for the kernels. Make one with a class method.
+    """A linear layer's weight [N, K], or a stack of experts [E, N, K], repacked once for the kernels.
 
-    Where a reader takes `group_size`, it may be left out if the shapes allow only one.
+    Make one with a class method. Tensors with a leading axis of E give a stack. Where a reader takes `group_size`, it
+    may be left out if the shapes allow only one.
     """
 
     def __init__(self, stored: Stored, /) -> None:
@@ -31,6 +33,8 @@ class QuantWeight:
         self._stored = stored.on(stored.tensors["codes"].device)
         self._addresses = stored.scheme, *(tensor.data_ptr() for tensor in self._stored.tensors.values())
         torch.zeros(1, device=self.device)  # its tensors are frozen(), so a kernel must follow the last that wrote them
+        if stored.experts is not None:
+            quant_experts.declare_with(stored.scheme)
 
     @classmethod
     def from_gptq(
@@ -38,17 +42,19 @@ class QuantWeight:
         version: int = 1, *, group_size: int | None = None,
     ) -> QuantWeight:  # fmt: skip
         """Version 1 stores each zero point less one, and version 2 as it is. `g_idx` may be in act-order."""
-        return cls(readers.gptq(Given("from_gptq"), qweight, qzeros, scales, g_idx, bits, version, group_size))
+        reader = partial(readers.gptq, bits=bits, version=version, group_size=group_size)
+        return cls(stacks.read(Given("from_gptq"), reader, qweight=qweight, qzeros=qzeros, scales=scales, g_idx=g_idx))
 
     @classmethod
     def from_awq(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None = None) -> QuantWeight:
         """From the GEMM layout."""
-        return cls(readers.awq(Given("from_awq"), qweight, qzeros, scales, group_size))
+        reader = partial(readers.awq, group_size=group_size)
+        return cls(stacks.read(Given("from_awq"), reader, qweight=qweight, qzeros=qzeros, scales=scales))
 
     @classmethod
     def from_mxfp4(cls, blocks: Tensor, scales: Tensor) -> QuantWeight:
         """From bytes [N, K / 32, 16] and E8M0 scales [N, K / 32]."""
-        return cls(readers.mxfp4(Given("from_mxfp4"), blocks, scales))
+        return cls(stacks.read(Given("from_mxfp4"), readers.mxfp4, 3, blocks=blocks, scales=scales))
 
     @classmethod
     def from_fp8(
@@ -59,9 +65,12 @@ class QuantWeight:
         *,
         input_scale: Tensor | None = None,
     ) -> QuantWeight:
-        """`scale` multiplies. There is one in all, one a row, or one a block of `block_size` rows and columns."""
-        given = Given("from_fp8")
-        return cls(readers.with_input_scale(given, readers.fp8(given, weight, scale, block_size), input_scale))
+        """`scale` multiplies. There is one in all, one a row, or one a block of `block_size` rows and columns.
+
+        A stack has that for each expert, and keeps the caller's tensors with no copy.
+        """
+        given, reader = Given("from_fp8"), readers.fp8_stack if stacks.is_stack(weight) else readers.fp8
+        return cls(readers.with_input_scale(given, reader(given, weight, scale, block_size), input_scale))
 
     @classmethod
     def from_compressed_tensors(
@@ -72,9 +81,13 @@ class QuantWeight:
     ) -> QuantWeight:  # fmt: skip
         """`weight` is `weight_packed` (int32, by default of 4 bits, or MXFP4 bytes), or an int8 or FP8 `weight`."""
         given = Given("from_compressed_tensors")
-        stored = readers.compressed_tensors(
-            given, weight, weight_scale, weight_zero_point, weight_shape, weight_g_idx, bits, group_size, block_size
-        )
+        reader = partial(readers.compressed_tensors, bits=bits, group_size=group_size, block_size=block_size)
+        if stacks.is_stack(weight) and not stacks.is_stack(weight_shape, 1):  # one shape serves all experts
+            weight_shape = weight_shape.tolist() if isinstance(weight_shape, Tensor) else weight_shape
+        stored = stacks.read(
+            given, reader, weight=weight, weight_scale=weight_scale, weight_zero_point=weight_zero_point,
+            weight_shape=weight_shape, weight_g_idx=weight_g_idx,
+        )  # fmt: skip
         return cls(readers.with_input_scale(given, stored, input_scale))
 
     @classmethod
@@ -107,8 +120,25 @@ class QuantWeight:
         cls, dense: Tensor, scheme: Literal["int2", "int4", "int8", "fp8", "mxfp4"] = "int4", *,
         group_size: int | None = None, block_size: Sequence[int] | None = None, symmetric: bool = True,
     ) -> QuantWeight:  # fmt: skip
-        """Round a weight [N, K]. By default int2 and int4 have groups of 128, and 8 bits a scale for each row."""
-        return cls(rounding.quantized(Given("quantize"), dense, scheme, group_size, block_size, symmetric))
+        """Round [N, K] or [E, N, K]. By default int2 and int4 have groups of 128, and 8 bits a scale for each row."""
+        settings = {"scheme": scheme, "group_size": group_size, "block_size": block_size, "symmetric": symmetric}
+        return cls(stacks.read(Given("quantize"), partial(rounding.quantized, **settings), dense=dense))
+
+    @classmethod
+    def stack(cls, experts: Sequence[QuantWeight | Sequence[QuantWeight]]) -> QuantWeight:
+        """From a weight [N, K] for each expert, or a pair (gate, up) whose rows are joined with their own scales."""
+        given = Given("stack")
+        if not isinstance(experts, Sequence) or not experts:
+            raise given.error(f"experts is {experts!r:.60}, expected a list of one or more weights")
+
+        def matrix(expert: int) -> Stored:
+            parts = one if isinstance(one := experts[expert], list | tuple) and one else [one]
+            for part in parts:
+                if not isinstance(part, QuantWeight) or len(part.shape) != 2:
+                    raise given.error(f"expert {expert} has {part!r:.60}, expected a QuantWeight [N, K]")
+            return stacks.joined(given, {f"part {at} of expert {expert}": one._stored for at, one in enumerate(parts)})
+
+        return cls(stacks.stacked(given, len(experts), matrix))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> QuantWeight:
@@ -124,11 +154,21 @@ class QuantWeight:
         return type(self)(self._stored.on(device))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The values [N, K] that a product with x of that dtype uses."""
+        """The values that a product with x of that dtype uses."""
         stored = self._stored
-        values: Tensor = quant_weights.DENSE[stored.scheme](*stored.arguments, stored.depth, dtype)
-        order = stored.tensors.get("order")
-        return values if order is None else values[:, order.argsort()]
+        if stored.experts is None:
+            return _values(stored, dtype)
+        values = torch.empty(self.shape, dtype=dtype, device=self.device)
+        for expert in range(stored.experts):
+            values[expert] = _values(stored.matrix(expert), dtype)
+        return values
+
+    def _as_experts(self, name: str) -> tuple[str, int, tuple[Any, ...]]:
+        """Its scheme, its number of experts and its view's arguments."""
+        stored = self._stored
+        if stored.experts is None:
+            raise ArgumentError(f"moe.experts: {name} is one matrix {list(self.shape)}, expected a stack [E, N, K]")
+        return stored.scheme, stored.experts, stored.arguments
 
     def _lora_call(self, x: Tensor, *rest: Any) -> tuple[Op, tuple[Any, ...]]:
         self._check_depth("lora_linear", x)
@@ -150,6 +190,10 @@ class QuantWeight:
 
     def _check_depth(self, caller: str, x: Tensor) -> None:
         """The op cannot, since several depths have the same number of words."""
+        if self._stored.experts is not None:
+            raise ArgumentError(
+                f"{caller}: the weight is a stack of experts {list(self.shape)}, expected [N, K]; moe.experts takes it"
+            )
         if not isinstance(x, Tensor):
             raise ArgumentError(f"{caller}: x is a {type(x).__name__}, expected a tensor")
         if x.dim() == 0 or x.shape[-1] != self._stored.depth:
@@ -163,7 +207,9 @@ class QuantWeight:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self._stored.columns, self._stored.depth))
+        stored = self._stored
+        matrix = stored.columns, stored.depth
+        return torch.Size(matrix if stored.experts is None else (stored.experts, *matrix))
 
     @property
     def group_size(self) -> int:
@@ -181,10 +227,17 @@ class QuantWeight:
         """A copy has addresses of its own. Its tensors go as bytes, since `pickle` cannot read back torch's FP8."""
         tensors = self._stored.tensors
         as_bytes = {name: one.view(torch.uint8) if one.itemsize == 1 else one for name, one in tensors.items()}
-        return _copy, (replace(self._stored, tensors=as_bytes), {name: one.dtype for name, one in tensors.items()})
+        stored = replace(self._stored, tensors=as_bytes, is_borrowed=False)
+        return _copy, (stored, {name: one.dtype for name, one in tensors.items()})
 
     def __repr__(self) -> str:
         return f"<QuantWeight {self.scheme} {list(self.shape)} in groups of {self.group_size} on {self.device}>"
+
+
+def _values(matrix: Stored, dtype: torch.dtype) -> Tensor:
+    values: Tensor = quant_weights.DENSE[matrix.scheme](*matrix.arguments, matrix.depth, dtype)
+    order = matrix.tensors.get("order")
+    return values if order is None else values[:, order.argsort()]
 
 
 def _copy(stored: Stored, dtypes: Mapping[str, torch.dtype]) -> QuantWeight:

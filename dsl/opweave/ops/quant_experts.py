@@ -1,0 +1,100 @@
+"""The formats of `QuantWeight` as views of a stack of experts, and the specs of `ops/moe.py` through them.
+
+A view takes its `depth`, since words do not tell it and no other argument has the experts' inner width.
+"""
+
+from itertools import product
+
+from .. import In, Static, View, cdiv, e2m1, e8m0, frozen, i8, optional, u2, u4, widths
+from ..runtime.op import Op
+from . import moe
+from .lora import F, K, N
+from .moe import E
+from .quant_weights import FP8, GROUPS, W_OFFSET, W_SCALE, B, Decoded, G, in_words, of_fp8, of_integers, of_mxfp4
+from .quantizers import MX_GROUP
+
+DEPTH = widths(K)[1]
+
+
+class Stack(View):
+    """Any two have parameters of the same names. As equals, both in one op get them named after their tensors."""
+
+    def __init__(self, function: Decoded) -> None:
+        super().__init__(F[E, N, K], function, {})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stack)
+
+    def __hash__(self) -> int:
+        return hash(Stack)
+
+
+def dense(weight: In = F[E, N, K]) -> Decoded:
+    return lambda *at: weight[at]
+
+
+def small_integers(name: str, element: In, bits: int) -> Stack:
+    def decode(
+        depth: Static = DEPTH,
+        codes: In = in_words(element, bits, E, N, K),
+        weight_scales: In = frozen(W_SCALE[E, GROUPS, N]),
+        zeros: In = optional(in_words(element, bits, E, GROUPS, N)),
+        offsets: In = optional(frozen(W_OFFSET[E, GROUPS, N])),
+        group: Static = G,
+    ) -> Decoded:
+        return of_integers(bits, codes, weight_scales, zeros, offsets, group)
+
+    decode.__name__ = name
+    return Stack(decode)
+
+
+def int8(
+    depth: Static = DEPTH,
+    codes: In = frozen(i8[E, N, K]),
+    weight_scales: In = frozen(W_SCALE[E, GROUPS, N]),
+    zeros: In = optional(frozen(i8[E, GROUPS, N])),
+    offsets: In = optional(frozen(W_OFFSET[E, GROUPS, N])),
+    group: Static = G,
+) -> Decoded:
+    return of_integers(8, codes, weight_scales, zeros, offsets, group)
+
+
+def fp8(
+    depth: Static = DEPTH,
+    codes: In = frozen(FP8[E, N, K]),
+    weight_scales: In = frozen(W_SCALE[E, GROUPS, cdiv(N, B)]),
+    group: Static = G,
+    block: Static = B,
+) -> Decoded:
+    return of_fp8(codes, weight_scales, group, block)
+
+
+def mxfp4(
+    depth: Static = DEPTH,
+    codes: In = in_words(e2m1, 4, E, N, K),
+    weight_scales: In = frozen(e8m0[E, cdiv(K, MX_GROUP), N]),
+) -> Decoded:
+    return of_mxfp4(codes, weight_scales)
+
+
+_STACKS = small_integers("int2", u2, 2), small_integers("int4", u4, 4), *map(Stack, (dense, int8, fp8, mxfp4))
+VIEWS = {one.__name__: one for one in _STACKS}
+# By the schemes of gate_up and down, and whether there are adapters. Few of the 70 are ever needed.
+EXPERTS: dict[tuple[str, str, bool], Op] = {}
+_in_use = {"dense"}
+
+
+def declared(gate_up: str, down: str, has_lora: bool) -> Op:
+    if (key := (gate_up, down, has_lora)) not in EXPERTS:
+        plain = moe.experts_with_lora if has_lora else moe.experts
+        name = "_".join(dict.fromkeys([plain.__name__, gate_up, down]))
+        EXPERTS[key] = plain.with_views(name, gate_up=VIEWS[gate_up], down=VIEWS[down])
+    return EXPERTS[key]
+
+
+def declare_with(scheme: str) -> None:
+    """The ops that a new stack may be called with, since none can be declared while torch.compile traces the call."""
+    _in_use.add(scheme)
+    for other, has_lora in product(sorted(_in_use), (False, True)):
+        declared(scheme, other, has_lora)
+        declared(other, scheme, has_lora)
