@@ -15,9 +15,10 @@ from opweave.ops.built_in import BUILT_IN
 from opweave.testing import MismatchError, fuzz
 from paged_attention import paged_attention
 
-# The ops that lora_linear's spec makes with each view differ only in those, which the plain products cover.
+# The ops that a spec with adapters makes with each view differ only in those, which the plain products cover.
+WITH_ADAPTERS = "lora_linear_", "experts_with_lora_"
 OPS = [
-    *(op for name, op in BUILT_IN.items() if not name.startswith("lora_linear_") or "int4" in name),
+    *(op for name, op in BUILT_IN.items() if not name.startswith(WITH_ADAPTERS) or "int4" in name),
     moe_gelu,
     add_rms_norm,
     paged_attention,

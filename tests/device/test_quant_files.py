@@ -98,8 +98,8 @@ def test_one_expert_of_fp8(cpu, tmp_path):
     w = QuantWeight.from_checkpoint(tmp_path, LAYER, expert=1)
     assert_exact(w.dequantize(), experts[1][1])
     assert w._stored.tensors["input_scale"].tolist() == [2]
-    with pytest.raises(ArgumentError, match="expert is None, expected 0 to 2"):
-        QuantWeight.from_checkpoint(tmp_path, LAYER)
+    with pytest.raises(ArgumentError, match="expert is 3, expected 0 to 2"):
+        QuantWeight.from_checkpoint(tmp_path, LAYER, expert=3)
 
 
 def test_one_expert_of_mxfp4(cpu, tmp_path):
@@ -107,8 +107,8 @@ def test_one_expert_of_mxfp4(cpu, tmp_path):
     stacked = {name: torch.stack([tensors[name] for tensors, _ in experts]) for name in ("blocks", "scales")}
     checkpoint(tmp_path, {"quant_method": "mxfp4"}, stacked, "_")
     assert_exact(QuantWeight.from_checkpoint(tmp_path, LAYER, expert=2).dequantize(), experts[2][1])
-    with pytest.raises(ArgumentError, match="expert is None, expected 0 to 2"):
-        QuantWeight.from_checkpoint(tmp_path, LAYER)
+    with pytest.raises(ArgumentError, match="expert is 3, expected 0 to 2"):
+        QuantWeight.from_checkpoint(tmp_path, LAYER, expert=3)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,15 @@
 """Every built-in op by its name. Importing this traces them all."""
 
 from ..runtime.op import Op
-from . import attention, lora, lsh, moe, quant_linear, quant_weights, quantizers
+from . import attention, lora, lsh, moe, quant_experts, quant_linear, quant_weights, quantizers
 
 _DECLARED = [
     value for module in (lora, quant_linear, quantizers, attention, lsh, moe) for value in vars(module).values()
 ]
 _THROUGH_VIEWS = [*quant_weights.LINEAR.values(), *quant_weights.LORA_LINEAR.values(), quant_weights.LORA_LINEAR_W8A8]
+_THROUGH_VIEWS += [
+    quant_experts.declared(scheme, scheme, has_lora)
+    for has_lora in (False, True)
+    for scheme in ("int4", "fp8", "mxfp4")
+]
 BUILT_IN: dict[str, Op] = {op.__name__: op for op in (*_DECLARED, *_THROUGH_VIEWS) if isinstance(op, Op)}

@@ -1,10 +1,10 @@
-"""One layer of a Hugging Face checkpoint folder."""
+"""One layer of a Hugging Face checkpoint folder, by its method of quantization."""
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..runtime.files import read_json
-from . import readers
-from .files import opened
+from . import expert_layers, readers
 from .given import Given, refusing_deep_nesting
+from .shards import BESIDE_THE_WEIGHT, Shards, json_object
 from .stored import Stored
 
 Config = Mapping[str, Any]
@@ -24,100 +23,49 @@ _COMPRESSED_FORMATS = {
     "int": ("pack-quantized", "int-quantized", "naive-quantized"),
     "float": ("float-quantized", "naive-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 }
-# These belong to the layer, and do not change its weight.
-_BESIDE_THE_WEIGHT = ("bias", "output_scale", "output_zero_point", "k_scale", "v_scale", "kv_scale")
 # The names that makers of FP8 files give one tensor. All of the scales multiply.
 _FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight", "scale_inv")
 _FP8_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 _USUAL_FP8_BLOCK = (128, 128)  # transformers' default
-_STACKED_AXES = {"blocks": 4, "scales": 3, "weight": 3, "scale_inv": 3, "activation_scale": 1}
 
 
 def read(folder: Path, layer: str, expert: int | None, device: torch.device | str) -> Stored:
     with refusing_deep_nesting(f"config.json or another JSON file in {folder}"):
-        return _read(folder, layer, expert, device)
+        source, config, model = _config(folder)
+        Given(str(source)).choice("quant_method", config.get("quant_method"), list(_METHODS))
+        with Shards(folder, device) as shards:
+            reader = partial(_matrix, shards, config)
+            if layers := expert_layers.layers_of_experts(shards, model, layer):
+                return expert_layers.from_layers(shards, reader, layer, layers, expert)
+            if expert is None and shards.stacked(layer):
+                block = config.get("weight_block_size", _USUAL_FP8_BLOCK)
+                return expert_layers.from_stack(shards, reader, layer, block)
+            return reader(layer, shards.tensors(layer, expert))
 
 
-def _read(folder: Path, layer: str, expert: int | None, device: torch.device | str) -> Stored:
-    source, config = _config(folder)
-    Given(str(source)).choice("quant_method", method := config.get("quant_method"), list(_METHODS))
-    given, tensors = Given(f"{layer} in {folder}"), _tensors(folder, layer, expert, device)
-    if tensors.keys() <= {"weight", *_BESIDE_THE_WEIGHT} and (weight := tensors.get("weight")) is not None:
+def _matrix(shards: Shards, config: Config, layer: str, tensors: dict[str, Tensor]) -> Stored:
+    given, method = shards.given(layer), config["quant_method"]
+    if tensors.keys() <= {"weight", *BESIDE_THE_WEIGHT} and (weight := tensors.get("weight")) is not None:
         raise given.error(f"it is not quantized: its weight is {weight.dtype}, with no scales")
-    stored = _METHODS[str(method)](given, config, tensors, layer)
-    for name in sorted(tensors.keys() - set(_BESIDE_THE_WEIGHT)):
+    stored = _METHODS[method](given, config, tensors, layer)
+    for name in sorted(tensors.keys() - set(BESIDE_THE_WEIGHT)):
         raise given.error(f"it has a tensor {name}, which opweave does not read for {method}")
     return stored
 
 
-def _json(path: Path) -> Config:
-    return _mapping(Given(str(path)), "the file", read_json(path))
-
-
-def _mapping(given: Given, name: str, value: Any) -> Config:
-    if not isinstance(value, Mapping):
-        raise given.error(f"{name} is {value!r:.40}, expected an object")
-    return value
-
-
-def _config(folder: Path) -> tuple[Path, Config]:
+def _config(folder: Path) -> tuple[Path, Config, Config]:
+    """The quantization's file and its config, and the language model's config."""
     older = [name for name in _OLDER_CONFIGS if (folder / name).is_file()]
     path = folder / "config.json"
-    if path.exists() or not older:
-        model = _json(path)
-        for holder in (model, model.get("text_config")):
-            for name in ("quantization_config", "compression_config"):
-                if isinstance(holder, Mapping) and holder.get(name):
-                    return path, _mapping(Given(str(path)), name, holder[name])
+    whole = json_object(path) if path.exists() or not older else {}
+    model = text if isinstance(text := whole.get("text_config"), Mapping) else whole
+    for holder in (whole, model):
+        for name in ("quantization_config", "compression_config"):
+            if holder.get(name):
+                return path, Given(str(path)).mapping(name, holder[name]), model
     if not older:
         raise ArgumentError(f"{path} has no quantization_config")
-    return folder / older[0], {"quant_method": _OLDER_CONFIGS[older[0]], **_json(folder / older[0])}
-
-
-def _tensors(folder: Path, layer: str, expert: int | None, device: torch.device | str) -> dict[str, Tensor]:
-    """The layer's tensors, by what follows its name."""
-    files, names = _files(folder), {}
-    for key in files:
-        if found := re.fullmatch(rf"{re.escape(layer)}(?:\.(\w+)|_(blocks|scales|scale_inv|activation_scale))", key):
-            names[key] = found[1] or found[2]
-    if layer in files and not layer.endswith(".weight"):  # a stack of experts is a parameter of its own
-        names[layer] = "weight"
-    if not names:
-        layers = {re.sub(r"_(blocks|scales|scale_inv)$|\.\w+$", "", key) for key in files}
-        near = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(layer, layers, n=1))
-        raise ArgumentError(f"{folder} has no layer {layer}{near}")
-    tensors, given = {}, Given(f"{layer} in {folder}")
-    for key, name in names.items():
-        if len(files[key]) > 1:
-            raise given.error(
-                f"{key} is in both {files[key][0].name} and {files[key][1].name}, and no index says which counts"
-            )
-        with opened(files[key][0]) as file:
-            shape = file.get_slice(key).get_shape()
-            is_stacked = not key.startswith(f"{layer}.") or "blocks" in names.values()
-            has_experts = is_stacked and len(shape) == _STACKED_AXES.get(name)
-            if name not in _BESIDE_THE_WEIGHT and (has_experts or expert is not None):
-                if not (has_experts and type(expert) is int and 0 <= expert < shape[0]):
-                    raise given.error(f"expert is {expert}, expected {f'0 to {shape[0] - 1}' if has_experts else None}")
-                tensors[name] = file.get_slice(key)[expert].to(device)
-            else:
-                tensors[name] = file.get_tensor(key).to(device)
-    return tensors
-
-
-def _files(folder: Path) -> dict[str, list[Path]]:
-    """Where each tensor is."""
-    if (index := folder / "model.safetensors.index.json").is_file():
-        places = _mapping(Given(str(index)), "weight_map", _json(index).get("weight_map"))
-        return {key: [folder / str(name)] for key, name in places.items()}
-    files: dict[str, list[Path]] = {}
-    for path in sorted(folder.glob("[!.]*.safetensors")):
-        with opened(path) as file:
-            for key in file.keys():  # noqa: SIM118
-                files.setdefault(key, []).append(path)
-    if not files:
-        raise ArgumentError(f"{folder} has no .safetensors file")
-    return files
+    return folder / older[0], {"quant_method": _OLDER_CONFIGS[older[0]], **json_object(folder / older[0])}, model
 
 
 def _take(tensors: dict[str, Tensor], *names: str) -> list[Tensor | None]:
@@ -132,9 +80,9 @@ def _matches(given: Given, pattern: str, layer: str) -> bool:
 
 
 def _gptq(given: Given, config: Config, tensors: dict[str, Tensor], layer: str) -> Stored:
-    for pattern, changes in _mapping(given, "dynamic", config.get("dynamic") or {}).items():
+    for pattern, changes in given.mapping("dynamic", config.get("dynamic") or {}).items():
         if not pattern.startswith("-:") and _matches(given, pattern.removeprefix("+:"), layer):
-            config = {**config, **_mapping(given, pattern, changes)}
+            config = {**config, **given.mapping(pattern, changes)}
             break
     kind = (
         "marlin"
@@ -186,8 +134,8 @@ def _compressed_group(given: Given, config: Config, layer: str) -> Config:
     A target that several groups list belongs to the last.
     """
     by_target: dict[str, Config] = {}
-    for name, group in _mapping(given, "config_groups", config.get("config_groups")).items():
-        targets = _mapping(given, name, group).get("targets") or []
+    for name, group in given.mapping("config_groups", config.get("config_groups")).items():
+        targets = given.mapping(name, group).get("targets") or []
         if not (isinstance(targets, list) and all(isinstance(target, str) for target in targets)):
             raise given.error(f"the targets of {name} are {targets!r:.40}, expected a list of names")
         by_target |= dict.fromkeys(targets, group)
@@ -200,11 +148,11 @@ def _compressed_group(given: Given, config: Config, layer: str) -> Config:
 
 def _compressed(given: Given, config: Config, tensors: dict[str, Tensor], layer: str) -> Stored:
     group = _compressed_group(given, config, layer)
-    weights = _mapping(given, "weights", group.get("weights"))
+    weights = given.mapping("weights", group.get("weights"))
     given.choice("type", kind := weights.get("type", "int"), list(_COMPRESSED_FORMATS))
     given.choice("format", group.get("format") or config.get("format"), _COMPRESSED_FORMATS[kind])
     given.choice("strategy", weights.get("strategy") or "group", ("tensor", "channel", "group", "block"))
-    sparsity = _mapping(given, "sparsity_config", config.get("sparsity_config") or {})
+    sparsity = given.mapping("sparsity_config", config.get("sparsity_config") or {})
     given.choice("sparsity_config's format", sparsity.get("format", "dense"), ["dense"])
     if config.get("transform_config"):
         raise given.error("the config has a transform_config, and opweave applies no transforms")
@@ -214,7 +162,7 @@ def _compressed(given: Given, config: Config, tensors: dict[str, Tensor], layer:
     if input_scale is not None:
         given.choice(
             "input_activations' type",
-            _mapping(given, "input_activations", group.get("input_activations")).get("type", "int"),
+            given.mapping("input_activations", group.get("input_activations")).get("type", "int"),
             [kind],
         )
     name = "weight_packed" if "weight_packed" in tensors else "weight"

@@ -34,10 +34,15 @@ def _safetensors() -> Any:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
+    with reading(path), _safetensors().safe_open(path, "pt") as file:
+        yield file
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     library = _safetensors()
     try:
-        with library.safe_open(path, "pt") as file:
-            yield file
+        yield
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
     except library.SafetensorError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +61,11 @@ class Given:
     def count(self, name: str, value: Any) -> int:
         if type(value) is not int or value < 1:
             raise self.error(f"{name} is {value!r:.60}, expected a whole number above 0")
+        return value
+
+    def mapping(self, name: str, value: Any) -> Mapping[str, Any]:
+        if not isinstance(value, Mapping):
+            raise self.error(f"{name} is {value!r:.40}, expected an object")
         return value
 
     def block(self, name: str, value: Any) -> tuple[int, int]:

@@ -111,7 +111,8 @@ class QuantWeight:
     ) -> QuantWeight:
         """From a folder with config.json and safetensors files, as in `layer="model.layers.0.mlp.down_proj"`.
 
-        `expert` picks one of the experts that an MXFP4 or FP8 checkpoint stacks. A bias is no part of the weight.
+        PREFIX.experts.gate_up_proj and PREFIX.experts.down_proj give stacks, even if the files have a layer for each
+        expert, and `expert` picks one of a stack. A bias is no part of the weight.
         """
         return cls(checkpoint.read(Path(folder), layer, expert, device))
 
