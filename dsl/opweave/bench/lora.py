@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ class Entry:
 class Bench:
     device: torch.device
     peers: Peers = field(default_factory=Peers)
-    track: Callable[[Sequence[Cell]], Iterable[Cell]] = field(default=iter)
+    track: Callable[[Sequence[Any]], Iterable[Any]] = field(default=iter)
 
     @cached_property
     def bandwidth(self) -> float:
@@ -169,6 +170,7 @@ class Bench:
 
     def idle(self) -> Report:
         report, shapes = Report("add_lora with idle slots and idle ranks, Llama-3-8B"), MODELS["Llama-3-8B"]
+        cell: Cell
         for cell in self.track(
             [(8, tokens, 1) for tokens in (1, 32, 128, 2048)[: 3 if self.device.type == "cpu" else 4]]
         ):

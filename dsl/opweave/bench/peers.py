@@ -18,7 +18,8 @@ import torch
 
 from ..errors import BackendError
 
-_VLLM_KERNELS = "vllm.lora.ops.triton_ops"
+VLLM_KERNELS = "vllm.lora.ops.triton_ops"
+Modules = Mapping[str, Mapping[str, Any] | None]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Peers:
     sglang: Sglang | None = None
     flash_attention: Any = None  # version 3
     yoso: Any = None
+    vllm_experts: Any = None  # these two are `moe_peers`'s
+    sglang_experts: Any = None
 
     @property
     def notes(self) -> list[str]:
@@ -52,7 +55,7 @@ class Peers:
 
 
 @contextmanager
-def _needed_only_if(unpacked: Path | None, name: str) -> Iterator[None]:
+def needed_only_if(unpacked: Path | None, name: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
@@ -61,20 +64,20 @@ def _needed_only_if(unpacked: Path | None, name: str) -> Iterator[None]:
 
 
 def load_vllm(unpacked: Path | None) -> Vllm | None:
-    with _needed_only_if(unpacked, "vLLM"):
+    with needed_only_if(unpacked, "vLLM"):
         if unpacked:
-            _stand_in(unpacked, _vllm_server())
+            stand_in(unpacked, vllm_server())
         names = "lora_shrink_op", "lora_expand_op", "lora_kernel_metadata", "utils"
-        shrink, expand, metadata, utils = (importlib.import_module(f"{_VLLM_KERNELS}.{name}") for name in names)
+        shrink, expand, metadata, utils = (importlib.import_module(f"{VLLM_KERNELS}.{name}") for name in names)
         caches = utils._LORA_A_PTR_DICT, utils._LORA_B_PTR_DICT
         return Vllm(shrink._lora_shrink, expand._lora_expand, metadata.LoRAKernelMeta, caches)
     return None
 
 
 def load_sglang(unpacked: Path | None) -> Sglang | None:
-    with _needed_only_if(unpacked, "SGLang"):
+    with needed_only_if(unpacked, "SGLang"):
         if unpacked:
-            _stand_in(unpacked, _sglang_server())
+            stand_in(unpacked, sglang_server())
             # Routing is not timed, and its builders for fewer rows need the server's own JIT.
             vars(importlib.import_module("sglang.kernels.ops.lora.common.routing"))["_LARGE_ROUTE_MIN_PAIRS"] = 0
         runner = importlib.import_module("sglang.srt.lora.dense.runner")
@@ -105,16 +108,18 @@ def build_yoso(sources: Path) -> Any:
 
 def load_humming() -> Any:
     """Its layer class, if the package is installed."""
-    with _needed_only_if(None, "Humming"):
+    with needed_only_if(None, "Humming"):
         return importlib.import_module("humming.layer").HummingLayer
     return None
 
 
-def _stand_in(unpacked: Path, modules: Mapping[str, Mapping[str, Any] | None]) -> None:
-    """A module with no contents given answers to any name."""
-    for name, contents in modules.items():
-        sys.modules[name] = mock.MagicMock() if contents is None else ModuleType(name)
-        vars(sys.modules[name]).update(contents or {}, __path__=[str(unpacked.joinpath(*name.split(".")))])
+def stand_in(unpacked: Path, *groups: Modules) -> None:
+    """A module with no contents given answers to any name. One that stands in already gains the contents."""
+    for name, contents in (item for group in groups for item in group.items()):
+        path = [str(unpacked.joinpath(*name.split(".")))]
+        if getattr(sys.modules.get(name), "__path__", None) != path:
+            sys.modules[name] = mock.MagicMock() if contents is None else ModuleType(name)
+        vars(sys.modules[name]).update(contents or {}, __path__=path)
 
 
 def _has_capability(wanted: int) -> bool:
@@ -122,7 +127,7 @@ def _has_capability(wanted: int) -> bool:
     return 10 * major + minor >= wanted
 
 
-def _vllm_server() -> dict[str, dict[str, Any]]:
+def vllm_server() -> Modules:
     import triton
 
     def to_device(data: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -130,15 +135,18 @@ def _vllm_server() -> dict[str, dict[str, Any]]:
 
     switches = "BATCH_INVARIANT", "LORA_DISABLE_PDL", "LORA_ENABLE_DUAL_STREAM", "TUNED_CONFIG_FOLDER"
     platform = SimpleNamespace(
-        is_cuda=lambda: True,
+        **dict.fromkeys(["is_cuda", "is_cuda_alike"], lambda: True),
+        **dict.fromkeys(["is_rocm", "is_xpu", "is_integrated_gpu"], lambda *_: False),
+        num_compute_units=lambda index: torch.cuda.get_device_properties(index).multi_processor_count,
         has_device_capability=_has_capability,
         is_device_capability=lambda wanted: _has_capability(wanted) and not _has_capability(wanted + 1),
     )
     return {
-        "vllm": {"envs": SimpleNamespace(**{f"VLLM_{name}": None for name in switches})},
+        "vllm": {},
+        "vllm.envs": {f"VLLM_{name}": None for name in switches},
         "vllm.lora": {},
         "vllm.lora.ops": {},
-        _VLLM_KERNELS: {},
+        VLLM_KERNELS: {},
         "vllm.logger": {"init_logger": mock.Mock()},
         "vllm.platforms": {"current_platform": platform},
         "vllm.triton_utils": {"triton": triton, "tl": triton.language},
@@ -147,14 +155,18 @@ def _vllm_server() -> dict[str, dict[str, Any]]:
     }
 
 
-def _sglang_server() -> dict[str, dict[str, Any] | None]:
+class _Unset:
+    def __getattr__(self, variable: str) -> SimpleNamespace:
+        return SimpleNamespace(get=lambda: None)
+
+
+def sglang_server() -> Modules:
     packages = "sglang", "sglang.srt", "sglang.srt.lora", "sglang.kernels", "sglang.kernels.ops"
     unused = "hf_transformers", "lora.lora_config", "model_executor.forward_batch_info"
-    no_override = SimpleNamespace(SGLANG_LORA_DENSE_CONFIG_DIR=SimpleNamespace(get=lambda: None))
     return {
         **{name: {} for name in packages},
         **{f"sglang.srt.{name}": None for name in unused},
         "sglang.kernels.ops.lora.moe.virtual_experts": None,
         "sglang.kernels.jit.utils": {"is_arch_support_pdl": lambda: _has_capability(90)},
-        "sglang.srt.environ": {"envs": no_override},
+        "sglang.srt.environ": {"envs": _Unset()},
     }

@@ -16,12 +16,11 @@ from . import quant_workload as ways
 from .lora import Bench
 from .lora_workload import MODELS, Batch, Projection, after_base, sglang_linear
 from .peers import load_humming
-from .quant_workload import Maker, Product
+from .quant_workload import BITS, Maker, Product
 from .report import Report, summary
 from .timing import PEAK_OPERATIONS_PER_US, median_us, require_close
 
 _SHAPES = MODELS["Llama-3-8B"]
-_BITS = {"int4": 4 + 16 / ways.GROUP, "mxfp4": 4 + 8 / 32, "int8": 8, "fp8": 8}
 _MOST_FEW_ROWS, _FEWEST_INT_MM_ROWS = 64, 17
 
 
@@ -77,8 +76,8 @@ def grid(bench: Bench, *, is_spaced: bool = False) -> Report:
         for rows in (1, 16, 64, 256, 4096) if is_cuda else (1, 16):
             has_torch = rows >= _FEWEST_INT_MM_ROWS if scheme == "int8" else scheme != "int4" or rows <= _MOST_FEW_ROWS
             times = _measure(weights, {name: each for name, each in made.items() if name != "torch" or has_torch}, rows)
-            by_arithmetic = 2 * rows * elements / PEAK_OPERATIONS_PER_US / (1 + (_BITS[scheme] == 8))
-            floor = max(elements * _BITS[scheme] / 8 / bench.bandwidth, by_arithmetic)
+            by_arithmetic = 2 * rows * elements / PEAK_OPERATIONS_PER_US / (1 + (BITS[scheme] == 8))
+            floor = max(elements * BITS[scheme] / 8 / bench.bandwidth, by_arithmetic)
             report.rows.append({"Scheme": scheme, "Rows": rows, "Floor": floor, **times})
             if peers := [times[name] for name in ("Humming", "torch") if name in times]:
                 report.rows[-1]["Speed-up"] = speed_up = min(peers) / times["opweave"]

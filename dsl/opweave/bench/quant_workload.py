@@ -13,13 +13,14 @@ from torch import Tensor
 from .. import In, Out, Size, amax, bf16, e4m3, empty, f32, grid, i32, maximum, op, quant, span
 
 GROUP = 128
-_HUMMING_CONFIGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+HUMMING_CONFIGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "int4": ({"dtype": "uint4", "group_size": GROUP}, {}),
     "mxfp4": ({"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}, {}),
     "int8": ({"dtype": "uint8"}, {"dtype": "int8"}),
     "fp8": ({"dtype": "float8e4m3"}, {"dtype": "float8e4m3"}),
 }
-SCHEMES = tuple(_HUMMING_CONFIGS)
+SCHEMES = tuple(HUMMING_CONFIGS)
+BITS = {"int4": 4 + 16 / GROUP, "mxfp4": 4 + 8 / 32, "int8": 8, "fp8": 8}
 M, N = Size(runtime=True), Size()
 
 
@@ -33,7 +34,7 @@ class Product:
 Maker = Callable[[Tensor], Product]
 
 
-def _most_error(scheme: str) -> float:
+def most_error(scheme: str) -> float:
     return 0.2 if "4" in scheme else 0.06
 
 
@@ -44,18 +45,23 @@ def dense(weight: Tensor) -> Product:
 def ours(scheme: Any, weight: Tensor) -> Product:
     """The 8-bit schemes quantize their input, as their peers do."""
     packed = quant.QuantWeight.quantize(weight, scheme)
-    return Product(partial(quant.linear, w=packed, activations=None if "4" in scheme else scheme), _most_error(scheme))
+    return Product(partial(quant.linear, w=packed, activations=None if "4" in scheme else scheme), most_error(scheme))
+
+
+def humming_layer(layer_type: Any, weight: Tensor, weights: dict[str, Any], inputs: dict[str, Any]) -> Any:
+    """Of one matrix, or of a stack of experts."""
+    *stacked, columns, depth = weight.shape
+    layer = layer_type(
+        shape_n=columns, shape_k=depth, weight_config=dict(weights), input_config=dict(inputs),
+        num_experts=stacked[0] if stacked else None, torch_dtype=weight.dtype,
+    )  # fmt: skip
+    layer.cuda().load_from_unquantized(weight)
+    layer.transform()
+    return layer
 
 
 def humming(layer_type: Any, scheme: str, weight: Tensor) -> Product:
-    weights, inputs = map(dict, _HUMMING_CONFIGS[scheme])
-    columns, depth = weight.shape
-    layer = layer_type(
-        shape_n=columns, shape_k=depth, weight_config=weights, input_config=inputs, torch_dtype=weight.dtype
-    )
-    layer.cuda().load_from_unquantized(weight)
-    layer.transform()
-    return Product(layer, _most_error(scheme))
+    return Product(humming_layer(layer_type, weight, *HUMMING_CONFIGS[scheme]), most_error(scheme))
 
 
 def _int4_codes(weight: Tensor, group: int) -> tuple[Tensor, Tensor]:
@@ -73,7 +79,7 @@ def torch_int4(weight: Tensor) -> Product:
     else:
         packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
         multiply = torch._weight_int4pack_mm
-    return Product(lambda x: multiply(x, packed, GROUP, scales_and_zeros), _most_error("int4"))
+    return Product(lambda x: multiply(x, packed, GROUP, scales_and_zeros), most_error("int4"))
 
 
 def torch_fp8(weight: Tensor) -> Product:
@@ -83,12 +89,12 @@ def torch_fp8(weight: Tensor) -> Product:
         rows, row_scales = quant.quantize_fp8(x)
         return torch._scaled_mm(rows, codes.T, row_scales, scales.view(1, -1), out_dtype=x.dtype)
 
-    return Product(run, _most_error("fp8"))
+    return Product(run, most_error("fp8"))
 
 
 def ours_in_blocks(weight: Tensor, activations: Any = "fp8") -> Product:
     packed = quant.QuantWeight.quantize(weight, "fp8", block_size=(GROUP, GROUP))
-    return Product(partial(quant.linear, w=packed, activations=activations), _most_error("fp8"))
+    return Product(partial(quant.linear, w=packed, activations=activations), most_error("fp8"))
 
 
 @op
@@ -112,7 +118,7 @@ def torch_in_blocks(weight: Tensor) -> Product:
         rows, row_scales = _quantized_for_cublas(given[0])
         return torch._scaled_mm(rows, codes.T, row_scales.T, scales.T, out_dtype=weight.dtype)[: given[1]]
 
-    return Product(run, _most_error("fp8"), lambda x: (torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 4)), len(x)))
+    return Product(run, most_error("fp8"), lambda x: (torch.nn.functional.pad(x, (0, 0, 0, -len(x) % 4)), len(x)))
 
 
 def after_a_kernel(product: Product, spacer: Tensor) -> Product:
@@ -137,7 +143,7 @@ def torch_int8(weight: Tensor) -> Product:
         y: Tensor = _scaled(torch._int_mm(rows, codes.T), row_scales, scales)
         return y
 
-    return Product(run, _most_error("int8"))
+    return Product(run, most_error("int8"))
 
 
 def static_int8(weight: Tensor, has_offsets: bool = False) -> Product:
@@ -152,20 +158,20 @@ def static_int8(weight: Tensor, has_offsets: bool = False) -> Product:
     def run(x: Any) -> Tensor:
         return quant.static_quant_linear(x[0], w, w_scale, w_offset, x[1], x[2], None, weight.dtype)
 
-    return Product(run, _most_error("int8"), prepare)
+    return Product(run, most_error("int8"), prepare)
 
 
 def static_int4(weight: Tensor) -> Product:
     codes, scales = _int4_codes(weight, weight.shape[1])
     w = (codes[:, ::2] << 4 | codes[:, 1::2]).T.contiguous()
-    return Product(lambda x: quant.static_quant_linear_int4(x, w, scales[:, 0]), _most_error("int4"))
+    return Product(lambda x: quant.static_quant_linear_int4(x, w, scales[:, 0]), most_error("int4"))
 
 
 def static_fp8(weight: Tensor) -> Product:
     codes, scales = quant.quantize_fp8(weight)
     w, w_scale = codes.T.contiguous(), scales.flatten()
     return Product(
-        lambda x: quant.fp8_linear(x[0], w, x[1], w_scale, None, weight.dtype), _most_error("fp8"), quant.quantize_fp8
+        lambda x: quant.fp8_linear(x[0], w, x[1], w_scale, None, weight.dtype), most_error("fp8"), quant.quantize_fp8
     )
 
 

@@ -9,9 +9,23 @@ from typing import Annotated
 import torch
 import typer
 
-from ..bench import any_op, attention, gallery, linear, lsh, matmul, overhead, peers, plot, quant, untuned
+from ..bench import (
+    any_op,
+    attention,
+    gallery,
+    linear,
+    lsh,
+    matmul,
+    moe,
+    moe_peers,
+    overhead,
+    peers,
+    plot,
+    quant,
+    untuned,
+)
 from ..bench.gallery_workload import IN_ORDER
-from ..bench.lora import Bench, Cell
+from ..bench.lora import Bench
 from ..bench.report import Report
 from ..errors import ArgumentError
 from ..runtime.backend import backend_for
@@ -42,6 +56,9 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "quant-blocks": quant.in_blocks,
     "quant-ops": quant.unpacked_ops,
     "quant-lora": quant.with_lora,
+    "moe": moe.grid,
+    "moe-uneven": moe.uneven,
+    "moe-quant": moe.quantized,
     "attention": attention.grid,
     "attention-window": attention.window,
     "lsh": lsh.grid,
@@ -87,11 +104,7 @@ def bench(
         if case:
             print(any_op.against_copy(case, chosen).markdown())
             return
-        found = peers.Peers()
-        if chosen.type == "cuda":
-            flash = peers.load_flash_attention(vllm) if "attention" in names else None
-            authors = peers.build_yoso(yoso) if yoso and any(name.startswith("lsh") for name in names) else None
-            found = peers.Peers(peers.load_vllm(vllm), peers.load_sglang(sglang), flash, authors)
+        found = _peers(names, vllm, sglang, yoso) if chosen.type == "cuda" else peers.Peers()
         reports = []
         for name in names:
             reports.append(_SUITES[name](Bench(chosen, found, partial(_tracked, name))))
@@ -99,6 +112,18 @@ def bench(
     if draws:
         plot.draw([report for report in reports if report.series], backend_for(chosen).device_name, output)
         print(f"wrote {output}")
+
+
+def _peers(names: Sequence[str], vllm: Path | None, sglang: Path | None, yoso: Path | None) -> peers.Peers:
+    has_experts = bool({"moe", "moe-uneven"} & set(names))
+    return peers.Peers(
+        peers.load_vllm(vllm),
+        peers.load_sglang(sglang),
+        peers.load_flash_attention(vllm) if "attention" in names else None,
+        peers.build_yoso(yoso) if yoso and any(name.startswith("lsh") for name in names) else None,
+        moe_peers.load_vllm(vllm) if vllm and has_experts else None,
+        moe_peers.load_sglang(sglang) if sglang and has_experts else None,
+    )
 
 
 def _check_plot(names: Sequence[str], output: Path) -> None:
@@ -110,7 +135,7 @@ def _check_plot(names: Sequence[str], output: Path) -> None:
     plot.figure_type()
 
 
-def _tracked(suite: str, cells: Sequence[Cell]) -> Iterator[Cell]:
+def _tracked(suite: str, cells: Sequence[object]) -> Iterator[object]:
     with progress(suite, len(cells)) as steps:
         for cell in cells:
             yield cell
