@@ -1,92 +1,109 @@
-// A stable counting sort of rows by key, in one block. Each warp takes a run of rows, and a pass takes WINDOW keys.
+// A stable counting sort of rows by key. Each block counts all rows and places its own run of them, so none waits for
+// another. A pass takes WINDOW keys.
 template <class Op, class Config> struct GroupRows {
   static constexpr int THREADS = Config::THREADS, WARPS = THREADS / 32, WINDOW = Config::WINDOW, HEIGHTS = Groups::HEIGHTS;
+  static constexpr int BATCH = 8;  // keys that a thread loads at once
+  using Counts = int[HEIGHTS + 1];  // of tiles at each height, and then of rows
   struct Shared {
-    int ahead[WARPS][WINDOW];  // rows with this key in earlier warps, and then in this warp's earlier steps too
-    int size[WINDOW];
-    int start[HEIGHTS + 1][WINDOW];  // a group's first tile at each height, then its first place in the order
+    int ahead[WINDOW];  // a key's rows ahead of this block's, and then its next place in the order
+    int others[WINDOW];
+    Counts of_warps[WARPS];
   };
 
   OW_FN static void run(const Args& args, Shared& shared) {
     wait_for_previous_kernel();
     const Groups groups = Op::groups(args);
-    const int rows = Op::rows(args), lane = lane_index(), warp = warp_index();
-#pragma unroll 4
-    for (int first = 0; first < groups.capacity; first += THREADS) {
-      const int row = first + thread_index(), key = Op::key(args, row, row < rows);
-      if (row < groups.capacity) groups.keys()[row] = row < rows ? key : NO_KEY;
+    const int rows = Op::rows(args), thread = thread_index();
+    const i64 share = i64(ceil_div(groups.capacity, block_count() * THREADS)) * THREADS;
+    const int begin = minimum<i64>(block_index() * share, groups.capacity), end = minimum<i64>(begin + share, groups.capacity);
+    for (int first = begin; first < end; first += THREADS) {
+      const int row = first + thread, key = Op::key(args, row, row < rows);
+      if (row < end) groups.keys()[row] = row < rows ? key : NO_KEY;
     }
 
-    const int share = ceil_div(rows, THREADS) * 32, begin = warp * share, end = minimum(begin + share, rows);
-    int totals[HEIGHTS + 1] = {};
+    Counts totals = {};
     for (int low = 0; low < groups.slots; low += WINDOW) {
       const int width = minimum(WINDOW, groups.slots - low);
-      // Calls visit(row, key, rank among the rows that `ahead` has counted), and counts the row.
-      auto sweep = [&](auto visit) {
-        int next = begin + lane < end ? groups.keys()[begin + lane] : NO_KEY;
-        for (int step = 0; step < share; step += 32) {
-          const int row = begin + step + lane, key = next >= low && next - low < width ? next - low : NO_KEY;
-          next = row + 32 < end ? groups.keys()[row + 32] : NO_KEY;
-          const u32 peers = lanes_with(key);
-          const int rank = key < 0 ? 0 : shared.ahead[warp][key] + popcount(peers & ((1u << lane) - 1));
-          warp_barrier();
-          if (key >= 0) {
-            visit(row, key, rank);
-            if (peers >> lane == 1) shared.ahead[warp][key] = rank + 1;
-          }
-          warp_barrier();
-        }
+      auto key_of = [&](int row) {
+        const u32 key = u32(Op::key(args, row, row < rows)) - low;
+        return row < rows && key < u32(width) ? int(key) : NO_KEY;
       };
+      for (int key = thread; key < width; key += THREADS) shared.ahead[key] = shared.others[key] = 0;
       barrier();
-      for (int key = lane; key < width; key += 32) shared.ahead[warp][key] = 0;
-      warp_barrier();
-      sweep([](int, int, int) {});
+      const int batched = rows - rows % (BATCH * THREADS);
+      count<BATCH>(shared, 0, batched, begin, key_of), count<1>(shared, batched, rows, begin, key_of);
       barrier();
-      for (int key = thread_index(); key < width; key += THREADS) {
-        int size = 0;
-#pragma unroll
-        for (int other = 0; other < WARPS; ++other) {
-          const int count = shared.ahead[other][key];
-          shared.ahead[other][key] = size;
-          size += count;
-        }
-        shared.size[key] = size;
-      }
+      place_groups(groups, shared, low, width, totals);
       barrier();
-      place_groups(shared, width, totals);
-      barrier();
-      sweep([&](int row, int key, int rank) {
-        const int place = shared.start[HEIGHTS][key] + rank, left = shared.size[key] - rank;
-        groups.order()[place] = row;
-#pragma unroll
-        for (int h = 0; h < HEIGHTS; ++h)
-          if (rank % Groups::height(h) == 0) {
-            Groups::Tile& tile = groups.tiles(h)[shared.start[h][key] + rank / Groups::height(h)];
-            tile.key = low + key, tile.first = place, tile.count = minimum(Groups::height(h), left);
-          }
-      });
+      for (int first = begin; first < minimum(end, rows); first += THREADS)
+        place_rows(groups, shared, first, rows - first, key_of(first + thread));
     }
 #pragma unroll
     for (int h = 0; h < HEIGHTS; ++h)
-      for (int tile = thread_index(); tile < groups.most_tiles(h); tile += THREADS) groups.tiles(h)[tile].total = totals[h];
+      for (int tile = block_index() * THREADS + thread; tile < groups.most_tiles(h); tile += block_count() * THREADS)
+        groups.tiles(h)[tile].total = totals[h];
   }
 
-  OW_FN static void place_groups(Shared& shared, int width, int (&totals)[HEIGHTS + 1]) {
-    const int lane = lane_index();
-    for (int first = 0; first < width; first += 32) {
-      const int key = first + lane, size = key < width ? shared.size[key] : 0;
+  template <int COUNT, class KeyOf> OW_FN static void count(Shared& shared, int from, int to, int begin, KeyOf key_of) {
+#pragma unroll 1
+    for (int first = from; first < to; first += COUNT * THREADS) {
+      int keys[COUNT];
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) keys[i] = key_of(first + i * THREADS + thread_index());
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i)
+        if (keys[i] >= 0) atomic_next(&(first + i * THREADS < begin ? shared.ahead : shared.others)[keys[i]]);
+    }
+  }
+
+  OW_FN static void add_group(Counts& counts, int size) {
+#pragma unroll
+    for (int h = 0; h <= HEIGHTS; ++h) counts[h] += h < HEIGHTS ? ceil_div(size, Groups::height(h)) : size;
+  }
+
+  // A thread takes a run of keys. The blocks take turns at listing each one's tiles.
+  OW_FN static void place_groups(const Groups& groups, Shared& shared, int low, int width, Counts& totals) {
+    const int each = ceil_div(width, THREADS), first = thread_index() * each, last = minimum(first + each, width), lane = lane_index();
+    Counts next = {};
+    for (int key = first; key < last; ++key) add_group(next, shared.ahead[key] + shared.others[key]);
+#pragma unroll
+    for (int h = 0; h <= HEIGHTS; ++h) {
+      int through = next[h];
+#pragma unroll
+      for (int step = 1; step < 32; step *= 2) {
+        const int before = shuffle(through, maximum(lane - step, 0));
+        through += lane >= step ? before : 0;
+      }
+      if (lane == 31) shared.of_warps[warp_index()][h] = through;
+      next[h] = totals[h] + through - next[h];
+    }
+    barrier();
+    for (int warp = 0; warp * 32 * each < width; ++warp)
 #pragma unroll
       for (int h = 0; h <= HEIGHTS; ++h) {
-        const int own = h < HEIGHTS ? ceil_div(size, Groups::height(h)) : size;
-        int through = own;
-#pragma unroll
-        for (int step = 1; step < 32; step *= 2) {
-          const int before = shuffle(through, maximum(lane - step, 0));
-          through += lane >= step ? before : 0;
-        }
-        if (key < width && warp_index() == 0) shared.start[h][key] = totals[h] + through - own;
-        totals[h] += shuffle(through, 31);
+        totals[h] += shared.of_warps[warp][h];
+        next[h] += warp < warp_index() ? shared.of_warps[warp][h] : 0;
       }
+    for (int key = first; key < last; ++key) {
+      const int size = shared.ahead[key] + shared.others[key];
+      if (size == 0) continue;
+      const int turn = u32(block_index() + key) % u32(block_count());
+#pragma unroll
+      for (int h = 0; h < HEIGHTS; ++h) groups.list_tiles(h, next[h], low + key, next[HEIGHTS], size, turn, block_count());
+      shared.ahead[key] += next[HEIGHTS];
+      add_group(next, size);
     }
+  }
+
+  // The warps take turns, which keeps the rows of a key in their order.
+  OW_FN static void place_rows(const Groups& groups, Shared& shared, int first, int count, int key) {
+    const u32 peers = lanes_with(key), earlier = peers & ((1u << lane_index()) - 1);
+    int place = 0;
+    for (int warp = 0; warp < WARPS && warp * 32 < count; ++warp) {
+      if (warp == warp_index() && key >= 0 && !earlier) place = shared.ahead[key], shared.ahead[key] = place + popcount(peers);
+      barrier();
+    }
+    place = shuffle(place, lowest_bit(peers)) + popcount(earlier);
+    if (key >= 0) groups.order()[place] = first + thread_index();
   }
 };

@@ -76,7 +76,7 @@ template <class Op, class Config> struct Tiles {
   struct Item { u32 tile, part; };
   OW_FN static Item item_at(const Args& args, u32 item, u32 per_tile) {
     if constexpr (Config::BAND == 1) return {item / per_tile, item % per_tile};
-    const u32 tiles = ceil_div(Op::rows(args), STACK * ROWS), first = item / per_tile / Config::BAND * Config::BAND;
+    const u32 tiles = locate(args, 0).tiles, first = item / per_tile / Config::BAND * Config::BAND;
     if (first >= tiles) return {first, 0};
     const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
     return {first + within % height, within / height};

@@ -6,7 +6,7 @@ template <class Op, class Config> struct Epilogues {
   using Rows = typename Walk::Rows;
   using Tile = typename Op::Tile;
   static constexpr int ROWS = Config::ROWS, COLUMNS = Slabs::COLUMNS, PARTS = Slabs::PARTS, OWN = COLUMNS / PARTS;
-  static constexpr bool PAIRED = Config::PAIRED;
+  static constexpr bool PAIRED = Config::PAIRED, TWIN_PANELS = Config::TWIN_PANELS, SWAPS = PAIRED && !TWIN_PANELS;
   static constexpr int ALL = COLUMNS * (1 + PAIRED);  // with a twin's, which follow
   static constexpr int WARPGROUPS = Config::WARPGROUPS, PANELS = ALL / 64 / WARPGROUPS, STRIP = Config::STRIP;
   static constexpr int HELPERS = Config::THREADS - 128 * WARPGROUPS - Slabs::LOADERS;
@@ -55,15 +55,15 @@ template <class Op, class Config> struct Epilogues {
   }
 
   // 1. Where the epilogue loads nothing per element, it runs on the sums as they lie. Its results take the side sum's
-  // place, and the copy engine stores them while the next tile is multiplied.
+  // place, and are stored while the next tile is multiplied.
   template <class Shared>
-  OW_FN static void stage(const Args& args, Shared& shared, const Tile& tile, int base, const Sums& sums, bool reads_side) {
-    constexpr int OWN_ROWS = ROWS / (1 + PAIRED);
-    const int lane = lane_index(), warp = thread_index() % 128 / 32, first_row = PAIRED ? thread_index() / 128 * OWN_ROWS : 0;
+  OW_FN static void stage(const Args& args, Shared& shared, const Tile& tile, int base, int count, const Sums& sums, bool reads_side) {
+    constexpr int OWN_ROWS = ROWS / (1 + SWAPS), OWN_PANELS = PANELS - TWIN_PANELS;
+    const int lane = lane_index(), warp = thread_index() % 128 / 32, first_row = SWAPS ? thread_index() / 128 * OWN_ROWS : 0;
     const int own_line = (lane / 16 * 8 + lane % 8) * 64 + (2 * warp + lane / 8 % 2 ^ lane % 8) * 8;
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
-      const int number = PAIRED ? panel : thread_index() / 128 * PANELS + panel, column = base + number * 64 + warp * 16 + lane / 4;
+    for (int panel = 0; panel < OWN_PANELS; ++panel) {
+      const int number = SWAPS ? panel : thread_index() / 128 * OWN_PANELS + panel, column = base + number * 64 + warp * 16 + lane / 4;
       const typename Op::OutRaw raw[2] = {Op::fetch_out(args, tile, {}, column), Op::fetch_out(args, tile, {}, column + 8)};
       const u32 lines = shared_address(&shared.staging[number][first_row][0] + own_line);
       struct Step { Pack<Out, 8> side; typename Op::Row row[4]; };  // of 16 rows
@@ -77,13 +77,14 @@ template <class Op, class Config> struct Epilogues {
       Step next = fetch(0);
 #pragma unroll
       for (int first = 0; first < OWN_ROWS; first += 16) {
+        if (Op::KEYED && first_row + first >= count) break;
         const Step step = next;
         if (first + 16 < OWN_ROWS) next = fetch(first + 16);
         Pack<float, 8> values;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const int half = i % 4 / 2;
-          const float second = PAIRED ? float(sums[panel][PAIRED * ROWS / 4 + first / 2 + i]) : widen(step.side[i]);
+          const float second = PAIRED ? float(sums[panel + TWIN_PANELS][SWAPS * ROWS / 4 + first / 2 + i]) : widen(step.side[i]);
           values.set(i, Op::value(args, tile, step.row[i / 4 * 2 + i % 2], column + 8 * half, {sums[panel][first / 2 + i]},
                                   {second}, raw[half])[0]);
         }
@@ -100,6 +101,27 @@ template <class Op, class Config> struct Epilogues {
       if (const int column = base + 64 * panel; tile.first <= column && column < tile.last)
         store_box(staging[panel], map, Op::out_corner(args, tile, rows.first, column));
     wait_until_boxes_are_read();
+  }
+
+  // For one warp, where the rows lie apart.
+  template <class Shared> OW_FN static void scatter_staged(const Args& args, const Shared& shared, const Tile& tile, int base, int count) {
+    constexpr int VECTORS = COLUMNS / 8, AT_ONCE = 32 / VECTORS, BATCH = 8 / AT_ONCE;
+    const u32 vector = u32(lane_index()) % VECTORS, line = u32(lane_index()) / VECTORS;
+    const int column = base + 8 * vector;
+    if (column < tile.first || column >= tile.last) return;
+#pragma unroll 1
+    for (int first = 0; first < count; first += 8) {
+      Pack<Out, 8> values[BATCH];
+      typename Op::Row own[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const u32 at = i * AT_ONCE + line;
+        own[i] = shared.rows[first + at], values[i] = load<8, 8>(&shared.staging[vector / 8][first + at][(vector % 8 ^ at) * 8]);
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (own[i].live) store<8>(Op::out_address(args, tile, own[i], column), values[i]);
+    }
   }
 
   // Rows [first, first + COUNT) of a panel's sums go to `to`, a row at a time.
@@ -139,6 +161,7 @@ template <class Op, class Config> struct Epilogues {
 #pragma unroll
     for (int step = 0; step < PANELS * STRIPS; ++step) {
       if (step + 1 < PANELS * STRIPS) fetch(step + 1);
+      if (Op::KEYED && step % STRIPS * STRIP >= rows.count) continue;
       barrier_among<SHARING>(2 + team);
       transpose<STRIP, 64 + 4>(sums[step / STRIPS], step % STRIPS * STRIP, strip[0]);
       barrier_among<SHARING>(2 + team);
@@ -161,7 +184,7 @@ template <class Op, class Config> struct Epilogues {
   template <class Shared>
   OW_FN static void finish_parts(const Args& args, Shared& shared, const Rows& rows, const Tile& tile, int own_base) {
     cluster_barrier();
-    const int vectors = minimum(ROWS, Op::rows(args) - rows.first) * (OWN / 8), first_block = Walk::rank() - Slabs::part();
+    const int vectors = minimum(rows.count, Op::rows(args) - rows.first) * (OWN / 8), first_block = Walk::rank() - Slabs::part();
 #pragma unroll 2
     for (int vector = thread_index(); vector < vectors; vector += Config::THREADS) {
       const int i = u32(vector) / (OWN / 8), offset = u32(vector) % (OWN / 8) * 8;

@@ -38,9 +38,9 @@ template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T>
                  "cp.async.cg.shared.global.L2::cache_hint.L2::128B [to], [%1], 16, %2, policy;}" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
   else asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
 }
-OW_FN void copy_or_zero(void* shared, const void* from, bool copies) {
+OW_FN void copy_or_zero(u32 shared, const void* from, bool copies) {
   asm volatile("{.reg .pred zeros; setp.eq.u32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}"
-               :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from), "r"(u32(copies)) : "memory");
+               :: "r"(shared), "l"(from), "r"(u32(copies)) : "memory");
 }
 OW_FN void copy_word(float* shared, Source<float> from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from.at), "r"(4 * from.count) : "memory");

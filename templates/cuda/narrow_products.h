@@ -28,7 +28,7 @@ template <class T, int LINES, int LENGTH> struct Boxed {
 };
 
 // The scales of a thread's two columns in each panel. Where a warp's columns share them, each lane holds one block's.
-template <class Op, int PANELS, int WIDTH = 64> struct ColumnScales {
+template <class Op, class Hooks, int PANELS, int WIDTH = 64> struct ColumnScales {
   int first_column, held = -1;  // those of blocks [32 held, 32 held + 32)
   float scales[PANELS];
 
@@ -37,7 +37,7 @@ template <class Op, int PANELS, int WIDTH = 64> struct ColumnScales {
     if (!Op::WARPS_SHARE_SCALES || int(block / 32) == held) return;
     held = block / 32;
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) scales[panel] = Op::column_scale(args, tile, column(panel), 32 * held + lane_index());
+    for (int panel = 0; panel < PANELS; ++panel) scales[panel] = Hooks::column_scale(args, tile, column(panel), 32 * held + lane_index());
   }
   OW_FN Pack<float, 2> of(const Args& args, const typename Op::Tile& tile, int panel, u32 block) const {
     if constexpr (!Op::COLUMN_SCALES) return {1.f, 1.f};
@@ -46,7 +46,7 @@ template <class Op, int PANELS, int WIDTH = 64> struct ColumnScales {
       return {scale, scale};
     } else {
       const int own = column(panel) + lane_index() / 4;
-      return {Op::column_scale(args, tile, own, block), Op::column_scale(args, tile, own + 8, block)};
+      return {Hooks::column_scale(args, tile, own, block), Hooks::column_scale(args, tile, own + 8, block)};
     }
   }
 };
@@ -80,8 +80,9 @@ template <class Op, class Config> struct NarrowProducts {
                              typename Op::Total (&sums)[PANELS][ROWS / 2]) {
     static_assert(PROMOTES || Config::DEPTH / STEP / BURST % 2 == 0, "a slab must end with the second set of registers");
     u32 registers[2][PANELS][BURST][4];
-    ColumnScales<Op, PANELS> column_scales{base + first_column};
-    EarlyLoads<typename Choose<TWIN, typename Slabs::Twin, Op>::type, PANELS, DECODES> early{};
+    using Hooks = typename Choose<TWIN, typename Slabs::Twin, Op>::type;
+    ColumnScales<Op, Hooks, PANELS> column_scales{base + first_column};
+    EarlyLoads<Hooks, PANELS, DECODES> early{};
     int last = -1;
     pin(sums);
     ring.for_each_slab(tile, [&](typename Slabs::Stage& stage, int slab_depth) {
@@ -90,13 +91,15 @@ template <class Op, class Config> struct NarrowProducts {
         if (last < 0) early.fetch(args, tile, base + first_column, slab_depth);
         early.fetch(args, tile, base + first_column, slab_depth + Config::DEPTH * (slab_depth + Config::DEPTH < tile.depth));
       }
-      const u32 start = PROMOTES ? uniform_address(&stage) : shared_address(&stage), left = start + bytes_between(&stage, &stage.left), right = start + first_column * 128;
+      const u32 start = PROMOTES ? uniform_address(&stage) : shared_address(&stage), left = start + bytes_between(&stage, &stage.left);
+      const u32 right = start + TWIN * sizeof(stage.right) + first_column * 128;
       ring.signals.full[ring.current].wait(ring.parity);
+      if constexpr (Config::LEFT_ASYNC) publish_to_async_units();
 #pragma unroll
       for (int burst = 0; burst < Config::DEPTH / (BURST * STEP); ++burst) {
         const int first = burst * BURST * STEP;
         auto& own = registers[burst % 2];
-        if constexpr (TWIN) decode<typename Slabs::Twin>(args, tile, stage.twin, base, slab_depth, first_column, first, early.current, own);
+        if constexpr (TWIN && DECODES) decode<Hooks>(args, tile, stage.twin, base, slab_depth, first_column, first, early.current, own);
         else if constexpr (DECODES) decode<Op>(args, tile, stage.right, base, slab_depth, first_column, first, early.current, own);
         auto start = [&](auto& into, int panel, int step) {
           const int k = first + step * STEP, adds = !PROMOTES || step > 0;

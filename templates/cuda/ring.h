@@ -1,6 +1,7 @@
 // The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
 // tensor comes by the copy engine, as do the stored tensors of one that `NarrowProducts` decodes. Any other comes through
-// the hooks, or by cp.async if it is LEFT_ASYNC. If PAIRED, the second warpgroup multiplies a twin of the right operand.
+// the hooks, or by cp.async if it is LEFT_ASYNC. If PAIRED, the right operand has a twin. The second warpgroup multiplies
+// that, or with TWIN_PANELS each one's second panel does.
 // In a cluster, SHARE blocks have the same rows and STACK blocks the same columns. Each copies its piece of their common operand to all of them.
 template <class Op, class Config> struct Ring {
   using T = typename Op::Operand;
@@ -45,8 +46,48 @@ template <class Op, class Config> struct Ring {
   struct SingleStage { Right right; Left left; };
   struct PairedStage { Right right; alignas(1024) RightOf<Twin> twin; Left left; };
   static constexpr int BLOCK = 32 * Config::BURST, BLOCKS = Op::ROW_SCALES ? DEPTH / (BLOCK + !BLOCK) : 1;  // with a scale each
-  struct ScaledStage { Right right; Left left; float row_scales[BLOCKS][ROWS]; };
-  using Stage = typename Choose<PAIRED, PairedStage, typename Choose<Op::ROW_SCALES, ScaledStage, SingleStage>::type>::type;
+  using Operands = typename Choose<PAIRED, PairedStage, SingleStage>::type;
+  template <class Base> struct Scaled : Base { float row_scales[BLOCKS][ROWS]; };
+  template <class Base> struct Padded : Base { char room[Config::LEAST_STAGE - sizeof(Base)]; };
+  using Needed = typename Choose<Op::ROW_SCALES, Scaled<Operands>, Operands>::type;
+  using Stage = typename Choose<(sizeof(Needed) < Config::LEAST_STAGE), Padded<Needed>, Needed>::type;
+  // Eight loaders copy a line of the left operand, and keep where their rows start.
+  struct Gathered {
+    static constexpr int AT_ONCE = LOADERS / 8, TURNS = (ROWS + AT_ONCE - 1) / AT_ONCE, WIDTH = LINE / 8;
+    typename Op::Row own[TURNS];
+    const T* starts[TURNS];
+    u32 places[2], first_depth;  // in a panel, for the first two turns, after which the swizzle repeats
+    bool has_last_turn;
+
+    OW_FN void find(const Args& args, const typename Walk::Rows& rows, const Tile& tile, u32 loader) {
+#pragma unroll
+      for (int turn = 0; turn < TURNS; ++turn) {
+        const auto place = Walk::place(args, rows, turn * AT_ONCE + loader / 8);
+        own[turn] = Op::row(args, tile, place.index, place.live);
+        if (Op::KEYED) own[turn].live = place.live;  // a row that stores nothing is rare, and finding out takes loads
+        starts[turn] = Op::left_start(args, tile, own[turn]);
+        asm("" : "+l"(starts[turn]));  // or the compiler would work it out again for each slab
+      }
+#pragma unroll
+      for (int turn = 0; turn < 2; ++turn) {
+        const u32 line = turn * AT_ONCE + loader / 8;
+        pin(places[turn] = line * 128 + (loader % 8 ^ line % 8) * 16);
+      }
+      pin(first_depth = loader % 8 * WIDTH);
+      has_last_turn = ROWS % AT_ONCE == 0 || loader / 8 < ROWS % AT_ONCE;
+    }
+    OW_FN void copy(const Args& args, const Tile& tile, Left& left, int k) const {
+#pragma unroll
+      for (int panel = 0; panel < Left::PANELS; ++panel) {
+        const int depth = k + panel * LINE + first_depth;
+        const i64 offset = Op::left_offset(args, tile, depth);
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn)
+          if (turn + 1 < TURNS || has_last_turn)
+            copy_or_zero(shared_address(left.lines[panel][turn / 2 * 2 * AT_ONCE]) + places[turn % 2], starts[turn] + offset, Op::has_left(args, tile, own[turn], depth));
+      }
+    }
+  };
   struct Signals { Signal full[STAGES], empty[STAGES]; };
 
   Stage* stages;
@@ -69,7 +110,7 @@ template <class Op, class Config> struct Ring {
 
   OW_FN void start(int loader, const TensorMaps& maps, int readers) {
     if (loader < STAGES) {
-      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (ONLY_BOXES ? 0 : LOADERS));
+      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + LOADERS * (!(LEFT_BOXED && RIGHT_BOXED) + Op::ROW_SCALES));
       signals.empty[loader].start(readers * (PEERS + 32 * Op::ROW_SCALES));
     }
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
@@ -82,15 +123,8 @@ template <class Op, class Config> struct Ring {
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
     int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
     if (ONLY_BOXES && loader > 0) return;
-    typename Op::Row own_rows[Left::TURNS];
-    const T* starts[Left::TURNS];
-    if constexpr (Config::LEFT_ASYNC)
-#pragma unroll
-      for (int turn = 0; turn < Left::TURNS; ++turn) {
-        own_rows[turn] = Walk::row(args, tile, rows, (turn * LOADERS + u32(loader)) / (DEPTH / 8));
-        starts[turn] = Op::left_start(args, tile, own_rows[turn]);
-        asm("" : "+l"(starts[turn]));  // or the compiler would work it out again for each slab
-      }
+    Gathered gathered;
+    if constexpr (Config::LEFT_ASYNC) gathered.find(args, rows, tile, loader);
     for_each_slab(tile, [&](Stage& stage, int k) {
       signals.empty[current].wait(parity ^ 1);
       if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
@@ -103,12 +137,7 @@ template <class Op, class Config> struct Ring {
                          [&](int line, int place, const auto& raw) { return Op::decode_right(args, tile, column(line, place), depth(line, place), raw); });
       }
       if constexpr (Config::LEFT_ASYNC) {
-        const u32 place = u32(loader) % (DEPTH / 8) * 8, line = u32(loader) / (DEPTH / 8);
-        const i64 offset = Op::left_offset(args, tile, k + place);
-#pragma unroll
-        for (int turn = 0; turn < Left::TURNS; ++turn)
-          if (const u32 at = line + turn * (LOADERS * 8 / DEPTH); Left::TURNS > 1 || at < ROWS)
-            copy_or_zero(&stage.left.lines[place / 64][at][place % 64 ^ at % 8 * 8], starts[turn] + offset, Op::has_left(args, tile, own_rows[turn], k + place));
+        gathered.copy(args, tile, stage.left, k);
         signals.full[current].arrive_after_copies();
       } else if constexpr (!LEFT_BOXED) {
         auto row = [&](int line) { return Walk::row(args, tile, rows, line); };
@@ -133,6 +162,7 @@ template <class Op, class Config> struct Ring {
       for (int i = 0; i < AT_ONCE; ++i) scales[i] = scale(i);
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
+        if (COUNT % (AT_ONCE * LOADERS) && at + i * LOADERS >= COUNT) break;
         if constexpr (Op::COPIES_SCALES) copy_word(&to[0][0] + at + i * LOADERS, scales[i]);
         else (&to[0][0])[at + i * LOADERS] = scales[i];
       }
@@ -156,7 +186,7 @@ template <class Op, class Config> struct Ring {
   OW_FN void copy_right(const Args& args, const TensorMaps& maps, int number, const Tile& tile, int base, int k) {
     Stage& stage = stages[number];
     Signal& full = signals.full[number];
-    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES + PAIRED * Twin::STAGED_BYTES);
+    if constexpr (Config::DECODES) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + Op::STAGED_BYTES + PAIRED * Twin::STAGED_BYTES);
     else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * (1 + PAIRED) * sizeof(Right));
     u16 same_columns = 0;
 #pragma unroll
@@ -201,8 +231,8 @@ template <class Op, class Config> struct Ring {
       signals.empty[stage].arrive_in(lane < SHARE ? block_at(down(), lane) : block_at((down() + lane - SHARE + 1) % STACK, across()));
   }
 
-  // The right operand takes the product's side of 64, so that any multiple of 8 rows fills the other.
-  template <int PANELS> OW_FN void multiply(const Tile& tile, int first_column, bool is_twin, float (&sums)[PANELS][ROWS / 2]) {
+  // The right operand takes the product's side of 64, so that any multiple of 8 rows fills the other. It multiplies USED rows.
+  template <int USED, int PANELS> OW_FN void multiply(const Tile& tile, int first_column, bool is_twin, float (&sums)[PANELS][ROWS / 2]) {
     // Two warpgroups fill each other's pauses. A lone one starts a slab before the last has ended.
     constexpr bool LAGS = Config::WARPGROUPS == 1 && STAGES > 3;
     int last = -1;
@@ -217,8 +247,9 @@ template <class Op, class Config> struct Ring {
       for (int k = 0; k < DEPTH; k += 16)
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
-          const int right_at = ALONG_DEPTH ? (k / 64 * COLUMNS + 64 * panel) * 64 + k % 64 : (panel * DEPTH + k) * 64;
-          warpgroup_step<T, !ALONG_DEPTH>(sums[panel], swizzled_lines(right, right_at), swizzled_lines(left, k / 64 * ROWS * 64 + k % 64));
+          const int own = Config::TWIN_PANELS ? 0 : panel, twin_at = (panel - own) * sizeof(Right) / sizeof(T);
+          const int right_at = twin_at + (ALONG_DEPTH ? (k / 64 * COLUMNS + 64 * own) * 64 + k % 64 : (own * DEPTH + k) * 64);
+          warpgroup_step<T, !ALONG_DEPTH>(first_of<USED / 2>(sums[panel]), swizzled_lines(right, right_at), swizzled_lines(left, k / 64 * ROWS * 64 + k % 64));
         }
       commit_products();
       wait_for_products<LAGS>();

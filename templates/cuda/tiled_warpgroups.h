@@ -3,14 +3,18 @@
 template <class Op, class Config> struct AddedSide;
 template <class Op, class Config> struct NarrowProducts;
 template <class Op, class Config> struct RowsFirst;
+template <class Op, class Config> struct RingSide;
 struct NoAddedSide { struct Operands {}; struct Keys {}; };
+template <int N> struct Number { static constexpr int VALUE = N; };
 template <class Op, class Config> struct TiledWarpgroups {
   using Walk = Tiles<Op, Config>;
   using Slabs = Ring<Op, Config>;
   using Finish = Epilogues<Op, Config>;
   using Side = typename Finish::Side;
   static constexpr bool ADDS = Config::ADDED_DEPTH > 0;
+  static constexpr bool RINGS = Config::RING_SIDE_DEPTH > 0;
   using Added = typename Choose<ADDS, AddedSide<Op, Config>, NoAddedSide>::type;
+  using Ringed = typename Choose<RINGS, RingSide<Op, Config>, NoAddedSide>::type;
   using Rows = typename Walk::Rows;
   using Tile = typename Op::Tile;
   static constexpr int PARTS = Slabs::PARTS, HELPERS = Finish::HELPERS;
@@ -29,6 +33,7 @@ template <class Op, class Config> struct TiledWarpgroups {
     alignas(16) typename Finish::Strips strips;
     typename Op::Row rows[Finish::KEEPS_ROWS ? Config::ROWS : 1];
     typename Added::Keys keys;
+    typename Ringed::Keys slab_keys[RINGS ? Config::STAGES : 1];
     typename Slabs::Signals signals;
     Signal helped, finished;
   };
@@ -44,8 +49,8 @@ template <class Op, class Config> struct TiledWarpgroups {
     Walk::begin();
     if (Config::WAIT == Wait::AT_ROWS && !loads) wait_for_previous_kernel();
 
-    // A twin that is decoded has a main loop of its own.
-    constexpr bool TWO_LOOPS = Config::PAIRED && Config::DECODES;
+    // A twin of narrow types has hooks of its own, and so a main loop of its own.
+    constexpr bool TWO_LOOPS = Config::PAIRED && Config::BURST > 0 && !Config::ROWS_FIRST;
     auto multiply_tile = [&](const Turn& turn) {
       if constexpr (Config::ROWS_FIRST) multiply_rows_first(args, shared, reader, turn, warp);
       else multiply<false>(args, shared, reader, turn, warp);
@@ -53,15 +58,17 @@ template <class Op, class Config> struct TiledWarpgroups {
     auto multiply_twin = [&](const Turn& turn) {
       if constexpr (TWO_LOOPS) multiply<true>(args, shared, reader, turn, warp);
     };
-    auto serve_tile = [&](const Turn& turn) {
-      if (loads) {
-        ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
-        warp_barrier();  // idle lanes must not run ahead into a wait, which would hold up the one that copies
-      } else if constexpr (HELPERS) help(args, maps, shared, turn, warp - FIRST_HELPER / 32);
+    auto load_tile = [&](const Turn& turn) {
+      ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
+      warp_barrier();  // idle lanes must not run ahead into a wait, which would hold up the one that copies
+      if constexpr (RINGS) Ringed::load(args, ring, shared.slab_keys, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
+    };
+    auto help_tile = [&](const Turn& turn) {
+      if constexpr (HELPERS) help(args, maps, shared, turn, warp - FIRST_HELPER / 32);
     };
     if constexpr (PARTS > 1)
       for_each_turn(args, [&](const Turn& turn) {
-        !multiplies ? serve_tile(turn) : TWO_LOOPS && warp >= 4 ? multiply_twin(turn) : multiply_tile(turn);
+        !multiplies ? (loads ? load_tile(turn) : help_tile(turn)) : TWO_LOOPS && warp >= 4 ? multiply_twin(turn) : multiply_tile(turn);
         Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base());
       });
     else if (multiplies) {
@@ -70,7 +77,8 @@ template <class Op, class Config> struct TiledWarpgroups {
       else for_each_turn(args, multiply_tile);
     } else {
       if constexpr (Config::TAKEN_REGISTERS) yield_registers<3 * 168 - 2 * Config::TAKEN_REGISTERS>();
-      for_each_turn(args, serve_tile);
+      if (loads) for_each_turn(args, load_tile);
+      else for_each_turn(args, help_tile);
     }
     if constexpr (Config::LEFT_ASYNC || Op::COPIES_SCALES) commit_copies(), wait_for_copies<0>();
     Walk::end();
@@ -85,16 +93,28 @@ template <class Op, class Config> struct TiledWarpgroups {
     });
   }
 
-  template <bool DECODES_TWIN> OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
+  // A tile of few rows takes narrower products, each with a main loop of its own.
+  template <int USED = Config::ROWS, class Body> OW_FN static void with_used_rows(int count, Body body) {
+    if constexpr (Op::KEYED && USED > 16) {
+      if (count <= USED - 16) return with_used_rows<USED - 16>(count, body);
+    }
+    body(Number<USED>());
+  }
+
+  template <bool IS_TWIN> OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
     typename Finish::Sums sums = {};
-    const int first_column = Config::PAIRED ? 0 : warp / 4 * 64 * Finish::PANELS;
-    if constexpr (Config::BURST == 0) ring.multiply(turn.tile, first_column, Config::PAIRED && warp >= 4, sums);
-    else NarrowProducts<Op, Config>::template multiply<DECODES_TWIN>(args, ring, turn.tile, turn.base, first_column, sums);
+    const int first_column = Finish::SWAPS ? 0 : warp / 4 * 64 * (Finish::PANELS - Config::TWIN_PANELS);
+    if constexpr (Config::BURST > 0) NarrowProducts<Op, Config>::template multiply<IS_TWIN>(args, ring, turn.tile, turn.base, first_column, sums);
+    else
+      with_used_rows(Op::KEYED ? shuffle(turn.rows.count, 0) : 0, [&](auto used) {
+        ring.template multiply<decltype(used)::VALUE>(turn.tile, first_column, Finish::SWAPS && warp >= 4, sums);
+      });
+    if constexpr (RINGS) Ringed::add(ring, shared.slab_keys, warp / 4, sums);
     if constexpr (PARTS > 1) Finish::leave_partials(shared.partials, sums);
     else {
       if constexpr (HELPERS) shared.helped.wait(turn.parity);
-      if constexpr (Config::STAGED && Config::PAIRED) Finish::swap_halves(shared.staging, sums);
-      if constexpr (Config::STAGED) Finish::stage(args, shared, turn.tile, turn.base, sums, Op::HAS_SIDE && !add_side(shared, warp, sums));
+      if constexpr (Config::STAGED && Finish::SWAPS) Finish::swap_halves(shared.staging, sums);
+      if constexpr (Config::STAGED) Finish::stage(args, shared, turn.tile, turn.base, turn.rows.count, sums, Op::HAS_SIDE && !add_side(shared, warp, sums));
       else Finish::finish_in_strips(args, shared, turn.rows, turn.tile, turn.base, sums);
       if constexpr (HELPERS) shared.finished.arrive();
     }
@@ -124,9 +144,11 @@ template <class Op, class Config> struct TiledWarpgroups {
     const Rows& rows = turn.rows;
     const Tile& tile = turn.tile;
     const int helper = thread_index() - FIRST_HELPER, base = turn.own_base();
-    if (Config::STAGED && helper == 0) prefetch_map(maps.out);
+    if (Config::STAGED && !Op::KEYED && helper == 0) prefetch_map(maps.out);
     Side::prefetch(args, rows, tile, base, warp);
-    for (int i = helper; i < Config::ROWS; i += HELPERS) shared.rows[i] = Walk::row(args, tile, rows, i);
+#pragma unroll
+    for (int first = 0; first < Config::ROWS; first += HELPERS)
+      if (const int i = first + helper; i < Config::ROWS) shared.rows[i] = Walk::row(args, tile, rows, i);
     if constexpr (ADDS) {
       if (warp == 0) Added::find_keys(args, shared.keys, rows, tile);
       if constexpr (Config::WAIT == Wait::AT_SIDE) wait_for_previous_kernel();
@@ -136,9 +158,10 @@ template <class Op, class Config> struct TiledWarpgroups {
     } else Side::run(args, shared.side, rows, tile, base, warp);
     if constexpr (PARTS == 1) {
       shared.helped.arrive();
-      if (!Config::STAGED || helper == 0) shared.finished.wait(turn.parity);
+      if (!Config::STAGED || Op::KEYED || helper == 0) shared.finished.wait(turn.parity);
       if constexpr (Config::STAGED) {
-        if (helper == 0) Finish::store_staged(args, maps.out, shared.staging, rows, tile, base);
+        if constexpr (Op::KEYED) Finish::scatter_staged(args, shared, tile, base, rows.count);
+        else if (helper == 0) Finish::store_staged(args, maps.out, shared.staging, rows, tile, base);
         warp_barrier();
         barrier_among<HELPERS>(1);
       }

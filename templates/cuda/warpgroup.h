@@ -122,6 +122,7 @@ template <class T, int N> OW_FN void pin(T (&sums)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) pin(sums[i]);
 }
+template <int COUNT, class T, int N> OW_FN auto& first_of(T (&sums)[N]) { return reinterpret_cast<T(&)[COUNT]>(sums); }
 {% endraw %}
 
 // Four warps add a 64 x 16 by 16 x N product to their sums. Lane l of warp w holds, as sums[4j + 2h + e], line

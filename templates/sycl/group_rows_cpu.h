@@ -16,9 +16,10 @@ template <class Op, class Config> struct GroupRowsCpu {
         if (keys[row] >= low && keys[row] - low < width) ++next[keys[row] - low];
       for (int key = 0; key < width; ++key) {
         const int size = next[key];
-        for (int h = 0; h < Groups::HEIGHTS; ++h)
-          for (int rank = 0; rank < size; rank += Groups::height(h))
-            groups.tiles(h)[totals[h]++] = {low + key, placed + rank, minimum(Groups::height(h), size - rank), 0};
+        for (int h = 0; h < Groups::HEIGHTS; ++h) {
+          groups.list_tiles(h, totals[h], low + key, placed, size, 0, 1);
+          totals[h] += ceil_div(size, Groups::height(h));
+        }
         next[key] = placed;
         placed += size;
       }

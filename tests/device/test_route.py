@@ -6,7 +6,13 @@ from opweave import lora
 from opweave.ir.groups import TILE_HEIGHTS
 
 
-@pytest.mark.parametrize(("rows", "slots"), [(0, 3), (1, 1), (33, 4), (700, 2), (1500, 600), (5, 0)])
+def even_tiles(members, height):
+    units = torch.arange(len(members)).split(16)
+    shares = torch.arange(len(units)).tensor_split(-(-len(members) // height))
+    return [[members[at] for unit in share for at in units[unit]] for share in shares]
+
+
+@pytest.mark.parametrize(("rows", "slots"), [(0, 3), (1, 1), (33, 4), (700, 2), (1500, 600), (9000, 5000), (5, 0)])
 def test_a_plan_is_a_stable_sort_cut_into_tiles(any_form, rows, slots):
     keys, capacity = torch.randint(-1, slots, (rows,)), rows + 7
     words = lora.route(keys.to(any_form), slots, capacity)._buffer.tolist()
@@ -17,9 +23,7 @@ def test_a_plan_is_a_stable_sort_cut_into_tiles(any_form, rows, slots):
     order = words[keys_at + capacity :]
     for level, height in enumerate(TILE_HEIGHTS):
         table = [words[4 * tile : 4 * tile + 4] for tile in range(sum(tables[:level]), sum(tables[: level + 1]))]
-        expected = [
-            (key, members[at : at + height]) for key, members in groups for at in range(0, len(members), height)
-        ]
+        expected = [(key, tile) for key, members in groups if members for tile in even_tiles(members, height)]
         assert all(tile[3] == len(expected) for tile in table)
         assert [(key, order[first : first + count]) for key, first, count, _ in table[: len(expected)]] == expected
 

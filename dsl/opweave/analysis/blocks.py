@@ -7,13 +7,14 @@ Then FP8 tensor cores multiply the codes, and each block's sum is scaled as it i
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import gcd
 
 from ..ir import nodes
 from ..ir.dtypes import F32, FP8, DType
 from ..ir.nodes import Node, const, make, mul, substitute, walk
+from .async_left import is_gathered
 from .boxes import box_of
 from .contraction import Contraction
 from .factors import factors, is_wide_rounding
@@ -26,10 +27,10 @@ class BlockScales:
     length: int  # depths in a block
     block: Node  # its number, in the scales
     left: Node  # the codes
-    right: Node
+    rights: tuple[Node, ...]  # the main product's, and its twin's
     dtype: DType
     row_scale: Node | None
-    column_scale: Node | None
+    column_scales: tuple[Node | None, ...]
     columns: int  # neighbours that share a scale
 
     @property
@@ -41,13 +42,18 @@ class BlockScales:
 
 @lru_cache(256)
 def block_scales(pattern: Contraction) -> BlockScales | None:
-    """If TMA can bring both operands' codes."""
-    depth, (left, *row_scales), (right, *column_scales) = pattern.depth, _parts(pattern.left), _parts(pattern.right)
+    """If asynchronous copies can bring both operands' codes."""
+    depth, (left, *row_scales) = pattern.depth, _parts(pattern.left)
+    parts = [_parts(one.right) for one in (pattern, pattern.twin) if one]
+    rights, column_scales = [own[0] for own in parts], [scale for own in parts for scale in own[1:]]
     scales = [*row_scales, *column_scales]
-    if not scales or pattern.key or pattern.twin or left.op != "load" or (dtype := left.payload.dtype) not in FP8:
+    if not scales or len(set(map(len, parts))) > 1 or left.op != "load" or (dtype := left.payload.dtype) not in FP8:
         return None
-    lines = (left, pattern.row), (right, pattern.column)
-    if not all(box_of(code, dtype, depth.var, loop.var, [depth]) for code, loop in lines):
+    if pattern.key:
+        has_left = is_gathered(replace(pattern, dtype=dtype, left=left))
+    else:
+        has_left = bool(box_of(left, dtype, depth.var, pattern.row.var, [depth]))
+    if not (has_left and all(box_of(right, dtype, depth.var, pattern.column.var, [depth]) for right in rights)):
         return None
     length, block = gcd(_LONGEST, sharing(depth.var, *scales)), nodes.var("block")
     if length < _SHORTEST:
@@ -55,8 +61,11 @@ def block_scales(pattern: Contraction) -> BlockScales | None:
     in_blocks = {
         node: make("floordiv", block, const(node.args[1].payload // length)) for node in _quotients(depth.var, *scales)
     }
-    row, column = (substitute(mul(*own), in_blocks) if own else None for own in (row_scales, column_scales))
-    return BlockScales(length, block, left, right, dtype, row, column, sharing(pattern.column.var, *column_scales))
+    row, *columns = (
+        substitute(mul(*own), in_blocks) if own else None for own in (row_scales, *(own[1:] for own in parts))
+    )
+    shared = sharing(pattern.column.var, *column_scales)
+    return BlockScales(length, block, left, tuple(rights), dtype, row, tuple(columns), shared)
 
 
 def _parts(operand: Node) -> list[Node]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..ir.dtypes import DType
-from ..ir.nodes import TRUE, Node, find, is_data_free, substitute
+from ..ir.nodes import Node, find, is_data_free
 from ..ir.program import Loop, Tensor
-from .access import loads_along, repeat_along, run_along
-from .contraction import Contraction, Twin
-from .exactness import reads_codes
+from .access import run_along
+from .contraction import Contraction
 from .polynomial import Polynomial
 
 PANEL = 64  # elements in a swizzled line, and columns in one product
@@ -48,7 +47,7 @@ def box_of(operand: Node, dtype: DType, inner: Node, outer: Node, exact: Sequenc
     )
     if spanned[0] == spanned[1] or spanned[0] != tensor.layout.unit_axis or not is_aligned:
         return None
-    if not is_data_free(*operand.args):
+    if not is_data_free(*(operand.args[axis] for axis in spanned)):
         return None
     return Box(operand, (*spanned, *(axis for axis in range(len(tensor.shape)) if axis not in spanned)))
 
@@ -97,7 +96,7 @@ def staged_box(load: Node, pattern: Contraction, columns: int, depth: int) -> St
         spans.append((moving[0], repeat, max(1, extent // repeat)))
     axes, repeats, lengths = zip(*spans)
     size, is_whole = tensor.element.size, not tensor.parts and len(tensor.shape) <= _MOST_AXES
-    if not (is_whole and tensor.layout.unit_axis in axes and size <= 4 and is_data_free(*load.args)):
+    if not (is_whole and tensor.layout.unit_axis in axes and size <= 4 and is_data_free(*(load.args[at] for at in axes))):
         return None
     inner = axes.index(tensor.layout.unit_axis)
     if min(tensor.layout.alignment, lengths[inner]) * size < _ALIGNMENT_BYTES:
@@ -106,53 +105,32 @@ def staged_box(load: Node, pattern: Contraction, columns: int, depth: int) -> St
     return StagedBox(load, order, bool(inner), (repeats[0], repeats[1]), lengths[inner], lengths[1 - inner])
 
 
-def output_box(pattern: Contraction, width: int, *, may_store_anything: bool) -> Box | None:
-    """For an epilogue that loads nothing per element, and whose columns go in runs of `width`."""
+def can_stage_output(pattern: Contraction, width: int) -> bool:
+    """Whether its epilogue loads nothing per element, and its columns go in runs of `width`."""
     store, column = pattern.store, pattern.column.var
     widths = pattern.segments.source if pattern.segments else ()
     if not isinstance(widths, tuple) or any(one % width for one in widths[:-1]):
-        return None
-    if store.tensor.element.size != 2 or pattern.followers:
-        return None
-    if (store.guards and not may_store_anything) or Polynomial.of(pattern.column.extent).divisor({}) % 8:
-        return None
+        return False
+    if store.tensor.element.size != 2 or pattern.followers or Polynomial.of(pattern.column.extent).divisor({}) % 8:
+        return False
     by_column = [load for load in find("load", store.value) if column in load.free]
-    if any(pattern.row.var in load.free or not run_along(load, column) for load in by_column):
+    return all(pattern.row.var not in load.free and run_along(load, column) for load in by_column)
+
+
+def output_box(pattern: Contraction, width: int, *, may_store_anything: bool) -> Box | None:
+    store = pattern.store
+    if not can_stage_output(pattern, width) or (store.guards and not may_store_anything):
         return None
-    if pattern.side and pattern.side.sum_dtype != store.tensor.dtype:
+    if (pattern.side and pattern.side.sum_dtype != store.tensor.dtype) or not is_data_free(*store.indices):
         return None
-    return box_of(store.target, store.tensor.element, column, pattern.row.var, (pattern.row, pattern.column))
+    return box_of(store.target, store.tensor.element, pattern.column.var, pattern.row.var, (pattern.row, pattern.column))
 
 
-def paired(pattern: Contraction) -> Contraction | None:
-    """With its side sum as a twin, if that has the same left operand and TMA can bring all three."""
-    side, depth, column = pattern.side, pattern.depth, pattern.column.var
-    if not side or any(one.key or one.segments or one.needed is not TRUE for one in (pattern, side)):
-        return None
-    left, right = (substitute(operand, {side.depth.var: depth.var}) for operand in (side.left, side.right))
-    is_alike = (left, side.depth.extent, side.dtype) == (pattern.left, depth.extent, pattern.dtype)
-    if not is_alike or side.sum_dtype.is_narrow or pattern.dtype.size != 2:
-        return None
-
-    def way(operand: Node) -> str | None:
-        if reads_codes(operand):
-            loads = loads_along(operand, column, depth.var)
-            return "staged" if loads and all(_may_be_staged(load, pattern) for load in loads) else None
-        lines = {"by column": (depth.var, column), "by depth": (column, depth.var)}
-        return next((name for name, both in lines.items() if box_of(operand, pattern.dtype, *both, [depth])), None)
-
-    is_narrow = pattern.column_ceiling.op == "const" and pattern.column_ceiling.payload < PANEL
-    has_boxes = box_of(left, pattern.dtype, depth.var, pattern.row.var, [depth]) and way(right)
-    is_long = depth.extent.op == "const" and depth.extent.payload >= PANEL and not is_narrow
-    twin = Twin(right, side.result)
-    return (
-        replace(pattern, side=None, twin=twin) if has_boxes and is_long and way(right) == way(pattern.right) else None
-    )
+def stores_whole_rows(pattern: Contraction, width: int) -> bool:
+    """Whether staged results can leave in aligned vectors, each row to its own place or not at all."""
+    store, column = pattern.store, pattern.column.var
+    run = run_along(store.target, column)
+    is_aligned = run and run.contiguous and run.alignment(store.tensor, column, 8) == 8 and not store.tensor.parts
+    return bool(is_aligned) and can_stage_output(pattern, width) and not any(column in one.free for one in store.guards)
 
 
-def _may_be_staged(load: Node, pattern: Contraction) -> bool:
-    """Or it is a scale, which is small enough to come from global memory."""
-    is_rare = any(
-        (repeat := repeat_along(load, loop.var)) and repeat.count >= 32 for loop in (pattern.depth, pattern.column)
-    )
-    return is_rare or bool(staged_box(load, pattern, PANEL, 2 * PANEL))

@@ -6,13 +6,15 @@ Both operands may also depend on batch axes, on the row's key, and on the column
 share the right operand, so they are grouped by it; columns that share a segment share the left one.
 
 The epilogue may use a second, shorter sum over the same rows and columns. That side sum has its own depth and key.
-A second sum with the same left operand may run as a twin instead, and further stores may follow from the same sums.
+A second sum with the same left operand may run as a twin instead, and both may have a side sum added to them.
+Further stores may follow from the same sums.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..ir import nodes
@@ -43,6 +45,7 @@ class RowKey:
     checked: Node  # the same, or BAD_KEY
     slots: Node
     stores_unkeyed: bool  # rows whose key is -1 store something too
+    implied: tuple[Node, ...] = ()  # of a row, if it has a key that combines several indices
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class ColumnSegments:
 class Twin:
     right: Node
     result: Node
+    side: Contraction | None = None  # with the key and the depth of the main product's
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,13 @@ class Contraction(Product):
         terms = [follower.group.term for follower in self.followers if follower.group]
         return [*(node for store in stores for node in (*store.inputs, store.target)), *terms]
 
+    def map_epilogue(self, rewrite: Callable[[Node], Node]) -> Contraction:
+        followers = tuple(
+            Follower(one.store.map(rewrite), one.group and replace(one.group, term=rewrite(one.group.term)))
+            for one in self.followers
+        )
+        return replace(self, store=self.store.map(rewrite), followers=followers)
+
     @property
     def written(self) -> list[Tensor]:
         return [self.store.tensor] * self.is_stored + [follower.store.tensor for follower in self.followers]
@@ -115,6 +126,10 @@ class Contraction(Product):
         return I32 if self.exact_depth else F32
 
     @property
+    def sides(self) -> list[Contraction]:
+        return [one.side for one in (self, self.twin) if one and one.side]
+
+    @property
     def is_decoded(self) -> bool:
         return reads_codes(self.left) or reads_codes(self.right)
 
@@ -126,8 +141,8 @@ class Contraction(Product):
 def as_contraction(store: Store) -> Contraction:
     store = store.map(rewriter(hoist_factors))
     reductions = find("reduce", *store.inputs)
-    if len(reductions) not in (1, 2):
-        raise NoMatch(f"the stage has {len(reductions) or 'no'} reductions, not one or two")
+    if len(reductions) not in (1, 2, 4):
+        raise NoMatch(f"the stage has {len(reductions) or 'no'} reductions, not one, two or two pairs")
     for total in reductions:
         if total.payload != "sum" or total in walk(*store.inputs[:-1]):
             raise NoMatch("a reduction is not a sum in the stored value")
@@ -144,7 +159,7 @@ def as_contraction(store: Store) -> Contraction:
     for combines, (row, column) in itertools.product((False, True), pairs):
         for segment in [None, *(node for node in find("segment", *reductions) if node.args[0] is column.var)]:
             patterns = [_pattern_of(store, total, row, column, segment, combines) for total in reductions]
-            if found := all(patterns) and _with_side(*filter(None, patterns)):
+            if found := all(patterns) and _joined(*filter(None, patterns)):
                 return found
     raise NoMatch(_why_no_product(reductions, loops))
 
@@ -177,46 +192,97 @@ def _pattern_of(
     return next(filter(None, (_with_roles(store, total, row, column, key, segment) for key in keys)), None)
 
 
-def _with_side(*patterns: Contraction) -> Contraction:
-    """One sum's pattern, or that of the main one of two, which holds the other."""
-    if len(patterns) == 1:
-        return patterns[0]
+def _joined(*patterns: Contraction) -> Contraction | None:
+    """From the pattern of each of a store's sums."""
 
-    def weight(pattern: Contraction) -> tuple[bool, float]:
-        ceiling = pattern.depth_ceiling
-        return pattern.key is None, ceiling.payload if ceiling and ceiling.op == "const" else math.inf
+    def weight(at: int) -> tuple[bool, float]:
+        ceiling = patterns[at].depth_ceiling
+        return patterns[at].key is None, ceiling.payload if ceiling and ceiling.op == "const" else math.inf
 
-    side, main = sorted(patterns, key=weight)
-    (total,) = find("reduce", main.store.value)
+    order = sorted(range(len(patterns)), key=weight)
+    main = patterns[last := order[-1]]
+    # Its store has the other sums in their first order.
+    totals = dict(zip([at for at in range(len(patterns)) if at != last], find("reduce", main.store.value), strict=True))
+    value, others = main.store.value, []
+    for at in order[:-1]:
+        value, other = _beside(value, totals[at], patterns[at])
+        others.append(other)
+    main = replace(main, store=replace(main.store, value=value))
+    if len(others) < 2:
+        return replace(main, side=_added_to(main.result, value, others[0])) if others else main
+    *sides, second = others
+    if not (twin := as_twin(main, second)):
+        return None
+    for one, other in (sides, sides[::-1]):
+        one, other = _added_to(main.result, value, one), _added_to(twin.result, value, other)
+        if one.is_added and other.is_added and _is_alike(one, other):
+            return replace(main, side=one, twin=replace(twin, side=other))
+    return None
+
+
+def _beside(value: Node, total: Node, side: Contraction) -> tuple[Node, Contraction]:
+    """The main product's value with a stand-in for that sum, and the sum's pattern with that as its result."""
     stand_in = nodes.var("side", "float")
-    casts = [node for node in find("cast", main.store.value) if node.args[0] is total and node.kind == "float"]
-    is_rounded = bool(casts) and total not in walk(substitute(main.store.value, {casts[0]: stand_in}))
-    value = substitute(main.store.value, {casts[0] if is_rounded else total: stand_in})
-
+    casts = [node for node in find("cast", value) if node.args[0] is total and node.kind == "float"]
+    is_rounded = bool(casts) and total not in walk(substitute(value, {casts[0]: stand_in}))
     key, facts = side.key, side.facts
     if key and facts.given([side.needed]).proves(make("le", ZERO, key.var)):
         key, facts = replace(key, stores_unkeyed=False), facts.ranging(key.var, ZERO, facts.ranges[key.var][1])
-    side = replace(
+    # A test that varies within one of its tiles could leave a row the main sum alone.
+    tests = _tests_before(side.store.value, side.result)
+    is_uniform = all(test.free <= side.tile_vars or (key and _follows_from(key, test)) for test in tests)
+    return substitute(value, {casts[0] if is_rounded else total: stand_in}), replace(
         side,
         key=key,
         facts=facts,
         result=stand_in,
         store=replace(side.store, value=stand_in),
         sum_dtype=casts[0].payload if is_rounded else F32,
-        is_added=_is_only_added(value, main.result, stand_in, side),
+        is_added=is_uniform,
     )
-    return replace(main, side=side, store=replace(main.store, value=value))
 
 
-def _is_only_added(value: Node, main: Node, side: Node, pattern: Contraction) -> bool:
-    """`pattern` is the side sum's. A test that varies within one of its tiles could leave a row the main sum alone."""
-    if any(not test.free <= pattern.tile_vars for test in _tests_before(pattern.store.value, pattern.result)):
+def _follows_from(key: RowKey, test: Node) -> bool:
+    return bool(key.implied) and Facts().given(key.implied).proves(test)
+
+
+def _added_to(main: Node, value: Node, side: Contraction) -> Contraction:
+    """It stays `is_added` only if each use of either sum is a term beside the other."""
+
+    def rule(node: Node, _: tuple[Node, ...]) -> Node | None:
+        terms = flatten(node, "add") if node.op == "add" else []
+        rest = [term for term in terms if term not in (main, side.result)]
+        is_pair = main in terms and side.result in terms and len(rest) == len(terms) - 2
+        return nodes.add(nodes.var("total", "float"), *map(rewrite, rest)) if is_pair else None
+
+    rewrite = rewriter(rule)
+    merged = rewrite(substitute(value, dict.fromkeys(_tests_before(value, side.result), TRUE)))
+    return replace(side, is_added=side.is_added and not merged.free & {main, side.result})
+
+
+def in_terms_of(pattern: Contraction, other: Contraction, root: Node) -> Node:
+    """An expression of the other product's depth and key."""
+    keys = {other.key.var: pattern.key.var} if pattern.key and other.key else {}
+    return substitute(root, keys | {other.depth.var: pattern.depth.var})
+
+
+def _is_alike(one: Contraction, other: Contraction) -> bool:
+    """Whether the two have the same tiles, and the same depth in each."""
+    sources = [pattern.key and (pattern.key.source, pattern.key.stores_unkeyed) for pattern in (one, other)]
+    if sources[0] != sources[1] or one.segments or other.segments or one.dtype != other.dtype:
         return False
-    tests = _tests_before(value, side)
-    total = nodes.var("total", "float")
-    where_needed = substitute(value, dict.fromkeys(tests, TRUE))
-    merged = substitute(where_needed, {make("add", main, side): total, make("add", side, main): total})
-    return not merged.free & {main, side}
+    return (one.needed, one.depth.extent) == tuple(
+        in_terms_of(one, other, root) for root in (other.needed, other.depth.extent)
+    )
+
+
+def as_twin(main: Contraction, second: Contraction) -> Twin | None:
+    """If both have the same left operand. Any rounding of the second sum is skipped."""
+    if main.key and second.key:  # the second has lost the rows that its tests leave out
+        second = replace(second, key=replace(second.key, stores_unkeyed=main.key.stores_unkeyed))
+    if not _is_alike(main, second) or in_terms_of(main, second, second.left) is not main.left:
+        return None
+    return None if second.sum_dtype.is_narrow else Twin(in_terms_of(main, second, second.right), second.result)
 
 
 def _keys(total: Node, row: Loop, store: Store) -> list[Node]:
@@ -305,6 +371,10 @@ def _with_roles(
         facts = facts if stores_unkeyed else facts.ranging(variable, ZERO, highest)
         checked = checked_key(key, row)
         row_key = RowKey(variable, key, checked, Facts().ceiling(make("add", highest, ONE)) or ZERO, stores_unkeyed)
+    tests = _tests_before(store.value, total)
+    if combined and row_key:
+        row_key = replace(row_key, implied=tuple(make("le", ZERO, index) for index in combined.digits))
+        tests += [make("le", ZERO, combined.var)] * any(_follows_from(row_key, test) for test in tests)
 
     extents = {loop.var: loop.extent for loop in store.loops}
     others = [loop for loop in in_storage_order(original) if loop not in (row, column)]
@@ -341,7 +411,7 @@ def _with_roles(
         dtype=dtype,
         byte_dtype=byte_dtype if (byte_dtype == I8) == bool(exact_depth) else None,
         exact_depth=exact_depth,
-        needed=all_of(test for test in _tests_before(store.value, total) if test.free <= tile_vars),
+        needed=all_of(test for test in tests if test.free <= tile_vars),
         result=result,
         store=replace(
             store,

@@ -95,16 +95,16 @@ def contiguous_layout(tensor: Tensor) -> Layout:
 def _simplified_stage(stage: Stage) -> Stage:
     if isinstance(stage, Recurrence):
         shared: dict[Node, Loop] = {}  # one spelling of each loop's extent
-        stores = [_simplified(store) for store in stage.stores]
+        stores = [simplified(store) for store in stage.stores]
         loops = (tuple(shared.setdefault(loop.var, loop) for loop in store.loops) for store in stores)
         return replace(stage, stores=tuple(replace(store, loops=own) for store, own in zip(stores, loops)))
     if isinstance(stage, Ranking):
-        items = _simplified(stage.of_items)
+        items = simplified(stage.of_items)
         return replace(stage, loops=items.loops, standing=items.value)
-    return _simplified(stage) if isinstance(stage, Store) else stage
+    return simplified(stage) if isinstance(stage, Store) else stage
 
 
-def _simplified(store: Store) -> Store:
+def simplified(store: Store) -> Store:
     store = _simplify_quotients(_simplify_parts(_simplify_extents(store)))
     # An index may have lost its loop, as k // G does where one group is all. An empty tensor cannot take the sum.
     return sum_collisions(store) if can_sum(store) and ZERO not in store.tensor.shape else store
@@ -138,7 +138,7 @@ def _simplify_parts(store: Store) -> Store:
 
 
 def _simplify_quotients(store: Store) -> Store:
-    """A group as long as its axis is the only one, so its scale does not vary."""
+    """A group as long as its axis is the only one, so its scale does not vary. And (256 + n) // 128 is 2 + n // 128."""
     facts = Facts().within(*store.all_loops)
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
@@ -146,9 +146,13 @@ def _simplify_quotients(store: Store) -> Store:
             return None
         if facts.proves(make("and", make("le", ZERO, args[0]), make("lt", *args))):
             return ZERO if node.op == "floordiv" else args[0]
+        for offset, rest in (args[0].args, args[0].args[::-1]) if args[0].op == "add" else ():
+            if offset.op == "const" and rest.op == "var" and offset.payload % args[1].payload == 0:
+                whole = const(offset.payload // args[1].payload * (node.op == "floordiv"))
+                return make("add", whole, rewrite(make(node.op, rest, args[1]))) if not facts.limits.may_wrap(args[0]) else None
         inner = args[0].args[1] if args[0].op == node.op == "floordiv" else ZERO
         if inner.op == "const" and 0 < inner.payload * args[1].payload <= HIGHEST:
             return make("floordiv", args[0].args[0], make("mul", inner, args[1]))
         return None
 
-    return store.map(rewriter(rule))
+    return store.map(rewrite := rewriter(rule))

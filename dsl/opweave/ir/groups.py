@@ -7,13 +7,13 @@ order    the rows that have a key, sorted by it, stably
 
 from .nodes import Node, add, const, make, mul
 
-TILE_HEIGHTS = (16, 64, 128)
+TILE_HEIGHTS = (16, 32, 64, 128, 144)  # even traffic leaves groups a little over a power of two, hence the last
 NO_KEY = -1  # the row asked for no group
 BAD_KEY = -2  # the row's key was out of range, so its work is skipped
 
 
 def most_tiles(rows: Node, slots: Node, height: int) -> Node:
-    """Each group ends in at most one partial tile."""
+    """Each group has less than one tile to spare."""
     return make("min", rows, add(slots, make("floordiv", rows, const(height))))
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 # Kernels never see a run-time size when they compile. The planner sees only which of these buckets the rows are in.
 BUCKET_LIMITS = (2, 8, 16, 32, 64, 128, 256, 1024, 4096)
 TYPICAL_ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
-TYPICAL_SLOTS = (2, 8, 32, 128)
+TYPICAL_SLOTS = (2, 8, 32, 128, 1024)
 _MANY_POINTS = (2**19, 2**17, 2**15)
 _LENGTHS = (4, 2**7, 2**9, 2**11, 2**13, 2**15, 2**17)
 

@@ -16,6 +16,7 @@ from ..analysis.followers import GROUP_LENGTH
 from ..analysis.nests import covers, in_storage_order
 from ..analysis.safety import store_validity, validity
 from ..analysis.softmax import Scores, exponent_of
+from ..analysis.specialize import simplified
 from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.nodes import Node, add, anonymous, ceil_div, const, find, make, mul, neutral, rewriter, substitute
@@ -43,11 +44,15 @@ def inline_products(body: Body, target: Target) -> Body:
 
 
 def _is_plain_product(store: Store, until_its_use: Sequence[Stage]) -> bool:
-    if not covers(store) or len(store.loops) != len(store.indices):
+    if not covers(replace(store, guards=())) or len(store.loops) != len(store.indices):
         return False
     if written_by(until_its_use).intersection(tensors_read(store.value)):
         return False
-    return is_large((found := as_one_product(store)) and found[1]) and not store_validity(store, Facts())
+    if not (found := as_one_product(store)):
+        return False
+    # Its user has no use for the rows that a key leaves out.
+    is_whole = found[1].key or not (store.guards or store_validity(store, Facts()))
+    return bool(is_whole) and is_large(replace(found[1], side=None) if found[1].key else found[1])
 
 
 def _inlined(producer: Store, user: Store, target: Target) -> Store | None:
@@ -66,7 +71,10 @@ def _inlined(producer: Store, user: Store, target: Target) -> Store | None:
         names |= zip(producer.indices, args)
         return make("cast", substitute(producer.value, names), payload=producer.tensor.element)
 
-    inlined = replace(user, value=rewriter(rule)(user.value))
+    guards = {substitute(guard, dict(zip(producer.indices, load.args))) for load in loads for guard in producer.guards}
+    if not guards <= set(user.guards):
+        return None
+    inlined = simplified(replace(user, value=rewriter(rule)(user.value)))
     if found := as_one_product(inlined):
         facts = Facts().within(*user.loops)
         is_once = all({loop.var for loop in user.loops} <= determined(load.args, facts) for load in loads)

@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from ..analysis.access import run_along
 from ..analysis.axes import can_merge, flattened, merged, rejoined
-from ..analysis.boxes import paired
 from ..analysis.chain import has_nested_reductions
 from ..analysis.conflicts import colliding_loops
 from ..analysis.contraction import Contraction, as_contraction
@@ -15,6 +14,7 @@ from ..analysis.exactness import reads_codes
 from ..analysis.nests import in_storage_order
 from ..analysis.pattern import NoMatch
 from ..analysis.polynomial import Polynomial
+from ..analysis.twins import paired
 from ..codegen.target import Target
 from ..ir.nodes import Node, find, make, rewriter, substitute
 from ..ir.program import Body, Loop, Store, Tensor, tensors_read
@@ -39,8 +39,11 @@ def merge_loops(body: Body, target: Target) -> Body:
 
 
 def _like_its_product(store: Store, joined: Mapping[Tensor, list[list[int]]]) -> Store:
-    """In the product's epilogue it would otherwise divide each row's number to find its own elements."""
-    if find("reduce", *store.inputs) or not (found := [load for load in store.loads if load.payload in joined]):
+    """In the product's epilogue it would otherwise divide each row's number to find its own elements.
+
+    The stores that follow it can share a kernel only if they share their loops.
+    """
+    if has_nested_reductions(store) or not (found := [load for load in store.loads if load.payload in joined]):
         return store
     for variables in [{found[0].args[axis] for axis in axes} for axes in joined[found[0].payload]]:
         store = store if colliding_loops(store) else _merging(store, variables)

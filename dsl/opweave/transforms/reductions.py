@@ -167,6 +167,8 @@ def _repeated_for_each_key(pattern: Chain, candidates: list[_Candidate]) -> _Can
 def _second_product(pattern: Contraction, candidates: list[_Candidate]) -> _Candidate | None:
     if not pattern.side or len(candidates) < 2:
         return None
+    if pattern.twin:
+        return candidates[0]
     short, long = sorted(_length(one.depth_ceiling) for one in (pattern, pattern.side))
     return candidates[0] if short > _LONGEST_SIDE and 2 * short >= long else None
 

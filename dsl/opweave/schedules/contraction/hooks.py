@@ -8,7 +8,8 @@ from functools import lru_cache
 from itertools import accumulate
 from textwrap import indent
 
-from ...analysis.access import padding_of, run_along, varies_within_a_vector
+from ...analysis.access import padding_of
+from ...analysis.async_left import async_left, is_copyable
 from ...analysis.blocks import BlockScales
 from ...analysis.boxes import Box, StagedBox
 from ...analysis.contraction import Contraction, Follower
@@ -25,9 +26,9 @@ from ...ir import nodes
 from ...ir.dtypes import F32
 from ...ir.nodes import ZERO, Node, make
 from ...ir.program import Tensor
-from .async_left import async_left, async_left_hooks
+from .async_left import async_left_hooks
 from .decoding import decoded
-from .scale_hooks import scale_hooks
+from .scale_hooks import scale_hook, scale_hooks
 from .staged_hooks import is_early, staged_names, staged_reads, staged_struct, write_copies
 
 _COMMON = "const Args& args, const Tile& tile"
@@ -43,10 +44,14 @@ class Widths:
     right_along_depth: bool
     copies: bool = False  # the skeleton copies plain operands asynchronously
     copies_rows: bool = False  # it copies the left one as `AsyncLeft` has it
+    stages_output: bool = False  # it asks for results, and stores them itself
     prefetches: bool = False  # it asks the L2 for the right operand ahead of time
     # It asks for no operand past a depth, or outside columns, that these divide.
     depth_step: int = 0
     column_step: int = 0
+
+
+_RING_SIDE_WIDTHS = Widths(8, 8, 1, right_along_depth=True, copies=True)
 
 
 @dataclass(frozen=True)
@@ -55,15 +60,6 @@ class SideHooks:
 
     widths: Widths
     groups: RowGroups | None
-
-
-def is_copyable(operand: Node, lane: Node, pattern: Contraction) -> bool:
-    """Whether an operand is a tensor's own elements or padding, in aligned runs of 16 bytes."""
-    mask, load = padding_of(operand)
-    run = run_along(load, lane) if load.op == "load" and load.payload.dtype == pattern.dtype else None
-    width = 16 // pattern.dtype.size
-    is_aligned = run and run.contiguous and run.alignment(load.payload, lane, width) == width
-    return bool(is_aligned and not varies_within_a_vector(mask, lane))
 
 
 def contraction_hooks(
@@ -76,6 +72,7 @@ def contraction_hooks(
     boxed: Mapping[str, Box] | None = None,
     staged: Sequence[Sequence[StagedBox]] = (),
     scales: BlockScales | None = None,
+    ring_sides: Sequence[Contraction] = (),
 ) -> str:
     """`boxed` has those of "left", "right", "twin" and "out" that the skeleton moves through tensor maps.
 
@@ -93,14 +90,23 @@ def contraction_hooks(
     if boxed is not None:
         lines += ["struct Staged;"] * (not staged) + ["struct Twin;"] * (not pattern.twin)
         lines += scale_hooks(scales, pattern, hooks.function, hooks.column, _COMMON)
+    ringed = [_side_struct(one, arguments, SideHooks(_RING_SIDE_WIDTHS, None)) for one in ring_sides]
     if pattern.twin:
         members = hooks.twin(pattern.twin.right, (boxed or {}).get("twin"), staged)
-        lines += ["", "struct Twin {", indent("\n".join(members), "  "), "};"]
-    if pattern.side and side:
-        inner = _Hooks(pattern.side, arguments, side.widths)
-        members = [f"using Sum = {c_type(pattern.side.sum_dtype)};", *inner.head(side.groups), *inner.operands({})]
-        lines += ["", "struct Side {", indent("\n".join(members), "  "), "};"]
+        if scales and (scale := scales.column_scales[1]):
+            members.append(scale_hook("column", scale, scales, pattern, hooks.function, hooks.column, _COMMON))
+        lines.append(_nested("Twin", [*members, *ringed[1:]]))
+    lines += [_side_struct(pattern.side, arguments, side)] if pattern.side and side else ringed[:1]
     return "\n".join([*lines, "", *hooks.epilogue((boxed or {}).get("out"))])
+
+
+def _side_struct(pattern: Contraction, arguments: Arguments, side: SideHooks) -> str:
+    hooks = _Hooks(pattern, arguments, side.widths)
+    return _nested("Side", [f"using Sum = {c_type(pattern.sum_dtype)};", *hooks.head(side.groups), *hooks.operands({})])
+
+
+def _nested(name: str, members: Sequence[str]) -> str:
+    return "\n".join(["", f"struct {name} {{", indent("\n".join(members), "  "), "};"])
 
 
 @lru_cache(64)
@@ -379,22 +385,23 @@ class _Hooks:
         return hooks
 
     def epilogue(self, box: Box | None) -> list[str]:
-        pattern, width = self.pattern, self.widths.store
+        pattern, width, is_staged = self.pattern, self.widths.store, self.widths.stages_output
         parameters = f"{_COMMON}, const Row& row, int {self.column}"
         values = [pattern.store.value] * pattern.is_stored
         values += [one.group.term if one.group else one.store.value for one in pattern.followers]
         fetcher, code = (self._vector_code(pattern.column.var, width, has_row=True) for _ in range(2))
-        packs, hooks = self._fetch("out", parameters, fetcher, [*values, *self.lane_guards * (not box)])
+        packs, hooks = self._fetch("out", parameters, fetcher, [*values, *self.lane_guards * (not is_staged)])
         hooks.insert(0, f"using Out = {c_type(pattern.store.tensor.element)};")
         sums = {pattern.result: "sum"} | {second.result: "side" for second in (pattern.side, pattern.twin) if second}
-        names = ["sum", "side"] if box else sums.values()
+        names = ["sum", "side"] if is_staged else sums.values()
         parameters += (
             "".join(f", const Pack<{'Total' if name == 'sum' else 'float'}, {width}>& {name}" for name in names)
             + ", const OutRaw& raw"
         )
-        if box:
+        if is_staged:
             code.function.line(f"return {code.computed(pattern.store.value, F32, packs | sums)};")
-            return [*hooks, code.function.render(f"Pack<float, {width}> value({parameters})"), self._corner("out", box)]
+            place = self._corner("out", box) if box else self._out_address()
+            return [*hooks, code.function.render(f"Pack<float, {width}> value({parameters})"), place]
         code.function.line("if (!row.live) return;")
         if pattern.is_stored:
             code.store(pattern.store, self.lane_guards, packs | sums)
@@ -403,6 +410,12 @@ class _Hooks:
         for follower in pattern.followers:
             self._follow(code, follower, packs | sums)
         return [*hooks, code.function.render(f"void finish({parameters})")]
+
+    def _out_address(self) -> str:
+        function = self.function(has_row=True)
+        function.know(self.pattern.column.var, self.column)
+        function.line("return {} + ({});".format(*function.element(self.pattern.store.target)))
+        return function.render(f"Out* out_address({_COMMON}, const Row& row, int {self.column})")
 
     def _follow(self, code: VectorCode, follower: Follower, packs: Mapping[Node, str]) -> None:
         function, store, group = code.function, follower.store, follower.group

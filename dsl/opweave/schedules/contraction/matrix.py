@@ -42,7 +42,7 @@ class Placement:
 
 
 class MatrixForm(Form[MatrixProblem, C]):
-    groups_few_rows_itself = takes_twins = reduces_columns = False
+    takes_twins = reduces_columns = False
 
     def match(self, problem: MatrixProblem, *, forced: bool) -> None:
         if problem.pattern.twin and not self.takes_twins:
@@ -66,6 +66,10 @@ class MatrixForm(Form[MatrixProblem, C]):
     def waits(self, problem: MatrixProblem) -> tuple[Wait, ...]:
         """Where it can wait for the kernel ahead besides its start, the best first."""
         return ("AT_SIDE",)
+
+    def groups_rows_itself(self, config: C) -> bool:
+        """Whether it can do without a sort, by looking at 16 consecutive rows at a time."""
+        return False
 
     def reads_side_groups(self, problem: MatrixProblem, config: C) -> bool:
         """Whether its tiles are so tall that a side sum's groups should come sorted."""
@@ -135,7 +139,7 @@ class MatrixForm(Form[MatrixProblem, C]):
             skeleton.including(*["cuda/neighbours.h"] * bool(pattern.group_length)),
             shared,
             contraction_hooks(
-                pattern, place.arguments, widths, parts, place.groups, side_hooks, boxed, staged, problem.scales
+                pattern, place.arguments, widths, parts, place.groups, side_hooks, boxed, staged, problem.scales, problem.ring_sides
             ),
             replace(
                 launch,

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ...analysis.access import loads_along
 from ...analysis.contraction import Contraction
 from ...codegen.row_hooks import RowGroups
-from ...ir.nodes import find
+from ...ir.nodes import Node, find
 from ...ir.program import Tensor, tensors_read
 from .matrix import Wait
 
@@ -21,10 +21,8 @@ def safe_waits(is_written: Callable[[Tensor], bool], pattern: Contraction, *grou
     """Besides AT_START."""
     if any(group and is_written(group.tensor) for group in groups):
         return set()
-    ahead: dict[Wait, set[Tensor]] = {
-        "AT_SIDE" if pattern.side else "AT_LEFT": _read_before_left(pattern, pattern.side or pattern)
-    }
-    if not (pattern.side or pattern.key or pattern.segments):
+    ahead: dict[Wait, set[Tensor]] = {"AT_SIDE" if pattern.side else "AT_LEFT": _read_before_left(pattern)}
+    if not (pattern.side or pattern.segments):
         ahead["AT_ROWS"] = _read_before_rows(pattern)
     return {wait for wait, tensors in ahead.items() if not any(map(is_written, tensors))}
 
@@ -36,18 +34,20 @@ def may_be_written(tensor: Tensor) -> bool:
 
 def _read_before_rows(pattern: Contraction) -> set[Tensor]:
     of_tile = [load for load in find("load", pattern.left, *pattern.epilogue) if load.free <= pattern.tile_vars]
-    twin = [pattern.twin.right] if pattern.twin else []
+    others = [pattern.twin and pattern.twin.right, pattern.key and pattern.key.source]
     extents = [loop.extent for loop in (*pattern.batch, pattern.row, pattern.column, pattern.depth)]
-    return set(tensors_read(pattern.right, *twin, pattern.needed, *extents, *of_tile))
+    return set(tensors_read(pattern.right, *filter(None, others), pattern.needed, *extents, *of_tile, *pattern.store.guards * bool(pattern.key)))
 
 
-def _read_before_left(pattern: Contraction, last: Contraction) -> set[Tensor]:
-    """All that a stage touches, but for the data of the left operand of `last`."""
-    streamed = loads_along(last.left, last.depth.var)
-    roots = [load for load in find("load", last.left) if load not in streamed]
-    roots += [index for load in streamed for index in load.args]
-    for one in filter(None, (pattern, pattern.side)):
+def _read_before_left(pattern: Contraction) -> set[Tensor]:
+    """All that a stage touches, but for the data of its side sums' left operands, or else of its own."""
+    last, roots = pattern.sides or [pattern], list[Node]()
+    for one in last:
+        streamed = loads_along(one.left, one.depth.var)
+        roots += [load for load in find("load", one.left) if load not in streamed]
+        roots += [index for load in streamed for index in load.args]
+    for one in (pattern, *pattern.sides):
         roots += [one.right, one.depth.extent, one.column.extent, one.needed, *one.epilogue]
         roots += [one.twin.right] if one.twin else []
-        roots += [one.left] * (one is not last) + ([one.key.source] if one.key else [])
+        roots += [one.left] * (one not in last) + ([one.key.source] if one.key else [])
     return set(tensors_read(*roots))

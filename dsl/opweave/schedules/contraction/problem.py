@@ -38,10 +38,15 @@ class MatrixProblem(Problem):
     behind: Contraction | None = None  # likewise the one after it
     owns_output: bool = False  # the elements that it does not store may hold anything
     scales: BlockScales | None = None  # of partial sums, where the pattern is left with the codes
+    ring_sides: tuple[Contraction, ...] = ()  # side sums that the pattern is left without, since its sums include them
 
     @cached_property
     def side(self) -> MatrixProblem | None:
         return self._of(self.pattern.side)
+
+    @cached_property
+    def ring_side(self) -> MatrixProblem | None:
+        return self._of(next(iter(self.ring_sides), None))
 
     @cached_property
     def kernel_ahead(self) -> MatrixProblem | None:
@@ -53,7 +58,7 @@ class MatrixProblem(Problem):
 
     def _of(self, pattern: Contraction | None) -> MatrixProblem | None:
         """Another product over the same rows."""
-        return replace(self, pattern=pattern, ahead=None, behind=None, scales=None) if pattern else None
+        return replace(self, pattern=pattern, ahead=None, behind=None, scales=None, ring_sides=()) if pattern else None
 
     @cached_property
     def columns(self) -> int:
@@ -68,7 +73,8 @@ class MatrixProblem(Problem):
         """The same under each traffic that it may meet, with that one's share of an estimate."""
         patterns = [self.pattern, *filter(None, [self.pattern.side])]
         varies = any(one.key or usual_of(one.column.extent) or usual_of(one.depth.extent) for one in patterns)
-        shares = extremes(self.rows, self.slots) if varies and not self.traffic else {self.traffic: 1.0}
+        is_routed = bool(self.pattern.key and self.pattern.key.slots.op == "const")
+        shares = extremes(self.rows, self.slots, is_routed=is_routed) if varies and not self.traffic else {self.traffic: 1.0}
         return {replace(self, traffic=traffic): share for traffic, share in shares.items()}
 
     @property

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import dropwhile
 
-from ...analysis.boxes import paired
 from ...analysis.contraction import Contraction, as_contraction, describe
 from ...analysis.dense import dense_product
 from ...analysis.followers import with_followers, without_temp
 from ...analysis.pattern import NoMatch
+from ...analysis.twins import paired
 from ...codegen.arguments import Arguments
 from ...codegen.module import KernelSource
 from ...codegen.row_hooks import RowGroups
@@ -27,6 +28,7 @@ from ..schedule import Draft, Refused, Region, Schedule, Site, owns_output, stor
 from ..selection import Selection
 from . import grouping, library
 from .estimates import Counts
+from .keyed import KeyedWarpgroups
 from .matrix import MatrixForm, Placement, RowOrder, Wait
 from .overlap import may_be_written, safe_waits
 from .problem import MatrixProblem
@@ -57,7 +59,7 @@ class Groupings(Schedule[Grouping]):
 
 class Contractions(Schedule[Contraction]):
     names = ("tiled", "stream")
-    forms = (TiledWarpgroups(), Tiled(), Stream(), StreamCpu())
+    forms = (TiledWarpgroups(), KeyedWarpgroups(), Tiled(), Stream(), StreamCpu())
 
     def match(self, stages: Sequence[Stage], at: int) -> Contraction:
         store = store_at(stages, at)
@@ -138,7 +140,7 @@ class _Placing:
         problem, form, config = selection.problem, selection.form, selection.config
         assert isinstance(form, MatrixForm)
         pattern, side, has_few_rows = problem.pattern, problem.pattern.side, problem.rows <= _FEW_ROWS
-        groups = self._groups(draft, pattern, may_sort=not (form.groups_few_rows_itself and has_few_rows))
+        groups = self._groups(draft, pattern, may_sort=not (form.groups_rows_itself(config) and has_few_rows))
         order: RowOrder = "PLANNED" if groups else "WINDOW" if pattern.key else "NATURAL"
         side_groups = None
         if side and side.key and not side.key.stores_unkeyed and form.reads_side_groups(problem, config):
@@ -180,13 +182,23 @@ class _Placing:
         if not may_sort:
             return None
         identity = substitute(source, {row.var: _ANY_ROW}), row.extent
-        if identity not in draft.sorted_by or any(tensor.role != "in" for tensor in tensors_read(source)):
+        if identity not in draft.sorted_by or _is_stale(draft.kernels, draft.sorted_by[identity], source):
             words = buffer_words(row.extent, slots)
             buffer = Tensor(f"groups{len(draft.kernels)}", I32, (words,), "temp", layout=Layout(0, 4))
             draft.sorted_by[identity] = RowGroups(buffer, row.extent, slots)
             stage = Grouping(row, source, slots, row.extent, buffer, pattern.store.line)
-            draft.kernels.append(_grouping_kernel(stage, self.selection.problem.target))
+            # Between two products, it would keep them from running at the same time.
+            last = draft.kernels[-1:] if self.selection.problem.ahead else []
+            is_ready = last and not written_by(last[0].stages).intersection(tensors_read(source))
+            draft.kernels.insert(len(draft.kernels) - bool(is_ready), _grouping_kernel(stage, self.selection.problem.target))
         return draft.sorted_by[identity]
+
+
+def _is_stale(kernels: Sequence[Kernel], groups: RowGroups, key: Node) -> bool:
+    """Whether a kernel since the sort has written what the key is read from."""
+    stages = [stage for kernel in kernels for stage in kernel.stages]
+    since = dropwhile(lambda stage: groups.tensor not in stage.written, stages)
+    return bool(written_by(list(since)).intersection(tensors_read(key)))
 
 
 def _may_be_overlapped(kernel: Kernel) -> bool:

@@ -27,13 +27,15 @@ _ROOM_FOR_LONG_RUNS, _ROOM_TO_ROLL = 64, 144  # registers
 class Stream(MatrixForm[StreamConfig]):
     name = "stream"
     config_type = StreamConfig
-    groups_few_rows_itself = True
 
     def is_for(self, target: Target) -> bool:
         return not target.is_cpu
 
     def waits(self, problem: MatrixProblem) -> tuple[Wait, ...]:
         return "AT_SIDE", "AT_LEFT", "AT_ROWS"
+
+    def groups_rows_itself(self, config: StreamConfig) -> bool:
+        return True
 
     def fits(self, problem: MatrixProblem, config: StreamConfig) -> bool:
         return (

@@ -9,6 +9,7 @@ from functools import lru_cache
 from math import ceil
 from types import MappingProxyType
 
+from ...analysis.async_left import is_copyable
 from ...analysis.pattern import NoMatch
 from ...codegen.module import KernelSource, Launch
 from ...codegen.target import Target
@@ -16,7 +17,7 @@ from ...ir.nodes import const
 from ..choices import Config
 from ..costs import resident_blocks, usable_processors
 from .estimates import Counts
-from .hooks import Widths, is_copyable
+from .hooks import Widths
 from .matrix import MatrixForm, Placement, merge_bytes, merging
 from .problem import MatrixProblem
 from .side import SideShape

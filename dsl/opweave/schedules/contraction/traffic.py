@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import ceil
+from random import Random
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,31 @@ class Traffic:
         return Traffic(tuple(rows // keys + (key < rows % keys) for key in range(keys)), is_full)
 
     @staticmethod
+    @lru_cache(256)
+    def drawn(rows: int, keys: int) -> Traffic:
+        """Each row takes any key, so groups differ in size by chance."""
+        return Traffic(tuple(Counter(Random(0).choices(range(keys), k=rows)).values()), is_full=True)
+
+    @staticmethod
+    @lru_cache(256)
     def zipf(rows: int, keys: int) -> Traffic:
         """Key n takes a share in proportion to 1 / n."""
-        ends = list(accumulate(1 / (key + 1) for key in range(keys)))
-        counts = Counter(bisect_left(ends, (row + 0.5) / rows * ends[-1]) for row in range(rows))
-        return Traffic(tuple(counts.values()), is_full=True)
+        shares = list(accumulate(1 / (key + 1) for key in range(keys)))
+        ends = [0, *(int(share / shares[-1] * rows + 0.5) for share in shares)]
+        return Traffic(tuple(end - start for start, end in pairwise(ends) if end > start), is_full=True)
 
     def tiles(self, height: int) -> int:
         return _tiles(self.counts, height)
 
 
-def extremes(rows: int, slots: int) -> dict[Traffic, float]:
-    """With each one's share of an estimate. A busy pool counts more, since it has more time to lose."""
+def extremes(rows: int, slots: int, *, is_routed: bool) -> dict[Traffic, float]:
+    """With each one's share of an estimate. A busy pool counts more, since it has more time to lose.
+
+    Slots whose number is fixed are a model's own, and a router spreads the rows over them.
+    """
+    if is_routed:
+        even, skewed = Traffic.drawn(rows, slots), Traffic.zipf(rows, slots)
+        return {even: 0.75, skewed: 0.25} if even != skewed else {even: 1}
     return {Traffic.even(rows, 1, is_full=False): 0.25, Traffic.even(rows, slots): 0.75}
 
 

@@ -7,14 +7,14 @@ from functools import cached_property, lru_cache
 from math import ceil
 from types import MappingProxyType
 
+from ...analysis.async_left import is_gathered
 from ...analysis.blocks import block_scales
 from ...analysis.boxes import PANEL, Box, StagedBox, box_of, output_box, staged_box
 from ...analysis.exactness import as_integer
 from ...ir.dtypes import FP8
 from ..choices import Config
 from ..costs import resident_blocks
-from .async_left import async_left
-from .hooks import is_copyable, most_row_bytes
+from .hooks import most_row_bytes
 from .problem import MatrixProblem
 from .side import SideShape
 from .staged_hooks import is_early
@@ -22,7 +22,7 @@ from .staged_hooks import is_early
 NEIGHBOUR_BYTES, _NEIGHBOUR_REGISTERS = 12 * 1024, 16 * 1024  # of a small kernel that runs beside this one
 _BESIDE_HELPERS, _BESIDE_A_LOADER = 192, 232  # registers that two warpgroups can take from the third
 CHUNK = 128  # columns of a product whose rows come first
-_FEWEST_STAGED_ROWS = 64  # with fewer, the copy engine's latency costs more than it saves
+FEWEST_STAGED_ROWS = 64  # with fewer, the copy engine's latency costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ def operand_boxes(problem: MatrixProblem) -> dict[str, Box]:
         found["twin"] = box_of(pattern.twin.right, pattern.dtype, problem.right_lane, right_lines, [pattern.depth])
     if pattern.dtype.size == 1 and not problem.right_along_depth:  # tensor cores do not transpose bytes
         del found["right"]
+    if pattern.key:  # a box has consecutive rows
+        del found["left"]
     return {role: box for role, box in found.items() if box}
 
 
@@ -74,34 +76,39 @@ def as_multiplied(problem: MatrixProblem) -> MatrixProblem:
     """With operands of one byte, where both fit one and the copy engine can bring them."""
     pattern = problem.pattern
     if scales := block_scales(pattern):
-        codes = replace(pattern, dtype=scales.dtype, left=scales.left, right=scales.right)
+        twin = pattern.twin and replace(pattern.twin, right=scales.rights[1])
+        codes = replace(pattern, dtype=scales.dtype, left=scales.left, right=scales.rights[0], twin=twin)
         return replace(problem, pattern=codes, scales=scales)
     if not pattern.byte_dtype or pattern.twin or (pattern.side and pattern.byte_dtype not in FP8):
         return problem
     left, right = (as_integer(operand) or operand for operand in (pattern.left, pattern.right))
     in_bytes = replace(problem, pattern=replace(pattern, dtype=pattern.byte_dtype, left=left, right=right))
-    return in_bytes if is_copied(in_bytes) else problem
+    return in_bytes if is_copied(in_bytes) or (pattern.key and copies_left_async(in_bytes)) else problem
 
 
 @lru_cache(64)
 def decodes_in_registers(problem: MatrixProblem) -> bool:
     """Whether the right operand's codes can wait in the ring as they are stored."""
-    if not (problem.decodes_right and problem.right_loads) or operand_boxes(problem).keys() != {"left"}:
+    if not (problem.decodes_right and problem.right_loads) or "right" in operand_boxes(problem):
+        return False
+    if not (is_gathered(problem.pattern) if problem.pattern.key else "left" in operand_boxes(problem)):
         return False
     return bool(staged_box(next(iter(problem.right_loads)), problem.pattern, PANEL, 2 * PANEL))
 
 
 def is_copied(problem: MatrixProblem) -> bool:
     """Whether the copy engine alone fills the ring."""
-    return len(operand_boxes(problem)) >= 2 or decodes_in_registers(problem)
+    return "left" in operand_boxes(problem) and _copies_right(problem)
+
+
+def _copies_right(problem: MatrixProblem) -> bool:
+    return "right" in operand_boxes(problem) or decodes_in_registers(problem)
 
 
 @lru_cache(64)
 def copies_left_async(problem: MatrixProblem) -> bool:
     """Whether warps bring the left operand with `cp.async`, as they can rows that are gathered or padded."""
-    pattern = problem.pattern
-    is_alone = operand_boxes(problem).keys() == {"right"}
-    return is_alone and is_copyable(pattern.left, pattern.depth.var, pattern) and bool(async_left(pattern))
+    return "left" not in operand_boxes(problem) and _copies_right(problem) and is_gathered(problem.pattern)
 
 
 @lru_cache(64)
@@ -132,8 +139,31 @@ class Block:
     def output_box(self) -> Box | None:
         # Beside four loading warps, one more to store would leave too few registers.
         has_helper = self.config.side_warps or self.loading_warps == 1
-        is_staged = has_helper and self.config.split == 1 and self.config.rows >= _FEWEST_STAGED_ROWS
+        is_staged = has_helper and self.config.split == 1 and self.config.rows >= FEWEST_STAGED_ROWS
         return _output_box(self.problem) if is_staged else None
+
+    @property
+    def stages_output(self) -> bool:
+        return bool(self.output_box)
+
+    @property
+    def has_twin_panels(self) -> bool:
+        """Whether each warpgroup takes a panel of the main product and one of its twin, so that they swap no sums."""
+        return bool(self.problem.pattern.twin) and self.stages_output and self.config.panels == 2 and not self.burst
+
+    @property
+    def used_rows(self) -> range:
+        """The heights of its products, of which a tile takes the least that holds its rows."""
+        return range(self.config.rows, self.config.rows + 1)
+
+    @property
+    def ring_side_depth(self) -> int:
+        """Of one key in a slab of a side sum that goes through the ring, or 0."""
+        return 0
+
+    @property
+    def ring_side_bytes(self) -> int:
+        return 128 * (self.config.columns + self.config.rows) * bool(self.ring_side_depth)
 
     @property
     def boxes(self) -> dict[str, Box]:
@@ -149,7 +179,7 @@ class Block:
 
     @property
     def columns(self) -> int:
-        """Of the output. One warpgroup takes a twin, and the other the same columns of the main product."""
+        """Of the output. A twin has as many again."""
         return self.config.columns // self.problem.products
 
     @property
@@ -158,7 +188,8 @@ class Block:
         rights = [sum(ceil(box.bytes / 128) * 128 for box in own) for own in self.staged] or [line * config.columns]
         scales = self.problem.scales
         row_scales = 4 * config.rows * config.depth // scales.length if scales and scales.row_scale else 0
-        return line * config.rows + sum(ceil(part / 1024) * 1024 for part in (*rights, row_scales))
+        own = line * config.rows + sum(ceil(part / 1024) * 1024 for part in (*rights, row_scales))
+        return max(own, self.ring_side_bytes)
 
     @property
     def burst(self) -> int:
@@ -173,9 +204,11 @@ class Block:
     def takes_rows_first(self) -> bool:
         """Whether the rows are the tensor cores' side of 64, which spares most of the work of their scales."""
         config, scales = self.config, self.problem.scales
-        if not (scales and scales.row_scale) or self.problem.side or not (self.output_box or config.split > 1):
+        if not (scales and scales.row_scale) or self.problem.side or self.ring_side_depth:
             return False
-        is_even = config.rows >= PANEL and config.columns >= CHUNK and config.rows * config.panels % CHUNK == 0
+        if not (self.stages_output or config.split > 1) or (self.problem.pattern.twin and (config.rows, config.panels) != (CHUNK, 2)):
+            return False
+        is_even = config.rows % PANEL == 0 and config.columns >= CHUNK and config.rows * config.panels % CHUNK == 0
         return is_even and scales.columns % CHUNK == 0
 
     @cached_property
@@ -236,13 +269,17 @@ class Block:
 
     @cached_property
     def registers(self) -> int:
-        others = max(self.side.registers + 16 if self.side else 0, 96 if self.loading_warps > 1 else 0)
+        side, loading = self.side.registers + 16 if self.side else 0, 96 if self.loading_warps > 1 else 0
+        return max(self.multiplying_registers, side, loading)
+
+    @property
+    def multiplying_registers(self) -> int:
         config, promotes = self.config, self._promotes
         decoded = 0
         if self.staged and not promotes:  # FP8 only passes through, in registers that adding its sums needs later
             decoded = 8 * config.panels * self.burst + min(16, self._unstaged_registers)
         recent = promotes * (CHUNK if self.takes_rows_first else config.rows)
-        return max((config.panels * config.rows + recent) // 2 + decoded + 40, others)
+        return (config.panels * config.rows + recent) // 2 + decoded + 40
 
     @property
     def _unstaged_registers(self) -> int:
@@ -260,11 +297,11 @@ class Block:
 
     @property
     def strip(self) -> int:
-        is_used = self.config.split == 1 and not self.output_box
+        is_used = self.config.split == 1 and not self.stages_output
         return (
             min(
                 self.config.rows,
-                16 if self.side or any(not one.group for one in self.problem.pattern.followers) else 32,
+                16 if self.side or self.config.rows % 32 or any(not one.group for one in self.problem.pattern.followers) else 32,
             )
             * is_used
         )
@@ -273,10 +310,10 @@ class Block:
     def bytes_beside_ring(self) -> int:
         config, row_bytes = self.config, most_row_bytes(self.problem.pattern)
         tile = (
-            self.side.shared_bytes(config.rows) if self.side else 2 * config.rows * self.columns * bool(self.output_box)
+            self.side.shared_bytes(config.rows) if self.side else 2 * config.rows * self.columns * self.stages_output
         )
         rest = 4 * max(1, config.warpgroups * self.strip) * (PANEL + 4) + row_bytes * (config.rows if tile else 1)
-        return ceil((max(tile, 256) + rest + 256 + 512 * bool(self.added_depth)) / 1024) * 1024
+        return ceil((max(tile, 256) + rest + 256 + 512 * bool(self.added_depth) + 88 * config.stages * bool(self.ring_side_depth)) / 1024) * 1024
 
     @property
     def shared_bytes(self) -> int:
@@ -292,7 +329,8 @@ class Block:
     def neighbourly_registers(self) -> int:
         """A limit that leaves a small kernel its room, or 0 where none is needed or possible."""
         limit = min(self.most_registers, (65536 - _NEIGHBOUR_REGISTERS) // (ceil(self.threads / 128) * 128) // 8 * 8)
-        return limit if self.side and self.resident == 1 and self.registers <= limit and not self.added_depth else 0
+        has_side = self.side or self.ring_side_depth
+        return limit if has_side and self.resident == 1 and self.registers <= limit and not self.added_depth else 0
 
     def leaves_room(self, blocks: int) -> bool:
         """Whether a small kernel fits a processor beside so many of these."""

@@ -12,7 +12,7 @@ from .side import keys_in_a_run
 from .warpgroup_block import Block, copies_left_async, is_copied
 
 # One SM's in a microsecond, which the weights correct.
-_INTAKE_BYTES, _SHARED_BYTES, _DECODED_ELEMENTS, _CODE_LINES = 105e3, 220e3, 50e3, 400
+INTAKE_BYTES, SHARED_BYTES, DECODED_ELEMENTS, CODE_LINES = 105e3, 220e3, 50e3, 400
 _MOST_ADDED_KEYS, _LOADS_IN_A_MICROSECOND = 4, 4
 
 
@@ -28,33 +28,33 @@ def warpgroup_counts(block: Block) -> Counts:
     products = own_slabs * line * 1024 * sums * target.processors / target.operations_per_microsecond
     # A lone warpgroup has no other to fill its pauses.
     is_lone, decodes, promotes = config.warpgroups * at_once == 1, bool(block.staged), problem.pattern.dtype in FP8
-    decoded = decodes * own_slabs * config.depth * config.columns / _DECODED_ELEMENTS
+    decoded = decodes * own_slabs * config.depth * config.columns / DECODED_ELEMENTS
     has_bytes, is_async = problem.right_element_bytes >= 1, is_copied(problem) or copies_left_async(problem)
     memory = sum(one.right_bytes for one in (problem, problem.side, ahead) if one) / target.bytes_per_microsecond
     limits = {
         "tensor_cores": products,
         "memory": memory,
         "l2": blocks * slabs * (right / config.stack + left / config.share) / target.l2_bytes_per_microsecond,
-        "intake": own_slabs * (right + left) / _INTAKE_BYTES,
+        "intake": own_slabs * (right + left) / INTAKE_BYTES,
         "shared_memory": own_slabs
         * config.columns
         // PANEL
         * line
         * (config.rows + PANEL * (not decodes))
-        / _SHARED_BYTES,
+        / SHARED_BYTES,
         "latency": waves * slabs * (1 / (config.stages - 1) if is_async else config.depth / PANEL),
         "promotion": promotes * waves * slabs * config.panels * config.depth / 128,  # each waits for its products
         "decoding": decoded * (not has_bytes and not is_lone),
         "lone_decoding": decoded * (not has_bytes and is_lone),
         "byte_decoding": decoded * has_bytes * (1.5 if is_lone else 1),
-        "code_lines": decodes * own_slabs * (config.columns + 32) / _CODE_LINES,
+        "code_lines": decodes * own_slabs * (config.columns + 32) / CODE_LINES,
     }
     extras = {
         "start": 1,
         "narrow_start": block.burst > 0,
         "wave": waves,
         "streaming": memory,
-        "first_slab": (right + left) / _INTAKE_BYTES,
+        "first_slab": (right + left) / INTAKE_BYTES,
         "short_slab": waves * slabs * (line <= 128),
         "lone_slab": waves * slabs * is_lone,
         "products": products,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from ...analysis.boxes import PANEL, Box, StagedBox
 from ...analysis.pattern import NoMatch
@@ -47,23 +48,33 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
         return target.has_warpgroups
 
     def match(self, problem: MatrixProblem, *, forced: bool) -> None:
+        if problem.pattern.key:
+            raise NoMatch("its rows are grouped")
+        if problem.pattern.twin and problem.pattern.side:
+            raise NoMatch("it takes a twin or a side sum, not both")
+        problem = self._match_operands(problem, forced=forced)
+        if not forced and problem.rows <= 32 and "right" not in operand_boxes(problem) and not is_copied(problem):
+            raise NoMatch("with so few rows, an operand that needs decoding goes faster through registers alone")
+
+    @staticmethod
+    def _match_operands(problem: MatrixProblem, *, forced: bool) -> MatrixProblem:
         if not as_multiplied(problem).scales:
             needs_16_bit_operands(problem)
         if (problem := as_multiplied(problem)).pattern.exact_depth and problem.pattern.dtype.size != 1:
             raise NoMatch("it sums integers only from two i8 operands in aligned rows")
-        if problem.pattern.key:
-            raise NoMatch("a tensor copy takes consecutive rows, and these are grouped")
         if not forced and min(problem.depth, problem.columns) < PANEL:
             raise NoMatch(f"the depth or the columns would not fill a panel of {PANEL}")
-        if not forced and problem.rows <= 32 and "right" not in operand_boxes(problem) and not is_copied(problem):
-            raise NoMatch("with so few rows, an operand that needs decoding goes faster through registers alone")
+        return problem
+
+    def _block(self, problem: MatrixProblem, config: WarpgroupConfig) -> Block:
+        return Block(as_multiplied(problem), config)
 
     def waits(self, problem: MatrixProblem) -> tuple[Wait, ...]:
         return ("AT_SIDE", "AT_ROWS") if is_copied(as_multiplied(problem)) else ("AT_SIDE",)
 
     def fits(self, problem: MatrixProblem, config: WarpgroupConfig) -> bool:
-        problem = as_multiplied(problem)
-        block, boxes = Block(problem, config), operand_boxes(problem)
+        block = self._block(problem, config)
+        problem, boxes = block.problem, operand_boxes(block.problem)
         return (
             config.cluster <= 8
             and config.depth * problem.pattern.dtype.size >= 128
@@ -98,10 +109,10 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
                 continue
             ahead = 128 * bool(problem.side and problem.rows <= 512)
             config = WarpgroupConfig(rows, warpgroups, panels, depth, 2, split, share, stack, helpers, ahead)
-            yield from _deepest_rings(problem, config) if not Block(problem, config).would_spill else ()
+            yield from deepest_rings(Block(problem, config))
 
     def counts(self, problem: MatrixProblem, config: WarpgroupConfig) -> Counts:
-        return warpgroup_counts(Block(as_multiplied(problem), config))
+        return warpgroup_counts(self._block(problem, config))
 
     def summing_order(self, config: WarpgroupConfig) -> Hashable:
         return config.split, config.depth * (config.split > 1)
@@ -110,20 +121,22 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
         return config.rows > 16 and problem.rows <= _MOST_SORTED_ROWS
 
     def widths(self, problem: MatrixProblem, config: WarpgroupConfig) -> Widths:
-        block = Block(problem := as_multiplied(problem), config)
-        right, store = 4 // problem.pattern.dtype.size if block.staged else 8, 1 if block.output_box else 8
+        block = self._block(problem, config)
+        problem = block.problem
+        right, store = 4 // problem.pattern.dtype.size if block.staged else 8, 1 if block.stages_output else 8
         return Widths(
             8,
             right,
             store,
             problem.right_along_depth or bool(block.staged),
             copies_rows=copies_left_async(problem),
+            stages_output=block.stages_output,
             depth_step=config.depth,
             column_step=block.columns * config.share,
         )
 
     def describe_accesses(self, problem: MatrixProblem, config: WarpgroupConfig) -> list[str]:
-        block = Block(as_multiplied(problem), config)
+        block = self._block(problem, config)
         copied = {box.load.payload.name for box in block.boxes.values()}
         copied |= {box.load.payload.name for own in block.staged for box in own}
         others = [line for line in super().describe_accesses(problem, config) if line.split(":")[0] not in copied]
@@ -132,7 +145,8 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
         return [*(f"{name}: tensor copies" for name in sorted(copied)), *others]
 
     def render(self, problem: MatrixProblem, config: WarpgroupConfig, place: Placement) -> KernelSource:
-        block = Block(problem := as_multiplied(problem), config)
+        block = self._block(problem, config)
+        problem = block.problem
         right_lines = (block.columns if problem.right_along_depth else config.depth) // config.stack
         lines = {"left": config.rows // config.share, "right": right_lines, "twin": right_lines, "out": config.rows}
         maps = {role: _tensor_map(box, 128, lines[role], 128) for role, box in block.boxes.items()}
@@ -155,12 +169,16 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
             block.side, block.boxes, config.stack, block.staged,
             PAIRED=bool(problem.pattern.twin), LEFT_ASYNC=copies_left_async(problem),
             WARPGROUPS=config.warpgroups, DEPTH=config.depth, STAGES=config.stages, SHARE=config.share,
-            ADDED_DEPTH=block.added_depth, STRIP=block.strip, STAGED="out" in maps,
+            ADDED_DEPTH=block.added_depth, STRIP=block.strip, STAGED=block.stages_output,
             LOADING_WARPS=block.loading_warps, LEFT_BOXED="left" in maps,
             RIGHT_BOXED="right" in maps or bool(block.staged), DECODES=bool(block.staged), BURST=block.burst,
-            ROWS_FIRST=block.takes_rows_first,
-            TAKEN_REGISTERS=block.taken_registers, READS_RIGHT_ONCE=problem.rows <= config.rows * config.stack,
+            ROWS_FIRST=block.takes_rows_first, TWIN_PANELS=block.has_twin_panels,
+            RING_SIDE_DEPTH=block.ring_side_depth, LEAST_STAGE=block.ring_side_bytes,
+            TAKEN_REGISTERS=block.taken_registers, **self._constants(block, place),
         )  # fmt: skip
+
+    def _constants(self, block: Block, place: Placement) -> dict[str, Any]:
+        return {"READS_RIGHT_ONCE": block.problem.rows <= block.config.rows * block.config.stack}
 
 
 def _skeleton(block: Block) -> Skeleton:
@@ -173,29 +191,28 @@ def _skeleton(block: Block) -> Skeleton:
         "cuda/tiled_warpgroups.h",
     ]
     headers += ["cuda/added_side.h"] if block.added_depth else []
-    headers += ["cuda/narrow_steps.h", "cuda/narrow_products.h"] if block.burst else []
-    headers += ["cuda/rows_first.h"] * block.takes_rows_first
-    rows, operand = block.config.rows, c_type(block.problem.pattern.dtype)
-    return Skeleton(
-        "TiledWarpgroups",
-        tuple(headers),
-        "TensorMaps",
-        ("left", "right", "out"),
-        (rows, 32) if block.added_depth else (rows,),
-        ((CHUNK if block.takes_rows_first else rows, operand, bool(block.staged), False),) if block.burst else (),
-    )
+    headers += ["cuda/narrow_steps.h"] * bool(block.burst or block.ring_side_depth)
+    headers += ["cuda/narrow_products.h"] * bool(block.burst) + ["cuda/rows_first.h"] * block.takes_rows_first
+    headers += ["cuda/ring_side.h"] * bool(block.ring_side_depth)
+    heights, operand = [CHUNK] if block.takes_rows_first else block.used_rows, c_type(block.problem.pattern.dtype)
+    narrow = [(rows, operand, bool(block.staged), False) for rows in heights if block.burst]
+    narrow += [(rows, c_type(side.dtype), False, False) for side in block.problem.ring_sides for rows in (16, 32)]
+    wide = [*block.used_rows] * (not block.burst) + [block.config.rows, 32] * bool(block.added_depth)
+    return Skeleton("TiledWarpgroups", tuple(headers), "TensorMaps", ("left", "right", "out"), tuple(wide), tuple(narrow))
 
 
 def _tensor_map(box: Box | StagedBox, line_bytes: int, lines: int, swizzle: int) -> TensorMap:
     return TensorMap(box.load.payload, box.axes, (line_bytes // box.load.payload.element.size, lines), swizzle)
 
 
-def _deepest_rings(problem: MatrixProblem, config: WarpgroupConfig) -> list[WarpgroupConfig]:
+def deepest_rings(block: Block) -> list[WarpgroupConfig]:
     """Those that leave room for one block a processor, for a small kernel beside that, and for two blocks."""
-    block = Block(problem, config)
+    problem, config = block.problem, block.config
+    if block.would_spill:
+        return []
     fixed, stage = block.bytes_beside_ring, block.stage_bytes
     whole = problem.target.shared_bytes + 1024
-    rooms = [whole - 1024, whole - 1024 - NEIGHBOUR_BYTES * bool(problem.side), whole // 2 - 1024]
+    rooms = [whole - 1024, whole - 1024 - NEIGHBOUR_BYTES * bool(problem.side or problem.ring_sides), whole // 2 - 1024]
     counts = WarpgroupConfig.SPACE["stages"][config.depth == PANEL or block.burst > 0 :]
     deepest = (max((n for n in counts if fixed + n * stage <= room), default=0) for room in rooms)
     return [replace(config, stages=stages) for stages in dict.fromkeys(deepest) if stages]

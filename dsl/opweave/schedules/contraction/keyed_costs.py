@@ -1,0 +1,83 @@
+"""What the estimate of `tiled` on warpgroups counts where rows are grouped by a key."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from math import ceil
+
+from ...analysis.boxes import PANEL
+from ...ir.dtypes import FP8
+from ...ir.groups import TILE_HEIGHTS
+from ..costs import usable_processors
+from .estimates import Counts
+from .traffic import Traffic
+from .warpgroup_block import Block
+from .warpgroup_costs import CODE_LINES, DECODED_ELEMENTS, INTAKE_BYTES, SHARED_BYTES
+
+_USUAL_SIDE_KEYS = 8  # among the rows of a main key
+
+
+def keyed_counts(block: Block) -> Counts:
+    problem, config, target = block.problem, block.config, block.problem.target
+    row_tiles = problem.row_tiles(config.rows)
+    blocks = row_tiles * ceil(problem.columns / block.columns) * problem.batches * config.split
+    load = blocks / usable_processors(target, config.split)
+    turns = ceil(load)
+    at_once, slabs = min(turns, block.resident), ceil(problem.depth / config.depth / config.split)
+    waves, own_slabs = ceil(turns / at_once), turns * slabs
+    used, rows = _mean_height(problem.own_traffic, block.used_rows), problem.rows / row_tiles
+    line, sums = problem.pattern.dtype.size * config.depth, used * config.columns / 1024
+    left, right = line * rows, config.columns * problem.right_element_bytes * config.depth
+    products = own_slabs * line * 1024 * sums * target.processors / target.operations_per_microsecond
+    is_lone, decodes, promotes = config.warpgroups * at_once == 1, bool(block.staged), problem.pattern.dtype in FP8
+    decoded = decodes * own_slabs * config.depth * config.columns / DECODED_ELEMENTS
+    memory, has_bytes = (problem.right_bytes + problem.output_bytes) / target.bytes_per_microsecond, problem.right_element_bytes >= 1
+    limits = {
+        "tensor_cores": products,
+        "memory": memory,
+        "l2": blocks * slabs * (right + left) / target.l2_bytes_per_microsecond,
+        "intake": own_slabs * (right + left) / INTAKE_BYTES,
+        "shared_memory": own_slabs * config.columns // PANEL * line * (used + PANEL * (not decodes)) / SHARED_BYTES,
+        "latency": waves * slabs / (config.stages - 1),
+        "promotion": promotes * waves * slabs * config.panels * config.depth / 128,
+        "decoding": decoded * (not has_bytes and not is_lone),
+        "lone_decoding": decoded * (not has_bytes and is_lone),
+        "byte_decoding": decoded * has_bytes * (1.5 if is_lone else 1),
+        "code_lines": decodes * own_slabs * (config.columns + 32) / CODE_LINES,
+    }
+    extras = {
+        "start": 1,
+        "narrow_start": block.burst > 0,
+        "wave": waves,
+        "streaming": memory,
+        "idle_turn": memory * (turns / load - 1),
+        "short_lines": memory * (config.depth * problem.right_element_bytes <= 128),
+        "read_again": memory * (row_tiles / problem.groups - 1),
+        "whole_processor": block.resident == 1,  # the next kernel cannot start beside it
+        "slab": waves * slabs,
+        "products": products,
+        "short_ring": products / (config.stages - 1),
+        "decoded": decoded,
+        "decoded_products": decodes * products,
+        "scaled_rows": products * bool(problem.scales and problem.scales.row_scale and not block.takes_rows_first),
+        "thousand_sums": waves * sums * (config.split == 1 and not block.stages_output),
+        "thousand_staged": waves * sums * block.stages_output,
+        "thousand_merged": turns * sums * (config.split > 1),
+        "cluster_merge": waves * (config.split > 1),
+    }
+    if side := problem.ring_side:
+        steps = min(rows, _USUAL_SIDE_KEYS) * ceil(side.used_depth / block.ring_side_depth) * block.ring_side_depth
+        extras["side_slab"] = waves * ceil(steps / PANEL)
+    return Counts(config.FORM, limits, extras=extras)
+
+
+@lru_cache(256)
+def _mean_height(traffic: Traffic, heights: range) -> float:
+    """Of the products of its tiles, which share their group's rows evenly."""
+    unit, total = TILE_HEIGHTS[0], 0
+    for count in traffic.counts:
+        tiles = ceil(count / heights[-1])
+        each, longer = divmod(ceil(count / unit), tiles)
+        for units, alike in ((each, tiles - longer), (each + 1, longer)):
+            total += alike * next((rows for rows in heights if rows >= unit * units), 0)
+    return total / traffic.tiles(heights[-1])
