@@ -47,6 +47,16 @@ template <class Op, class Config> struct Tiles {
     }
   }
 
+  // `Rows::tiles` comes without a load of its own, but may be too high.
+  OW_FN static int tile_count(const Args& args) {
+    const int natural = ceil_div(Op::rows(args), STACK * ROWS);
+    if constexpr (ORDER != RowOrder::PLANNED) return natural;
+    else {
+      const Groups groups = Op::groups(args);
+      return Op::STORES_UNKEYED * natural + (groups.most_tiles(Config::HEIGHT) ? groups.tiles(Config::HEIGHT)->total : 0);
+    }
+  }
+
   OW_FN static bool has_unkeyed(const Groups& groups, int first, int rows) {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     bool any = false;
@@ -76,7 +86,7 @@ template <class Op, class Config> struct Tiles {
   struct Item { u32 tile, part; };
   OW_FN static Item item_at(const Args& args, u32 item, u32 per_tile) {
     if constexpr (Config::BAND == 1) return {item / per_tile, item % per_tile};
-    const u32 tiles = locate(args, 0).tiles, first = item / per_tile / Config::BAND * Config::BAND;
+    const u32 tiles = tile_count(args), first = item / per_tile / Config::BAND * Config::BAND;
     if (first >= tiles) return {first, 0};
     const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
     return {first + within % height, within / height};
@@ -90,7 +100,7 @@ template <class Op, class Config> struct Tiles {
       const Item at = item_at(args, item, per_tile);
       Rows rows = locate(args, at.tile);
       rows.batch = at.part / parts;
-      items = rows.tiles * per_tile;
+      items = (Config::BAND > 1 ? tile_count(args) : rows.tiles) * per_tile;
       if (item >= items || rows.count == 0) continue;
       for (u32 next = at.part % parts * COLUMNS; next < u32(Op::columns(args));) {
         const int column = next, base = next / COLUMNS * COLUMNS;
