@@ -104,6 +104,7 @@ def test_gate_and_up_each_keep_their_scale(cpu, tmp_path):
     assert w.dequantize().tolist() == [[[1] * 32] * 24 + [[4] * 32] * 24]
 
 
+@pytest.mark.slow
 def test_gpt_oss_beside_transformers_own_reader(cpu, tmp_path):
     tensors, dense = quantized.stacked([quantized.mxfp4() for _ in range(3)])
     named = {f"{GATE_UP}_{end}": tensor for end, tensor in (tensors | {"bias": torch.ones(3, 96)}).items()}

@@ -144,13 +144,17 @@ def test_fp8_stays_the_callers(device):
     values = [dense for _, dense in made]
     values[0][1] *= 2
     values[1][2] *= -1
-    assert error(moe.experts(*given), by_tokens(given, values)) < 1e-2
+    wanted = by_tokens(given, values)  # which waits for those changes
+    assert error(moe.experts(*given), wanted) < 1e-2
 
 
+@pytest.mark.slow
 def test_a_call_compiles_whole(device):
     given, _ = layer(device, ("int4", "fp8 blocks"))
-    compiled = torch.compile(lambda *given: moe.experts(*given), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(moe.experts, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(*given), moe.experts(*given))
+    given, (pool, _) = layer(device, ("mxfp4", "mxfp4"))[0], adapters(device, 7)
+    assert torch.equal(compiled(*given, lora=pool), moe.experts(*given, lora=pool))
 
 
 @pytest.mark.slow

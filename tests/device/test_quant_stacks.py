@@ -47,9 +47,9 @@ def test_fp8_with_a_scale_for_each_expert_or_row(cpu, shape):
 @pytest.mark.parametrize(
     "options",
     [
-        {"scheme": "int2"},
+        pytest.param({"scheme": "int2"}, marks=pytest.mark.slow),
         {"scheme": "int4", "group_size": 64, "symmetric": False},
-        {"scheme": "int8", "symmetric": False},
+        pytest.param({"scheme": "int8", "symmetric": False}, marks=pytest.mark.slow),
         {"scheme": "fp8", "block_size": (64, 128)},
         pytest.param({"scheme": "mxfp4"}, marks=pytest.mark.slow),
     ],

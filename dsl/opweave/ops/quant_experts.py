@@ -3,6 +3,7 @@
 A view takes its `depth`, since words do not tell it and no other argument has the experts' inner width.
 """
 
+from collections.abc import Callable
 from itertools import product
 
 from .. import In, Static, View, cdiv, e2m1, e8m0, frozen, i8, optional, u2, u4, widths
@@ -19,7 +20,7 @@ DEPTH = widths(K)[1]
 class Stack(View):
     """Any two have parameters of the same names. As equals, both in one op get them named after their tensors."""
 
-    def __init__(self, function: Decoded) -> None:
+    def __init__(self, function: Callable[..., Decoded]) -> None:
         super().__init__(F[E, N, K], function, {})
 
     def __eq__(self, other: object) -> bool:
@@ -29,7 +30,9 @@ class Stack(View):
         return hash(Stack)
 
 
+@Stack
 def dense(weight: In = F[E, N, K]) -> Decoded:
+    """Beside a quantized weight, so that the names are alike in every op."""
     return lambda *at: weight[at]
 
 
@@ -48,6 +51,7 @@ def small_integers(name: str, element: In, bits: int) -> Stack:
     return Stack(decode)
 
 
+@Stack
 def int8(
     depth: Static = DEPTH,
     codes: In = frozen(i8[E, N, K]),
@@ -59,6 +63,7 @@ def int8(
     return of_integers(8, codes, weight_scales, zeros, offsets, group)
 
 
+@Stack
 def fp8(
     depth: Static = DEPTH,
     codes: In = frozen(FP8[E, N, K]),
@@ -69,6 +74,7 @@ def fp8(
     return of_fp8(codes, weight_scales, group, block)
 
 
+@Stack
 def mxfp4(
     depth: Static = DEPTH,
     codes: In = in_words(e2m1, 4, E, N, K),
@@ -77,8 +83,8 @@ def mxfp4(
     return of_mxfp4(codes, weight_scales)
 
 
-_STACKS = small_integers("int2", u2, 2), small_integers("int4", u4, 4), *map(Stack, (dense, int8, fp8, mxfp4))
-VIEWS = {one.__name__: one for one in _STACKS}
+int2, int4 = small_integers("int2", u2, 2), small_integers("int4", u4, 4)
+VIEWS = {one.__name__: one for one in (dense, int2, int4, int8, fp8, mxfp4)}
 # By the schemes of gate_up and down, and whether there are adapters. Few of the 70 are ever needed.
 EXPERTS: dict[tuple[str, str, bool], Op] = {}
 _in_use = {"dense"}

@@ -14,7 +14,10 @@ from .shards import Shards, check_expert
 from .stored import Stored
 
 Reader = Callable[[str, dict[str, Tensor]], Stored]  # of a layer's name and its tensors
-_PARTS = {"gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")], "down_proj": [("w2",)]}
+_PARTS: dict[str, list[tuple[str, ...]]] = {
+    "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
+    "down_proj": [("w2",)],
+}
 _COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -24,7 +27,7 @@ def layers_of_experts(shards: Shards, model: Mapping[str, Any], layer: str) -> l
     pattern, given = re.compile(rf"{re.escape(prefix)}\.(\d+)\.(\w+)"), shards.given(layer)
     found = {(int(one[1]), one[2]) for one in map(pattern.fullmatch, shards.layers) if one}
     names = {own for _, own in found}
-    parts = next((parts for parts in ((name,), *_PARTS.get(name, ())) if names.intersection(parts)), None)
+    parts = next((parts for parts in [(name,), *_PARTS.get(name, [])] if names.intersection(parts)), None)
     if shards.keys(layer) or parts is None:
         return []
     if len(parts) > 1 and model.get("model_type") == "gpt_oss":

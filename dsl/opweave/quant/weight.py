@@ -122,8 +122,10 @@ class QuantWeight:
         group_size: int | None = None, block_size: Sequence[int] | None = None, symmetric: bool = True,
     ) -> QuantWeight:  # fmt: skip
         """Round [N, K] or [E, N, K]. By default int2 and int4 have groups of 128, and 8 bits a scale for each row."""
-        settings = {"scheme": scheme, "group_size": group_size, "block_size": block_size, "symmetric": symmetric}
-        return cls(stacks.read(Given("quantize"), partial(rounding.quantized, **settings), dense=dense))
+        reader = partial(
+            rounding.quantized, scheme=scheme, group_size=group_size, block_size=block_size, symmetric=symmetric
+        )
+        return cls(stacks.read(Given("quantize"), reader, dense=dense))
 
     @classmethod
     def stack(cls, experts: Sequence[QuantWeight | Sequence[QuantWeight]]) -> QuantWeight:
@@ -133,7 +135,7 @@ class QuantWeight:
             raise given.error(f"experts is {experts!r:.60}, expected a list of one or more weights")
 
         def matrix(expert: int) -> Stored:
-            parts = one if isinstance(one := experts[expert], list | tuple) and one else [one]
+            parts: Sequence[Any] = one if isinstance(one := experts[expert], list | tuple) and one else [one]
             for part in parts:
                 if not isinstance(part, QuantWeight) or len(part.shape) != 2:
                     raise given.error(f"expert {expert} has {part!r:.60}, expected a QuantWeight [N, K]")
@@ -159,8 +161,9 @@ class QuantWeight:
         stored = self._stored
         if stored.experts is None:
             return _values(stored, dtype)
-        values = torch.empty(self.shape, dtype=dtype, device=self.device)
-        for expert in range(stored.experts):
+        first = _values(stored.matrix(0), dtype)
+        values = first.expand(self.shape).clone()
+        for expert in range(1, stored.experts):
             values[expert] = _values(stored.matrix(expert), dtype)
         return values
 
