@@ -27,13 +27,15 @@ template <class Op, class Config> struct RingSide {
     if (Config::WAIT == Wait::AT_SIDE && !ring.has_waited) wait_for_previous_kernel(), ring.has_waited = true;
     if (Slabs::part() < Slabs::PARTS - 1) return;
     const int lane = lane_index();
+    typename Walk::Place places[WORDS];
     int keys[WORDS];
 #pragma unroll
+    for (int word = 0; word < WORDS; ++word) places[word] = Walk::place(args, rows, 32 * word + lane);
+#pragma unroll
     for (int word = 0; word < WORDS; ++word) {
-      const auto own = Walk::place(args, rows, 32 * word + lane);
-      int key = 0;
-      if constexpr (Side::KEYED) key = Side::key(args, own.index, own.live);
-      keys[word] = own.live ? key : DONE;
+      int key = 0;  // with no test ahead of them, all words' loads start together
+      if constexpr (Side::KEYED) key = Side::key(args, places[word].live ? places[word].index : 0, true);
+      keys[word] = places[word].live ? key : DONE;
     }
     int next = largest(keys);
     do {
@@ -85,7 +87,8 @@ template <class Op, class Config> struct RingSide {
       const int slot = slot_of >> 4 * word & 15, key = shuffle(held, slot), line = 32 * word + lane_index();
       if (!(slots >> slot & 1)) continue;
       const auto side = Hooks::tile(args, key, rows.batch, tile.first);
-      const auto row = Hooks::row(args, side, Walk::place(args, rows, line).index, true);
+      auto row = Hooks::row(args, side, Walk::place(args, rows, line).index, true);
+      row.live = true;  // as in `Ring::Gathered`
 #pragma unroll
       for (int at = 0; at < DEPTH; at += 8) {
         T* const to = swizzled(slab.left, line, PRODUCT * DEPTH + at);

@@ -215,9 +215,10 @@ def adapted(
 ) -> Projection:  # fmt: skip
     """With scale * (x A^T) B^T. A has R rows for each part of the columns."""
     row, h = rows_of(x), temp(F[T, TOP, parts, R])
-    for t, j, s in grid(T, TOP, parts):
+    for t, j in grid(T, TOP):
         with when(((l := plan[t]) >= 0) & ((e := expert_of(t, j)) >= 0)):
-            for r in span(ranks[l]):
+            for at in span(parts * ranks[l]):  # as one loop, the parts read x once
+                s, r = at % parts, at // parts
                 h[t, j, s, r] = scales[l] * sum(row(t, j, k) * a[l, e, s * R + r, k] for k in span(x.shape[-1]))
 
     def column(t: Value, j: Value, e: Value, s: Value | int, n: Value) -> Value:

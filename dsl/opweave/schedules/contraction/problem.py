@@ -73,7 +73,7 @@ class MatrixProblem(Problem):
         """The same under each traffic that it may meet, with that one's share of an estimate."""
         patterns = [self.pattern, *filter(None, [self.pattern.side])]
         varies = any(one.key or usual_of(one.column.extent) or usual_of(one.depth.extent) for one in patterns)
-        is_routed = bool(self.pattern.key and self.pattern.key.slots.op == "const")
+        is_routed = bool((key := self.pattern.key) and (key.slots.op == "const" or key.implied))
         shares = extremes(self.rows, self.slots, is_routed=is_routed) if varies and not self.traffic else {self.traffic: 1.0}
         return {replace(self, traffic=traffic): share for traffic, share in shares.items()}
 

@@ -39,6 +39,7 @@ from .traffic import Traffic
 from .warpgroups import TiledWarpgroups
 
 _FEW_ROWS = 32  # up to here, grouping inside a kernel costs less than a kernel that sorts
+_MOST_BESIDE_A_KEY = 512  # rows. With more, a product by key leaves no room on its processors
 _ANY_ROW = nodes.var()
 
 
@@ -121,6 +122,8 @@ def _beside(site: Site, first: int) -> tuple[Contraction | None, Contraction | N
     ahead, behind = [*site.patterns[first : first + 2], None, None][:2]
     if not (site.target.starts_early and isinstance(ahead, Contraction) and isinstance(behind, Contraction)):
         return None, None
+    if behind.key and site.points > _MOST_BESIDE_A_KEY:
+        return None, None
     return (ahead, behind) if "AT_SIDE" in safe_waits([ahead.store.tensor].__contains__, behind) else (None, None)
 
 
@@ -187,8 +190,8 @@ class _Placing:
             buffer = Tensor(f"groups{len(draft.kernels)}", I32, (words,), "temp", layout=Layout(0, 4))
             draft.sorted_by[identity] = RowGroups(buffer, row.extent, slots)
             stage = Grouping(row, source, slots, row.extent, buffer, pattern.store.line)
-            # Between two products, it would keep them from running at the same time.
-            last = draft.kernels[-1:] if self.selection.problem.ahead else []
+            # Behind the kernel that writes a side sum's operand, it would keep the main product waiting for that.
+            last = draft.kernels[-1:] if pattern.side else []
             is_ready = last and not written_by(last[0].stages).intersection(tensors_read(source))
             draft.kernels.insert(len(draft.kernels) - bool(is_ready), _grouping_kernel(stage, self.selection.problem.target))
         return draft.sorted_by[identity]

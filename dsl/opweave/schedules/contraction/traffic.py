@@ -42,7 +42,8 @@ class Traffic:
 def extremes(rows: int, slots: int, *, is_routed: bool) -> dict[Traffic, float]:
     """With each one's share of an estimate. A busy pool counts more, since it has more time to lose.
 
-    Slots whose number is fixed are a model's own, and a router spreads the rows over them.
+    Slots whose number is fixed are a model's own, and a router spreads the rows over them. So it does where they are
+    a part of the key.
     """
     if is_routed:
         even, skewed = Traffic.drawn(rows, slots), Traffic.zipf(rows, slots)
