@@ -11,10 +11,10 @@ from opweave.runtime.op import overriding, program_for
 from opweave.schedules.contraction.keyed_block import KeyedConfig
 
 T, L = ow.Size(runtime=True, example=40), ow.Size(runtime=True, example=6)
-E, TOP, K, N, P, R = (ow.Size(example=size) for size in (12, 2, 320, 328, 1, 16))
+E, TOP, K, N, P, R = (ow.Size(example=size) for size in (13, 2, 320, 328, 1, 16))
 F, Y = ow.DType(), ow.DType()
 # Rows of each expert, which between them take every height of a product.
-SHARES = (1, 17, 40, 0, 55, 70, 90, 100, 120, 130, 144, 300)
+SHARES = (1, 17, 40, 0, 55, 70, 90, 100, 120, 130, 144, 170, 300)
 
 
 @ow.op
@@ -90,5 +90,5 @@ def keyed_with(op, given, *configs):
     return overriding(choice=choice)
 
 
-def keyed(rows, warpgroups, panels, depth, stages, split=1):
-    return KeyedConfig(rows, warpgroups, panels, depth, stages, split, share=1)
+def keyed(rows, warpgroups, panels, depth, stages, split=1, stack=1):
+    return KeyedConfig(rows, warpgroups, panels, depth, stages, split, share=1, stack=stack)

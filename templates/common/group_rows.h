@@ -1,8 +1,9 @@
 // A stable counting sort of rows by key. Each block counts all rows and places its own run of them, so none waits for
-// another. A pass takes WINDOW keys.
+// another. A pass takes WINDOW keys. With many rows, a kernel that only FINDS the keys runs ahead of one that only SORTS.
 template <class Op, class Config> struct GroupRows {
   static constexpr int THREADS = Config::THREADS, WARPS = THREADS / 32, WINDOW = Config::WINDOW, HEIGHTS = Groups::HEIGHTS;
-  static constexpr int BATCH = 8;  // keys that a thread loads at once
+  static constexpr int BATCH = Config::BATCH;  // keys that a thread loads at once
+  OW_FN static constexpr bool is_listed(int h) { return h == HEIGHTS || Config::LISTED >> h & 1; }
   using Counts = int[HEIGHTS + 1];  // of tiles at each height, and then of rows
   struct Shared {
     int ahead[WINDOW];  // a key's rows ahead of this block's, and then its next place in the order
@@ -16,44 +17,44 @@ template <class Op, class Config> struct GroupRows {
     const int rows = Op::rows(args), thread = thread_index();
     const i64 share = i64(ceil_div(groups.capacity, block_count() * THREADS)) * THREADS;
     const int begin = minimum<i64>(block_index() * share, groups.capacity), end = minimum<i64>(begin + share, groups.capacity);
-    for (int first = begin; first < end; first += THREADS) {
-      const int row = first + thread, key = Op::key(args, row, row < rows);
-      if (row < end) groups.keys()[row] = row < rows ? key : NO_KEY;
-    }
+    if constexpr (Config::FINDS)
+      for (int first = begin; first < end; first += THREADS) {
+        const int row = first + thread, key = Op::key(args, row, row < rows);
+        if (row < end) groups.keys()[row] = row < rows ? key : NO_KEY;
+      }
+    if constexpr (!Config::SORTS) return;
 
     Counts totals = {};
     for (int low = 0; low < groups.slots; low += WINDOW) {
       const int width = minimum(WINDOW, groups.slots - low);
-      auto key_of = [&](int row) {
-        const u32 key = u32(Op::key(args, row, row < rows)) - low;
-        return row < rows && key < u32(width) ? int(key) : NO_KEY;
-      };
+      auto within = [&](int key) { return u32(key) - low < u32(width) ? key - low : NO_KEY; };
+      auto stored = [&](int row) { return within(row < rows ? groups.keys()[row] : NO_KEY); };
       for (int key = thread; key < width; key += THREADS) shared.ahead[key] = shared.others[key] = 0;
       barrier();
-      const int batched = rows - rows % (BATCH * THREADS);
-      count<BATCH>(shared, 0, batched, begin, key_of), count<1>(shared, batched, rows, begin, key_of);
+#pragma unroll 1
+      for (int first = 0; first < rows; first += BATCH * THREADS) {
+        int keys[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          const int row = first + i * THREADS + thread;
+          if constexpr (Config::FINDS && !Config::IS_ALONE) {
+            const int key = Op::key(args, row, row < rows);  // another block may not have stored it yet
+            keys[i] = row < rows ? within(key) : NO_KEY;
+          } else keys[i] = stored(row);
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+          if (keys[i] >= 0) atomic_next(&(first + i * THREADS < begin ? shared.ahead : shared.others)[keys[i]]);
+      }
       barrier();
       place_groups(groups, shared, low, width, totals);
       barrier();
-      for (int first = begin; first < minimum(end, rows); first += THREADS)
-        place_rows(groups, shared, first, rows - first, key_of(first + thread));
+      for (int first = begin; first < minimum(end, rows); first += THREADS) place_rows(groups, shared, first, rows - first, stored(first + thread));
     }
 #pragma unroll
     for (int h = 0; h < HEIGHTS; ++h)
-      for (int tile = block_index() * THREADS + thread; tile < groups.most_tiles(h); tile += block_count() * THREADS)
+      for (int tile = block_index() * THREADS + thread; is_listed(h) && tile < groups.most_tiles(h); tile += block_count() * THREADS)
         groups.tiles(h)[tile].total = totals[h];
-  }
-
-  template <int COUNT, class KeyOf> OW_FN static void count(Shared& shared, int from, int to, int begin, KeyOf key_of) {
-#pragma unroll 1
-    for (int first = from; first < to; first += COUNT * THREADS) {
-      int keys[COUNT];
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i) keys[i] = key_of(first + i * THREADS + thread_index());
-#pragma unroll
-      for (int i = 0; i < COUNT; ++i)
-        if (keys[i] >= 0) atomic_next(&(first + i * THREADS < begin ? shared.ahead : shared.others)[keys[i]]);
-    }
   }
 
   OW_FN static void add_group(Counts& counts, int size) {
@@ -68,6 +69,7 @@ template <class Op, class Config> struct GroupRows {
     for (int key = first; key < last; ++key) add_group(next, shared.ahead[key] + shared.others[key]);
 #pragma unroll
     for (int h = 0; h <= HEIGHTS; ++h) {
+      if (!is_listed(h)) continue;
       int through = next[h];
 #pragma unroll
       for (int step = 1; step < 32; step *= 2) {
@@ -81,6 +83,7 @@ template <class Op, class Config> struct GroupRows {
     for (int warp = 0; warp * 32 * each < width; ++warp)
 #pragma unroll
       for (int h = 0; h <= HEIGHTS; ++h) {
+        if (!is_listed(h)) continue;
         totals[h] += shared.of_warps[warp][h];
         next[h] += warp < warp_index() ? shared.of_warps[warp][h] : 0;
       }
@@ -89,7 +92,8 @@ template <class Op, class Config> struct GroupRows {
       if (size == 0) continue;
       const int turn = u32(block_index() + key) % u32(block_count());
 #pragma unroll
-      for (int h = 0; h < HEIGHTS; ++h) groups.list_tiles(h, next[h], low + key, next[HEIGHTS], size, turn, block_count());
+      for (int h = 0; h < HEIGHTS; ++h)
+        if (is_listed(h)) groups.list_tiles(h, next[h], low + key, next[HEIGHTS], size, turn, block_count());
       shared.ahead[key] += next[HEIGHTS];
       add_group(next, size);
     }

@@ -10,7 +10,7 @@ enum class Wait { AT_START, AT_ROWS, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
-  static constexpr int STACK = Config::STACK;  // row tiles that a cluster takes at once
+  static constexpr int STACK = Config::STACK, TALL = STACK * ROWS;  // row tiles that a cluster takes at once
   static constexpr RowOrder ORDER = Config::ORDER;
   struct Rows { int tiles, key, first, count; u32 mask; int batch; };
   struct Place { int index; bool live; };
@@ -27,7 +27,7 @@ template <class Op, class Config> struct Tiles {
   OW_FN static Rows locate(const Args& args, u32 index) {
     const int rows = Op::rows(args);
     if constexpr (ORDER == RowOrder::NATURAL) {
-      return {ceil_div(rows, STACK * ROWS), 0, int((index * STACK + rank() / (SPLIT / STACK)) * ROWS), ROWS, 0};
+      return {ceil_div(rows, TALL), 0, int((index * STACK + rank() / (SPLIT / STACK)) * ROWS), ROWS, 0};
     } else if constexpr (ORDER == RowOrder::WINDOW) {
       const int first = index / 16 * 16, leader = index % 16, lane = lane_index();
       const bool live = int(index) < rows && first + lane % 16 < rows;
@@ -38,9 +38,9 @@ template <class Op, class Config> struct Tiles {
       return {rows, key, first, leads ? 16 : 0, mask};
     } else {
       const Groups groups = Op::groups(args);
-      const u32 natural = Op::STORES_UNKEYED ? ceil_div(rows, ROWS) : 0, most = groups.most_tiles(Config::HEIGHT);
+      const u32 natural = Op::STORES_UNKEYED ? ceil_div(rows, TALL) : 0, most = groups.most_tiles(Config::HEIGHT);
       if (int(index) < int(natural))
-        return {int(natural + most), NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
+        return {int(natural + most), NO_KEY, int(index * TALL), has_unkeyed(groups, index * TALL, rows) ? TALL : 0, 0};
       if (index - natural >= most) return {};
       const auto tile = load<4, 4>(&groups.tiles(Config::HEIGHT)[index - natural].key);
       return {int(natural) + tile[3], tile[0], tile[1], tile[2], 0};
@@ -49,7 +49,7 @@ template <class Op, class Config> struct Tiles {
 
   // `Rows::tiles` comes without a load of its own, but may be too high.
   OW_FN static int tile_count(const Args& args) {
-    const int natural = ceil_div(Op::rows(args), STACK * ROWS);
+    const int natural = ceil_div(Op::rows(args), TALL);
     if constexpr (ORDER != RowOrder::PLANNED) return natural;
     else {
       const Groups groups = Op::groups(args);
@@ -60,7 +60,7 @@ template <class Op, class Config> struct Tiles {
   OW_FN static bool has_unkeyed(const Groups& groups, int first, int rows) {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     bool any = false;
-    for (int i = thread_index() % LANES; i < ROWS && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
+    for (int i = thread_index() % LANES; i < TALL && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
     if constexpr (LANES > 1) return lanes_where(any) != 0;
     else return any;
   }

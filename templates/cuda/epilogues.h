@@ -1,7 +1,7 @@
 // Three ways from a warpgroup product's sums to the output. A thread holds 2 columns of many rows, so each transposes.
 // `shared` has what they need beside their own memory: the side sum and, with one, each row's `Op::Row`.
 template <class Op, class Config> struct Epilogues {
-  using Walk = Tiles<Op, Config>;
+  using Walk = WalkOf<Op, Config>;
   using Slabs = Ring<Op, Config>;
   using Rows = typename Walk::Rows;
   using Tile = typename Op::Tile;
@@ -9,7 +9,7 @@ template <class Op, class Config> struct Epilogues {
   static constexpr bool PAIRED = Config::PAIRED, TWIN_PANELS = Config::TWIN_PANELS, SWAPS = PAIRED && !TWIN_PANELS;
   static constexpr int ALL = COLUMNS * (1 + PAIRED);  // with a twin's, which follow
   static constexpr int WARPGROUPS = Config::WARPGROUPS, PANELS = ALL / 64 / WARPGROUPS, STRIP = Config::STRIP;
-  static constexpr int HELPERS = Config::THREADS - 128 * WARPGROUPS - Slabs::LOADERS;
+  static constexpr int HELPERS = Config::THREADS - 128 * WARPGROUPS - Slabs::LOADERS - 32 * Op::KEYED;
   static constexpr bool STAGED = Config::STAGED, KEEPS_ROWS = Op::HAS_SIDE || STAGED;
   using Side = SideOf<Op, Config, OWN, HELPERS / 32, 1>;
   using Total = typename Op::Total;

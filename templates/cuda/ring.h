@@ -3,9 +3,11 @@
 // the hooks, or by cp.async if it is LEFT_ASYNC. If PAIRED, the right operand has a twin. The second warpgroup multiplies
 // that, or with TWIN_PANELS each one's second panel does.
 // In a cluster, SHARE blocks have the same rows and STACK blocks the same columns. Each copies its piece of their common operand to all of them.
+template <class Op, class Config> struct ScoutedTiles;
+template <class Op, class Config> using WalkOf = typename Choose<Op::KEYED, ScoutedTiles<Op, Config>, Tiles<Op, Config>>::type;
 template <class Op, class Config> struct Ring {
   using T = typename Op::Operand;
-  using Walk = Tiles<Op, Config>;
+  using Walk = WalkOf<Op, Config>;
   using Tile = typename Op::Tile;
   static constexpr int ROWS = Config::ROWS, SHARE = Config::SHARE, COLUMNS = Config::COLUMNS / SHARE;
   static constexpr int DEPTH = Config::DEPTH, STAGES = Config::STAGES, STACK = Config::STACK;

@@ -1,20 +1,20 @@
 // `tiled` on sm_90a. A block stays for many tiles, and its warps have one role each: warpgroups multiply and run the
 // epilogue, loaders fill the ring, and helpers work out the side sum meanwhile. Only they wait for its operand.
+// Where rows have a key, the last warp is the scout of `ScoutedTiles`, and a helper stores the results.
 template <class Op, class Config> struct AddedSide;
 template <class Op, class Config> struct NarrowProducts;
 template <class Op, class Config> struct RowsFirst;
 template <class Op, class Config> struct RingSide;
+struct NoScout { struct Shared {}; };
 struct NoAddedSide { struct Operands {}; struct Keys {}; };
 template <int N> struct Number { static constexpr int VALUE = N; };
 template <class Op, class Config> struct TiledWarpgroups {
-  using Walk = Tiles<Op, Config>;
+  using Walk = WalkOf<Op, Config>;
   using Slabs = Ring<Op, Config>;
   using Finish = Epilogues<Op, Config>;
   using Side = typename Finish::Side;
   static constexpr bool ADDS = Config::ADDED_DEPTH > 0;
-  static constexpr bool RINGS = Config::RING_SIDE_DEPTH > 0;
   using Added = typename Choose<ADDS, AddedSide<Op, Config>, NoAddedSide>::type;
-  using Ringed = typename Choose<RINGS, RingSide<Op, Config>, NoAddedSide>::type;
   using Rows = typename Walk::Rows;
   using Tile = typename Op::Tile;
   static constexpr int PARTS = Slabs::PARTS, HELPERS = Finish::HELPERS;
@@ -33,7 +33,7 @@ template <class Op, class Config> struct TiledWarpgroups {
     alignas(16) typename Finish::Strips strips;
     typename Op::Row rows[Finish::KEEPS_ROWS ? Config::ROWS : 1];
     typename Added::Keys keys;
-    typename Ringed::Keys slab_keys[RINGS ? Config::STAGES : 1];
+    typename Choose<Op::KEYED, Walk, NoScout>::type::Shared scouted;
     typename Slabs::Signals signals;
     Signal helped, finished;
   };
@@ -41,13 +41,16 @@ template <class Op, class Config> struct TiledWarpgroups {
   OW_FN static void run(const Args& args, const TensorMaps& maps, Shared& shared) {
     const int warp = shuffle(warp_index(), 0), thread = thread_index();  // the shuffle shows that roles are uniform
     const bool multiplies = warp < MULTIPLIERS / 32, loads = !multiplies && warp < FIRST_HELPER / 32;
+    const bool scouts = Op::KEYED && warp == Config::THREADS / 32 - 1;
     Slabs ring{shared.stages, shared.signals}, reader = ring;  // apart, so that the reader's place is uniform
     if (loads) ring.start(thread - MULTIPLIERS, maps, MULTIPLIERS / 32);
     if (HELPERS && thread == 0) shared.helped.start(HELPERS), shared.finished.start(MULTIPLIERS);
+    if constexpr (Op::KEYED)
+      if (thread == 32) Walk::start(shared.scouted);
     if constexpr (Slabs::PEERS > 1) cluster_barrier();
     else barrier();
     Walk::begin();
-    if (Config::WAIT == Wait::AT_ROWS && !loads) wait_for_previous_kernel();
+    if (Config::WAIT == Wait::AT_ROWS && !loads && !scouts) wait_for_previous_kernel();
 
     // A twin of narrow types has hooks of its own, and so a main loop of its own.
     constexpr bool TWO_LOOPS = Config::PAIRED && Config::BURST > 0 && !Config::ROWS_FIRST;
@@ -61,36 +64,43 @@ template <class Op, class Config> struct TiledWarpgroups {
     auto load_tile = [&](const Turn& turn) {
       ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
       warp_barrier();  // idle lanes must not run ahead into a wait, which would hold up the one that copies
-      if constexpr (RINGS) Ringed::load(args, ring, shared.slab_keys, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
+      if constexpr (Config::RING_SIDE_DEPTH > 0) RingSide<Op, Config>::load(args, ring, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
     };
     auto help_tile = [&](const Turn& turn) {
       if constexpr (HELPERS) help(args, maps, shared, turn, warp - FIRST_HELPER / 32);
     };
-    if constexpr (PARTS > 1)
-      for_each_turn(args, [&](const Turn& turn) {
-        !multiplies ? (loads ? load_tile(turn) : help_tile(turn)) : TWO_LOOPS && warp >= 4 ? multiply_twin(turn) : multiply_tile(turn);
-        Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base());
-      });
-    else if (multiplies) {
+    if constexpr (PARTS > 1) {
+      auto finish = [&](const Turn& turn) { Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base()); };
+      if (scouts) for_each_turn<true>(args, shared, finish);
+      else
+        for_each_turn(args, shared, [&](const Turn& turn) {
+          !multiplies ? (loads ? load_tile(turn) : help_tile(turn)) : TWO_LOOPS && warp >= 4 ? multiply_twin(turn) : multiply_tile(turn);
+          finish(turn);
+        });
+    } else if (multiplies) {
       if constexpr (Config::TAKEN_REGISTERS) take_registers<Config::TAKEN_REGISTERS>();
-      if (TWO_LOOPS && warp >= 4) for_each_turn(args, multiply_twin);
-      else for_each_turn(args, multiply_tile);
+      if (TWO_LOOPS && warp >= 4) for_each_turn(args, shared, multiply_twin);
+      else for_each_turn(args, shared, multiply_tile);
     } else {
       if constexpr (Config::TAKEN_REGISTERS) yield_registers<3 * 168 - 2 * Config::TAKEN_REGISTERS>();
-      if (loads) for_each_turn(args, load_tile);
-      else for_each_turn(args, help_tile);
+      if (loads) for_each_turn(args, shared, load_tile);
+      else if (scouts) for_each_turn<true>(args, shared, [](const Turn&) {});
+      else for_each_turn(args, shared, help_tile);
     }
     if constexpr (Config::LEFT_ASYNC || Op::COPIES_SCALES) commit_copies(), wait_for_copies<0>();
     Walk::end();
     if constexpr (Slabs::PEERS > 1 && PARTS == 1) cluster_barrier();  // others may still signal this block
   }
 
-  template <class Body> OW_FN static void for_each_turn(const Args& args, Body body) {
+  template <bool SCOUTS = false, class Body> OW_FN static void for_each_turn(const Args& args, Shared& shared, Body body) {
     u32 parity = 0;
-    Walk::for_each(args, [&](const Rows& rows, const Tile& tile, int cluster_base) {
+    auto visit = [&](const Rows& rows, const Tile& tile, int cluster_base) {
       body(Turn{rows, tile, cluster_base + Slabs::across() * Slabs::COLUMNS, parity});
       parity ^= 1;
-    });
+    };
+    if constexpr (Op::KEYED && SCOUTS) Walk::scout(args, shared.scouted, visit);
+    else if constexpr (Op::KEYED) Walk::follow(args, shared.scouted, visit);
+    else if constexpr (!SCOUTS) Walk::for_each(args, visit);
   }
 
   // A tile of few rows takes narrower products, each with a main loop of its own.
@@ -106,10 +116,10 @@ template <class Op, class Config> struct TiledWarpgroups {
     const int first_column = Finish::SWAPS ? 0 : warp / 4 * 64 * (Finish::PANELS - Config::TWIN_PANELS);
     if constexpr (Config::BURST > 0) NarrowProducts<Op, Config>::template multiply<IS_TWIN>(args, ring, turn.tile, turn.base, first_column, sums);
     else
-      with_used_rows(Op::KEYED ? shuffle(turn.rows.count, 0) : 0, [&](auto used) {
+      with_used_rows(turn.rows.count, [&](auto used) {
         ring.template multiply<decltype(used)::VALUE>(turn.tile, first_column, Finish::SWAPS && warp >= 4, sums);
       });
-    if constexpr (RINGS) Ringed::add(ring, shared.slab_keys, warp / 4, sums);
+    if constexpr (Config::RING_SIDE_DEPTH > 0) RingSide<Op, Config>::add(ring, turn.rows.report.side, warp / 4, sums);
     if constexpr (PARTS > 1) Finish::leave_partials(shared.partials, sums);
     else {
       if constexpr (HELPERS) shared.helped.wait(turn.parity);

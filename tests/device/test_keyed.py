@@ -9,8 +9,8 @@ from opweave import moe, quant
 from products import named
 from routed import SHARES, keyed, keyed_with, routed, routed_inputs, routed_oracle, skewed_ids
 
-# Between them: twins as panels and as warpgroups, staged results, strips, and a split depth.
-CONFIGS = [keyed(144, 2, 2, 64, 2), keyed(64, 2, 1, 128, 3), keyed(32, 2, 2, 64, 3), keyed(16, 2, 1, 64, 5, 2)]
+# Between them: twins as panels and as warpgroups, staged results, strips, multicast, and a split depth.
+CONFIGS = [keyed(144, 2, 2, 64, 3, stack=2), keyed(64, 2, 1, 128, 3), keyed(32, 2, 2, 64, 3), keyed(16, 2, 1, 64, 5, 2)]
 
 
 def assert_routed(given):
@@ -76,7 +76,7 @@ def test_a_rows_bits_do_not_depend_on_its_tile(cuda):
         ("int4", None, keyed(128, 2, 2, 64, 3), False),
         ("mxfp4", None, keyed(32, 2, 2, 128, 3), False),
         ("fp8", None, keyed(64, 2, 1, 128, 3), True),
-        ("fp8", "fp8", keyed(128, 2, 2, 128, 3), False),
+        ("fp8", "fp8", keyed(128, 2, 2, 128, 3, stack=2), False),
         ("fp8", "fp8", keyed(64, 2, 1, 128, 3), True),
         ("fp8", "fp8", keyed(16, 2, 1, 256, 3), False),
     ],

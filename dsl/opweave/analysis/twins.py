@@ -12,6 +12,8 @@ from .boxes import PANEL, box_of, staged_box
 from .contraction import Contraction, as_twin
 from .exactness import reads_codes
 
+_LONGEST_SIDE = 1024
+
 
 def paired(pattern: Contraction) -> Contraction | None:
     """With its side sum as a twin, if that has the same left operand and asynchronous copies can bring all three."""
@@ -40,7 +42,8 @@ def paired(pattern: Contraction) -> Contraction | None:
 def joins_the_ring(side: Contraction) -> bool:
     """Whether a side sum's operands can follow the main product's as further slabs, whose products are just added."""
     lanes = (run_along(load, side.depth.var) for load in loads_along(side.right, side.depth.var, side.column.var))
-    return side.is_added and side.dtype.size == 2 and not side.segments and all(run and run.contiguous for run in lanes)
+    is_short = side.depth_ceiling and side.depth_ceiling.op == "const" and side.depth_ceiling.payload <= _LONGEST_SIDE
+    return bool(is_short) and side.is_added and side.dtype.size == 2 and not side.segments and all(run and run.contiguous for run in lanes)
 
 
 def _may_be_staged(load: Node, pattern: Contraction) -> bool:

@@ -20,7 +20,7 @@ from .problem import MatrixProblem, is_certain
 from .warpgroup_block import Block, WarpgroupConfig, copies_left_async
 from .warpgroups import TiledWarpgroups, deepest_rings
 
-_BAND = 16  # row tiles that run together, so that those of one key share its operand in the L2
+_BAND_ROWS = 1152  # whose tiles run together, so that those of one key share its operand in the L2
 
 
 class KeyedWarpgroups(TiledWarpgroups):
@@ -48,7 +48,7 @@ class KeyedWarpgroups(TiledWarpgroups):
         return "AT_SIDE", "AT_ROWS"
 
     def groups_rows_itself(self, config: WarpgroupConfig) -> bool:
-        return config.rows == TILE_HEIGHTS[0]
+        return config.rows * config.stack == TILE_HEIGHTS[0]
 
     def reads_side_groups(self, problem: MatrixProblem, config: WarpgroupConfig) -> bool:
         return False
@@ -56,28 +56,31 @@ class KeyedWarpgroups(TiledWarpgroups):
     def fits(self, problem: MatrixProblem, config: WarpgroupConfig) -> bool:
         block = self._block(problem, config)
         swaps = problem.pattern.twin and block.stages_output and not block.has_twin_panels
-        return super().fits(problem, config) and not (swaps and config.rows % 32)
+        is_listed = config.rows * config.stack in TILE_HEIGHTS
+        return super().fits(problem, config) and is_listed and not (swaps and config.rows % 32)
 
     def plausible(self, problem: MatrixProblem) -> Iterator[WarpgroupConfig]:
         space, keyed = KeyedConfig.SPACE, as_keyed(problem)
         usual = ceil(problem.rows / problem.most_groups)
-        heights = [rows for rows in space["rows"] if min(usual / 2, 128) <= rows <= max(16, 4 * usual)]
+        heights = [rows for rows in space["rows"] if min(usual / 4, 128) <= rows <= max(16, 4 * usual)]
         tiles = problem.most_groups * problem.batches * ceil(problem.products * problem.columns / PANEL)
         splits = [n for n in space["split"][:3] if n == 1 or (problem.depth >= 512 * n and tiles * n <= 1024)]
-        for rows, (warpgroups, panels), depth, split in itertools.product(
-            heights, [(1, 1), (2, 1), (2, 2)], space["depth"], splits
+        for rows, (warpgroups, panels), depth, (split, stack) in itertools.product(
+            heights, [(1, 1), (2, 1), (2, 2)], space["depth"], [*((split, 1) for split in splits), (1, 2)]
         ):
+            if (stack > 1 and not PANEL <= rows < usual) or rows * stack < min(usual / 2, 128):
+                continue
             if depth <= max(128 // keyed.pattern.dtype.size, problem.depth // split // 3):
-                yield from deepest_rings(KeyedBlock(keyed, KeyedConfig(rows, warpgroups, panels, depth, 2, split, 1)))
+                yield from deepest_rings(KeyedBlock(keyed, KeyedConfig(rows, warpgroups, panels, depth, 2, split, 1, stack)))
 
     def counts(self, problem: MatrixProblem, config: WarpgroupConfig) -> Counts:
         return keyed_counts(self._block(problem, config))
 
     def _constants(self, block: Block, place: Placement) -> dict[str, Any]:
-        problem = block.problem
+        problem, height = block.problem, block.config.rows * block.config.stack
         operands = ((one, side) for side in problem.ring_sides for one in (side.left, side.right))
         return {
-            "BAND": _BAND if place.groups else 1,
-            "READS_RIGHT_ONCE": problem.rows <= block.config.rows * problem.most_groups,
+            "BAND": min(16, _BAND_ROWS // height) if place.groups else 1,
+            "READS_RIGHT_ONCE": problem.rows < height * problem.most_groups,
             "RING_SIDE_COPIES": all(is_copyable(one, side.depth.var, side) for one, side in operands),
         }

@@ -21,7 +21,7 @@ class KeyedConfig(WarpgroupConfig):
     FORM = "keyed_warpgroups"
     SPACE = MappingProxyType({
         **WarpgroupConfig.SPACE,
-        "rows": TILE_HEIGHTS, "share": (1,), "stack": (1,), "side_warps": (0,), "side_ahead": (0,),
+        "rows": (16, 32, 64, 128, 144), "share": (1,), "stack": (1, 2), "side_warps": (0,), "side_ahead": (0,),
     })  # fmt: skip
 
 
@@ -41,7 +41,7 @@ def _stores_whole_rows(problem: MatrixProblem) -> bool:
 
 
 class KeyedBlock(Block):
-    """Three warps gather the rows and one scatters the results, or all four gather."""
+    """Of four warps, one scouts, one may scatter the results, and the others gather the rows."""
 
     @cached_property
     def output_box(self) -> Box | None:
@@ -62,8 +62,12 @@ class KeyedBlock(Block):
         return 0 if side is None else _UNIT if side.depth <= _UNIT else 2 * _UNIT
 
     @property
+    def scouted_bytes(self) -> int:
+        return 2 * (self.config.rows * (4 + 7 * bool(self.ring_side_depth)) + 48)
+
+    @property
     def loading_warps(self) -> int:
-        return 4 - self.stages_output
+        return 3 - self.stages_output
 
     @cached_property
     def threads(self) -> int:
@@ -72,7 +76,7 @@ class KeyedBlock(Block):
     @cached_property
     def registers(self) -> int:
         config = self.config
-        loading = 48 + 3 * config.rows // (4 * self.loading_warps) + 24 * bool(self.ring_side_depth)
+        loading = 48 + 3 * config.rows // (4 * self.loading_warps) + 16 * bool(self.ring_side_depth)
         adding = config.panels * (config.rows // 2 + 16) + 32 if self.ring_side_depth else 0
         return max(self.multiplying_registers - 16 * self.takes_rows_first, adding, loading)
 

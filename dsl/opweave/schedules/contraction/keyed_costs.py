@@ -19,13 +19,13 @@ _USUAL_SIDE_KEYS = 8  # among the rows of a main key
 
 def keyed_counts(block: Block) -> Counts:
     problem, config, target = block.problem, block.config, block.problem.target
-    row_tiles = problem.row_tiles(config.rows)
-    blocks = row_tiles * ceil(problem.columns / block.columns) * problem.batches * config.split
-    load = blocks / usable_processors(target, config.split)
+    row_tiles = problem.row_tiles(config.rows * config.stack)
+    blocks = row_tiles * ceil(problem.columns / block.columns) * problem.batches * config.cluster
+    load = blocks / usable_processors(target, config.cluster)
     turns = ceil(load)
     at_once, slabs = min(turns, block.resident), ceil(problem.depth / config.depth / config.split)
     waves, own_slabs = ceil(turns / at_once), turns * slabs
-    used, rows = _mean_height(problem.own_traffic, block.used_rows), problem.rows / row_tiles
+    used, rows = _mean_height(problem.own_traffic, block.used_rows, config.stack), problem.rows / row_tiles / config.stack
     line, sums = problem.pattern.dtype.size * config.depth, used * config.columns / 1024
     left, right = line * rows, config.columns * problem.right_element_bytes * config.depth
     products = own_slabs * line * 1024 * sums * target.processors / target.operations_per_microsecond
@@ -35,7 +35,7 @@ def keyed_counts(block: Block) -> Counts:
     limits = {
         "tensor_cores": products,
         "memory": memory,
-        "l2": blocks * slabs * (right + left) / target.l2_bytes_per_microsecond,
+        "l2": blocks * slabs * (right / config.stack + left) / target.l2_bytes_per_microsecond,
         "intake": own_slabs * (right + left) / INTAKE_BYTES,
         "shared_memory": own_slabs * config.columns // PANEL * line * (used + PANEL * (not decodes)) / SHARED_BYTES,
         "latency": waves * slabs / (config.stages - 1),
@@ -63,6 +63,7 @@ def keyed_counts(block: Block) -> Counts:
         "thousand_sums": waves * sums * (config.split == 1 and not block.stages_output),
         "thousand_staged": waves * sums * block.stages_output,
         "thousand_merged": turns * sums * (config.split > 1),
+        "lone_products": products * (config.stack == 1),  # they draw more power
         "cluster_merge": waves * (config.split > 1),
     }
     if side := problem.ring_side:
@@ -72,12 +73,12 @@ def keyed_counts(block: Block) -> Counts:
 
 
 @lru_cache(256)
-def _mean_height(traffic: Traffic, heights: range) -> float:
+def _mean_height(traffic: Traffic, heights: range, stack: int) -> float:
     """Of the products of its tiles, which share their group's rows evenly."""
     unit, total = TILE_HEIGHTS[0], 0
     for count in traffic.counts:
-        tiles = ceil(count / heights[-1])
+        tiles = ceil(count / heights[-1] / stack)
         each, longer = divmod(ceil(count / unit), tiles)
         for units, alike in ((each, tiles - longer), (each + 1, longer)):
-            total += alike * next((rows for rows in heights if rows >= unit * units), 0)
-    return total / traffic.tiles(heights[-1])
+            total += alike * next((rows for rows in heights if rows >= unit * ceil(units / stack)), 0)
+    return total / traffic.tiles(heights[-1] * stack)

@@ -67,6 +67,10 @@ class MatrixForm(Form[MatrixProblem, C]):
         """Where it can wait for the kernel ahead besides its start, the best first."""
         return ("AT_SIDE",)
 
+    def height(self, config: C) -> int:
+        """Of the tiles that it takes from a sort."""
+        return int(vars(config)["rows"] * vars(config).get("stack", 1))
+
     def groups_rows_itself(self, config: C) -> bool:
         """Whether it can do without a sort, by looking at 16 consecutive rows at a time."""
         return False
@@ -111,7 +115,7 @@ class MatrixForm(Form[MatrixProblem, C]):
             tiles = pattern.row.extent
         elif place.groups and pattern.key:
             tiles = add(
-                layout.most_tiles(pattern.row.extent, pattern.key.slots, rows), *[tiles] * pattern.key.stores_unkeyed
+                layout.most_tiles(pattern.row.extent, pattern.key.slots, rows * stack), *[tiles] * pattern.key.stores_unkeyed
             )
         items = mul(tiles, mul(parts, *(loop.extent for loop in pattern.batch)))
         clusters = make("max", make("min", items, make("floordiv", launch.blocks, const(launch.cluster))), ONE)
@@ -124,7 +128,7 @@ class MatrixForm(Form[MatrixProblem, C]):
             "SPLIT": launch.cluster,
             "STACK": stack,
             "BAND": _BAND_ROWS // (rows * stack) if place.order == "NATURAL" and problem.rows > rows * stack else 1,
-            **({"HEIGHT": layout.TILE_HEIGHTS.index(rows)} if place.groups else {}),
+            **({"HEIGHT": layout.TILE_HEIGHTS.index(rows * stack)} if place.groups else {}),
             **constants,
         }
         widths, side_hooks = self.widths(problem, config), None

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import dropwhile
 
 from ...analysis.contraction import Contraction, as_contraction, describe
@@ -16,18 +15,18 @@ from ...analysis.twins import paired
 from ...codegen.arguments import Arguments
 from ...codegen.module import KernelSource
 from ...codegen.row_hooks import RowGroups
-from ...codegen.target import Target
 from ...ir import nodes
 from ...ir.dtypes import I32
-from ...ir.groups import buffer_words
+from ...ir.groups import TILE_HEIGHTS, buffer_words
 from ...ir.nodes import ZERO, Node, substitute
 from ...ir.program import Grouping, Layout, Stage, Store, Tensor, tensors_read, written_by
 from ..choices import Misfit
 from ..kernel import Kernel
 from ..schedule import Draft, Refused, Region, Schedule, Site, owns_output, store_at
 from ..selection import Selection
-from . import grouping, library
+from . import library
 from .estimates import Counts
+from .grouping import Sort, listing
 from .keyed import KeyedWarpgroups
 from .matrix import MatrixForm, Placement, RowOrder, Wait
 from .overlap import may_be_written, safe_waits
@@ -55,7 +54,7 @@ class Groupings(Schedule[Grouping]):
         return ZERO
 
     def region(self, pattern: Grouping, site: Site) -> Region:
-        return Region.of([pattern], _grouping_kernel(pattern, site.target))
+        return Region.of([pattern], *Sort(pattern, site.target).kernels)
 
 
 class Contractions(Schedule[Contraction]):
@@ -127,10 +126,6 @@ def _beside(site: Site, first: int) -> tuple[Contraction | None, Contraction | N
     return (ahead, behind) if "AT_SIDE" in safe_waits([ahead.store.tensor].__contains__, behind) else (None, None)
 
 
-def _grouping_kernel(stage: Grouping, target: Target) -> Kernel:
-    return Kernel("group", (stage,), partial(grouping.render, stage, target), microseconds=3)
-
-
 @dataclass(frozen=True)
 class _Placing:
     stores: tuple[Store, ...]
@@ -143,11 +138,14 @@ class _Placing:
         problem, form, config = selection.problem, selection.form, selection.config
         assert isinstance(form, MatrixForm)
         pattern, side, has_few_rows = problem.pattern, problem.pattern.side, problem.rows <= _FEW_ROWS
-        groups = self._groups(draft, pattern, may_sort=not (form.groups_rows_itself(config) and has_few_rows))
+        # Where a key has several indices, rows that are fewer than its values seldom share one.
+        is_sparse = bool(pattern.key and pattern.key.implied) and 2 * problem.rows <= problem.slots
+        may_sort = not (form.groups_rows_itself(config) and (has_few_rows or is_sparse))
+        groups = self._groups(draft, pattern, form.height(config), may_sort=may_sort)
         order: RowOrder = "PLANNED" if groups else "WINDOW" if pattern.key else "NATURAL"
         side_groups = None
         if side and side.key and not side.key.stores_unkeyed and form.reads_side_groups(problem, config):
-            side_groups = self._groups(draft, side, may_sort=not has_few_rows)
+            side_groups = self._groups(draft, side, TILE_HEIGHTS[0], may_sort=not has_few_rows)
         wait = self._wait(draft.kernels, form.waits(problem), groups, side_groups)
 
         def render(name: str, arguments: Arguments) -> KernelSource:
@@ -175,7 +173,7 @@ class _Placing:
             safe = safe_waits(written_by(ahead.stages).__contains__, pattern, *groups)
         return next((wait for wait in wanted if wait in safe), "AT_START")
 
-    def _groups(self, draft: Draft, pattern: Contraction, *, may_sort: bool) -> RowGroups | None:
+    def _groups(self, draft: Draft, pattern: Contraction, height: int, *, may_sort: bool) -> RowGroups | None:
         """The rows sorted by their key: the caller's plan, an earlier kernel's work, or that of a new one."""
         if not pattern.key:
             return None
@@ -193,7 +191,9 @@ class _Placing:
             # Behind the kernel that writes a side sum's operand, it would keep the main product waiting for that.
             last = draft.kernels[-1:] if pattern.side else []
             is_ready = last and not written_by(last[0].stages).intersection(tensors_read(source))
-            draft.kernels.insert(len(draft.kernels) - bool(is_ready), _grouping_kernel(stage, self.selection.problem.target))
+            at, problem = len(draft.kernels) - bool(is_ready), self.selection.problem
+            draft.kernels[at:at] = Sort(stage, problem.target, frozenset(), problem.rows).kernels
+        draft.kernels[:] = (listing(kernel, draft.sorted_by[identity], [height]) for kernel in draft.kernels)
         return draft.sorted_by[identity]
 
 

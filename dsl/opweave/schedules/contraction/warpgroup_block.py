@@ -166,6 +166,10 @@ class Block:
         return 128 * (self.config.columns + self.config.rows) * bool(self.ring_side_depth)
 
     @property
+    def scouted_bytes(self) -> int:
+        return 0
+
+    @property
     def boxes(self) -> dict[str, Box]:
         return operand_boxes(self.problem) | ({"out": self.output_box} if self.output_box else {})
 
@@ -313,7 +317,7 @@ class Block:
             self.side.shared_bytes(config.rows) if self.side else 2 * config.rows * self.columns * self.stages_output
         )
         rest = 4 * max(1, config.warpgroups * self.strip) * (PANEL + 4) + row_bytes * (config.rows if tile else 1)
-        return ceil((max(tile, 256) + rest + 256 + 512 * bool(self.added_depth) + 88 * config.stages * bool(self.ring_side_depth)) / 1024) * 1024
+        return ceil((max(tile, 256) + rest + 256 + 512 * bool(self.added_depth) + self.scouted_bytes) / 1024) * 1024
 
     @property
     def shared_bytes(self) -> int:

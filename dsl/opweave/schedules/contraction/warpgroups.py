@@ -186,6 +186,7 @@ def _skeleton(block: Block) -> Skeleton:
         *MATRIX_HEADERS,
         *TILE_HEADERS,
         "cuda/warpgroup.h",
+        *["cuda/scouted_tiles.h"] * bool(block.problem.pattern.key),
         "cuda/ring.h",
         "cuda/epilogues.h",
         "cuda/tiled_warpgroups.h",
