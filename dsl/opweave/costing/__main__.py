@@ -7,15 +7,15 @@ import typer
 
 from ..bench.report import summary
 from . import fitting, measuring, timings
-from .samples import LEFT_OUT
+from .samples import LEFT_OUT, expert_layers, projections
 
 app = typer.Typer(add_completion=False)
 
 
 @app.command()
-def measure(file: Path, seconds: float = 300, seed: int = 0) -> None:
-    """Add timings from this GPU to the file. Another seed draws other calls."""
-    measuring.measure(file, seconds, seed, len(os.sched_getaffinity(0)))
+def measure(file: Path, seconds: float = 300, seed: int = 0, experts: bool = False) -> None:
+    """Add timings of projections, or of layers of experts, from this GPU to the file. Another seed draws others."""
+    measuring.measure(file, expert_layers if experts else projections, seconds, seed, len(os.sched_getaffinity(0)))
 
 
 @app.command()

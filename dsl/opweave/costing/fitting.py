@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import log
 
@@ -22,6 +22,7 @@ from .timings import Timing, traffics
 _SHARED_ERROR, _FAR_BEHIND = 0.15, 1.3
 _PULL = 2e-5  # toward today's weights, which settles those that the timings say little about
 _LARGE_ERROR = 0.05
+Weights = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ def programs(timing: Timing) -> dict[Choice, Program]:
 def points(timings: Sequence[Timing]) -> Iterator[Point]:
     call = 0
     for timing in timings:
-        planned = programs(timing)
+        planned, slots = programs(timing), timing.sample.settings.get("L", 1)
         for at, traffic in enumerate(traffics(timing.sample)):
             for choice, program in planned.items():
-                counted = [kernel.counted(traffic) for kernel in program.kernels if kernel.counted]
+                counted = [kernel.counted(traffic, slots) for kernel in program.kernels if kernel.counted]
                 others = sum(kernel.microseconds for kernel in program.kernels if not kernel.counted)
                 yield Point(call, timing.times[choice][at], counted, others)
             call += 1
@@ -73,8 +74,10 @@ class Model:
         return self._others.index_add(0, self._owners, each)
 
 
-def fitted(found: Sequence[Point]) -> dict[str, dict[str, float]]:
+def fitted(found: Sequence[Point], is_free: Callable[[str, str], bool] = lambda *_: True) -> Weights:
+    """Only the weights whose form and name are free move."""
     model = Model(found)
+    free = torch.tensor([is_free(*name) for name in model.names])
     start = torch.tensor([log(WEIGHTS[form][name]) for form, name in model.names], dtype=torch.float64)
     times = torch.tensor([point.microseconds for point in found], dtype=torch.float64).log()
     calls = torch.tensor([point.call for point in found])
@@ -86,7 +89,7 @@ def fitted(found: Sequence[Point]) -> dict[str, dict[str, float]]:
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        errors = model.microseconds(logarithms.exp()).log() - times
+        errors = model.microseconds(logarithms.where(free, start).exp()).log() - times
         shared = torch.zeros_like(best).index_add(0, calls, shares * errors)[calls]
         own = errors - (1 - _SHARED_ERROR**0.5) * shared
         each = torch.nn.functional.huber_loss(own, torch.zeros_like(own), "none", _LARGE_ERROR)
@@ -101,7 +104,7 @@ def fitted(found: Sequence[Point]) -> dict[str, dict[str, float]]:
     return weights
 
 
-def store(weights: dict[str, dict[str, float]]) -> None:
+def store(weights: Weights) -> None:
     write_atomically(WEIGHTS_FILE, (json.dumps(weights, indent=1) + "\n").encode())
 
 

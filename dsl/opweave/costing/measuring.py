@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import random
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -23,21 +24,23 @@ from ..schedules.kernel import Kernel
 from ..tune.search import proposals
 from ..tune.station import warm_up
 from ..tune.timer import Timer
-from .samples import Sample, drawn
+from .samples import Sample
 from .timings import Timing, traffics
 
-_SHARED = ("x", "y", "plan", "ranks")
+_SHARED = ("x", "y", "plan", "ranks", "ids")
 _ROUNDS, _USUAL_RANK, _MOST_DECODE_TOKENS = 5, 16, 256
 _WORTH_A_DRAW = 2.0  # times the best estimate
 _CONFIGS, _CONFIGS_BESIDE_A_LIBRARY = (12, 6), (2, 2)  # for a body's longest kernel, and for the next
+_CONFIGS_OF_EXPERTS = (9, 9, 6, 6)
 _SECONDS_TO_FINISH = 20
+Draw = Callable[[int], Iterator[Sample]]  # from a seed
 
 
-def measure(path: Path, seconds: float, seed: int, jobs: int) -> None:
+def measure(path: Path, drawn: Draw, seconds: float, seed: int, jobs: int) -> None:
     """Appends to the file for about so long."""
     context = multiprocessing.get_context("spawn")
     turn, end = context.Lock(), time.time() + seconds
-    workers = [context.Process(target=_work, args=(path, end, seed * jobs + at, turn)) for at in range(jobs)]
+    workers = [context.Process(target=_work, args=(path, drawn, end, seed * jobs + at, turn)) for at in range(jobs)]
     for worker in workers:
         worker.start()
     for worker in workers:
@@ -45,7 +48,7 @@ def measure(path: Path, seconds: float, seed: int, jobs: int) -> None:
         worker.kill()
 
 
-def _work(path: Path, end: float, seed: int, turn: AbstractContextManager[Any]) -> None:
+def _work(path: Path, drawn: Draw, end: float, seed: int, turn: AbstractContextManager[Any]) -> None:
     warm_up(device := torch.device("cuda", 0))
     target, chance = backend_for(device).target, random.Random(seed)
     for sample in drawn(seed):
@@ -58,6 +61,7 @@ def _work(path: Path, end: float, seed: int, turn: AbstractContextManager[Any]) 
             choices.append(choice)
         with turn, path.open("a") as file:
             file.write(Timing(sample, target, _times(sample, choices, device)).line())
+            gc.collect()  # a timer refers to itself, and holds gigabytes of experts
             torch.cuda.empty_cache()
 
 
@@ -68,7 +72,8 @@ def candidates(sample: Sample, target: Target, chance: random.Random) -> Iterato
         program = program_for(case.op, case.arguments("meta"), target, Overrides(choice=Choice(body)))
         yield program.choice
         kernels = [kernel for kernel in program.kernels if kernel.counted and kernel.options]
-        counts = _CONFIGS_BESIDE_A_LIBRARY if any(one.schedule == "library" for one in program.kernels) else _CONFIGS
+        has_library = any(one.schedule == "library" for one in program.kernels)
+        counts = _CONFIGS_OF_EXPERTS if sample.has_experts else _CONFIGS_BESIDE_A_LIBRARY if has_library else _CONFIGS
         for kernel, count in zip(sorted(kernels, key=lambda kernel: -kernel.microseconds), counts):
             yield from (program.choice.having(kernel.number, config) for config in _others(kernel, count, chance))
 
@@ -90,7 +95,7 @@ def _times(sample: Sample, choices: Sequence[Choice], device: torch.device) -> d
     for choice in choices:
         with overriding(choice=choice):
             own = given | ({"y": torch.zeros_like(given["y"])} if "y" in given else {})
-            result = own.get("y", case.op(**own)).float()
+            result = own.get("y", case.op(**own)).double()
             standard = result if standard is None else standard
             if (result - standard).norm() <= 0.02 * standard.norm():
                 runs[choice] = timer.prepared()
@@ -98,18 +103,28 @@ def _times(sample: Sample, choices: Sequence[Choice], device: torch.device) -> d
                 print(f"{case} differs from its first choice with {choice}", file=sys.stderr)
     times: dict[Choice, list[float]] = {choice: [] for choice in runs}
     for traffic in traffics(sample):
-        _route(given, traffic)
+        (_route_to_experts if sample.has_experts else _route)(given, traffic)
         rounds = [{choice: runs[choice]() for choice in random.sample(list(runs), len(runs))} for _ in range(_ROUNDS)]
         for choice, found in times.items():
             found.append(round(statistics.median(one[choice] for one in rounds), 2))
     return times
 
 
+def _keys(traffic: Traffic, *, is_shuffled: bool) -> torch.Tensor:
+    keys = torch.arange(len(traffic.counts), dtype=torch.int32).repeat_interleave(torch.tensor(traffic.counts))
+    return keys[torch.randperm(len(keys))] if is_shuffled else keys
+
+
+def _route_to_experts(given: dict[str, Any], traffic: Traffic) -> None:
+    given["ids"].copy_(_keys(traffic, is_shuffled=True).view_as(given["ids"]))
+    if "plan" in given:
+        _route(given, Traffic.even(len(given["ids"]), len(given["down_a"])))
+
+
 def _route(given: dict[str, Any], traffic: Traffic) -> None:
     if "plan" not in given:
         return
-    slots = torch.arange(len(traffic.counts), dtype=torch.int32).repeat_interleave(torch.tensor(traffic.counts))
-    slots = slots[torch.randperm(len(slots))] if len(slots) <= _MOST_DECODE_TOKENS else slots
+    slots = _keys(traffic, is_shuffled=sum(traffic.counts) <= _MOST_DECODE_TOKENS)
     given["plan"].update(slots.to(given["plan"].device))
     if given["ranks"] is not None and not traffic.is_full:
         given["ranks"].clamp_(max=_USUAL_RANK)

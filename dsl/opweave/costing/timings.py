@@ -31,8 +31,10 @@ class Timing:
 
 
 def traffics(sample: Sample) -> list[Traffic]:
-    """All slots evenly, by Zipf's law, and one slot of the usual rank."""
+    """All slots evenly, by Zipf's law, and one slot of the usual rank. For experts, the first two over those."""
     rows, slots = sample.settings["T"], sample.settings.get("L", 0)
+    if sample.has_experts:
+        return [spread(rows * sample.settings["TOP"], sample.settings["E"]) for spread in (Traffic.drawn, Traffic.zipf)]
     others = [Traffic.zipf(rows, slots), Traffic.even(rows, 1, is_full=False)] if slots else []
     return [Traffic.even(rows, slots), *others]
 

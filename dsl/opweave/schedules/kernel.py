@@ -41,7 +41,7 @@ class Kernel:
     derived: Mapping[Symbol, Node] = field(default_factory=dict)  # see Arguments
     reach: tuple[Node, ...] = ()  # positions that it keeps in 32 bits
     releases_next: bool = False  # the next kernel may start before the one ahead of this one has ended
-    counted: Callable[[Any], Any] | None = None  # what a fitted estimate counts under one traffic, for the fit
+    counted: Callable[[Any, int], Any] | None = None  # for the fit: what its estimate counts, by traffic and slots
 
     @property
     def config(self) -> Config | None:

@@ -47,8 +47,9 @@ class KeyedWarpgroups(TiledWarpgroups):
     def waits(self, problem: MatrixProblem) -> tuple[Wait, ...]:
         return "AT_SIDE", "AT_ROWS"
 
-    def groups_rows_itself(self, config: WarpgroupConfig) -> bool:
-        return config.rows * config.stack == TILE_HEIGHTS[0]
+    def groups_rows_itself(self, problem: MatrixProblem, config: WarpgroupConfig) -> bool:
+        """Each row that shares an earlier one's key leaves a gap among the tiles, which blocks then share unevenly."""
+        return config.rows * config.stack == TILE_HEIGHTS[0] and 2 * problem.rows <= problem.slots
 
     def reads_side_groups(self, problem: MatrixProblem, config: WarpgroupConfig) -> bool:
         return False

@@ -21,8 +21,7 @@ def keyed_counts(block: Block) -> Counts:
     problem, config, target = block.problem, block.config, block.problem.target
     row_tiles = problem.row_tiles(config.rows * config.stack)
     blocks = row_tiles * ceil(problem.columns / block.columns) * problem.batches * config.cluster
-    load = blocks / usable_processors(target, config.cluster)
-    turns = ceil(load)
+    turns = ceil(blocks / usable_processors(target, config.cluster))
     at_once, slabs = min(turns, block.resident), ceil(problem.depth / config.depth / config.split)
     waves, own_slabs = ceil(turns / at_once), turns * slabs
     used, rows = _mean_height(problem.own_traffic, block.used_rows, config.stack), problem.rows / row_tiles / config.stack
@@ -32,13 +31,14 @@ def keyed_counts(block: Block) -> Counts:
     is_lone, decodes, promotes = config.warpgroups * at_once == 1, bool(block.staged), problem.pattern.dtype in FP8
     decoded = decodes * own_slabs * config.depth * config.columns / DECODED_ELEMENTS
     memory, has_bytes = (problem.right_bytes + problem.output_bytes) / target.bytes_per_microsecond, problem.right_element_bytes >= 1
+    side_slabs = _side_slabs(block, rows, row_tiles * config.stack / problem.groups)
     limits = {
         "tensor_cores": products,
         "memory": memory,
         "l2": blocks * slabs * (right / config.stack + left) / target.l2_bytes_per_microsecond,
         "intake": own_slabs * (right + left) / INTAKE_BYTES,
         "shared_memory": own_slabs * config.columns // PANEL * line * (used + PANEL * (not decodes)) / SHARED_BYTES,
-        "latency": waves * slabs / (config.stages - 1),
+        "latency": waves * (slabs + side_slabs) / (config.stages - 1),
         "promotion": promotes * waves * slabs * config.panels * config.depth / 128,
         "decoding": decoded * (not has_bytes and not is_lone),
         "lone_decoding": decoded * (not has_bytes and is_lone),
@@ -50,8 +50,6 @@ def keyed_counts(block: Block) -> Counts:
         "narrow_start": block.burst > 0,
         "wave": waves,
         "streaming": memory,
-        "idle_turn": memory * (turns / load - 1),
-        "short_lines": memory * (config.depth * problem.right_element_bytes <= 128),
         "read_again": memory * (row_tiles / problem.groups - 1),
         "whole_processor": block.resident == 1,  # the next kernel cannot start beside it
         "slab": waves * slabs,
@@ -63,13 +61,29 @@ def keyed_counts(block: Block) -> Counts:
         "thousand_sums": waves * sums * (config.split == 1 and not block.stages_output),
         "thousand_staged": waves * sums * block.stages_output,
         "thousand_merged": turns * sums * (config.split > 1),
-        "lone_products": products * (config.stack == 1),  # they draw more power
         "cluster_merge": waves * (config.split > 1),
+        "side_turn": turns * side_slabs * config.columns / 128,
+        "side_gap": memory * side_slabs / slabs / (config.stages - 1),
+        "side_bytes": blocks / config.split * side_slabs * 128 * config.columns / target.bytes_per_microsecond,
+        "crowded": bool(side_slabs and not block.leaves_room(at_once)),
+        "last_wave": memory / waves,
+        "shared_processor": memory * (at_once > 1),
+        "few_stages": memory / (config.stages - 1),
+        "wide": memory * (config.panels == 2),
+        "deep_decoded": decoded * (config.depth == 256),
+        "lone_decoded": decoded * (at_once == 1),
+        "turn": turns,
+        "stacked": memory * (config.stack > 1),
     }
-    if side := problem.ring_side:
-        steps = min(rows, _USUAL_SIDE_KEYS) * ceil(side.used_depth / block.ring_side_depth) * block.ring_side_depth
-        extras["side_slab"] = waves * ceil(steps / PANEL)
     return Counts(config.FORM, limits, extras=extras)
+
+
+def _side_slabs(block: Block, rows: float, tiles_of_a_group: float) -> float:
+    """Many rows come in runs of one key, so a group's tiles share its keys out."""
+    if not (side := block.problem.ring_side):
+        return 0
+    keys = min(rows, 1 + (_USUAL_SIDE_KEYS - 1) / tiles_of_a_group)
+    return max(1, keys * block.ring_side_depth / PANEL) * ceil(side.used_depth / block.ring_side_depth)
 
 
 @lru_cache(256)

@@ -71,7 +71,7 @@ class MatrixForm(Form[MatrixProblem, C]):
         """Of the tiles that it takes from a sort."""
         return int(vars(config)["rows"] * vars(config).get("stack", 1))
 
-    def groups_rows_itself(self, config: C) -> bool:
+    def groups_rows_itself(self, problem: MatrixProblem, config: C) -> bool:
         """Whether it can do without a sort, by looking at 16 consecutive rows at a time."""
         return False
 

@@ -73,9 +73,15 @@ class MatrixProblem(Problem):
         """The same under each traffic that it may meet, with that one's share of an estimate."""
         patterns = [self.pattern, *filter(None, [self.pattern.side])]
         varies = any(one.key or usual_of(one.column.extent) or usual_of(one.depth.extent) for one in patterns)
-        is_routed = bool((key := self.pattern.key) and (key.slots.op == "const" or key.implied))
-        shares = extremes(self.rows, self.slots, is_routed=is_routed) if varies and not self.traffic else {self.traffic: 1.0}
+        if self.traffic or not varies:
+            return {self: 1.0}
+        shares = extremes(self.rows, self.slots, is_routed=self.is_routed)
         return {replace(self, traffic=traffic): share for traffic, share in shares.items()}
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether a router spreads its rows: over slots whose number is fixed, or that are a part of its key."""
+        return bool((key := self.pattern.key) and (key.slots.op == "const" or key.implied))
 
     @property
     def usual_columns(self) -> int:

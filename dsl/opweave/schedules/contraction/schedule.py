@@ -81,7 +81,7 @@ class Contractions(Schedule[Contraction]):
                 library.match(product, problem, site.overrides)
                 counts = library.counts(product, problem)
                 return Region.of(
-                    [store], Kernel("library", (store,), product, counts.microseconds, counted=lambda _: counts)
+                    [store], Kernel("library", (store,), product, counts.microseconds, counted=lambda *_: counts)
                 )
             except NoMatch as reason:
                 refusals["library"] = str(reason)
@@ -140,7 +140,7 @@ class _Placing:
         pattern, side, has_few_rows = problem.pattern, problem.pattern.side, problem.rows <= _FEW_ROWS
         # Where a key has several indices, rows that are fewer than its values seldom share one.
         is_sparse = bool(pattern.key and pattern.key.implied) and 2 * problem.rows <= problem.slots
-        may_sort = not (form.groups_rows_itself(config) and (has_few_rows or is_sparse))
+        may_sort = not (form.groups_rows_itself(problem, config) and (has_few_rows or is_sparse))
         groups = self._groups(draft, pattern, form.height(config), may_sort=may_sort)
         order: RowOrder = "PLANNED" if groups else "WINDOW" if pattern.key else "NATURAL"
         side_groups = None
@@ -152,7 +152,8 @@ class _Placing:
             source = form.render(problem, config, Placement(name, arguments, order, groups, side_groups, wait))
             return replace(source, citations=list(dict.fromkeys(store.line.text for store in self.stores)))
 
-        def counts(traffic: Traffic) -> Counts:
+        def counts(traffic: Traffic, slots: int) -> Counts:
+            traffic = traffic.split(slots) if pattern.key and pattern.key.implied else traffic
             return form.counts(replace(problem, traffic=traffic, rows=sum(traffic.counts)), config)
 
         details = [describe(pattern), *form.describe_accesses(problem, config)]

@@ -34,7 +34,7 @@ class Stream(MatrixForm[StreamConfig]):
     def waits(self, problem: MatrixProblem) -> tuple[Wait, ...]:
         return "AT_SIDE", "AT_LEFT", "AT_ROWS"
 
-    def groups_rows_itself(self, config: StreamConfig) -> bool:
+    def groups_rows_itself(self, problem: MatrixProblem, config: StreamConfig) -> bool:
         return True
 
     def fits(self, problem: MatrixProblem, config: StreamConfig) -> bool:

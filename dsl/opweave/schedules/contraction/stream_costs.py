@@ -123,6 +123,13 @@ def stream_counts(
     if ahead := problem.kernel_ahead:
         limits["ahead"], extras["ahead_bytes"] = ahead.rough_microseconds, ahead.floor
     counts = Counts(config.FORM, limits, steps, extras)
+    if problem.is_routed:  # its bytes count even beside the kernel behind, which memory limits too
+        return counts.scaled(problem.exposure).adding(
+            routed_bytes=problem.floor * (not problem.behind),
+            routed_beside=problem.floor * bool(problem.behind),
+            routed_left=steps["left_kib"],
+            routed_decoded=steps["thousand_decoded"],
+        )
     if not problem.behind:
         return counts
     # The kernel behind starts only once all of this one's blocks have.

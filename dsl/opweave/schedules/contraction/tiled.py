@@ -130,6 +130,10 @@ class Tiled(MatrixForm[TiledConfig]):
         if ahead := problem.kernel_ahead:
             extras["ahead"] = ahead.rough_microseconds
         counts = Counts(config.FORM, limits, steps, extras)
+        if problem.is_routed:  # as in `stream_counts`
+            return counts.scaled(problem.exposure).adding(
+                routed_bytes=problem.floor * (not problem.behind), routed_beside=problem.floor * bool(problem.behind)
+            )
         taken = min(1, blocks) * min(ceil(blocks), resident) / resident
         return (
             counts.scaled(problem.exposure).adding(blocking=taken * problem.rough_microseconds)

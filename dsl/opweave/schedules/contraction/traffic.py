@@ -35,16 +35,16 @@ class Traffic:
         ends = [0, *(int(share / shares[-1] * rows + 0.5) for share in shares)]
         return Traffic(tuple(end - start for start, end in pairwise(ends) if end > start), is_full=True)
 
+    def split(self, keys: int) -> Traffic:
+        """Each group's rows fall on so many further keys."""
+        return Traffic(tuple(part for count in self.counts for part in Traffic.drawn(count, keys).counts), self.is_full)
+
     def tiles(self, height: int) -> int:
         return _tiles(self.counts, height)
 
 
 def extremes(rows: int, slots: int, *, is_routed: bool) -> dict[Traffic, float]:
-    """With each one's share of an estimate. A busy pool counts more, since it has more time to lose.
-
-    Slots whose number is fixed are a model's own, and a router spreads the rows over them. So it does where they are
-    a part of the key.
-    """
+    """With each one's share of an estimate. A busy pool counts more, since it has more time to lose."""
     if is_routed:
         even, skewed = Traffic.drawn(rows, slots), Traffic.zipf(rows, slots)
         return {even: 0.75, skewed: 0.25} if even != skewed else {even: 1}
