@@ -91,6 +91,22 @@ def two_keys(x: In = F[T, K], w: In = F[L, E, N, K], slot: In = ow.index(L, none
 
 
 @ow.op
+def masked_keys(x: In = F[T, K], w: In = F[L, E, N, K], slot: In = ow.index(L)[T], ids: In = ow.index(E, none=-1)[T]):
+    y = ow.empty(F[T, N])
+    for t, n in grid(T, N):
+        y[t, n] = 1 + ow.sum(ow.where(ids[t] >= 0, x[t, k] * w[slot[t], ids[t], n, k], 0) for k in span(K))
+    return y
+
+
+@ow.op
+def keyed_sequences(x: In = F[B, T, K], w: In = F[E, K, N], ids: In = ow.index(E)[B, T]):
+    y = ow.empty(F[B, T, N])
+    for b, t, n in grid(B, T, N):
+        y[b, t, n] = ow.sum(x[b, t, k] * w[ids[b, t], k, n] for k in span(K))
+    return y
+
+
+@ow.op
 def by_blocks(x: In = F[E * 32, K], w: In = F[E, N, K]):
     y = ow.empty(F[E * 32, N])
     for t, n in grid(E * 32, N):
@@ -157,6 +173,8 @@ IN_TORCH = {
     with_its_input: lambda x, w, residual: (x @ w.T, (x @ w.T).relu() + residual),
     loss: _loss,
     stored_logits: lambda x, w, label: (z := x @ w.T).amax(1) + z.sum(1) - z.gather(1, label[:, None].long())[:, 0],
+    masked_keys: lambda x, w, slot, ids: 1 + torch.einsum("tk,tnk->tn", x, w[slot, ids]) * (ids >= 0)[:, None],
+    keyed_sequences: lambda x, w, ids: torch.einsum("btk,btkn->btn", x, w[ids]),
     padded: lambda x, w: sum(functional.pad(x, (0, 0, i, 0))[: len(x)] @ w[:, i].T for i in range(3)),
     two_keys: _two_keys,
     by_blocks: lambda x, w: (x.unflatten(0, (len(w), 32)) @ w.mT).flatten(0, 1),

@@ -71,10 +71,10 @@ def test_remote_experts_add_nothing(device):
     assert not got[1].any()
 
 
-@pytest.mark.parametrize("form", ["two As", "tuples", "one A", "shared", "interleaved"])
+@pytest.mark.parametrize("form", ["two As", "tuples", "one A", "shared", "shared tuples", "interleaved"])
 def test_each_token_has_its_own_adapter(device, form):
     given, slots = layer(device, 6), indices([-1, 0, 1, 1, 0, -1], device)
-    own, parts = 1 if form == "shared" else E, 1 if form == "one A" else 2
+    own, parts = 1 if "shared" in form else E, 1 if form == "one A" else 2
     shapes = (own, parts * R, H), (E, 2 * INNER, R), (E, R, INNER), (own, H, R)
     a, b, down_a, down_b = pool = [random(device, L, *shape) for shape in shapes]
     ranks, scales = indices([R, 3], device), torch.tensor([0.5, 2], device=device)
@@ -88,7 +88,7 @@ def test_each_token_has_its_own_adapter(device, form):
         first = (b[l, e, :, :rank, None] * own_a).sum(1)
         return scales[l] * first, scales[l] * down_b[l, e % own, :, :rank] @ down_a[l, e, :rank]
 
-    if form == "tuples":
+    if "tuples" in form:
         pool[:2] = (tuple(part.contiguous() for part in one.chunk(2, 2)) for one in pool[:2])
     adapters = moe.ExpertLora(*pool, slots if form == "one A" else lora.route(slots, L), ranks, scales)
     got = moe.experts(*given, lora=adapters, activation=activation, limit=1.0)

@@ -33,6 +33,15 @@ def test_what_is_proved_is_true(premise, claim):
         assert all(evaluate(claim, point) for point in POINTS if evaluate(premise, point))
 
 
+def test_the_digits_of_a_loop_over_two_run_time_sizes_are_in_range():
+    length = nodes.size(nodes.Symbol("S"))
+    high, low = make("floordiv", I, length), make("mod", I, length)
+    exact, longer = (Facts().within(Loop(I, make("add", make("mul", T, length), const(more)))) for more in (0, 1))
+    for claim in make("lt", high, T), make("lt", low, length):
+        assert exact.proves(claim) and not longer.proves(claim)
+    assert not exact.proves(make("lt", make("add", high, const(1)), T))
+
+
 @seed(0)
 @settings(max_examples=500, deadline=None, database=None)
 @given(expressions)

@@ -70,6 +70,13 @@ def gated(s):
     return {"x": f"F[{s.T}, {s.K}]", "w": f"F[8192, {s.K}]"}
 
 
+def experts(s):
+    every, expert = s.rows | {"j": "4", "n": "1024"}, f"ids[{s.t}, j]"
+    gate = s.helper("gate", every, s.dot(f"{expert}, n"))
+    s.store("y", every, s.times(gate, f"ow.sigmoid({gate})", s.dot(f"{expert}, 1024 + n")))
+    return {"x": f"F[{s.T}, {s.K}]", "w": f"F[32, 2048, {s.K}]", "ids": f"ow.index(32)[{s.T}, 4]"}
+
+
 def logsumexp_of_logits(s):
     z, words = s.helper("z", s.rows | {"n": "32000"}, s.dot("n")), "for n in ow.span(32000)"
     top = f"ow.amax({z} {words})"
@@ -111,7 +118,7 @@ def plan_of(family, seed, tokens):
     return spelling.planned(family(spelling), tokens)
 
 
-@pytest.mark.parametrize("family", [linear, gated, logsumexp_of_logits, norm, activation, attention])
+@pytest.mark.parametrize("family", [linear, gated, experts, logsumexp_of_logits, norm, activation, attention])
 @pytest.mark.parametrize("tokens", [16, 2048])
 def test_every_spelling_gets_the_plain_ones_kernels(family, tokens):
     _, plain = plan_of(family, 0, tokens)

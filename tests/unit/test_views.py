@@ -32,6 +32,22 @@ def test_a_view_takes_the_sizes_of_its_place_even_if_they_are_its_own_swapped():
         evaluate(op, half[:, :1])
 
 
+def test_two_views_with_a_name_in_common_are_named_after_their_tensors():
+    @ow.view(F[ROWS, COLUMNS])
+    def doubled(half: ow.In = F[ROWS, COLUMNS]):
+        return lambda i, j: 2 * half[i, j]
+
+    @ow.op
+    def added(a: ow.In = F[ROWS, COLUMNS], b: ow.In = F[ROWS, COLUMNS]):
+        out = ow.empty(F[ROWS, COLUMNS])
+        for i, j in ow.grid(ROWS, COLUMNS):
+            out[i, j] = a[i, j] + b[i, j]
+        return out
+
+    op, half = added.with_views("added_views", a=mirrored, b=doubled), torch.tensor([[2.0, 4.0]])
+    assert evaluate(op, a_half=half, b_half=10 * half)["out"].value.tolist() == [[42, 81]]
+
+
 def test_a_spec_is_traced_for_the_kinds_that_come():
     result = ow.DType(ow.f32, ow.i32)
 

@@ -157,7 +157,7 @@ class Facts:
         elif op == "and":
             masks = [mask for mask in map(self.exact, args) if self.proves_nonnegative(mask)]
             yield from (mask if upper else Polynomial.of(0) for mask in masks)
-        elif op == "mod" and self.proves(make("lt", ZERO, args[1])):
+        elif op == "mod" and (self.proves(make("lt", ZERO, args[1])) or self._multiples_above(*args)):
             yield self.exact(args[1]) - 1 if upper else Polynomial.of(0)
         elif op == "floordiv" and self.proves(make("le", ZERO, args[1])):
             yield from self._quotient_ends(*args, upper=upper)
@@ -170,8 +170,18 @@ class Facts:
             yield Polynomial.of(divisor.payload and end.constant // divisor.payload)
         elif upper and end is not None and (quotient := _quotient(end, divisor)):
             yield quotient
+        elif upper and (count := self._multiples_above(value, divisor)):
+            yield count - 1
         elif self.proves(make("le", ZERO, value)):
             yield self.exact(value) if upper else Polynomial.of(0)
+
+    def _multiples_above(self, value: Node, divisor: Node) -> Polynomial | None:
+        """A q with 0 <= value < q * divisor, for a divisor of run-time sizes. That one is then not 0."""
+        step = self.exact(divisor)
+        if {atom.op for atom in step.atoms} != {"size"} or not self.proves(make("le", ZERO, divisor)):
+            return None
+        end = self._bound(self.exact(value), upper=True)
+        return (end + 1).divided_by(step) if end and self.proves(make("le", ZERO, value)) else None
 
     def _common_bound(self, values: tuple[Node, ...], upper: bool) -> Iterator[Polynomial]:
         ends = [self._bound(self.exact(value), upper) for value in values]

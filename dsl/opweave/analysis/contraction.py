@@ -77,6 +77,7 @@ class _Key:
     source: Node
     slots: Node
     digits: dict[Node, Node]
+    in_a_sum: dict[Node, Node]  # those, and the tests that a row without a key fails
 
 
 @dataclass(frozen=True, eq=False)
@@ -310,6 +311,8 @@ def _combined_key(total: Node, row: Loop, column: Loop, store: Store) -> _Key | 
     sizes = dict(pairs)
     if not sizes or len(sizes) < len(set(pairs)) or ZERO in sizes.values() or find("segment", *sizes):
         return None
+    if (masks := _masks_of(total, list(sizes))) is None:
+        return None
     axes, number = [Loop(index, size) for index, size in sizes.items()], ZERO
     for index, size in sizes.items():
         number = nodes.add(mul(number, size), index)
@@ -317,7 +320,18 @@ def _combined_key(total: Node, row: Loop, column: Loop, store: Store) -> _Key | 
         test for index, size in sizes.items() for test in (make("le", ZERO, index), make("lt", index, size))
     )
     key = nodes.var("key")
-    return _Key(key, make("where", inside, number, nodes.const(NO_KEY)), mul(*sizes.values()), digits(axes, key))
+    parts = digits(axes, key) | dict.fromkeys(masks, make("le", ZERO, key))
+    return _Key(key, make("where", inside, number, nodes.const(NO_KEY)), mul(*sizes.values()), digits(axes, key), parts)
+
+
+def _masks_of(total: Node, indices: list[Node]) -> list[Node] | None:
+    """The sum's tests for an index of -1, or None if it must know the indices of a row that has no key."""
+    choices = [node.args[0] for node in find("where", total) if node not in walk(*indices)]
+    tests = [test for choice in choices for test in flatten(choice, "and") if set(indices).intersection(walk(test))]
+    masks = [make("le", ZERO, index) for index in indices]
+    without = {substitute(total, {test: nodes.FALSE}) for test in tests}
+    is_plain = set(tests) <= set(masks) and len(without) <= 1 and not set(indices).intersection(walk(*without))
+    return tests if is_plain else None
 
 
 def _operands(term: Node, row: Node, column: Node) -> tuple[Node, Node] | None:
@@ -337,7 +351,7 @@ def _with_roles(
 ) -> Contraction | None:
     key, combined = (None, chosen) if isinstance(chosen, _Key) else (chosen, None)
     if combined:
-        keyed = substitute(total, combined.digits)
+        keyed = substitute(total, combined.in_a_sum)
         original, total = replace(original, value=substitute(original.value, {total: keyed})), keyed
     stand_ins = {node: nodes.var(name) for node, name in ((key, "key"), (segment, "segment")) if node}
     total = substitute(total, stand_ins)

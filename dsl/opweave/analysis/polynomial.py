@@ -72,6 +72,19 @@ class Polynomial:
                 rest[monomial] = coefficient
         return Polynomial(factor), Polynomial(rest)
 
+    def divided_by(self, other: Polynomial) -> Polynomial | None:
+        """If the other is one term, which divides each of these."""
+        if len(other.terms) != 1:
+            return None
+        ((atoms, step),), quotient = other.terms.items(), self
+        for atom in atoms:
+            quotient, rest = quotient.split(atom)
+            if rest.terms:
+                return None
+        if any(factor % step for factor in quotient.terms.values()):
+            return None
+        return Polynomial({monomial: factor // step for monomial, factor in quotient.terms.items()})
+
     def slope(self, variable: Node) -> int | None:
         """The constant step as `variable` grows by one, if there is one."""
         factor, rest = self.split(variable)

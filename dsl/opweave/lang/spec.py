@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -78,8 +79,9 @@ class Spec:
                     f"{used.__name__} stands only for a plain tensor of {len(used._kind.shape)} axes, not {key}"
                 )
             spec.doc += f" Its {key} is {used.__name__}."
+        uses = Counter(name for used in every.values() for name in used._names)
         spec._splices = {
-            key: Splice(used, parameter, is_one_of_several=[*every.values()].count(used) > 1)
+            key: Splice(used, parameter, is_one_of_several=any(uses[name] > 1 for name in used._names))
             for key, used in every.items()
             if isinstance(parameter := own[key], TensorParameter)
         }

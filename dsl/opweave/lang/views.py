@@ -38,6 +38,7 @@ class View:
     def __init__(self, kind: TensorType, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self._kind, self._captured, self._declared = kind, Captured(function), Declaration(function, scope)
         self.__name__, self.__doc__ = function.__name__, function.__doc__
+        self._names = [parameter.name for parameter in self._declared.parameters]
         for parameter in self._declared.parameters:
             is_input = isinstance(parameter, TensorParameter) and not parameter.written
             if isinstance(parameter, TensorParameter) and (
@@ -57,7 +58,7 @@ def view(kind: TensorType) -> Callable[[Callable[..., Any]], View]:
 class Splice:
     """A view in the place of one parameter, whose sizes and dtype it takes.
 
-    Where an op has the view several times, each has parameters, sizes and dtypes of its own, named after its tensor.
+    Where the views of an op share a parameter's name, each has parameters, sizes and dtypes named after its tensor.
     """
 
     def __init__(self, used: View, replaced: TensorParameter, *, is_one_of_several: bool) -> None:
@@ -92,7 +93,7 @@ class Splice:
             return replace(parameter, node=nodes.scalar(nodes.Symbol(parameter.name), parameter.node.kind))
         if isinstance(parameter, DTypeParameter) and self._prefix:
             return replace(parameter, variable=self._dtype(parameter.variable))
-        if isinstance(parameter, WidthsParameter) and self._prefix:
+        if isinstance(parameter, WidthsParameter):
             return replace(parameter, widths=Widths(*map(self._renamed, size_expressions(parameter))))
         if not isinstance(parameter, TensorParameter):
             return parameter

@@ -6,7 +6,7 @@ A view takes its `depth`, since words do not tell it and no other argument has t
 from collections.abc import Callable
 from itertools import product
 
-from .. import In, Static, View, cdiv, e2m1, e8m0, frozen, i8, optional, u2, u4, widths
+from .. import In, Static, View, cdiv, e2m1, e8m0, frozen, i8, optional, u2, u4, view, widths
 from ..runtime.op import Op
 from . import moe
 from .lora import F, K, N
@@ -15,28 +15,10 @@ from .quant_weights import FP8, GROUPS, W_OFFSET, W_SCALE, B, Decoded, G, in_wor
 from .quantizers import MX_GROUP
 
 DEPTH = widths(K)[1]
+_stack = view(F[E, N, K])
 
 
-class Stack(View):
-    """Any two have parameters of the same names. As equals, both in one op get them named after their tensors."""
-
-    def __init__(self, function: Callable[..., Decoded]) -> None:
-        super().__init__(F[E, N, K], function, {})
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stack)
-
-    def __hash__(self) -> int:
-        return hash(Stack)
-
-
-@Stack
-def dense(weight: In = F[E, N, K]) -> Decoded:
-    """Beside a quantized weight, so that the names are alike in every op."""
-    return lambda *at: weight[at]
-
-
-def small_integers(name: str, element: In, bits: int) -> Stack:
+def small_integers(name: str, element: In, bits: int) -> View:
     def decode(
         depth: Static = DEPTH,
         codes: In = in_words(element, bits, E, N, K),
@@ -48,10 +30,10 @@ def small_integers(name: str, element: In, bits: int) -> Stack:
         return of_integers(bits, codes, weight_scales, zeros, offsets, group)
 
     decode.__name__ = name
-    return Stack(decode)
+    return _stack(decode)
 
 
-@Stack
+@_stack
 def int8(
     depth: Static = DEPTH,
     codes: In = frozen(i8[E, N, K]),
@@ -63,7 +45,7 @@ def int8(
     return of_integers(8, codes, weight_scales, zeros, offsets, group)
 
 
-@Stack
+@_stack
 def fp8(
     depth: Static = DEPTH,
     codes: In = frozen(FP8[E, N, K]),
@@ -74,7 +56,7 @@ def fp8(
     return of_fp8(codes, weight_scales, group, block)
 
 
-@Stack
+@_stack
 def mxfp4(
     depth: Static = DEPTH,
     codes: In = in_words(e2m1, 4, E, N, K),
@@ -84,7 +66,7 @@ def mxfp4(
 
 
 int2, int4 = small_integers("int2", u2, 2), small_integers("int4", u4, 4)
-VIEWS = {one.__name__: one for one in (dense, int2, int4, int8, fp8, mxfp4)}
+VIEWS = {one.__name__: one for one in (int2, int4, int8, fp8, mxfp4)}
 # By the schemes of gate_up and down, and whether there are adapters. Few of the 70 are ever needed.
 EXPERTS: dict[tuple[str, str, bool], Op] = {}
 _in_use = {"dense"}
@@ -94,7 +76,8 @@ def declared(gate_up: str, down: str, has_lora: bool) -> Op:
     if (key := (gate_up, down, has_lora)) not in EXPERTS:
         plain = moe.experts_with_lora if has_lora else moe.experts
         name = "_".join(dict.fromkeys([plain.__name__, gate_up, down]))
-        EXPERTS[key] = plain.with_views(name, gate_up=VIEWS[gate_up], down=VIEWS[down])
+        schemes = {"gate_up": gate_up, "down": down}
+        EXPERTS[key] = plain.with_views(name, **{stack: VIEWS[one] for stack, one in schemes.items() if one != "dense"})
     return EXPERTS[key]
 
 

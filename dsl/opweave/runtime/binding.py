@@ -58,6 +58,12 @@ class View:
     def logical(self) -> torch.Tensor:
         return self.tensor.detach().as_strided(self.shape, self.strides)
 
+    def expanded(self, whole: Sequence[int], but: int | None) -> View:
+        """To that shape, along every axis but one."""
+        shape = tuple(self.shape[axis] if axis == but else size for axis, size in enumerate(whole))
+        strides = (stride if given == size else 0 for given, size, stride in zip(self.shape, shape, self.strides))
+        return View(self.tensor, shape, tuple(strides))
+
 
 @dataclass
 class Binding:
@@ -331,10 +337,9 @@ def bind(spec: Spec, arguments: Sequence[Any]) -> Binding:
         elif len(views.get(name, ())) > 1:
             binder.check_parts(parameter, views[name], statics)
             split_axes[name] = kind.split_axis or 0
-        elif name in views and (kind.broadcast_axes or kind.fill is not None):
-            view, shape = views[name][0], tuple(evaluate(size, binder.sizes) for size in kind.shape)
-            strides = (stride if given == size else 0 for given, size, stride in zip(view.shape, shape, view.strides))
-            views[name] = [View(view.tensor, shape, tuple(strides))]
+        if name in views and name not in plans and (kind.broadcast_axes or kind.fill is not None):
+            shape = [evaluate(size, binder.sizes) for size in kind.shape]
+            views[name] = [view.expanded(shape, but=split_axes.get(name)) for view in views[name]]
 
     bodies = spec.bodies(tuple(statics))
     for requirement in (requirement for body in bodies for requirement in body.requirements):
