@@ -43,7 +43,8 @@ def joins_the_ring(side: Contraction) -> bool:
     """Whether a side sum's operands can follow the main product's as further slabs, whose products are just added."""
     lanes = (run_along(load, side.depth.var) for load in loads_along(side.right, side.depth.var, side.column.var))
     is_short = side.depth_ceiling and side.depth_ceiling.op == "const" and side.depth_ceiling.payload <= _LONGEST_SIDE
-    return bool(is_short) and side.is_added and side.dtype.size == 2 and not side.segments and all(run and run.contiguous for run in lanes)
+    is_plain = side.is_added and side.dtype.size == 2 and not side.segments
+    return bool(is_short) and is_plain and all(run and run.contiguous for run in lanes)
 
 
 def _may_be_staged(load: Node, pattern: Contraction) -> bool:

@@ -25,15 +25,14 @@ _FULL_TILE = 64
 
 
 def merge_loops(body: Body, target: Target) -> Body:
-    joined: dict[Tensor, list[list[int]]] = {}  # the axes of a product's tensor that one loop now counts through
+    joined: dict[Tensor, list[list[int]]] = {}  # the axes that one loop now counts through, from a product on
 
     def rewrite(store: Store, _: Editor) -> Store:
-        if not (found := as_one_product(store)):
-            return _like_its_product(with_long_rows(store), joined)
-        product, indices = found[0], list(enumerate(found[0].indices))
-        new = (loop.var for loop in product.loops if loop not in store.loops)
-        joined[store.tensor] = [[axis for axis, index in indices if index.free == {variable}] for variable in new]
-        return product
+        result = found[0] if (found := as_one_product(store)) else _like_its_product(with_long_rows(store), joined)
+        new, indices = [loop.var for loop in result.loops if loop not in store.loops], list(enumerate(result.indices))
+        if found or new:
+            joined[store.tensor] = [[axis for axis, index in indices if index.free == {variable}] for variable in new]
+        return result
 
     return each_store(body, rewrite)
 

@@ -62,5 +62,6 @@ class Sort:
 def listing(kernel: Kernel, groups: RowGroups, heights: Collection[int]) -> Kernel:
     """The kernel, which lists those heights too if it is the sort of these groups."""
     sort = kernel.work
-    is_theirs = isinstance(sort, Sort) and sort.stage.tensor is groups.tensor and sort.sorts
-    return replace(kernel, work=replace(sort, heights=sort.heights | {*heights})) if is_theirs else kernel
+    if isinstance(sort, Sort) and sort.stage.tensor is groups.tensor and sort.sorts:
+        return replace(kernel, work=replace(sort, heights=sort.heights | {*heights}))
+    return kernel

@@ -34,9 +34,10 @@ def may_be_written(tensor: Tensor) -> bool:
 
 def _read_before_rows(pattern: Contraction) -> set[Tensor]:
     of_tile = [load for load in find("load", pattern.left, *pattern.epilogue) if load.free <= pattern.tile_vars]
-    others = [pattern.twin and pattern.twin.right, pattern.key and pattern.key.source]
+    others = [pattern.twin.right] if pattern.twin else []
+    others += [pattern.key.source, *pattern.store.guards] if pattern.key else []
     extents = [loop.extent for loop in (*pattern.batch, pattern.row, pattern.column, pattern.depth)]
-    return set(tensors_read(pattern.right, *filter(None, others), pattern.needed, *extents, *of_tile, *pattern.store.guards * bool(pattern.key)))
+    return set(tensors_read(pattern.right, *others, pattern.needed, *extents, *of_tile))
 
 
 def _read_before_left(pattern: Contraction) -> set[Tensor]:
