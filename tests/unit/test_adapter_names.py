@@ -83,9 +83,8 @@ def test_an_old_adapter_that_lacks_a_layer_is_refused(tmp_path):
         loaded_deltas(model, edit_config(tmp_path, target_modules=["up_proj"]))
 
 
-def test_a_layer_that_was_since_fused_is_refused(tmp_path):
-    config = tf.MixtralConfig(**multimodal.TEXT, num_local_experts=2)
-    model = built(tf.MixtralForCausalLM, config)
-    merged_adapter(model, tmp_path, "q_proj", lambda _: "model.layers.0.block_sparse_moe.experts.0.w1")
-    with pytest.raises(ArgumentError, match=r"experts\.0\.w1, which transformers has since fused"):
+def test_a_layer_that_was_since_split_is_refused(tmp_path):
+    model = built(tf.NomicBertModel, tf.NomicBertConfig(**SIZES))
+    merged_adapter(model, tmp_path, "q_proj", lambda _: "encoder.layers.0.attn.Wqkv")
+    with pytest.raises(ArgumentError, match=r"attn\.Wqkv, which transformers has since fused, split"):
         loaded_deltas(model, tmp_path)

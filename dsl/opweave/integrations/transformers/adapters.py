@@ -17,7 +17,8 @@ from .batches import Batch, is_capturing
 from .config import ends_with_any
 from .continuous import Served, managing
 from .entries import Entries
-from .layers import Layer, Lookup, layers_of
+from .expert_layers import expert_layers_of
+from .layers import Layer, layers_of
 from .passes import Context, Pass
 from .patches import ATTACHED, Patches
 from .pool import Limits, Pool
@@ -29,6 +30,7 @@ class Adapters:
 
     The pool has `slots` adapters of up to `rank`, on the layers whose names end in one of `targets`. What is not given
     starts at 8, 16 and all linear layers but the head, and grows as adapters need until a CUDA graph is captured.
+    Experts and their routers are layers too, which it takes in when `targets` or an adapter names them.
     """
 
     def __init__(
@@ -48,7 +50,8 @@ class Adapters:
         self._context = Context()
         self._lock, self._running = threading.RLock(), list[Batch]()
         self._graphs: dict[tuple[int, int], Batch] = {}  # by the thread that captured them, and their rows
-        self._layers = {layer.name: layer for layer in layers_of(self._model, self._context)}
+        layers = *layers_of(self._model, self._context), *expert_layers_of(self._model, self._context)
+        self._layers = {layer.name: layer for layer in layers}
         if any(layer.module in ATTACHED for layer in self._layers.values()):
             raise ArgumentError("Adapters: this model has Adapters already; remove() them first")
         first = _first_layers(self._model, self._layers, targets)
@@ -235,7 +238,7 @@ def _write_slots(pool: Pool, captured: Batch) -> None:
 def _first_layers(model: Any, layers: Mapping[str, Layer], targets: Sequence[str] | None) -> list[str]:
     if targets is None:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        found = [name for name, layer in layers.items() if not isinstance(layer, Lookup) and layer.module is not head]
+        found = [name for name, layer in layers.items() if layer.is_in_the_first_pool and layer.module is not head]
     elif isinstance(targets, str) or not all(isinstance(target, str) for target in targets):
         raise ArgumentError(f"Adapters: targets is {targets!r:.40}, expected a list of names such as ['q_proj']")
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import lora
 from ...errors import ArgumentError
-from .slots import Slots
+from .slots import Pooled
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Batch:
         name, slots = self.names[row], {device: own[row : row + 1] for device, own in self.slots.items()}
         return Batch([name], slots, {name: self.targets[name]} if name else {}, self.for_graphs, is_for_all=True)
 
-    def plan(self, tokens: int, slots: Slots) -> lora.Plan | Tensor:
+    def plan(self, tokens: int, slots: Pooled) -> lora.Plan | Tensor:
         device, count = slots.shape.device, slots.shape.count
         if device not in self.slots:
             raise ArgumentError(f"the model has moved to {device} inside use(); enter it again")

@@ -55,6 +55,7 @@ _FIELDS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "use_dora": (False, _is_flag, "true or false"),
     "lora_bias": (False, _is_flag, "true or false"),
     "target_modules": (None, _one_or_more(str), "a list of names, or a regular expression"),
+    "target_parameters": ([], lambda value: isinstance(value, list) and _one_or_more(str)(value), "a list of names"),
     "exclude_modules": ([], _one_or_more(str), "a list of names, or a regular expression"),
     "layers_to_transform": ([], _one_or_more(int), "layer numbers"),
     "layers_pattern": ([], _one_or_more(str), "names"),
@@ -73,6 +74,8 @@ class Config:
         self.path, given = path, read_json(path)
         if not isinstance(given, dict):
             raise ArgumentError(f"{path} holds a {type(given).__name__}, expected an object with peft_type and r")
+        if given.get("target_parameters") and given.get("target_modules") is None:
+            given["target_modules"] = []
         self._values = {name: self._checked(name, given) for name in _FIELDS}
         for name, value in given.items():
             if name not in _FIELDS and name not in _HARMLESS and (value or type(value) in (int, float)):
@@ -80,6 +83,8 @@ class Config:
         self.base_model: str = self._values["base_model_name_or_path"]
         self.has_dora: bool = self._values["use_dora"]
         self.has_bias: bool = self._values["lora_bias"]
+        self.target_parameters: list[str] = self._values["target_parameters"]
+        self.release = given.get("peft_version")
 
     def error(self, name: str, message: str) -> ArgumentError:
         return ArgumentError(f"{self.path}: {name} {message}")
@@ -109,6 +114,10 @@ class Config:
         lists = [rf"(?:.*?\.)??{name}" for name in _listed(self._values["layers_pattern"]) if name] or [r".*?\.[^.]*"]
         places = (self._match("layers_pattern", rf"{start}\.(?P<number>\d+)\..*", layer) for start in lists)
         return next((int(place["number"]) in numbers for place in places if place), False)
+
+    def targets_parameter(self, parameter: str) -> bool:
+        """The fields that narrow `target_modules` do not narrow these."""
+        return ends_with_any(parameter, self.target_parameters)
 
     @property
     def lists_its_targets(self) -> bool:

@@ -1,9 +1,9 @@
-"""`experts_implementation="opweave"`."""
+"""transformers' stacked experts as calls of `moe.experts`, and `experts_implementation="opweave"`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,18 +13,46 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from ... import moe
 from ...errors import ArgumentError
 
+Activation = tuple[Any, float, float]  # its name, alpha and limit
+
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    first = "gate_up_proj" if _has_gate(module) else "up_proj"
-    gate_up, down = (one.mT if module.is_transposed else one for one in (getattr(module, first), module.down_proj))
-    biases = (getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
-    activation, alpha, limit = _activation(module, gate_up.shape[1])
-    if getattr(module, "_is_expert_parallel", False):  # another shard's expert has an id past the last
-        top_k_index = torch.where(top_k_index < len(down), top_k_index, -1)
+    return run_experts(module, _kept_activation(module), hidden_states, top_k_index, top_k_weights)
+
+
+def run_experts(
+    module: Any, activation: Activation, x: Tensor, ids: Tensor, weights: Tensor, lora: moe.ExpertLora | None = None
+) -> Tensor:
+    (gate_up, down), (name, alpha, limit) = stacks_of(module), activation
+    biases = [getattr(module, f"{stack}_bias") if module.has_bias else None for stack in stack_names(module)]
+    if is_sharded(module):  # another shard's expert has an id past the last
+        ids = torch.where(ids < down.shape[0], ids, -1)
     return moe.experts(
-        hidden_states, gate_up, down, top_k_index, top_k_weights,
-        activation=activation, gate_up_bias=biases[0], down_bias=biases[1], alpha=alpha, limit=limit,
+        x, gate_up, down, ids, weights,
+        activation=name, gate_up_bias=biases[0], down_bias=biases[1], lora=lora, alpha=alpha, limit=limit,
     )  # fmt: skip
+
+
+def has_stacks(module: Any) -> bool:
+    """transformers gives these flags to the experts whose implementation can be chosen."""
+    is_flagged = hasattr(module, "is_transposed") and hasattr(module, "has_bias")
+    return is_flagged and all(
+        len(getattr(getattr(module, name, None), "shape", ())) == 3 for name in stack_names(module)
+    )
+
+
+def stack_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if _has_gate(module) else "up_proj", "down_proj"
+
+
+def stacks_of(module: Any) -> list[Any]:
+    """Each as [E, outputs, inputs]."""
+    stacks = [getattr(module, name) for name in stack_names(module)]
+    return [one.mT if module.is_transposed and isinstance(one, Tensor) else one for one in stacks]
+
+
+def is_sharded(module: Any) -> bool:
+    return getattr(module, "_is_expert_parallel", False)
 
 
 def _has_gate(module: Any) -> bool:
@@ -32,15 +60,17 @@ def _has_gate(module: Any) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _activation(module: Any, width: int) -> Any:
+def _kept_activation(module: Any) -> Any:
     if "_opweave_activation" not in vars(module):
-        module._opweave_activation = _recognized(module, width)
+        module._opweave_activation = activation_of(module, "choose another experts_implementation")
     return module._opweave_activation
 
 
-def _recognized(module: Any, width: int) -> tuple[str, float, float]:
+def activation_of(module: Any, advice: str) -> Activation:
     """A model may give its experts any gate, and no flag names it. So this tries the gate on values of many sizes."""
-    name, advice = type(module).__name__, "choose another experts_implementation"
+    if kept := vars(module).get("_opweave_activation"):
+        return cast(Activation, kept)
+    name, width = type(module).__name__, stacks_of(module)[0].shape[1]
     if getattr(module, "has_post_expert_norm", False):
         raise ArgumentError(f"{name} has a norm after each expert, which opweave lacks; {advice}")
     probe = torch.randn(256, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")

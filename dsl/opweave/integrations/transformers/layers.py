@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,17 +19,19 @@ from ...runtime.repeats import Repeats
 from .passes import Context
 from .patches import Patches, forward_name
 from .quant_linear import QuantLinear
-from .slots import Slots
+from .slots import Pooled, Shape, Slots
 
 
 class Layer(ABC):
     extras: tuple[str, ...] = ()  # the config's fields that it implements beyond plain LoRA
+    parameter_names: tuple[str, ...] = ("weight",)  # those that `target_parameters` may name
     trailing_axes = 1  # of its input, after those that count tokens
     gain = 1.0  # of its result, which the delta gets too
+    is_in_the_first_pool = True  # otherwise it gets slots when an adapter or `targets` asks
 
     def __init__(self, name: str, module: Any, inputs: int, outputs: int, context: Context) -> None:
         self.name, self.module, self.inputs, self.outputs = name, module, inputs, outputs
-        self.slots: Slots | None = None
+        self.slots: Pooled | None = None
         self.has_adapters = False
         self.is_in_tower = False  # it may see images or audio in place of the rows
         self.has_placeholders = False  # then the prompts say whose they are
@@ -56,6 +59,13 @@ class Layer(ABC):
             advice = "; load the model with quantization_config=CompressedTensorsConfig(dequantize=True)"
             cause = "is packed by compressed-tensors" + advice if is_compressed else "has no weight"
             raise ArgumentError(f"{self.name} {cause}")
+        self._check_place()
+
+    def _check_place(self) -> None:
+        if self.device.type == "meta" or self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise ArgumentError(
+                f"{self.name} is {self.dtype} on {self.device}, expected fp32, fp16 or bf16 that is not offloaded"
+            )
 
     @property
     def device(self) -> torch.device:
@@ -66,6 +76,17 @@ class Layer(ABC):
         dtype: torch.dtype = self.module.weight.dtype
         return dtype
 
+    def shape_for(self, plain: Shape, weights: Any) -> Shape:
+        """With what its slots have already, and what these weights need."""
+        holders = [one for one in (self.slots, weights) if one]
+        has_column_scales = any(one.column_scales is not None for one in holders)
+        return replace(
+            plain, has_column_scales=has_column_scales, has_bias=any(one.bias is not None for one in holders)
+        )
+
+    def empty_slots(self, shape: Shape) -> Pooled:
+        return Slots.empty(shape, self.inputs, self.outputs)
+
     def forward(self, input: Tensor, *rest: Any, **options: Any) -> Tensor:
         if (run := self._current()) is None:
             return self._base(input, *rest, **options)
@@ -75,7 +96,7 @@ class Layer(ABC):
         return self._adapted(input, tokens, slots, run.batch.plan(tokens, slots), *rest, **options)
 
     @abstractmethod
-    def _adapted(self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /) -> Tensor: ...
+    def _adapted(self, x: Tensor, tokens: int, slots: Any, plan: lora.Plan | Tensor, /) -> Tensor: ...
 
     def matrix(self) -> Tensor:
         """[outputs, inputs]."""
@@ -154,6 +175,7 @@ class Lookup(Layer):
 
     extras = ("use_dora",)
     trailing_axes = 0
+    is_in_the_first_pool = False
 
     @property
     def gain(self) -> float:  # type: ignore[override]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -9,6 +10,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...errors import ArgumentError
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+def without_numbers(name: str) -> str:
+    """The same for a layer in each of the model's blocks."""
+    return _NUMBER.sub("*", name)
+
+
+def numbered_as(name: str, other: str) -> str:
+    """That name, in the block of the layer `other`."""
+    numbers = iter(_NUMBER.findall(other))
+    return _NUMBER.sub(lambda own: next(numbers, own[0]), name)
 
 
 def names_today(path: Path, model: nn.Module, saved: Collection[str]) -> dict[str, str]:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ...errors import ArgumentError
+from .expert_layers import Experts
+from .expert_slots import ExpertWeights
 from .layers import Layer
-from .slots import Shape, Slots, Weights
+from .slots import Pooled, Shape, Weights
 
 _FIRST_SLOTS, _FIRST_RANK = 8, 16
+
+Adapter = Mapping[str, Weights | ExpertWeights]  # by layer
 
 
 @dataclass(frozen=True)
@@ -29,14 +33,32 @@ class Limits:
     layers: Collection[str] | None
 
 
+@dataclass(frozen=True)
+class _Ranks:
+    """Experts' slots are many times the others' size, so they have a rank of their own and no more than they need."""
+
+    linear: int
+    experts: int
+
+    def of(self, layer: Layer) -> int:
+        return self.experts if isinstance(layer, Experts) else self.linear
+
+    def holding(self, layer: Layer, rank: int) -> _Ranks:
+        if isinstance(layer, Experts):
+            return replace(self, experts=max(self.experts, layer.padded(rank)))
+        return replace(self, linear=max(self.linear, 1 << (rank - 1).bit_length()))
+
+
 class Pool:
     def __init__(self, layers: Mapping[str, Layer], first_layers: Collection[str], limits: Limits) -> None:
         self.adapters: dict[str, Loaded] = {}
-        self.count, self.rank = limits.slots or _FIRST_SLOTS, limits.rank or _FIRST_RANK
+        self.count, rank = limits.slots or _FIRST_SLOTS, limits.rank or _FIRST_RANK
+        has_experts = any(isinstance(layers[name], Experts) for name in first_layers)
+        self._ranks = _Ranks(rank, rank if has_experts or limits.rank else 0)
         self.captors: set[object] = set()  # whoever has a graph that holds the slots' addresses
-        self.retired: list[Slots] = []  # those that a running batch may still read
+        self.retired: list[Pooled] = []  # those that a running batch may still read
         self._layers, self._limits = layers, limits
-        self._reshape({name: self._shape(layers[name], self.count, self.rank, None) for name in first_layers})
+        self._reshape({name: _shape(layers[name], self.count, self._ranks, None) for name in first_layers})
 
     @property
     def is_captured(self) -> bool:
@@ -50,8 +72,9 @@ class Pool:
     def nbytes(self) -> int:
         return sum(one.nbytes for layer in self._layers.values() if layer.slots for one in layer.slots.tensors.values())
 
-    def put(self, name: str, adapter: Mapping[str, Weights]) -> None:
+    def put(self, name: str, adapter: Adapter) -> None:
         """Whatever can fail comes before the first write."""
+        adapter = {layer: self._fitted(self._layers[layer], weights) for layer, weights in adapter.items()}
         taken = {loaded.slot for loaded in self.adapters.values()}
         free = next((slot for slot in range(self.count) if slot not in taken), None)
         slot = free if free is not None else self.adapters[name].slot if name in self.adapters else self.count
@@ -69,23 +92,29 @@ class Pool:
     def wait(self) -> None:
         _wait_for(self.devices)
 
-    def _grow(self, name: str, slot: int, adapter: Mapping[str, Weights]) -> None:
-        limits, highest = self._limits, max(len(weights.a) for weights in adapter.values())
-        count = self.count if slot < self.count else 2 * self.count
-        rank = self.rank if highest <= self.rank else 1 << (highest - 1).bit_length()
+    def _grow(self, name: str, slot: int, adapter: Adapter) -> None:
+        limits, count = self._limits, self.count if slot < self.count else 2 * self.count
+        adapter_ranks = {layer: weights.rank for layer, weights in adapter.items()}
+        too_high = {layer: rank for layer, rank in adapter_ranks.items() if rank > self._ranks.of(self._layers[layer])}
+        ranks = self._ranks
+        for layer, rank in too_high.items():
+            ranks = ranks.holding(self._layers[layer], rank)
         shapes = {
             layer.name: shape
             for layer in self._layers.values()
             if layer.slots or layer.name in adapter
-            if (shape := self._shape(layer, count, rank, adapter.get(layer.name)))
-            != (layer.slots and layer.slots.shape)
+            if (shape := _shape(layer, count, ranks, adapter.get(layer.name))) != (layer.slots and layer.slots.shape)
         }
         added = [layer for layer in shapes if not self._layers[layer].slots]
         needs = [
             (count > self.count, limits.slots, f"a free slot, and all {self.count} are taken", "slots"),
-            (rank > self.rank, limits.rank, f"rank {highest}, and the pool has rank {self.rank}", "rank"),
             (added, limits.layers, f"{''.join(added[:1])}, which the pool leaves out", "targets"),
         ]
+        if too_high:
+            highest = max(too_high, key=too_high.__getitem__)
+            own = self._ranks.of(self._layers[highest])
+            where = f" on {highest}" * isinstance(self._layers[highest], Experts)  # PEFT may have doubled theirs
+            needs += [(True, limits.rank, f"rank {too_high[highest]}, and the pool has rank {own}{where}", "rank")]
         for is_needed, limit, need, argument in needs:
             if is_needed and (limit is not None or self.is_captured):
                 fixed = f"Adapters({argument}=...) sets that" + ", and a captured graph keeps it" * self.is_captured
@@ -96,33 +125,31 @@ class Pool:
                 "another device. Load an adapter like this one before the capture"
             )
         self._reshape(shapes)
-        self.count, self.rank = count, rank
+        self.count, self._ranks = count, ranks
 
-    @staticmethod
-    def _shape(layer: Layer, count: int, rank: int, weights: Weights | None) -> Shape:
-        layer.check_weight()
-        if layer.device.type == "meta" or layer.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise ArgumentError(
-                f"{layer.name} is {layer.dtype} on {layer.device}, expected fp32, fp16 or bf16 that is not offloaded"
-            )
-        holders = [one for one in (layer.slots, weights) if one]
-        has_column_scales = any(one.column_scales is not None for one in holders)
-        has_bias = any(one.bias is not None for one in holders)
-        return Shape(count, rank, layer.dtype, layer.device, has_column_scales, has_bias)
+    def _fitted(self, layer: Layer, weights: Weights | ExpertWeights) -> Weights | ExpertWeights:
+        """A graph's experts cannot take a second A, but one A of twice the rank does the same."""
+        has_one_a = layer.slots is not None and layer.slots.shape.parts == 1
+        return weights.joined() if isinstance(weights, ExpertWeights) and self.is_captured and has_one_a else weights
 
     def _reshape(self, shapes: Mapping[str, Shape]) -> None:
         """All the new slots exist before any takes over, so running out of memory changes nothing."""
-        made: dict[Layer, Slots] = {}
+        made: dict[Layer, Pooled] = {}
         with torch.inference_mode(False):  # or only a caller in that mode could write to them
             for name, shape in shapes.items():
                 layer = self._layers[name]
-                made[layer] = Slots.empty(shape, layer.inputs, layer.outputs)
+                made[layer] = layer.empty_slots(shape)
                 if layer.slots:
                     made[layer].copy_from(layer.slots)
         _wait_for({shape.device for shape in shapes.values()})
         for layer, slots in made.items():
             self.retired += [layer.slots] if layer.slots else []
             layer.slots = slots
+
+
+def _shape(layer: Layer, count: int, ranks: _Ranks, weights: Weights | ExpertWeights | None) -> Shape:
+    layer.check_weight()
+    return layer.shape_for(Shape(count, ranks.of(layer), layer.dtype, layer.device), weights)
 
 
 def _wait_for(devices: set[torch.device]) -> None:

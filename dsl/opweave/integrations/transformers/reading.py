@@ -17,18 +17,27 @@ from ...errors import ArgumentError
 from ...quant.given import refusing_deep_nesting
 from . import files
 from .config import Config
+from .expert_layers import Experts
+from .expert_reading import check_no_expert_is_missing, expert_weights
+from .expert_slots import ExpertWeights
 from .layers import Layer, Lookup
-from .naming import names_today
+from .naming import names_today, without_numbers
+from .parts import check_parts, missing_weights
+from .pool import Adapter
 from .slots import Weights
 
-_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
+# Between a layer and its part may stand nested wrappers, or one expert and its matrix.
+_PART = re.compile(
+    r"(?P<layer>.+?)\.(?P<inner>(?:base_layer\.)*|(?<=\.experts\.)\d+\.\w+\.)"
+    r"(?P<part>lora_(?:A|B|embedding_A|embedding_B|magnitude_vector))(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
+)
 _NORM_ROWS = 4096  # at a time, which bounds DoRA's scratch
 
 
 def read_adapter(
     source: str | os.PathLike[str], model: nn.Module, layers: Mapping[str, Layer], any_base: bool,
     hub_options: Mapping[str, Any],
-) -> dict[str, Weights]:  # fmt: skip
+) -> Adapter:  # fmt: skip
     with refusing_deep_nesting(f"{files.CONFIG[0]} in {source}"):
         return _read_adapter(source, model, layers, any_base, hub_options)
 
@@ -36,7 +45,7 @@ def read_adapter(
 def _read_adapter(
     source: str | os.PathLike[str], model: nn.Module, layers: Mapping[str, Layer], any_base: bool,
     hub_options: Mapping[str, Any],
-) -> dict[str, Weights]:  # fmt: skip
+) -> Adapter:  # fmt: skip
     config = Config(files.find(source, files.CONFIG, hub_options))
     if not any_base:
         _check_base_name(config, str(getattr(model, "name_or_path", "")))
@@ -44,7 +53,7 @@ def _read_adapter(
     others = {}
     for key, tensor in files.read_tensors(path).items():
         if found := _PART.fullmatch(key := key.removeprefix("base_model.model.")):
-            parts[found[1]][f"lora_{found[2]}{found[3] or ''}"] = tensor.detach()
+            parts[found["layer"]][f"{found['inner']}{found['part']}{found['bias'] or ''}"] = tensor.detach()
         else:
             others[key] = tensor
     holders = {key: key.replace(".base_layer.", ".").rpartition(".") for key in others}
@@ -53,7 +62,12 @@ def _read_adapter(
     _check_layers(path, config, model, layers, saved_as)
     for key, (module, dot, parameter) in holders.items():
         _check_base_tensor(path, model, key, f"{today[module]}{dot}{parameter}", others[key])
-    adapter = {name: _weights(path, config, layers[name], saved, parts[saved]) for name, saved in saved_as.items()}
+    adapter: dict[str, Weights | ExpertWeights] = {}
+    for name, saved in saved_as.items():
+        _check_extras(config, layer := layers[name])
+        read: Any = expert_weights if isinstance(layer, Experts) else _weights
+        adapter[name] = read(path, config, layer, saved, parts[saved])
+    check_no_expert_is_missing(path, config, layers, saved_as, parts)
     are_finite = [weights.is_finite() for weights in adapter.values()]  # all are started before the first is awaited
     for name, is_finite in zip(adapter, are_finite):
         if not is_finite:
@@ -80,21 +94,39 @@ def _check_layers(
             cause = (
                 "this model has no such layer, so the adapter was made for another model"
                 if module is None
-                else f"that {type(module).__name__} is no linear layer or token embedding that sees whole rows"
+                else f"that {type(module).__name__} is no linear layer, router or token embedding that sees whole "
+                "rows, nor experts that take an experts_implementation"
             )
             raise ArgumentError(f"{path} has weights for {name}, and {cause}")
+    parameters = [f"{name}.{own}" for name, layer in layers.items() for own in layer.parameter_names]
+    parameters += [f"{saved}.{own}" for name, saved in saved_as.items() for own in layers[name].parameter_names]
+    if config.target_parameters and not any(map(config.targets_parameter, parameters)):
+        raise config.error("target_parameters", f"is {config.target_parameters!r:.200}, and no layer has such a weight")
     # Under today's names the config may take in layers that it did not mean, so only the adapted ones' siblings count.
-    kinds = None if all(map(operator.eq, saved_as, saved_as.values())) else set(map(_without_numbers, saved_as))
-    for name in layers if config.lists_its_targets else ():
-        if name in saved_as and not (config.targets(name) or config.targets(saved_as[name])):
-            raise config.error("target_modules", f"and the fields that narrow it leave out {name}, which has weights")
-        if name not in saved_as and config.targets(name) and (kinds is None or _without_numbers(name) in kinds):
-            cause = "the adapter was made for another model, or was not saved whole"
-            raise config.error("target_modules", f"takes in {name}, which has no weights in {path.name}: {cause}")
+    kinds = None if all(map(operator.eq, saved_as, saved_as.values())) else set(map(without_numbers, saved_as))
+    for name, layer in layers.items():
+        field, is_experts = _targeting(config, layer, name), isinstance(layer, Experts)
+        if name in saved_as:
+            if config.lists_its_targets and not (is_experts or field or _targeting(config, layer, saved_as[name])):
+                raise config.error(
+                    "target_modules", f"and the fields that narrow it leave out {name}, which has weights"
+                )
+        elif field and (kinds is None or without_numbers(name) in kinds):
+            raise missing_weights(path, config, field, name)
 
 
-def _without_numbers(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".", name)
+def _targeting(config: Config, layer: Layer, name: str) -> str | None:
+    """The field that takes in a layer under that name."""
+    if any(config.targets_parameter(f"{name}.{own}") for own in layer.parameter_names):
+        return "target_parameters"
+    is_a_module = config.lists_its_targets and not isinstance(layer, Experts) and config.targets(name)
+    return "target_modules" if is_a_module else None
+
+
+def _check_extras(config: Config, layer: Layer) -> None:
+    for field, is_set in (("use_dora", config.has_dora), ("lora_bias", config.has_bias)):
+        if is_set and field not in layer.extras:
+            raise config.error(field, f"is true, which opweave does not implement on a {type(layer.module).__name__}")
 
 
 def _check_base_tensor(path: Path, model: nn.Module, key: str, name: str, saved: Tensor) -> None:
@@ -114,7 +146,9 @@ def _check_base_tensor(path: Path, model: nn.Module, key: str, name: str, saved:
 
 
 def _weights(path: Path, config: Config, layer: Layer, saved_as: str, parts: Mapping[str, Tensor]) -> Weights:
-    rank, scale, infix = config.rank(saved_as), config.scale(saved_as), "embedding_" * isinstance(layer, Lookup)
+    layer.check_weight()
+    key = weight if config.targets_parameter(weight := f"{saved_as}.weight") else saved_as
+    rank, scale, infix = config.rank(key), config.scale(key), "embedding_" * isinstance(layer, Lookup)
     shapes = {f"lora_{infix}A": [rank, layer.inputs], f"lora_{infix}B": [layer.outputs, rank]}
     for field, part, is_set in (
         ("use_dora", "lora_magnitude_vector", config.has_dora),
@@ -124,19 +158,8 @@ def _weights(path: Path, config: Config, layer: Layer, saved_as: str, parts: Map
             raise config.error(
                 field, f"is {str(is_set).lower()}, and {layer.name} has {'no' if is_set else 'a'} {part}"
             )
-        if is_set and field not in layer.extras:
-            raise config.error(field, f"is true, which opweave does not implement on a {type(layer.module).__name__}")
         shapes |= {part: [layer.outputs]} if is_set else {}
-    for part in sorted(shapes.keys() ^ parts.keys()):
-        raise ArgumentError(f"{path} {'lacks' if part in shapes else 'has an unexpected'} {layer.name}.{part}")
-    for part, shape in shapes.items():
-        if not parts[part].is_floating_point():
-            raise ArgumentError(f"{path}: {layer.name}.{part} is {parts[part].dtype}, expected floats")
-        if (given := list(parts[part].shape)) != shape:
-            axis = 0 if part.endswith("A") else 1
-            is_rank = len(given) == len(shape) == 2 and given[1 - axis] == shape[1 - axis]
-            cause = f"r or rank_pattern gives it rank {rank}" if is_rank else "the adapter was made for another model"
-            raise ArgumentError(f"{path}: {layer.name}.{part} has shape {given}, expected {shape}: {cause}")
+    check_parts(path, layer.name, parts, shapes, f"r or rank_pattern gives it rank {rank}")
 
     moved = {part: parts[part].to(layer.device) for part in shapes}
     (a, b, *_), magnitudes, bias = moved.values(), moved.get("lora_magnitude_vector"), moved.get("lora_B.bias")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +18,10 @@ class Weights:
     scale: float
     column_scales: Tensor | None
     bias: Tensor | None
+
+    @property
+    def rank(self) -> int:
+        return len(self.a)
 
     def is_finite(self) -> Tensor:
         tensors = (one.flatten() for one in (self.a, self.b, self.column_scales, self.bias) if one is not None)
@@ -33,13 +38,35 @@ class Shape:
     device: torch.device
     has_column_scales: bool = False
     has_bias: bool = False
+    parts: int = 1  # of experts' first A: 2 where gate and up each have their own
 
 
 @dataclass(frozen=True)
-class Slots:
-    """Weights past a slot's rank may hold anything, and rank 0 leaves the layer alone."""
+class Pooled:
+    """What the slots of every kind of layer have. Rank 0 leaves the layer alone."""
 
     shape: Shape
+
+    def __post_init__(self) -> None:
+        for tensor in self.tensors.values():  # or torch.compile's graphs would copy each at every replay
+            torch._dynamo.mark_static_address(tensor, guard=True)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def copy_from(self, smaller: Self) -> None:
+        for name, tensor in smaller.tensors.items():
+            self.tensors[name][tuple(map(slice, tensor.shape))] = tensor
+
+    def write(self, slot: int, weights: Any) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Slots(Pooled):
+    """Weights past a slot's rank may hold anything."""
+
     a: Tensor
     b: Tensor  # a view of rank-major storage, so that a low rank reads no more than its own bytes
     ranks: Tensor
@@ -51,7 +78,7 @@ class Slots:
     @staticmethod
     def empty(shape: Shape, inputs: int, outputs: int) -> Slots:
         count, dtype, device = shape.count, shape.dtype, shape.device
-        slots = Slots(
+        return Slots(
             shape,
             torch.empty(count, shape.rank, inputs, dtype=dtype, device=device),
             torch.empty(count, shape.rank, outputs, dtype=dtype, device=device).mT,
@@ -60,23 +87,12 @@ class Slots:
             torch.ones(count, outputs, dtype=torch.float32, device=device) if shape.has_column_scales else None,
             torch.zeros(count, outputs, dtype=dtype, device=device) if shape.has_bias else None,
         )
-        for tensor in slots.tensors.values():  # or torch.compile's graphs would copy each at every replay
-            torch._dynamo.mark_static_address(tensor, guard=True)
-        return slots
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-
-    def copy_from(self, smaller: Slots) -> None:
-        for name, tensor in smaller.tensors.items():
-            self.tensors[name][tuple(map(slice, tensor.shape))] = tensor
 
     def write(self, slot: int, weights: Weights | None) -> None:
-        self.ranks[slot].fill_(len(weights.a) if weights else 0)
+        self.ranks[slot].fill_(weights.rank if weights else 0)
         if not weights:
             return
-        self.a[slot, : len(weights.a)], self.b[slot, :, : len(weights.a)] = weights.a, weights.b
+        self.a[slot, : weights.rank], self.b[slot, :, : weights.rank] = weights.a, weights.b
         self.scales[slot].fill_(weights.scale)
         if self.column_scales is not None:
             self.column_scales[slot] = 1 if weights.column_scales is None else weights.column_scales
