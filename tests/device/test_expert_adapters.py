@@ -12,6 +12,8 @@ from opweave.integrations.transformers import Adapters
 
 SLOW = pytest.mark.slow
 WITH_ROUTER = {"target_modules": [], "target_parameters": [*STACKS, "gate.weight", "router.weight"]}
+PAIRS = {"target_modules": r".*\.experts\.\d+\.\w+"}  # without DeepSeek's shared expert
+RESERVED = {"targets": ["experts", "gate"], "rank": 8}
 
 
 def in_turn(references, names, ids, **inputs):
@@ -30,9 +32,6 @@ def serving(model, folder, configs, **options):
     for name in configs:
         adapters.load(name, folder / name)
     return adapters, references
-
-
-PAIRS = {"target_modules": r".*\.experts\.\d+\.\w+"}  # without DeepSeek's shared expert
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +67,7 @@ def test_the_last_adapter_counts_and_the_model_comes_back(device, implementation
         return logits, repr(model), [sorted(vars(module)) for module in model.modules()], list(model.state_dict())
 
     before = state()
-    with Adapters(model, slots=2, rank=8, targets=["experts", "gate"]) as adapters:
+    with Adapters(model, slots=2, **RESERVED) as adapters:
         for name in "ab":
             adapters.load(name, tmp_path / name)
         with adapters.use(names):
@@ -81,9 +80,7 @@ def test_the_last_adapter_counts_and_the_model_comes_back(device, implementation
 @SLOW
 def test_beams_keep_their_rows_adapter(device, tmp_path):
     model, ids = mixture(device=device), prompts(3, device)
-    adapters, references = serving(
-        model, tmp_path, {"a": WITH_ROUTER, "b": ON_STACKS}, targets=["experts", "gate"], rank=8
-    )
+    adapters, references = serving(model, tmp_path, {"a": WITH_ROUTER, "b": ON_STACKS}, **RESERVED)
     options = {"input_ids": ids, "attention_mask": ids > 0, "num_beams": 2, "max_new_tokens": 4, "do_sample": False}
     expected = [references[name].generate(**options)[row].tolist() for row, name in enumerate(["b", None, "a"])]
     assert expected != model.generate(**options).tolist()
@@ -94,9 +91,7 @@ def test_beams_keep_their_rows_adapter(device, tmp_path):
 @SLOW
 def test_other_names_do_not_compile_again(device, tmp_path):
     model, ids = mixture(device=device), prompts(3, device)
-    adapters, references = serving(
-        model, tmp_path, {"a": WITH_ROUTER, "b": ON_STACKS}, targets=["experts", "gate"], rank=8
-    )
+    adapters, references = serving(model, tmp_path, {"a": WITH_ROUTER, "b": ON_STACKS}, **RESERVED)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for names, stance in ((["a", None, "b"], "default"), (["b", "a", "a"], "fail_on_recompile")):
         expected = in_turn(references, names, ids)
@@ -106,9 +101,7 @@ def test_other_names_do_not_compile_again(device, tmp_path):
 
 def test_a_graph_follows_use_and_swaps(cuda, tmp_path):
     model, ids, graph = mixture(device=cuda), prompts(3, cuda), torch.cuda.CUDAGraph()
-    adapters, references = serving(
-        model, tmp_path, {"a": WITH_ROUTER, "b": ON_STACKS}, targets=["experts", "gate"], rank=8
-    )
+    adapters, references = serving(model, tmp_path, {"a": WITH_ROUTER, "b": ON_STACKS}, **RESERVED)
     mask = torch.ones(1, 1, 5, 5, dtype=torch.bool, device=cuda).tril()  # so that the model reads no input's values
 
     def replay(names):

@@ -121,7 +121,7 @@ def test_such_a_weight_takes_no_adapter_and_no_change(device, tmp_path):
 
 def test_quantize_names_what_it_left_dense(device):
     config = tf.MixtralConfig(**TEXT | {"num_hidden_layers": 2}, num_local_experts=2)
-    with pytest.warns(QuantWarning, match=r"are: model\.layers\.\*\.mlp\.gate\.weight, .*\.experts\.gate_up_proj, "):
+    with pytest.warns(QuantWarning, match=r"are: model\.layers\.\*\.mlp\.gate\.weight$"):
         quantize(built(tf.MixtralForCausalLM, config, device), "int8")
     with warnings.catch_warnings(action="error"):
         quantize(built(tf.MixtralForCausalLM, config, device), "int8", skip=["gate", "experts"])

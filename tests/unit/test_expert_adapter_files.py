@@ -37,7 +37,7 @@ def changes(model, merged):
 def check_loads_as(model, folder, merged):
     with Adapters(model) as adapters:
         adapters.load("one", folder)
-        assert (expected := changes(model, merged))
+        expected = changes(model, merged)
         torch.testing.assert_close(in_the_pool(adapters, "one"), expected)
         return adapters._layers[next(iter(expected))].slots.shape
 
@@ -224,10 +224,10 @@ REFUSALS = [
     (pairs_for(num_hidden_layers=1), r"target_modules takes in .*layers\.1\.mlp\.experts\.0\.down_proj"),
     (pairs_for(moe_intermediate_size=40), r"experts\.0\.down_proj\.lora_A has shape \[4, 40\], expected \[4, 24\]"),
     (with_config(pairs_for(), target_modules=["up_proj"]), r"leave out .*experts\.0\.down_proj, which has weights"),
-    (with_config(pairs_for(), use_dora=True), "use_dora is true, which opweave does not implement on a Qwen3MoeExperts"),
+    (with_config(pairs_for(), use_dora=True), "use_dora is true, .* not implement on a Qwen3MoeExperts"),
     (with_tensors(pairs_for(), without("2.up_proj.lora_B")), r"lacks .*experts\.2\.up_proj\.lora_B"),
     (with_tensors(pairs_for(), renamed("up_proj", "wi")), r"experts\.0\.wi, and these experts' matrices are among"),
-    (with_tensors(with_config(pairs_for(), target_modules=r".*experts\..*"), renamed("up_proj", "w1")), "under another name too"),
+    (with_tensors(with_config(pairs_for(), target_modules="all-linear"), renamed("up_proj", "w1")), "another name"),
 ]  # fmt: skip
 
 

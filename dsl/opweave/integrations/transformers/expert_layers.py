@@ -15,9 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from ... import lora, moe
 from ...errors import ArgumentError
 from .expert_slots import ExpertSlots, ExpertWeights
-from .experts import Activation, activation_of, has_stacks, is_sharded, run_experts, stack_names, stacks_of
+from .experts import Activation, activation_of, has_stacks, is_whole, run_experts, stack_names, stacks_of
 from .layers import Layer
 from .passes import Context
+from .quant_experts import QuantExperts
 from .slots import Shape, Slots
 
 _RANK_STEP = 8  # rows of B then start at multiples of 16 bytes
@@ -43,8 +44,7 @@ class Experts(_InAMixture):
         self._routing_names = tuple(inspect.signature(self._base).parameters)[1:3]
 
     def check_weight(self) -> None:
-        stacks = [one.data for one in stacks_of(self.module) if isinstance(one, Tensor)]
-        if is_sharded(self.module) or any(type(one) is not Tensor for one in stacks):
+        if not is_whole(self.module):
             raise ArgumentError(f"{self.name} is sharded, or holds another library's tensors; expected whole experts")
         self._check_place()
         if not hasattr(self, "activation"):
@@ -56,7 +56,7 @@ class Experts(_InAMixture):
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.module.down_proj.dtype
+        dtype: torch.dtype = (self.module if isinstance(self.module, QuantExperts) else self.module.down_proj).dtype
         return dtype
 
     @property

@@ -25,7 +25,7 @@ def run_experts(
 ) -> Tensor:
     (gate_up, down), (name, alpha, limit) = stacks_of(module), activation
     biases = [getattr(module, f"{stack}_bias") if module.has_bias else None for stack in stack_names(module)]
-    if is_sharded(module):  # another shard's expert has an id past the last
+    if _is_sharded(module):  # another shard's expert has an id past the last
         ids = torch.where(ids < down.shape[0], ids, -1)
     return moe.experts(
         x, gate_up, down, ids, weights,
@@ -51,7 +51,13 @@ def stacks_of(module: Any) -> list[Any]:
     return [one.mT if module.is_transposed and isinstance(one, Tensor) else one for one in stacks]
 
 
-def is_sharded(module: Any) -> bool:
+def is_whole(module: Any) -> bool:
+    """Neither sharded nor in another library's kind of tensor."""
+    dense = [one.data for one in stacks_of(module) if isinstance(one, Tensor)]
+    return not _is_sharded(module) and all(type(one) is Tensor for one in dense)
+
+
+def _is_sharded(module: Any) -> bool:
     return getattr(module, "_is_expert_parallel", False)
 
 

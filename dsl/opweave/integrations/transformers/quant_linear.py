@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +12,18 @@ from torch.utils._pytree import tree_map_only
 
 from ... import quant
 from ...errors import ArgumentError
+from .quant_module import QuantModule
 
 
-class QuantLinear(nn.Module):
+class QuantLinear(QuantModule):
+    packed: quant.QuantWeight
+
     def __init__(
         self, name: str, dense: Tensor, bias: nn.Parameter | None, was_conv: bool, rounding: Mapping[str, Any]
     ) -> None:
-        super().__init__()
-        self._name, self._was_conv, self._rounding = name, was_conv, rounding
-        self.packed, self.bias, self.dtype = self._rounded(dense), bias, dense.dtype
+        super().__init__(dense.dtype, is_transposed=was_conv)
+        self._name, self.bias = name, bias
+        self._round("weight", dense, rounding)
         self.out_features, self.in_features = self.packed.shape
 
     @property
@@ -34,50 +37,11 @@ class QuantLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         return quant.linear(input, self.packed, self.bias)
 
-    def extra_repr(self) -> str:
-        return repr(self.packed)
-
     def _note_read(self) -> None:
         """`Adapters` stands in for this."""
 
-    def _rounded(self, dense: Tensor) -> quant.QuantWeight:
-        return quant.QuantWeight.quantize(dense.T if self._was_conv else dense, **self._rounding)
-
-    def _dense(self) -> Tensor:
-        """As the module that this one replaced held it."""
-        dense = self.packed.dequantize(self.dtype)
-        return dense.T.contiguous() if self._was_conv else dense
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to`, `half` and their like."""
-        like = fn(torch.empty(0, dtype=self.dtype, device=self.packed.device))
-        self.packed, self.dtype = self.packed.to(like.device), like.dtype
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """A saved model is the dense one, with the values as they were rounded."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = self._dense()
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, strict: bool, missing_keys: list[str],
-        unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
-        key = f"{prefix}weight"
-        rest = {name: value for name, value in state_dict.items() if name != key}
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        if key not in state_dict:
-            missing_keys += [key] if strict else []
-            return
-        given, own = state_dict[key], self._dense()
-        if not (isinstance(given, Tensor) and given.shape == own.shape):
-            error_msgs.append(f"{key} is not a tensor of shape {list(own.shape)}")
-        elif not torch.equal(given := given.to(own), own):  # rounding again could move them
-            try:
-                self.packed = self._rounded(given)
-            except ArgumentError as error:
-                error_msgs.append(f"{key}: {error}")
+    def _attribute(self, name: str) -> str:
+        return "packed"
 
 
 class _AsTensor(quant.QuantWeight):
@@ -95,7 +59,7 @@ class _AsTensor(quant.QuantWeight):
         layer._note_read()
         message = f"a weight that is read from outside its layer is decoded at each read; {advice}"
         warnings.warn(message, quant.QuantWarning, stacklevel=1)
-        return layer._dense().to(self.device)
+        return layer._dense("weight").to(self.device)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: object, arguments: Any = (), keywords: Any = None) -> Any:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from torch import nn
@@ -15,11 +14,12 @@ from ...errors import ArgumentError
 from ...quant import QuantWarning
 from .config import ends_with_any
 from .layers import called_modules, is_plain_linear
+from .naming import without_numbers
 from .patches import ATTACHED
+from .quant_experts import QuantExperts, dense_stacks
 from .quant_linear import QuantLinear
 
 _PRODUCTS = nn.Linear.forward, Conv1D.forward, FalconLinear.forward  # each is x W^T + b and no more
-_NUMBER = re.compile(r"(?<=\.)\d+\b")
 _NOT_PRODUCTS = nn.Embedding, nn.modules.conv._ConvNd
 
 
@@ -27,9 +27,9 @@ def quantize(
     model: nn.Module, scheme: Literal["int2", "int4", "int8", "fp8", "mxfp4"] = "int4", *, skip: Sequence[str] = (),
     group_size: int | None = None, block_size: Sequence[int] | None = None, symmetric: bool = True,
 ) -> list[str]:  # fmt: skip
-    """Round the linear layers' weights to `QuantWeight`s in place, all or none, and return the layers' names.
+    """Round linear layers' and experts' weights to `QuantWeight`s in place, all or none, and return the layers' names.
 
-    The head stays dense, as do layers whose names end in one of `skip`. A `QuantWarning` names any other
+    The head stays dense, as do layers and stacks whose names end in one of `skip`. A `QuantWarning` names any other
     matrices that do. The rest is as in `QuantWeight.quantize`.
     """
     if not isinstance(model, nn.Module):
@@ -39,26 +39,30 @@ def quantize(
     if isinstance(skip, str):
         raise ArgumentError(f"quantize: skip is {skip!r}, expected a list of names")
     linears: dict[str, Any] = {name: one for name, one in called_modules(model) if is_plain_linear(one, _PRODUCTS)}
+    stacks = {name: own for name, one in called_modules(model) if (own := dense_stacks(one))}
     others = {name: one for name, one in model.named_modules() if name not in linears and _matrices(one)}
-    for name in (name for name in skip if not any(ends_with_any(layer, [name]) for layer in (*linears, *others))):
-        raise ArgumentError(f"quantize: skip holds {name!r}, and no dense linear layer's name ends in that")
+    known = *linears, *others, *(f"{name}.{stack}" for name, own in stacks.items() for stack in own)
+    for name in (name for name in skip if not any(ends_with_any(layer, [name]) for layer in known)):
+        raise ArgumentError(f"quantize: skip holds {name!r}, and no dense linear layer's or experts' name ends in that")
     head = getattr(model, "get_output_embeddings", lambda: None)()
     rounding = {"scheme": scheme, "group_size": group_size, "block_size": block_size, "symmetric": symmetric}
-    made: dict[nn.Module, QuantLinear] = {}
-    for name, module in linears.items():
-        if module is head or ends_with_any(name, list(skip)):
+    made: dict[nn.Module, nn.Module] = {}
+    for name, module in model.named_modules():
+        taken = [stack for stack in stacks.get(name, ()) if not ends_with_any(f"{name}.{stack}", list(skip))]
+        if not (taken or name in linears) or module is head or ends_with_any(name, list(skip)):
             continue
         if hasattr(module, "_hf_hook"):
             raise ArgumentError(f"quantize: accelerate has hooked {name}; load the model on one device")
         try:
-            layer = QuantLinear(name, module.weight.detach(), module.bias, isinstance(module, Conv1D), rounding)
+            layer = QuantExperts(module, taken, rounding) if taken else _linear(name, module, rounding)
         except ArgumentError as error:
             raise ArgumentError(f"{name}: {error}") from None
         made[module] = layer.train(module.training)
     unasked = {
-        f"{_NUMBER.sub('*', name)}.{parameter}".lstrip("."): None
+        without_numbers(f"{name}.{parameter}").lstrip("."): None
         for name, module in others.items()
-        if module is not head and not ends_with_any(name, list(skip))
+        if module is not head and not (name in stacks or isinstance(module, QuantExperts))
+        if not ends_with_any(name, list(skip))
         for parameter in _matrices(module)
     }
     told = f"these weights are in no plain linear layer, and stay as they are: {', '.join(unasked)}"
@@ -73,7 +77,11 @@ def quantize(
     return list(places)
 
 
+def _linear(name: str, module: Any, rounding: Mapping[str, Any]) -> QuantLinear:
+    return QuantLinear(name, module.weight.detach(), module.bias, isinstance(module, Conv1D), rounding)
+
+
 def _matrices(module: nn.Module) -> list[str]:
-    """Such as stacked experts, a router's weight, or that of a linear layer with a `forward` of its own."""
+    """Such as a router's weight, or that of a linear layer with a `forward` of its own."""
     own = () if isinstance(module, _NOT_PRODUCTS) else module.named_parameters(recurse=False)
     return [name for name, parameter in own if sum(size > 1 for size in parameter.shape) > 1]
