@@ -220,14 +220,14 @@ REFUSALS = [
     (with_tensors(stacks_for(), without("base_layer.lora_B")), r"lacks .*experts\.base_layer\.lora_B"),
     (with_tensors(stacks_for(), lambda tensors: {key: one / 0 for key, one in tensors.items()}), "experts hold NaN"),
     (pairs_for(num_local_experts=8), r"experts\.4\.down_proj, and this model has 4 experts"),
-    (pairs_for(num_local_experts=2), r"target_modules takes in .*experts\.2\.down_proj, which has no weights"),
-    (pairs_for(num_hidden_layers=1), r"target_modules takes in .*layers\.1\.mlp\.experts\.0\.down_proj"),
+    (pairs_for(num_local_experts=2), r"target_modules takes in .*experts\.2\.gate_proj, which has no weights"),
+    (pairs_for(num_hidden_layers=1), r"target_modules takes in .*layers\.1\.mlp\.experts\.0\.gate_proj"),
     (pairs_for(moe_intermediate_size=40), r"experts\.0\.down_proj\.lora_A has shape \[4, 40\], expected \[4, 24\]"),
     (with_config(pairs_for(), target_modules=["up_proj"]), r"leave out .*experts\.0\.down_proj, which has weights"),
     (with_config(pairs_for(), use_dora=True), "use_dora is true, .* not implement on a Qwen3MoeExperts"),
     (with_tensors(pairs_for(), without("2.up_proj.lora_B")), r"lacks .*experts\.2\.up_proj\.lora_B"),
-    (with_tensors(pairs_for(), renamed("up_proj", "wi")), r"experts\.0\.wi, and these experts' matrices are among"),
-    (with_tensors(with_config(pairs_for(), target_modules="all-linear"), renamed("up_proj", "w1")), "another name"),
+    (with_tensors(pairs_for(), renamed("up_proj", "wi")), r"experts \['down_proj', 'gate_proj', 'wi'\], expected"),
+    (with_tensors(pairs_for(), without("down_proj")), r"takes in .*experts\.0\.down_proj, which has no weights"),
 ]  # fmt: skip
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from ..integrations.transformers import Adapters
 from . import timing
@@ -102,7 +102,7 @@ def per_token(device: torch.device) -> Report:
 
 
 def experts_per_token(device: torch.device) -> Report:
-    config = Qwen3MoeConfig(**_QWEN3_ON_A_CPU if device.type == "cpu" else _QWEN3_30B_A3B)
+    config = AutoConfig.for_model("qwen3_moe", **_QWEN3_ON_A_CPU if device.type == "cpu" else _QWEN3_30B_A3B)
     with device:
         base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation="opweave").eval()  # type: ignore[no-untyped-call]
     layers, ids = config.num_hidden_layers, torch.randint(1000, (_ROWS, 1), device=device)  # no prefill to compile

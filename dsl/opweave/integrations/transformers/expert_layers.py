@@ -27,7 +27,7 @@ _RANK_STEP = 8  # rows of B then start at multiples of 16 bytes
 class _InAMixture(Layer):
     is_in_the_first_pool = False
 
-    def forward(self, hidden_states: Tensor, *rest: Any, **options: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, *rest: Any, **options: Any) -> Tensor:  # type: ignore[override]
         """Under the name that transformers gives their input."""
         return super().forward(hidden_states, *rest, **options)
 

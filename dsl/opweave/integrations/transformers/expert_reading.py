@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -20,10 +20,13 @@ from .naming import numbered_as, without_numbers
 from .parts import check_parts, missing_weights
 
 _PAIR = re.compile(r"(\d+)\.(\w+)\.lora_.+")
-_ROLES = {
-    "gate_proj": "gate", "up_proj": "up", "down_proj": "down", "gate_up_proj": "both",
-    "w1": "gate", "w3": "up", "w2": "down",
-}  # fmt: skip
+# The ways to name an expert's matrices, and each one's role.
+_WITH_A_GATE = (
+    {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"},
+    {"w1": "gate", "w3": "up", "w2": "down"},
+    {"gate_up_proj": "both", "down_proj": "down"},
+)
+_WITHOUT = ({"up_proj": "both", "down_proj": "down"},)
 
 
 @dataclass(frozen=True)
@@ -130,20 +133,16 @@ def _from_pairs(
     path: Path, config: Config, layer: Experts, saved_as: str, parts: Mapping[str, Tensor]
 ) -> dict[str, _Factors]:
     by_role: dict[str, dict[int, str]] = {}
-    roles = _ROLES if layer.gate_up_width > layer.inner else {"up_proj": "both", "down_proj": "down"}
-    for number, matrix in sorted(_pairs_in(parts)):
-        name, where = f"{number}.{matrix}", f"{path} has weights for {layer.name}.{number}.{matrix}"
+    roles = _roles(path, layer, pairs := _pairs_in(parts))
+    for number, matrix in sorted(pairs):
+        name = by_role.setdefault(roles[matrix], {})[number] = f"{number}.{matrix}"
         if number >= layer.count:
-            raise ArgumentError(f"{where}, and this model has {layer.count} experts: it was made for other experts")
-        if matrix not in roles:
-            raise ArgumentError(f"{where}, and these experts' matrices are among {', '.join(roles)}")
+            cause = f"this model has {layer.count} experts: it was made for other experts"
+            raise ArgumentError(f"{path} has weights for {layer.name}.{name}, and {cause}")
         if config.lists_its_targets and not config.targets(f"{saved_as}.{name}"):
             raise config.error(
                 "target_modules", f"and the fields that narrow it leave out {saved_as}.{name}, which has weights"
             )
-        is_repeated = by_role.setdefault(roles[matrix], {}).setdefault(number, name) != name
-        if is_repeated or ("both" in by_role and by_role.keys() & {"gate", "up"}):
-            raise ArgumentError(f"{where}, and for such a matrix under another name too")
     shapes: dict[str, list[int]] = {}
     for role, names in by_role.items():
         for name in names.values():
@@ -151,6 +150,15 @@ def _from_pairs(
             shapes |= {f"{name}.lora_A": [rank, inputs], f"{name}.lora_B": [outputs, rank]}
     check_parts(path, layer.name, parts, shapes, "r or rank_pattern gives it that rank")
     return {role: _stacked(config, layer.count, saved_as, names, parts) for role, names in by_role.items()}
+
+
+def _roles(path: Path, layer: Experts, pairs: Collection[tuple[int, str]]) -> Mapping[str, str]:
+    spellings, given = _WITH_A_GATE if layer.gate_up_width > layer.inner else _WITHOUT, {name for _, name in pairs}
+    for roles in spellings:
+        if given <= roles.keys():
+            return roles
+    expected = " or ".join(str(list(roles)) for roles in spellings)
+    raise ArgumentError(f"{path} names the matrices of {layer.name} {sorted(given)}, expected some of {expected}")
 
 
 def _pairs_in(parts: Mapping[str, Tensor]) -> set[tuple[int, str]]:
@@ -177,12 +185,11 @@ def check_no_expert_is_missing(
 ) -> None:  # fmt: skip
     """Pairs for fewer experts or layers than the model has would fit it, so the config must say that it means that."""
     pairs = {name: own for name, saved in saved_as.items() if (own := _pairs_in(parts[saved]))}
-    matrices = sorted({matrix for own in pairs.values() for _, matrix in own})
-    siblings = {without_numbers(name): saved_as[name] for name in pairs}
+    siblings = {without_numbers(name): name for name in pairs}
     for name, layer in layers.items() if config.lists_its_targets else ():
         if not (isinstance(layer, Experts) and (sibling := siblings.get(without_numbers(name)))):
             continue
-        for number, matrix in product(range(layer.count), matrices):
-            is_there = (number, matrix) in pairs.get(name, ())
-            if not is_there and config.targets(key := f"{numbered_as(sibling, name)}.{number}.{matrix}"):
+        saved = numbered_as(saved_as[sibling], name)
+        for number, matrix in product(range(layer.count), _roles(path, layer, pairs[sibling])):
+            if (number, matrix) not in pairs.get(name, ()) and config.targets(key := f"{saved}.{number}.{matrix}"):
                 raise missing_weights(path, config, "target_modules", key)

@@ -67,7 +67,7 @@ class ExpertSlots(Pooled):
     @property
     def _first_as(self) -> Tensor:
         """[L, E, parts, R, H]. Writing one part there gives gate and up the same A."""
-        return self.gate_up_a.unflatten(2, (self.shape.parts, self.shape.rank))
+        return torch.unflatten(self.gate_up_a, 2, (self.shape.parts, self.shape.rank))
 
     def copy_from(self, smaller: ExpertSlots) -> None:
         super().copy_from(smaller)

@@ -78,7 +78,7 @@ class Layer(ABC):
 
     def shape_for(self, plain: Shape, weights: Any) -> Shape:
         """With what its slots have already, and what these weights need."""
-        holders = [one for one in (self.slots, weights) if one]
+        holders: list[Any] = [one for one in (self.slots, weights) if one]
         has_column_scales = any(one.column_scales is not None for one in holders)
         return replace(
             plain, has_column_scales=has_column_scales, has_bias=any(one.bias is not None for one in holders)
