@@ -32,13 +32,13 @@ from ..runtime.backend import backend_for
 from .common import DeviceName, Settings, find_case, find_device, progress
 
 
-def _adapters(bench: Bench) -> Report:
+def _adapters(bench: Bench, *, on_experts: bool = False) -> Report:
     """It needs extras, and importing them takes seconds."""
     if missing := [name for name in ("transformers", "safetensors") if not find_spec(name)]:
         return Report("Adapters", notes=[f"- {missing[0]} was not found."])
     from ..bench import adapters
 
-    return adapters.per_token(bench.device)
+    return (adapters.experts_per_token if on_experts else adapters.per_token)(bench.device)
 
 
 _SUITES: dict[str, Callable[[Bench], Report]] = {
@@ -64,6 +64,7 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "lsh": lsh.grid,
     "lsh-extremes": lsh.extremes,
     "adapters": _adapters,
+    "adapters-moe": partial(_adapters, on_experts=True),
     "matmul": lambda bench: matmul.against_torch(bench.device),
     "gallery": lambda bench: gallery.against_torch(bench.device),
     "gallery-ordered": lambda bench: gallery.against_torch(bench.device, IN_ORDER),
