@@ -172,3 +172,13 @@ def test_a_sweep_takes_scans_and_rankings(device, name, sizes):
     assert origin(case.op, device, case.arguments(device)) == f"the tuning table {result.tables[0]}"
     check(case.op, *case.arguments(device))
     case.op._forget_plans()
+
+
+@pytest.mark.slow
+def test_a_sweeps_tensors_for_experts_stay_small_in_f16(device):
+    config = {"hidden_size": 512, "intermediate_size": 64, "num_experts": 8, "num_experts_per_tok": 2}
+    shards = {"tensor_parallel": 2, "expert_parallel": 2, "settings": {"F": "f16", "expert_map": "given"}}
+    (case,) = tune.model_cases(config, ops=["experts"], tokens=[8], **shards)
+    arguments = case.arguments(device)
+    assert 0 < case.op(*arguments).abs().max() < 1000
+    check(case.op, *arguments)

@@ -35,6 +35,11 @@ ScheduleName = Annotated[
 ]
 GpuForms = Annotated[bool, typer.Option("--gpu-forms", help="On the CPU, emulate the schedules' GPU forms.")]
 BatchInvariant = Annotated[bool, typer.Option("--batch-invariant", help="As under opweave.batch_invariant().")]
+ExpertParallel = Annotated[
+    int | None,
+    typer.Option("--expert-parallel", "--ep", min=1, help="With --config: the shards that the experts are dealt to."),
+]
+Unfused = Annotated[bool, typer.Option("--unfused", help="With --config: transformers' own layers.")]
 TargetName = Annotated[str | None, typer.Option("--target", help="cuda or sycl.")]
 ArchName = Annotated[
     str | None, typer.Option("--arch", help="sm_80, sm_90a (cuda's default), sm_100, sm_120, xpu (sycl's) or cpu.")

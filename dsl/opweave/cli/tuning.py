@@ -16,9 +16,10 @@ from ..errors import ArgumentError, OpweaveError
 from ..ir.program import sizes_in
 from ..runtime.backend import backend_for
 from ..runtime.binding import bind
-from ..schedules.choices import NO_OVERRIDES, TYPICAL_ROWS
+from ..schedules.choices import NO_OVERRIDES
 from ..testing import Case
-from .common import DeviceName, find_device, find_op, progress, read_settings
+from ..tune.cells import counts_for_each_bucket, rows_for_each
+from .common import DeviceName, ExpertParallel, Unfused, find_device, find_op, progress, read_settings
 
 
 def tune(
@@ -26,12 +27,13 @@ def tune(
         list[str] | None,
         typer.Argument(metavar="[OP] [NAME=VALUE]...", help="A size may have several values, as in T=1,8,128."),
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="A model's config.json or folder, to tune its LoRA.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A model's config.json or folder, to tune its layers.")] = None,
     ranks: Annotated[str | None, typer.Option(help="With --config: the pools' ranks. By default 16.")] = None,
     tokens: Annotated[str | None, typer.Option(help="With --config: token counts. By default, one a bucket.")] = None,
     tensor_parallel: Annotated[int | None, typer.Option("--tensor-parallel", "--tp", help="With --config.")] = None,
+    expert_parallel: ExpertParallel = None,
     device: DeviceName = None,
-    unfused: Annotated[bool, typer.Option("--unfused", help="With --config: transformers' own layers.")] = False,
+    unfused: Unfused = False,
     budget: Annotated[float | None, typer.Option(help="Stop after so many seconds. Run again to go on.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The tables' folder.")] = None,
     width: Annotated[int, typer.Option(help="Candidates to try at each step of the search.")] = 6,
@@ -45,6 +47,7 @@ def tune(
         "ranks": _numbers("--ranks", ranks),
         "tokens": _numbers("--tokens", tokens),
         "tensor_parallel": tensor_parallel,
+        "expert_parallel": expert_parallel,
         "unfused": unfused or None,
     }
     model: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -91,7 +94,7 @@ def _cases(name: str, settings: dict[str, Any], target: Target) -> list[Case]:
     variant = op._variants.get(bind(op._spec, example.arguments("meta")), target, NO_OVERRIDES)
     of_rows = sizes_in(*variant.planners[0].row_counts)
     for first in sorted((one for one in sizes.values() if one.runtime), key=lambda one: one not in of_rows)[:1]:
-        options.setdefault(first.name, TYPICAL_ROWS)
+        options.setdefault(first.name, counts_for_each_bucket(rows_for_each(variant, first.name)))
     return [Case(op, **dict(zip(options, values))) for values in itertools.product(*options.values())]
 
 

@@ -18,12 +18,15 @@ from ..ir.parameters import StaticParameter, TensorParameter
 from ..ir.program import sizes_in
 from ..runtime import cache
 from ..runtime.backend import backend_for, compile_units
-from ..runtime.binding import bind
+from ..runtime.binding import Binding, bind
 from ..runtime.op import Op, program_for
 from ..runtime.routing import route_rows
-from ..schedules.choices import TYPICAL_ROWS, TYPICAL_SLOTS, Overrides
+from ..runtime.variants import Variant
+from ..schedules.choices import BUCKET_LIMITS, TYPICAL_ROWS, TYPICAL_SLOTS, Overrides
 from ..testing.cases import Case, forms_of
-from .common import BatchInvariant, DeviceName, find_device, find_op, progress, read_settings
+from ..tune import model_cases
+from ..tune.cells import rows_for_each
+from .common import BatchInvariant, DeviceName, ExpertParallel, Unfused, find_device, find_op, progress, read_settings
 
 # A stage's rows may be a multiple of a size, and doubling that meets every bucket.
 _RUN_TIME_SIZES = [2**power for power in range(TYPICAL_ROWS[-1].bit_length())]
@@ -34,12 +37,14 @@ def warm(
     device: DeviceName = None,
     batch_invariant: BatchInvariant = False,
     host: Annotated[Host | None, typer.Option(help="In place of an OP: this server's LoRA layers.")] = None,
-    config: Annotated[Path | None, typer.Option(help="With --host: the model's config.json or folder.")] = None,
-    rank: Annotated[int | None, typer.Option(min=1, help="With --host: its --max-lora-rank.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A model's config.json or folder, for its sizes.")] = None,
+    rank: Annotated[int | None, typer.Option(min=1, help="With --config: the pool's rank.")] = None,
     tensor_parallel: Annotated[
-        int | None, typer.Option("--tensor-parallel", "--tp", min=1, help="With --host.")
+        int | None, typer.Option("--tensor-parallel", "--tp", min=1, help="With --config.")
     ] = None,
+    expert_parallel: ExpertParallel = None,
     fully_sharded: Annotated[bool, typer.Option("--fully-sharded", help="As vLLM's --fully-sharded-loras.")] = False,
+    unfused: Unfused = False,
 ) -> None:
     """Compile an op, or a model's LoRA layers in vLLM or SGLang, into the disk cache, for every token count.
 
@@ -47,20 +52,32 @@ def warm(
     """
     names = [word for word in words or () if "=" not in word.rpartition(":")[2]][:1]
     settings = read_settings([word for word in words or () if word not in names])
+    shards = tensor_parallel or 1, expert_parallel or 1
     if bool(names) == bool(host):
         raise ArgumentError("give either an OP with its sizes, or --host with a model's --config")
     if host:
         if config is None or rank is None:
             raise ArgumentError("--host needs the model's --config and the pool's --rank")
-        layers = model_layers(host, config, rank, tensor_parallel or 1, fully_sharded, settings)
+        if unfused:
+            raise ArgumentError("--unfused is transformers' layout, so it goes with an OP and not with --host")
+        if expert_parallel:
+            raise ArgumentError("--ep goes with an OP and not with --host")
+        layers = model_layers(host, config, rank, shards[0], fully_sharded, settings)
         name, target = str(host), backend_for(find_device(device)).target
         sources = variants.sources(layers, target, batch_invariant)
     else:
-        if config or rank or tensor_parallel or fully_sharded:
-            raise ArgumentError("--config, --rank, --tensor-parallel and --fully-sharded need --host")
-        found, target = find_op(names[0]), backend_for(find_device(device)).target
-        name, overrides = found.__name__, Overrides(batch_invariant=batch_invariant)
-        sources = list(dict.fromkeys(_sources(found, settings, target, overrides)))
+        if fully_sharded or (not config and (rank or tensor_parallel or expert_parallel or unfused)):
+            raise ArgumentError("--rank, --tp, --ep and --unfused need --config, and --fully-sharded needs --host")
+        name, target = find_op(names[0]).__name__, backend_for(find_device(device)).target
+        calls = [(find_op(names[0]), settings)]
+        if config:
+            cases = model_cases(
+                config, ranks=[rank or 16], tokens=[1], tensor_parallel=shards[0], expert_parallel=shards[1],
+                fused=not unfused, ops=names, settings=settings,
+            )  # fmt: skip
+            calls = [(case.op, _for_any_batch(case, settings)) for case in cases]
+        overrides = Overrides(batch_invariant=batch_invariant)
+        sources = list(dict.fromkeys(source for call in calls for source in _sources(*call, target, overrides)))
     try:
         with progress(f"compiling {name}", len(sources)) as steps:
             compile_units(sources, target, steps.advance)
@@ -70,8 +87,13 @@ def warm(
     print(f"{len(sources)} programs for {name} on {target.arch} are in {cache.folder()}")
 
 
+def _for_any_batch(case: Case, given: dict[str, Any]) -> dict[str, Any]:
+    of_the_batch = {"T", "L", "plan", "shards"} - given.keys()  # what is not named is compiled in each form
+    return {name: value for name, value in case.settings.items() if name not in of_the_batch}
+
+
 def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overrides) -> Iterator[str]:
-    spec = op._spec
+    spec, refusals, has_a_form = op._spec, [], False
     for index_dtype in ("i32", "i64"):
         options: dict[str, list[Any]] = {name: [value] for name, value in settings.items()}
         for parameter in spec.parameters:
@@ -79,19 +101,36 @@ def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overri
                 options[parameter.name] = _ways_to_give(parameter, str(settings.get(parameter.name, "")), index_dtype)
             elif isinstance(parameter, StaticParameter) and parameter.choices:
                 options.setdefault(parameter.name, list(parameter.choices))
-        names = [symbol.name for symbol in spec.sizes if symbol.runtime]
-        # A product of two equal sizes would step over every other bucket.
-        factors = (1, 2) if len(names) > 1 else (1,)
-        for values, rows, factor in itertools.product(itertools.product(*options.values()), _RUN_TIME_SIZES, factors):
-            sizes = {name: rows * (factor if name == names[0] else 1) for name in names}
-            binding = bind(spec, Case(op, **dict(zip(options, values)) | sizes).arguments("meta"))
-            variant = op._variants.get(binding, target, overrides)
-            pools = sizes_in(*(count for planner in variant.planners for count in planner.slot_counts))
-            for slots in [{}, *({pool: count} for pool in pools for count in TYPICAL_SLOTS)]:
-                yield from variant.program(variant.rows({**binding.sizes, **slots})).units
+        for values in itertools.product(*options.values()):
+            try:
+                yield from _of_one_form(op, dict(zip(options, values)), target, overrides)
+                has_a_form = True
+            except ArgumentError as refusal:  # as of an activation without a gate, at the widths of one with it
+                refusals.append(refusal)
         if any(isinstance(parameter, TensorParameter) and parameter.type.grouped for parameter in spec.parameters):
             routing = Case(route_rows, T=1, L=1, CAPACITY=1, WORDS=64, indices=index_dtype)
             yield from program_for(route_rows, routing.arguments("meta"), target).units
+    if not has_a_form:
+        raise refusals[0]
+
+
+def _of_one_form(op: Op, settings: dict[str, Any], target: Target, overrides: Overrides) -> Iterator[str]:
+    names = [symbol.name for symbol in op._spec.sizes if symbol.runtime]
+
+    def bound(rows: int, factor: int = 1) -> tuple[Binding, Variant]:
+        sizes = {name: rows * (factor if name == names[0] else 1) for name in names}
+        binding = bind(op._spec, Case(op, **settings | sizes).arguments("meta"))
+        return binding, op._variants.get(binding, target, overrides)
+
+    # Where kernels count their rows differently, each one's next bucket starts another program.
+    multiple = rows_for_each(bound(1)[1], names[0]) if names else 1
+    starts = [limit // each + 1 for limit in BUCKET_LIMITS for each in (1, multiple)] if multiple > 1 else []
+    # A product of two equal sizes would step over every other bucket.
+    for size in itertools.product({*_RUN_TIME_SIZES, *starts}, (1, 2) if len(names) > 1 else (1,)):
+        binding, variant = bound(*size)
+        pools = sizes_in(*(count for planner in variant.planners for count in planner.slot_counts))
+        for slots in [{}, *({pool: count} for pool in pools for count in TYPICAL_SLOTS)]:
+            yield from variant.program(variant.rows({**binding.sizes, **slots})).units
 
 
 def _ways_to_give(parameter: TensorParameter, given: str, index_dtype: str) -> list[str]:

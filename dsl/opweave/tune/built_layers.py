@@ -6,6 +6,7 @@ import json
 import tempfile
 import warnings
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,15 @@ class NotBuilt(Exception):
 
 
 def built_layers(fields: Fields) -> list[Siblings]:
+    model, text = built_model(fields)
+    return list(_siblings(model, "", type(text), _size(text, "num_attention_heads"), is_text=False, in_block=False))
+
+
+@lru_cache(1)
+def built_model(fields: Fields) -> tuple[nn.Module, Any]:
+    """With the config of its language model."""
+    if fields.values.get("model_type") is None:
+        raise NotBuilt("it has no model_type")
     try:
         import transformers
     except ImportError:
@@ -51,7 +61,7 @@ def built_layers(fields: Fields) -> list[Siblings]:
         for name in _MAIN_SIZES:
             if (size := _size(text, name)) and fields.values.get(name, size) != size:
                 raise NotBuilt(f"{library} does not read this {kind}'s {name} outside a text_config")
-    return list(_siblings(model, "", type(text), heads, is_text=False, in_block=False))
+    return model, text
 
 
 def _warn_of_defaults(fields: Fields, config: Any) -> None:
@@ -106,7 +116,7 @@ def _size(owner: object, name: str) -> int | None:
 def _siblings(
     module: nn.Module, name: str, text_type: type, heads: int | None, is_text: bool, in_block: bool
 ) -> Iterator[Siblings]:
-    """Leaves out towers, the layers around the blocks, and routed experts, which run on the servers' own kernels."""
+    """Leaves out towers, the layers around the blocks, and routed experts."""
     from transformers import PreTrainedConfig
 
     if isinstance(config := getattr(module, "config", None), PreTrainedConfig):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -124,8 +125,8 @@ class Lane:
             if not self.worker.is_running:
                 self.worker.call(_OPENING_SECONDS, station.warm_up, self.device)
             with self.device_lock:
-                settings = [case.settings for case in cell.cases]
-                self.worker.call(_OPENING_SECONDS, station.open_cell, cell.op._spec, settings, self.device)
+                makers = [partial(type(case), **case.settings) for case in cell.cases]
+                self.worker.call(_OPENING_SECONDS, station.open_cell, cell.op._spec, makers, self.device)
         except Failed as failure:
             raise BackendError(f"cannot set up {cell} on {self.device}: {failure}") from None
         self._open = cell

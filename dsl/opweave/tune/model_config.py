@@ -15,7 +15,7 @@ from ..runtime.files import read_json
 _DTYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fields:
     source: str
     whole: Mapping[str, Any]

@@ -70,18 +70,15 @@ def projections(fields: Fields, shards: int) -> list[Projection]:
 def _layers(fields: Fields) -> list[Siblings]:
     if fields.values.get("intermediate_size") == 0 and not has_experts(fields):  # transformers would build it
         raise fields.error("intermediate_size", "is 0, expected a whole number above 0")
-    if (kind := fields.values.get("model_type")) is None:
-        reason = "it has no model_type"
-    else:
-        try:
-            return built_layers(fields)
-        except NotBuilt as error:
-            reason = str(error)
+    try:
+        return built_layers(fields)
+    except NotBuilt as error:
+        reason = str(error)
     try:
         found = llama_layers(fields)
     except ArgumentError as error:
         raise ArgumentError(f"{error}. It was read as a Llama's config, since {reason}") from None
-    if kind not in (None, "llama") or has_experts(fields):
+    if fields.values.get("model_type") not in (None, "llama") or has_experts(fields):
         warnings.warn(f"{fields.source}: its layers are taken to be like Llama's, since {reason}", stacklevel=1)
     return found
 

@@ -6,7 +6,6 @@ import random
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -44,12 +43,12 @@ def warm_up(device: torch.device) -> None:
     backend_for(device)
 
 
-def open_cell(spec: Spec, settings: Sequence[dict[str, Any]], device: torch.device) -> None:
+def open_cell(spec: Spec, makers: Sequence[Callable[[Op], Case]], device: torch.device) -> None:
     _opened.clear()
     if device.type == "cuda":
         torch.cuda.empty_cache()
     op = Op(spec)
-    cases = [Case(op, **each) for each in settings]
+    cases = [make(op) for make in makers]
     timers = [Timer(case, device, _activations(case, device)) for case in cases]
     _opened.append(_Station(op, device, timers, [Verdict(op, timer.arguments) for timer in timers]))
     if device.type == "cuda":

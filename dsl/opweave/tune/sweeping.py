@@ -29,6 +29,7 @@ from .lane import Findings, Lane
 from .workers import Compilers, Stopped, Worker
 
 _CORES_PER_LANE, _BYTES_PER_LANE = 2, 9e9
+_COPIES_OF_ARGUMENTS = 4  # the timer's two, and the f32 values that they are drawn as
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,8 @@ def _run(
             lane.worker.close()
 
     # While one lane times its candidates on a GPU, the others' compile.
-    room = torch.cuda.get_device_properties(device).total_memory // _BYTES_PER_LANE if device.type == "cuda" else 1
+    needed = max(_BYTES_PER_LANE, *(_COPIES_OF_ARGUMENTS * findings.cell.bytes for findings in found))
+    room = torch.cuda.get_device_properties(device).total_memory // needed if device.type == "cuda" else 1
     lanes = max(1, min(len(found), cores // _CORES_PER_LANE, int(room)))
     compilers, threads = Compilers(backend_for(device).target, cores, should_stop), ThreadPoolExecutor(lanes)
     try:
