@@ -1,6 +1,7 @@
 """Mixed batches on models with experts, beside PEFT's results for one adapter at a time."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import torch
 from adapting import assert_same_logits, in_peft, prompts, saved_adapter
 from mixtures import KINDS, ON_STACKS, STACKS, mixture, old_stacks_adapter, pairs_adapter
 from opweave import ArgumentError
+from opweave.bench import adapters as bench
 from opweave.integrations.transformers import Adapters
+from opweave.testing import MismatchError
 
 SLOW = pytest.mark.slow
 WITH_ROUTER = {"target_modules": [], "target_parameters": [*STACKS, "gate.weight", "router.weight"]}
@@ -147,3 +150,12 @@ def test_a_router_that_would_skip_its_adapter_is_refused(device, tmp_path):
         adapters.use("a"),
     ):
         router(torch.ones(2, 32, device=device))
+
+
+@SLOW
+def test_the_benchmark_times_nothing_that_leaves_out_the_adapters(monkeypatch):
+    (row,) = bench.experts_per_token(cpu := torch.device("cpu")).rows
+    assert row.keys() == {"Way", "Base", "8 loaded", "Over the base"}
+    monkeypatch.setattr(Adapters, "use", lambda *_: nullcontext())
+    with pytest.raises(MismatchError, match="Adapters is off by"):
+        bench.experts_per_token(cpu)
