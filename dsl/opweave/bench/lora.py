@@ -170,11 +170,10 @@ class Bench:
 
     def idle(self) -> Report:
         report, shapes = Report("add_lora with idle slots and idle ranks, Llama-3-8B"), MODELS["Llama-3-8B"]
-        cell: Cell
         for cell in self.track(
             [(8, tokens, 1) for tokens in (1, 32, 128, 2048)[: 3 if self.device.type == "cpu" else 4]]
         ):
-            batch, entries = Batch.of(*cell[1:], self.device), {}
+            batch, entries = Batch.of(cell[1], cell[2], self.device), {}
             for slots in (8, 256):
                 entries[f"1 of {slots} slots"] = Entry(ways.add_lora(batch, slots), self.layers(shapes, cell, slots))
             count = len(entries["1 of 8 slots"].layers)
