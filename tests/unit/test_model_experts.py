@@ -17,6 +17,7 @@ from opweave.quant import QuantWeight
 from opweave.runtime.binding import bind
 from opweave.runtime.op import program_for
 from opweave.schedules.choices import NO_OVERRIDES, TYPICAL_ROWS, bucket_of
+from opweave.testing import Case
 from opweave.tune import model_cases
 from opweave.tune.cells import cells_of
 
@@ -187,6 +188,16 @@ def test_adapters_calls_are_tuned_and_warmed(kind, scheme, tmp_path, monkeypatch
     assert key_of(op, case.arguments("meta"), cpu) == key_of(op, given, cpu)
     warmed = warm._sources(op, warm._for_any_batch(case, settings), cpu, NO_OVERRIDES)
     assert set(program_for(op, given, cpu).units) <= set(warmed)
+
+
+@pytest.mark.slow
+def test_warm_covers_prefills_whose_pairs_are_far_past_the_last_bucket():
+    case = first(MIXTRAL)
+    settings = warm._for_any_batch(case, {})
+    warmed = set(warm._sources(case.op, settings, HOPPER, NO_OVERRIDES))
+    for tokens in (3, 600, 9000, 40000, 10**6):
+        arguments = Case(case.op, T=tokens, **settings).arguments("meta")
+        assert set(program_for(case.op, arguments, HOPPER).units) <= warmed
 
 
 def test_warm_skips_a_form_that_the_spec_refuses():

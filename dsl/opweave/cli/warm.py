@@ -21,8 +21,8 @@ from ..runtime.backend import backend_for, compile_units
 from ..runtime.binding import Binding, bind
 from ..runtime.op import Op, program_for
 from ..runtime.routing import route_rows
-from ..runtime.variants import Variant
-from ..schedules.choices import BUCKET_LIMITS, TYPICAL_ROWS, TYPICAL_SLOTS, Overrides
+from ..runtime.variants import Variant, first_of_each_program
+from ..schedules.choices import TYPICAL_ROWS, TYPICAL_SLOTS, Overrides
 from ..testing.cases import Case, forms_of
 from ..tune import model_cases
 from ..tune.cells import rows_for_each
@@ -118,15 +118,14 @@ def _of_one_form(op: Op, settings: dict[str, Any], target: Target, overrides: Ov
     names = [symbol.name for symbol in op._spec.sizes if symbol.runtime]
 
     def bound(rows: int, factor: int = 1) -> tuple[Binding, Variant]:
-        sizes = {name: rows * (factor if name == names[0] else 1) for name in names}
+        sizes = {name: rows * factor if name == names[0] else min(rows, _RUN_TIME_SIZES[-1]) for name in names}
         binding = bind(op._spec, Case(op, **settings | sizes).arguments("meta"))
         return binding, op._variants.get(binding, target, overrides)
 
-    # Where kernels count their rows differently, each one's next bucket starts another program.
     multiple = rows_for_each(bound(1)[1], names[0]) if names else 1
-    starts = [limit // each + 1 for limit in BUCKET_LIMITS for each in (1, multiple)] if multiple > 1 else []
+    starts = first_of_each_program(multiple) if multiple > 1 else []
     # A product of two equal sizes would step over every other bucket.
-    for size in itertools.product({*_RUN_TIME_SIZES, *starts}, (1, 2) if len(names) > 1 else (1,)):
+    for size in itertools.product(sorted({*_RUN_TIME_SIZES, *starts}), (1, 2) if len(names) > 1 else (1,)):
         binding, variant = bound(*size)
         pools = sizes_in(*(count for planner in variant.planners for count in planner.slot_counts))
         for slots in [{}, *({pool: count} for pool in pools for count in TYPICAL_SLOTS)]:

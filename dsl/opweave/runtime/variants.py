@@ -25,7 +25,7 @@ from ..lang.spec import Spec
 from ..planner.planner import Bucket, Planner
 from ..planner.program import Program
 from ..planner.slowness import report_of, slowness_of
-from ..schedules.choices import NO_OVERRIDES, Choice, Misfit, Overrides
+from ..schedules.choices import BUCKET_LIMITS, NO_OVERRIDES, Choice, Misfit, Overrides, typical_points
 from ..transforms.pipeline import is_reshaped, transformed
 from . import tables
 from .binding import Binding, View
@@ -153,6 +153,12 @@ class Variants:
         if key not in self._known:
             self._known[key] = Variant(self._spec, binding, how, target, overrides)
         return self._known[key]
+
+
+def first_of_each_program(factor: int) -> list[int]:
+    """Of a size with one row for each in some kernels, and `factor` in others, whose plans outlast the buckets."""
+    ends = [2**power for power in range(31) if typical_points(2**power) != typical_points(2**power + 1)]
+    return sorted({1, *(limit + 1 for limit in BUCKET_LIMITS), *(end // factor + 1 for end in ends)})
 
 
 def call_key(spec: Spec, binding: Binding, how: Specialization) -> CallKey:
