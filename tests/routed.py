@@ -39,7 +39,7 @@ def routed(
         delta = ow.sum(h[t, j, part, r] * b[slots[t], e, part * N + n, r] for r in span(ranks[slots[t]]))
         return total + ow.where(slots[t] >= 0, delta, 0)
 
-    ow.require(P == 1 + is_gated)
+    ow.require(1 + is_gated == P)
     for t, j, n in grid(T, TOP, N):
         with ow.when((e := ids[t, j]) >= 0):
             y[t, j, n] = ow.maximum(column(0), 0) * column(1) if is_gated else column(0)

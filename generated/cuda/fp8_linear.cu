@@ -50,6 +50,9 @@ struct Config {
   static constexpr bool DECODES = true;
   static constexpr int BURST = 4;
   static constexpr bool ROWS_FIRST = false;
+  static constexpr bool TWIN_PANELS = false;
+  static constexpr int RING_SIDE_DEPTH = 0;
+  static constexpr int LEAST_STAGE = 0;
   static constexpr int TAKEN_REGISTERS = 0;
   static constexpr bool READS_RIGHT_ONCE = true;
 };

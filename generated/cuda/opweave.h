@@ -634,12 +634,12 @@ template <int V> OW_FN i64 best_of(const Pack<float, V>& scores, int first) {
 // Rows sorted by a key, and the tiles that they make at each height. The layout is that of opweave/ir/groups.py.
 constexpr int NO_KEY = -1, BAD_KEY = -2;
 struct Groups {
-  static constexpr int HEIGHTS = 3;
+  static constexpr int HEIGHTS = 7;
   struct alignas(16) Tile { int key, first, count, total; };  // past the total, only that is set
   int* words;
   int capacity, slots;
 
-  OW_FN static constexpr int height(int h) { return h == 0 ? 16 : h == 1 ? 64 : h == 2 ? 128 : 0; }
+  OW_FN static constexpr int height(int h) { return h == 0 ? 16 : h == 1 ? 32 : h == 2 ? 64 : h == 3 ? 128 : h == 4 ? 144 : h == 5 ? 256 : h == 6 ? 288 : 1; }
   OW_FN int most_tiles(int h) const { return minimum<u32>(capacity, u32(slots) + u32(capacity) / height(h)); }
   OW_FN Tile* tiles(int h) const {
     Tile* at = reinterpret_cast<Tile*>(words);
@@ -650,6 +650,19 @@ struct Groups {
   OW_FN int* keys() const { return reinterpret_cast<int*>(tiles(HEIGHTS)); }
   OW_FN int* order() const { return keys() + capacity; }
   OW_FN int key(int row) const { return row < capacity ? keys()[row] : NO_KEY; }
+
+  // Writes every `step`-th tile of a group, from `turn` on. They share its rows evenly, in units of the lowest height.
+  OW_FN void list_tiles(int h, int first_tile, int key, int first, int size, int turn, int step) const {
+    constexpr u32 UNIT = height(0);
+    const u32 count = ceil_div(size, height(h)), units = ceil_div(size, int(UNIT));
+    if (u32(turn) >= count) return;
+    const u32 each = h == 0 ? 1 : count == 1 ? units : units / count, longer = units - each * count;
+    for (u32 i = turn; i < count; i += step) {
+      const int start = UNIT * (i * each + minimum(i, longer));
+      Tile& tile = tiles(h)[first_tile + i];
+      tile.key = key, tile.first = first + start, tile.count = minimum<int>(UNIT * (each + (i < longer)), size - start);
+    }
+  }
 };
 
 // From sm_90: the blocks of a cluster send each other sums, straight into shared memory. A round is `open`, `send`,
@@ -760,9 +773,9 @@ template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T>
                  "cp.async.cg.shared.global.L2::cache_hint.L2::128B [to], [%1], 16, %2, policy;}" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
   else asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from.at), "r"(bytes) : "memory");
 }
-OW_FN void copy_or_zero(void* shared, const void* from, bool copies) {
+OW_FN void copy_or_zero(u32 shared, const void* from, bool copies) {
   asm volatile("{.reg .pred zeros; setp.eq.u32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}"
-               :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from), "r"(u32(copies)) : "memory");
+               :: "r"(shared), "l"(from), "r"(u32(copies)) : "memory");
 }
 OW_FN void copy_word(float* shared, Source<float> from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" :: "r"(u32(__cvta_generic_to_shared(shared))), "l"(from.at), "r"(4 * from.count) : "memory");
@@ -782,7 +795,7 @@ enum class Wait { AT_START, AT_ROWS, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
-  static constexpr int STACK = Config::STACK;  // row tiles that a cluster takes at once
+  static constexpr int STACK = Config::STACK, TALL = STACK * ROWS;  // row tiles that a cluster takes at once
   static constexpr RowOrder ORDER = Config::ORDER;
   struct Rows { int tiles, key, first, count; u32 mask; int batch; };
   struct Place { int index; bool live; };
@@ -799,7 +812,7 @@ template <class Op, class Config> struct Tiles {
   OW_FN static Rows locate(const Args& args, u32 index) {
     const int rows = Op::rows(args);
     if constexpr (ORDER == RowOrder::NATURAL) {
-      return {ceil_div(rows, STACK * ROWS), 0, int((index * STACK + rank() / (SPLIT / STACK)) * ROWS), ROWS, 0};
+      return {ceil_div(rows, TALL), 0, int((index * STACK + rank() / (SPLIT / STACK)) * ROWS), ROWS, 0};
     } else if constexpr (ORDER == RowOrder::WINDOW) {
       const int first = index / 16 * 16, leader = index % 16, lane = lane_index();
       const bool live = int(index) < rows && first + lane % 16 < rows;
@@ -810,19 +823,29 @@ template <class Op, class Config> struct Tiles {
       return {rows, key, first, leads ? 16 : 0, mask};
     } else {
       const Groups groups = Op::groups(args);
-      const u32 natural = Op::STORES_UNKEYED ? ceil_div(rows, ROWS) : 0, most = groups.most_tiles(Config::HEIGHT);
+      const u32 natural = Op::STORES_UNKEYED ? ceil_div(rows, TALL) : 0, most = groups.most_tiles(Config::HEIGHT);
       if (int(index) < int(natural))
-        return {int(natural + most), NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
+        return {int(natural + most), NO_KEY, int(index * TALL), has_unkeyed(groups, index * TALL, rows) ? TALL : 0, 0};
       if (index - natural >= most) return {};
       const auto tile = load<4, 4>(&groups.tiles(Config::HEIGHT)[index - natural].key);
       return {int(natural) + tile[3], tile[0], tile[1], tile[2], 0};
     }
   }
 
+  // `Rows::tiles` comes without a load of its own, but may be too high.
+  OW_FN static int tile_count(const Args& args) {
+    const int natural = ceil_div(Op::rows(args), TALL);
+    if constexpr (ORDER != RowOrder::PLANNED) return natural;
+    else {
+      const Groups groups = Op::groups(args);
+      return Op::STORES_UNKEYED * natural + (groups.most_tiles(Config::HEIGHT) ? groups.tiles(Config::HEIGHT)->total : 0);
+    }
+  }
+
   OW_FN static bool has_unkeyed(const Groups& groups, int first, int rows) {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     bool any = false;
-    for (int i = thread_index() % LANES; i < ROWS && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
+    for (int i = thread_index() % LANES; i < TALL && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
     if constexpr (LANES > 1) return lanes_where(any) != 0;
     else return any;
   }
@@ -848,7 +871,7 @@ template <class Op, class Config> struct Tiles {
   struct Item { u32 tile, part; };
   OW_FN static Item item_at(const Args& args, u32 item, u32 per_tile) {
     if constexpr (Config::BAND == 1) return {item / per_tile, item % per_tile};
-    const u32 tiles = ceil_div(Op::rows(args), STACK * ROWS), first = item / per_tile / Config::BAND * Config::BAND;
+    const u32 tiles = tile_count(args), first = item / per_tile / Config::BAND * Config::BAND;
     if (first >= tiles) return {first, 0};
     const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
     return {first + within % height, within / height};
@@ -862,7 +885,7 @@ template <class Op, class Config> struct Tiles {
       const Item at = item_at(args, item, per_tile);
       Rows rows = locate(args, at.tile);
       rows.batch = at.part / parts;
-      items = rows.tiles * per_tile;
+      items = (Config::BAND > 1 ? tile_count(args) : rows.tiles) * per_tile;
       if (item >= items || rows.count == 0) continue;
       for (u32 next = at.part % parts * COLUMNS; next < u32(Op::columns(args));) {
         const int column = next, base = next / COLUMNS * COLUMNS;
@@ -1162,96 +1185,117 @@ template <class Op, class Config> struct Stream {
   }
 };
 
-// A stable counting sort of rows by key, in one block. Each warp takes a run of rows, and a pass takes WINDOW keys.
+// A stable counting sort of rows by key. Each block counts all rows and places its own run of them, so none waits for
+// another. A pass takes WINDOW keys. With many rows, a kernel that only FINDS the keys runs ahead of one that only SORTS.
 template <class Op, class Config> struct GroupRows {
   static constexpr int THREADS = Config::THREADS, WARPS = THREADS / 32, WINDOW = Config::WINDOW, HEIGHTS = Groups::HEIGHTS;
+  static constexpr int BATCH = Config::BATCH;  // keys that a thread loads at once
+  OW_FN static constexpr bool is_listed(int h) { return h == HEIGHTS || Config::LISTED >> h & 1; }
+  using Counts = int[HEIGHTS + 1];  // of tiles at each height, and then of rows
   struct Shared {
-    int ahead[WARPS][WINDOW];  // rows with this key in earlier warps, and then in this warp's earlier steps too
-    int size[WINDOW];
-    int start[HEIGHTS + 1][WINDOW];  // a group's first tile at each height, then its first place in the order
+    int ahead[WINDOW];  // a key's rows ahead of this block's, and then its next place in the order
+    int others[WINDOW];
+    Counts of_warps[WARPS];
   };
 
   OW_FN static void run(const Args& args, Shared& shared) {
     wait_for_previous_kernel();
     const Groups groups = Op::groups(args);
-    const int rows = Op::rows(args), lane = lane_index(), warp = warp_index();
-#pragma unroll 4
-    for (int first = 0; first < groups.capacity; first += THREADS) {
-      const int row = first + thread_index(), key = Op::key(args, row, row < rows);
-      if (row < groups.capacity) groups.keys()[row] = row < rows ? key : NO_KEY;
-    }
+    const int rows = Op::rows(args), thread = thread_index();
+    const i64 share = i64(ceil_div(groups.capacity, block_count() * THREADS)) * THREADS;
+    const int begin = minimum<i64>(block_index() * share, groups.capacity), end = minimum<i64>(begin + share, groups.capacity);
+    if constexpr (Config::FINDS)
+      for (int first = begin; first < end; first += THREADS) {
+        const int row = first + thread, key = Op::key(args, row, row < rows);
+        if (row < end) groups.keys()[row] = row < rows ? key : NO_KEY;
+      }
+    if constexpr (!Config::SORTS) return;
 
-    const int share = ceil_div(rows, THREADS) * 32, begin = warp * share, end = minimum(begin + share, rows);
-    int totals[HEIGHTS + 1] = {};
+    Counts totals = {};
     for (int low = 0; low < groups.slots; low += WINDOW) {
       const int width = minimum(WINDOW, groups.slots - low);
-      // Calls visit(row, key, rank among the rows that `ahead` has counted), and counts the row.
-      auto sweep = [&](auto visit) {
-        int next = begin + lane < end ? groups.keys()[begin + lane] : NO_KEY;
-        for (int step = 0; step < share; step += 32) {
-          const int row = begin + step + lane, key = next >= low && next - low < width ? next - low : NO_KEY;
-          next = row + 32 < end ? groups.keys()[row + 32] : NO_KEY;
-          const u32 peers = lanes_with(key);
-          const int rank = key < 0 ? 0 : shared.ahead[warp][key] + popcount(peers & ((1u << lane) - 1));
-          warp_barrier();
-          if (key >= 0) {
-            visit(row, key, rank);
-            if (peers >> lane == 1) shared.ahead[warp][key] = rank + 1;
-          }
-          warp_barrier();
-        }
-      };
+      auto within = [&](int key) { return u32(key) - low < u32(width) ? key - low : NO_KEY; };
+      auto stored = [&](int row) { return within(row < rows ? groups.keys()[row] : NO_KEY); };
+      for (int key = thread; key < width; key += THREADS) shared.ahead[key] = shared.others[key] = 0;
       barrier();
-      for (int key = lane; key < width; key += 32) shared.ahead[warp][key] = 0;
-      warp_barrier();
-      sweep([](int, int, int) {});
-      barrier();
-      for (int key = thread_index(); key < width; key += THREADS) {
-        int size = 0;
+#pragma unroll 1
+      for (int first = 0; first < rows; first += BATCH * THREADS) {
+        int keys[BATCH];
 #pragma unroll
-        for (int other = 0; other < WARPS; ++other) {
-          const int count = shared.ahead[other][key];
-          shared.ahead[other][key] = size;
-          size += count;
+        for (int i = 0; i < BATCH; ++i) {
+          const int row = first + i * THREADS + thread;
+          if constexpr (Config::FINDS && !Config::IS_ALONE) {
+            const int key = Op::key(args, row, row < rows);  // another block may not have stored it yet
+            keys[i] = row < rows ? within(key) : NO_KEY;
+          } else keys[i] = stored(row);
         }
-        shared.size[key] = size;
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+          if (keys[i] >= 0) atomic_next(&(first + i * THREADS < begin ? shared.ahead : shared.others)[keys[i]]);
       }
       barrier();
-      place_groups(shared, width, totals);
+      place_groups(groups, shared, low, width, totals);
       barrier();
-      sweep([&](int row, int key, int rank) {
-        const int place = shared.start[HEIGHTS][key] + rank, left = shared.size[key] - rank;
-        groups.order()[place] = row;
-#pragma unroll
-        for (int h = 0; h < HEIGHTS; ++h)
-          if (rank % Groups::height(h) == 0) {
-            Groups::Tile& tile = groups.tiles(h)[shared.start[h][key] + rank / Groups::height(h)];
-            tile.key = low + key, tile.first = place, tile.count = minimum(Groups::height(h), left);
-          }
-      });
+      for (int first = begin; first < minimum(end, rows); first += THREADS) place_rows(groups, shared, first, rows - first, stored(first + thread));
     }
 #pragma unroll
     for (int h = 0; h < HEIGHTS; ++h)
-      for (int tile = thread_index(); tile < groups.most_tiles(h); tile += THREADS) groups.tiles(h)[tile].total = totals[h];
+      for (int tile = block_index() * THREADS + thread; is_listed(h) && tile < groups.most_tiles(h); tile += block_count() * THREADS)
+        groups.tiles(h)[tile].total = totals[h];
   }
 
-  OW_FN static void place_groups(Shared& shared, int width, int (&totals)[HEIGHTS + 1]) {
-    const int lane = lane_index();
-    for (int first = 0; first < width; first += 32) {
-      const int key = first + lane, size = key < width ? shared.size[key] : 0;
+  OW_FN static void add_group(Counts& counts, int size) {
+#pragma unroll
+    for (int h = 0; h <= HEIGHTS; ++h) counts[h] += h < HEIGHTS ? ceil_div(size, Groups::height(h)) : size;
+  }
+
+  // A thread takes a run of keys. The blocks take turns at listing each one's tiles.
+  OW_FN static void place_groups(const Groups& groups, Shared& shared, int low, int width, Counts& totals) {
+    const int each = ceil_div(width, THREADS), first = thread_index() * each, last = minimum(first + each, width), lane = lane_index();
+    Counts next = {};
+    for (int key = first; key < last; ++key) add_group(next, shared.ahead[key] + shared.others[key]);
+#pragma unroll
+    for (int h = 0; h <= HEIGHTS; ++h) {
+      if (!is_listed(h)) continue;
+      int through = next[h];
+#pragma unroll
+      for (int step = 1; step < 32; step *= 2) {
+        const int before = shuffle(through, maximum(lane - step, 0));
+        through += lane >= step ? before : 0;
+      }
+      if (lane == 31) shared.of_warps[warp_index()][h] = through;
+      next[h] = totals[h] + through - next[h];
+    }
+    barrier();
+    for (int warp = 0; warp * 32 * each < width; ++warp)
 #pragma unroll
       for (int h = 0; h <= HEIGHTS; ++h) {
-        const int own = h < HEIGHTS ? ceil_div(size, Groups::height(h)) : size;
-        int through = own;
-#pragma unroll
-        for (int step = 1; step < 32; step *= 2) {
-          const int before = shuffle(through, maximum(lane - step, 0));
-          through += lane >= step ? before : 0;
-        }
-        if (key < width && warp_index() == 0) shared.start[h][key] = totals[h] + through - own;
-        totals[h] += shuffle(through, 31);
+        if (!is_listed(h)) continue;
+        totals[h] += shared.of_warps[warp][h];
+        next[h] += warp < warp_index() ? shared.of_warps[warp][h] : 0;
       }
+    for (int key = first; key < last; ++key) {
+      const int size = shared.ahead[key] + shared.others[key];
+      if (size == 0) continue;
+      const int turn = u32(block_index() + key) % u32(block_count());
+#pragma unroll
+      for (int h = 0; h < HEIGHTS; ++h)
+        if (is_listed(h)) groups.list_tiles(h, next[h], low + key, next[HEIGHTS], size, turn, block_count());
+      shared.ahead[key] += next[HEIGHTS];
+      add_group(next, size);
     }
+  }
+
+  // The warps take turns, which keeps the rows of a key in their order.
+  OW_FN static void place_rows(const Groups& groups, Shared& shared, int first, int count, int key) {
+    const u32 peers = lanes_with(key), earlier = peers & ((1u << lane_index()) - 1);
+    int place = 0;
+    for (int warp = 0; warp < WARPS && warp * 32 < count; ++warp) {
+      if (warp == warp_index() && key >= 0 && !earlier) place = shared.ahead[key], shared.ahead[key] = place + popcount(peers);
+      barrier();
+    }
+    place = shuffle(place, lowest_bit(peers)) + popcount(earlier);
+    if (key >= 0) groups.order()[place] = first + thread_index();
   }
 };
 
@@ -1537,6 +1581,7 @@ template <class T, int N> OW_FN void pin(T (&sums)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) pin(sums[i]);
 }
+template <int COUNT, class T, int N> OW_FN auto& first_of(T (&sums)[N]) { return reinterpret_cast<T(&)[COUNT]>(sums); }
 
 // Four warps add a 64 x 16 by 16 x N product to their sums. Lane l of warp w holds, as sums[4j + 2h + e], line
 // 16w + l / 4 + 8h of `tall` by line 8j + 2 (l % 4) + e of `wide`. If TRANSPOSED, the lines of `tall` are its depths.
@@ -1552,14 +1597,156 @@ template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[16],
   else OW_WGMMA("f16");
 #undef OW_WGMMA
 }
+template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[8], i64 tall, i64 wide) {
+#define OW_WGMMA(TYPE) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32." TYPE "." TYPE " {" \
+               "%0, %1, %2, %3, %4, %5, %6, %7" \
+               "}, %8, %9, 1, 1, 1, %10, 0;" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]) \
+               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+  if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
+  else OW_WGMMA("f16");
+#undef OW_WGMMA
+}
+template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[24], i64 tall, i64 wide) {
+#define OW_WGMMA(TYPE) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n48k16.f32." TYPE "." TYPE " {" \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+               "%16, %17, %18, %19, %20, %21, %22, %23" \
+               "}, %24, %25, 1, 1, 1, %26, 0;" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
+                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
+                 "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]) \
+               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+  if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
+  else OW_WGMMA("f16");
+#undef OW_WGMMA
+}
+template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[32], i64 tall, i64 wide) {
+#define OW_WGMMA(TYPE) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE " {" \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31" \
+               "}, %32, %33, 1, 1, 1, %34, 0;" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
+                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
+                 "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
+                 "+f"(sums[24]), "+f"(sums[25]), "+f"(sums[26]), "+f"(sums[27]), "+f"(sums[28]), "+f"(sums[29]), "+f"(sums[30]), "+f"(sums[31]) \
+               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+  if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
+  else OW_WGMMA("f16");
+#undef OW_WGMMA
+}
+template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[40], i64 tall, i64 wide) {
+#define OW_WGMMA(TYPE) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n80k16.f32." TYPE "." TYPE " {" \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+               "%32, %33, %34, %35, %36, %37, %38, %39" \
+               "}, %40, %41, 1, 1, 1, %42, 0;" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
+                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
+                 "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
+                 "+f"(sums[24]), "+f"(sums[25]), "+f"(sums[26]), "+f"(sums[27]), "+f"(sums[28]), "+f"(sums[29]), "+f"(sums[30]), "+f"(sums[31]), \
+                 "+f"(sums[32]), "+f"(sums[33]), "+f"(sums[34]), "+f"(sums[35]), "+f"(sums[36]), "+f"(sums[37]), "+f"(sums[38]), "+f"(sums[39]) \
+               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+  if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
+  else OW_WGMMA("f16");
+#undef OW_WGMMA
+}
+template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[48], i64 tall, i64 wide) {
+#define OW_WGMMA(TYPE) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n96k16.f32." TYPE "." TYPE " {" \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+               "}, %48, %49, 1, 1, 1, %50, 0;" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
+                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
+                 "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
+                 "+f"(sums[24]), "+f"(sums[25]), "+f"(sums[26]), "+f"(sums[27]), "+f"(sums[28]), "+f"(sums[29]), "+f"(sums[30]), "+f"(sums[31]), \
+                 "+f"(sums[32]), "+f"(sums[33]), "+f"(sums[34]), "+f"(sums[35]), "+f"(sums[36]), "+f"(sums[37]), "+f"(sums[38]), "+f"(sums[39]), \
+                 "+f"(sums[40]), "+f"(sums[41]), "+f"(sums[42]), "+f"(sums[43]), "+f"(sums[44]), "+f"(sums[45]), "+f"(sums[46]), "+f"(sums[47]) \
+               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+  if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
+  else OW_WGMMA("f16");
+#undef OW_WGMMA
+}
+template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[56], i64 tall, i64 wide) {
+#define OW_WGMMA(TYPE) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n112k16.f32." TYPE "." TYPE " {" \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+               "%48, %49, %50, %51, %52, %53, %54, %55" \
+               "}, %56, %57, 1, 1, 1, %58, 0;" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
+                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
+                 "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
+                 "+f"(sums[24]), "+f"(sums[25]), "+f"(sums[26]), "+f"(sums[27]), "+f"(sums[28]), "+f"(sums[29]), "+f"(sums[30]), "+f"(sums[31]), \
+                 "+f"(sums[32]), "+f"(sums[33]), "+f"(sums[34]), "+f"(sums[35]), "+f"(sums[36]), "+f"(sums[37]), "+f"(sums[38]), "+f"(sums[39]), \
+                 "+f"(sums[40]), "+f"(sums[41]), "+f"(sums[42]), "+f"(sums[43]), "+f"(sums[44]), "+f"(sums[45]), "+f"(sums[46]), "+f"(sums[47]), \
+                 "+f"(sums[48]), "+f"(sums[49]), "+f"(sums[50]), "+f"(sums[51]), "+f"(sums[52]), "+f"(sums[53]), "+f"(sums[54]), "+f"(sums[55]) \
+               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+  if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
+  else OW_WGMMA("f16");
+#undef OW_WGMMA
+}
+template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[64], i64 tall, i64 wide) {
+#define OW_WGMMA(TYPE) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE "." TYPE " {" \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+               "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
+               "}, %64, %65, 1, 1, 1, %66, 0;" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
+                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
+                 "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
+                 "+f"(sums[24]), "+f"(sums[25]), "+f"(sums[26]), "+f"(sums[27]), "+f"(sums[28]), "+f"(sums[29]), "+f"(sums[30]), "+f"(sums[31]), \
+                 "+f"(sums[32]), "+f"(sums[33]), "+f"(sums[34]), "+f"(sums[35]), "+f"(sums[36]), "+f"(sums[37]), "+f"(sums[38]), "+f"(sums[39]), \
+                 "+f"(sums[40]), "+f"(sums[41]), "+f"(sums[42]), "+f"(sums[43]), "+f"(sums[44]), "+f"(sums[45]), "+f"(sums[46]), "+f"(sums[47]), \
+                 "+f"(sums[48]), "+f"(sums[49]), "+f"(sums[50]), "+f"(sums[51]), "+f"(sums[52]), "+f"(sums[53]), "+f"(sums[54]), "+f"(sums[55]), \
+                 "+f"(sums[56]), "+f"(sums[57]), "+f"(sums[58]), "+f"(sums[59]), "+f"(sums[60]), "+f"(sums[61]), "+f"(sums[62]), "+f"(sums[63]) \
+               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+  if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
+  else OW_WGMMA("f16");
+#undef OW_WGMMA
+}
+template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[72], i64 tall, i64 wide) {
+#define OW_WGMMA(TYPE) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n144k16.f32." TYPE "." TYPE " {" \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+               "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
+               "%64, %65, %66, %67, %68, %69, %70, %71" \
+               "}, %72, %73, 1, 1, 1, %74, 0;" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
+                 "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
+                 "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
+                 "+f"(sums[24]), "+f"(sums[25]), "+f"(sums[26]), "+f"(sums[27]), "+f"(sums[28]), "+f"(sums[29]), "+f"(sums[30]), "+f"(sums[31]), \
+                 "+f"(sums[32]), "+f"(sums[33]), "+f"(sums[34]), "+f"(sums[35]), "+f"(sums[36]), "+f"(sums[37]), "+f"(sums[38]), "+f"(sums[39]), \
+                 "+f"(sums[40]), "+f"(sums[41]), "+f"(sums[42]), "+f"(sums[43]), "+f"(sums[44]), "+f"(sums[45]), "+f"(sums[46]), "+f"(sums[47]), \
+                 "+f"(sums[48]), "+f"(sums[49]), "+f"(sums[50]), "+f"(sums[51]), "+f"(sums[52]), "+f"(sums[53]), "+f"(sums[54]), "+f"(sums[55]), \
+                 "+f"(sums[56]), "+f"(sums[57]), "+f"(sums[58]), "+f"(sums[59]), "+f"(sums[60]), "+f"(sums[61]), "+f"(sums[62]), "+f"(sums[63]), \
+                 "+f"(sums[64]), "+f"(sums[65]), "+f"(sums[66]), "+f"(sums[67]), "+f"(sums[68]), "+f"(sums[69]), "+f"(sums[70]), "+f"(sums[71]) \
+               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+  if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
+  else OW_WGMMA("f16");
+#undef OW_WGMMA
+}
 
 // The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
 // tensor comes by the copy engine, as do the stored tensors of one that `NarrowProducts` decodes. Any other comes through
-// the hooks, or by cp.async if it is LEFT_ASYNC. If PAIRED, the second warpgroup multiplies a twin of the right operand.
+// the hooks, or by cp.async if it is LEFT_ASYNC. If PAIRED, the right operand has a twin. The second warpgroup multiplies
+// that, or with TWIN_PANELS each one's second panel does.
 // In a cluster, SHARE blocks have the same rows and STACK blocks the same columns. Each copies its piece of their common operand to all of them.
+template <class Op, class Config> struct ScoutedTiles;
+template <class Op, class Config> using WalkOf = typename Choose<Op::KEYED, ScoutedTiles<Op, Config>, Tiles<Op, Config>>::type;
 template <class Op, class Config> struct Ring {
   using T = typename Op::Operand;
-  using Walk = Tiles<Op, Config>;
+  using Walk = WalkOf<Op, Config>;
   using Tile = typename Op::Tile;
   static constexpr int ROWS = Config::ROWS, SHARE = Config::SHARE, COLUMNS = Config::COLUMNS / SHARE;
   static constexpr int DEPTH = Config::DEPTH, STAGES = Config::STAGES, STACK = Config::STACK;
@@ -1600,8 +1787,48 @@ template <class Op, class Config> struct Ring {
   struct SingleStage { Right right; Left left; };
   struct PairedStage { Right right; alignas(1024) RightOf<Twin> twin; Left left; };
   static constexpr int BLOCK = 32 * Config::BURST, BLOCKS = Op::ROW_SCALES ? DEPTH / (BLOCK + !BLOCK) : 1;  // with a scale each
-  struct ScaledStage { Right right; Left left; float row_scales[BLOCKS][ROWS]; };
-  using Stage = typename Choose<PAIRED, PairedStage, typename Choose<Op::ROW_SCALES, ScaledStage, SingleStage>::type>::type;
+  using Operands = typename Choose<PAIRED, PairedStage, SingleStage>::type;
+  template <class Base> struct Scaled : Base { float row_scales[BLOCKS][ROWS]; };
+  template <class Base> struct Padded : Base { char room[Config::LEAST_STAGE - sizeof(Base)]; };
+  using Needed = typename Choose<Op::ROW_SCALES, Scaled<Operands>, Operands>::type;
+  using Stage = typename Choose<(sizeof(Needed) < Config::LEAST_STAGE), Padded<Needed>, Needed>::type;
+  // Eight loaders copy a line of the left operand, and keep where their rows start.
+  struct Gathered {
+    static constexpr int AT_ONCE = LOADERS / 8, TURNS = (ROWS + AT_ONCE - 1) / AT_ONCE, WIDTH = LINE / 8;
+    typename Op::Row own[TURNS];
+    const T* starts[TURNS];
+    u32 places[2], first_depth;  // in a panel, for the first two turns, after which the swizzle repeats
+    bool has_last_turn;
+
+    OW_FN void find(const Args& args, const typename Walk::Rows& rows, const Tile& tile, u32 loader) {
+#pragma unroll
+      for (int turn = 0; turn < TURNS; ++turn) {
+        const auto place = Walk::place(args, rows, turn * AT_ONCE + loader / 8);
+        own[turn] = Op::row(args, tile, place.index, place.live);
+        if (Op::KEYED) own[turn].live = place.live;  // a row that stores nothing is rare, and finding out takes loads
+        starts[turn] = Op::left_start(args, tile, own[turn]);
+        asm("" : "+l"(starts[turn]));  // or the compiler would work it out again for each slab
+      }
+#pragma unroll
+      for (int turn = 0; turn < 2; ++turn) {
+        const u32 line = turn * AT_ONCE + loader / 8;
+        pin(places[turn] = line * 128 + (loader % 8 ^ line % 8) * 16);
+      }
+      pin(first_depth = loader % 8 * WIDTH);
+      has_last_turn = ROWS % AT_ONCE == 0 || loader / 8 < ROWS % AT_ONCE;
+    }
+    OW_FN void copy(const Args& args, const Tile& tile, Left& left, int k) const {
+#pragma unroll
+      for (int panel = 0; panel < Left::PANELS; ++panel) {
+        const int depth = k + panel * LINE + first_depth;
+        const i64 offset = Op::left_offset(args, tile, depth);
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn)
+          if (turn + 1 < TURNS || has_last_turn)
+            copy_or_zero(shared_address(left.lines[panel][turn / 2 * 2 * AT_ONCE]) + places[turn % 2], starts[turn] + offset, Op::has_left(args, tile, own[turn], depth));
+      }
+    }
+  };
   struct Signals { Signal full[STAGES], empty[STAGES]; };
 
   Stage* stages;
@@ -1624,7 +1851,7 @@ template <class Op, class Config> struct Ring {
 
   OW_FN void start(int loader, const TensorMaps& maps, int readers) {
     if (loader < STAGES) {
-      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + (ONLY_BOXES ? 0 : LOADERS));
+      signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + LOADERS * (!(LEFT_BOXED && RIGHT_BOXED) + Op::ROW_SCALES));
       signals.empty[loader].start(readers * (PEERS + 32 * Op::ROW_SCALES));
     }
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
@@ -1637,15 +1864,8 @@ template <class Op, class Config> struct Ring {
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
     int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
     if (ONLY_BOXES && loader > 0) return;
-    typename Op::Row own_rows[Left::TURNS];
-    const T* starts[Left::TURNS];
-    if constexpr (Config::LEFT_ASYNC)
-#pragma unroll
-      for (int turn = 0; turn < Left::TURNS; ++turn) {
-        own_rows[turn] = Walk::row(args, tile, rows, (turn * LOADERS + u32(loader)) / (DEPTH / 8));
-        starts[turn] = Op::left_start(args, tile, own_rows[turn]);
-        asm("" : "+l"(starts[turn]));  // or the compiler would work it out again for each slab
-      }
+    Gathered gathered;
+    if constexpr (Config::LEFT_ASYNC) gathered.find(args, rows, tile, loader);
     for_each_slab(tile, [&](Stage& stage, int k) {
       signals.empty[current].wait(parity ^ 1);
       if (loader == 0 && (Config::WAIT != Wait::AT_ROWS || ahead-- <= 0)) copy_right(args, maps, current, tile, base, k);
@@ -1658,12 +1878,7 @@ template <class Op, class Config> struct Ring {
                          [&](int line, int place, const auto& raw) { return Op::decode_right(args, tile, column(line, place), depth(line, place), raw); });
       }
       if constexpr (Config::LEFT_ASYNC) {
-        const u32 place = u32(loader) % (DEPTH / 8) * 8, line = u32(loader) / (DEPTH / 8);
-        const i64 offset = Op::left_offset(args, tile, k + place);
-#pragma unroll
-        for (int turn = 0; turn < Left::TURNS; ++turn)
-          if (const u32 at = line + turn * (LOADERS * 8 / DEPTH); Left::TURNS > 1 || at < ROWS)
-            copy_or_zero(&stage.left.lines[place / 64][at][place % 64 ^ at % 8 * 8], starts[turn] + offset, Op::has_left(args, tile, own_rows[turn], k + place));
+        gathered.copy(args, tile, stage.left, k);
         signals.full[current].arrive_after_copies();
       } else if constexpr (!LEFT_BOXED) {
         auto row = [&](int line) { return Walk::row(args, tile, rows, line); };
@@ -1688,6 +1903,7 @@ template <class Op, class Config> struct Ring {
       for (int i = 0; i < AT_ONCE; ++i) scales[i] = scale(i);
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
+        if (COUNT % (AT_ONCE * LOADERS) && at + i * LOADERS >= COUNT) break;
         if constexpr (Op::COPIES_SCALES) copy_word(&to[0][0] + at + i * LOADERS, scales[i]);
         else (&to[0][0])[at + i * LOADERS] = scales[i];
       }
@@ -1711,7 +1927,7 @@ template <class Op, class Config> struct Ring {
   OW_FN void copy_right(const Args& args, const TensorMaps& maps, int number, const Tile& tile, int base, int k) {
     Stage& stage = stages[number];
     Signal& full = signals.full[number];
-    if constexpr (Config::DECODES) full.arrive_expecting(sizeof(Left) + Op::STAGED_BYTES + PAIRED * Twin::STAGED_BYTES);
+    if constexpr (Config::DECODES) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + Op::STAGED_BYTES + PAIRED * Twin::STAGED_BYTES);
     else if constexpr (LEFT_BOXED || RIGHT_BOXED) full.arrive_expecting(LEFT_BOXED * sizeof(Left) + RIGHT_BOXED * (1 + PAIRED) * sizeof(Right));
     u16 same_columns = 0;
 #pragma unroll
@@ -1756,8 +1972,8 @@ template <class Op, class Config> struct Ring {
       signals.empty[stage].arrive_in(lane < SHARE ? block_at(down(), lane) : block_at((down() + lane - SHARE + 1) % STACK, across()));
   }
 
-  // The right operand takes the product's side of 64, so that any multiple of 8 rows fills the other.
-  template <int PANELS> OW_FN void multiply(const Tile& tile, int first_column, bool is_twin, float (&sums)[PANELS][ROWS / 2]) {
+  // The right operand takes the product's side of 64, so that any multiple of 8 rows fills the other. It multiplies USED rows.
+  template <int USED, int PANELS> OW_FN void multiply(const Tile& tile, int first_column, bool is_twin, float (&sums)[PANELS][ROWS / 2]) {
     // Two warpgroups fill each other's pauses. A lone one starts a slab before the last has ended.
     constexpr bool LAGS = Config::WARPGROUPS == 1 && STAGES > 3;
     int last = -1;
@@ -1772,8 +1988,9 @@ template <class Op, class Config> struct Ring {
       for (int k = 0; k < DEPTH; k += 16)
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
-          const int right_at = ALONG_DEPTH ? (k / 64 * COLUMNS + 64 * panel) * 64 + k % 64 : (panel * DEPTH + k) * 64;
-          warpgroup_step<T, !ALONG_DEPTH>(sums[panel], swizzled_lines(right, right_at), swizzled_lines(left, k / 64 * ROWS * 64 + k % 64));
+          const int own = Config::TWIN_PANELS ? 0 : panel, twin_at = (panel - own) * sizeof(Right) / sizeof(T);
+          const int right_at = twin_at + (ALONG_DEPTH ? (k / 64 * COLUMNS + 64 * own) * 64 + k % 64 : (own * DEPTH + k) * 64);
+          warpgroup_step<T, !ALONG_DEPTH>(first_of<USED / 2>(sums[panel]), swizzled_lines(right, right_at), swizzled_lines(left, k / 64 * ROWS * 64 + k % 64));
         }
       commit_products();
       wait_for_products<LAGS>();
@@ -1789,15 +2006,15 @@ template <class Op, class Config> struct Ring {
 // Three ways from a warpgroup product's sums to the output. A thread holds 2 columns of many rows, so each transposes.
 // `shared` has what they need beside their own memory: the side sum and, with one, each row's `Op::Row`.
 template <class Op, class Config> struct Epilogues {
-  using Walk = Tiles<Op, Config>;
+  using Walk = WalkOf<Op, Config>;
   using Slabs = Ring<Op, Config>;
   using Rows = typename Walk::Rows;
   using Tile = typename Op::Tile;
   static constexpr int ROWS = Config::ROWS, COLUMNS = Slabs::COLUMNS, PARTS = Slabs::PARTS, OWN = COLUMNS / PARTS;
-  static constexpr bool PAIRED = Config::PAIRED;
+  static constexpr bool PAIRED = Config::PAIRED, TWIN_PANELS = Config::TWIN_PANELS, SWAPS = PAIRED && !TWIN_PANELS;
   static constexpr int ALL = COLUMNS * (1 + PAIRED);  // with a twin's, which follow
   static constexpr int WARPGROUPS = Config::WARPGROUPS, PANELS = ALL / 64 / WARPGROUPS, STRIP = Config::STRIP;
-  static constexpr int HELPERS = Config::THREADS - 128 * WARPGROUPS - Slabs::LOADERS;
+  static constexpr int HELPERS = Config::THREADS - 128 * WARPGROUPS - Slabs::LOADERS - 32 * Op::KEYED;
   static constexpr bool STAGED = Config::STAGED, KEEPS_ROWS = Op::HAS_SIDE || STAGED;
   using Side = SideOf<Op, Config, OWN, HELPERS / 32, 1>;
   using Total = typename Op::Total;
@@ -1843,15 +2060,15 @@ template <class Op, class Config> struct Epilogues {
   }
 
   // 1. Where the epilogue loads nothing per element, it runs on the sums as they lie. Its results take the side sum's
-  // place, and the copy engine stores them while the next tile is multiplied.
+  // place, and are stored while the next tile is multiplied.
   template <class Shared>
-  OW_FN static void stage(const Args& args, Shared& shared, const Tile& tile, int base, const Sums& sums, bool reads_side) {
-    constexpr int OWN_ROWS = ROWS / (1 + PAIRED);
-    const int lane = lane_index(), warp = thread_index() % 128 / 32, first_row = PAIRED ? thread_index() / 128 * OWN_ROWS : 0;
+  OW_FN static void stage(const Args& args, Shared& shared, const Tile& tile, int base, int count, const Sums& sums, bool reads_side) {
+    constexpr int OWN_ROWS = ROWS / (1 + SWAPS), OWN_PANELS = PANELS - TWIN_PANELS;
+    const int lane = lane_index(), warp = thread_index() % 128 / 32, first_row = SWAPS ? thread_index() / 128 * OWN_ROWS : 0;
     const int own_line = (lane / 16 * 8 + lane % 8) * 64 + (2 * warp + lane / 8 % 2 ^ lane % 8) * 8;
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
-      const int number = PAIRED ? panel : thread_index() / 128 * PANELS + panel, column = base + number * 64 + warp * 16 + lane / 4;
+    for (int panel = 0; panel < OWN_PANELS; ++panel) {
+      const int number = SWAPS ? panel : thread_index() / 128 * OWN_PANELS + panel, column = base + number * 64 + warp * 16 + lane / 4;
       const typename Op::OutRaw raw[2] = {Op::fetch_out(args, tile, {}, column), Op::fetch_out(args, tile, {}, column + 8)};
       const u32 lines = shared_address(&shared.staging[number][first_row][0] + own_line);
       struct Step { Pack<Out, 8> side; typename Op::Row row[4]; };  // of 16 rows
@@ -1865,13 +2082,14 @@ template <class Op, class Config> struct Epilogues {
       Step next = fetch(0);
 #pragma unroll
       for (int first = 0; first < OWN_ROWS; first += 16) {
+        if (Op::KEYED && first_row + first >= count) break;
         const Step step = next;
         if (first + 16 < OWN_ROWS) next = fetch(first + 16);
         Pack<float, 8> values;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const int half = i % 4 / 2;
-          const float second = PAIRED ? float(sums[panel][PAIRED * ROWS / 4 + first / 2 + i]) : widen(step.side[i]);
+          const float second = PAIRED ? float(sums[panel + TWIN_PANELS][SWAPS * ROWS / 4 + first / 2 + i]) : widen(step.side[i]);
           values.set(i, Op::value(args, tile, step.row[i / 4 * 2 + i % 2], column + 8 * half, {sums[panel][first / 2 + i]},
                                   {second}, raw[half])[0]);
         }
@@ -1888,6 +2106,27 @@ template <class Op, class Config> struct Epilogues {
       if (const int column = base + 64 * panel; tile.first <= column && column < tile.last)
         store_box(staging[panel], map, Op::out_corner(args, tile, rows.first, column));
     wait_until_boxes_are_read();
+  }
+
+  // For one warp, where the rows lie apart.
+  template <class Shared> OW_FN static void scatter_staged(const Args& args, const Shared& shared, const Tile& tile, int base, int count) {
+    constexpr int VECTORS = COLUMNS / 8, AT_ONCE = 32 / VECTORS, BATCH = 8 / AT_ONCE;
+    const u32 vector = u32(lane_index()) % VECTORS, line = u32(lane_index()) / VECTORS;
+    const int column = base + 8 * vector;
+    if (column < tile.first || column >= tile.last) return;
+#pragma unroll 1
+    for (int first = 0; first < count; first += 8) {
+      Pack<Out, 8> values[BATCH];
+      typename Op::Row own[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const u32 at = i * AT_ONCE + line;
+        own[i] = shared.rows[first + at], values[i] = load<8, 8>(&shared.staging[vector / 8][first + at][(vector % 8 ^ at) * 8]);
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        if (own[i].live) store<8>(Op::out_address(args, tile, own[i], column), values[i]);
+    }
   }
 
   // Rows [first, first + COUNT) of a panel's sums go to `to`, a row at a time.
@@ -1927,6 +2166,7 @@ template <class Op, class Config> struct Epilogues {
 #pragma unroll
     for (int step = 0; step < PANELS * STRIPS; ++step) {
       if (step + 1 < PANELS * STRIPS) fetch(step + 1);
+      if (Op::KEYED && step % STRIPS * STRIP >= rows.count) continue;
       barrier_among<SHARING>(2 + team);
       transpose<STRIP, 64 + 4>(sums[step / STRIPS], step % STRIPS * STRIP, strip[0]);
       barrier_among<SHARING>(2 + team);
@@ -1949,7 +2189,7 @@ template <class Op, class Config> struct Epilogues {
   template <class Shared>
   OW_FN static void finish_parts(const Args& args, Shared& shared, const Rows& rows, const Tile& tile, int own_base) {
     cluster_barrier();
-    const int vectors = minimum(ROWS, Op::rows(args) - rows.first) * (OWN / 8), first_block = Walk::rank() - Slabs::part();
+    const int vectors = minimum(rows.count, Op::rows(args) - rows.first) * (OWN / 8), first_block = Walk::rank() - Slabs::part();
 #pragma unroll 2
     for (int vector = thread_index(); vector < vectors; vector += Config::THREADS) {
       const int i = u32(vector) / (OWN / 8), offset = u32(vector) % (OWN / 8) * 8;
@@ -1974,12 +2214,16 @@ template <class Op, class Config> struct Epilogues {
 
 // `tiled` on sm_90a. A block stays for many tiles, and its warps have one role each: warpgroups multiply and run the
 // epilogue, loaders fill the ring, and helpers work out the side sum meanwhile. Only they wait for its operand.
+// Where rows have a key, the last warp is the scout of `ScoutedTiles`, and a helper stores the results.
 template <class Op, class Config> struct AddedSide;
 template <class Op, class Config> struct NarrowProducts;
 template <class Op, class Config> struct RowsFirst;
+template <class Op, class Config> struct RingSide;
+struct NoScout { struct Shared {}; };
 struct NoAddedSide { struct Operands {}; struct Keys {}; };
+template <int N> struct Number { static constexpr int VALUE = N; };
 template <class Op, class Config> struct TiledWarpgroups {
-  using Walk = Tiles<Op, Config>;
+  using Walk = WalkOf<Op, Config>;
   using Slabs = Ring<Op, Config>;
   using Finish = Epilogues<Op, Config>;
   using Side = typename Finish::Side;
@@ -2003,6 +2247,7 @@ template <class Op, class Config> struct TiledWarpgroups {
     alignas(16) typename Finish::Strips strips;
     typename Op::Row rows[Finish::KEEPS_ROWS ? Config::ROWS : 1];
     typename Added::Keys keys;
+    typename Choose<Op::KEYED, Walk, NoScout>::type::Shared scouted;
     typename Slabs::Signals signals;
     Signal helped, finished;
   };
@@ -2010,16 +2255,19 @@ template <class Op, class Config> struct TiledWarpgroups {
   OW_FN static void run(const Args& args, const TensorMaps& maps, Shared& shared) {
     const int warp = shuffle(warp_index(), 0), thread = thread_index();  // the shuffle shows that roles are uniform
     const bool multiplies = warp < MULTIPLIERS / 32, loads = !multiplies && warp < FIRST_HELPER / 32;
+    const bool scouts = Op::KEYED && warp == Config::THREADS / 32 - 1;
     Slabs ring{shared.stages, shared.signals}, reader = ring;  // apart, so that the reader's place is uniform
     if (loads) ring.start(thread - MULTIPLIERS, maps, MULTIPLIERS / 32);
     if (HELPERS && thread == 0) shared.helped.start(HELPERS), shared.finished.start(MULTIPLIERS);
+    if constexpr (Op::KEYED)
+      if (thread == 32) Walk::start(shared.scouted);
     if constexpr (Slabs::PEERS > 1) cluster_barrier();
     else barrier();
     Walk::begin();
-    if (Config::WAIT == Wait::AT_ROWS && !loads) wait_for_previous_kernel();
+    if (Config::WAIT == Wait::AT_ROWS && !loads && !scouts) wait_for_previous_kernel();
 
-    // A twin that is decoded has a main loop of its own.
-    constexpr bool TWO_LOOPS = Config::PAIRED && Config::DECODES;
+    // A twin of narrow types has hooks of its own, and so a main loop of its own.
+    constexpr bool TWO_LOOPS = Config::PAIRED && Config::BURST > 0 && !Config::ROWS_FIRST;
     auto multiply_tile = [&](const Turn& turn) {
       if constexpr (Config::ROWS_FIRST) multiply_rows_first(args, shared, reader, turn, warp);
       else multiply<false>(args, shared, reader, turn, warp);
@@ -2027,48 +2275,70 @@ template <class Op, class Config> struct TiledWarpgroups {
     auto multiply_twin = [&](const Turn& turn) {
       if constexpr (TWO_LOOPS) multiply<true>(args, shared, reader, turn, warp);
     };
-    auto serve_tile = [&](const Turn& turn) {
-      if (loads) {
-        ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
-        warp_barrier();  // idle lanes must not run ahead into a wait, which would hold up the one that copies
-      } else if constexpr (HELPERS) help(args, maps, shared, turn, warp - FIRST_HELPER / 32);
+    auto load_tile = [&](const Turn& turn) {
+      ring.load(args, maps, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
+      warp_barrier();  // idle lanes must not run ahead into a wait, which would hold up the one that copies
+      if constexpr (Config::RING_SIDE_DEPTH > 0) RingSide<Op, Config>::load(args, ring, turn.rows, turn.tile, turn.base, thread - MULTIPLIERS);
     };
-    if constexpr (PARTS > 1)
-      for_each_turn(args, [&](const Turn& turn) {
-        !multiplies ? serve_tile(turn) : TWO_LOOPS && warp >= 4 ? multiply_twin(turn) : multiply_tile(turn);
-        Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base());
-      });
-    else if (multiplies) {
+    auto help_tile = [&](const Turn& turn) {
+      if constexpr (HELPERS) help(args, maps, shared, turn, warp - FIRST_HELPER / 32);
+    };
+    if constexpr (PARTS > 1) {
+      auto finish = [&](const Turn& turn) { Finish::finish_parts(args, shared, turn.rows, turn.tile, turn.own_base()); };
+      if (scouts) for_each_turn<true>(args, shared, finish);
+      else
+        for_each_turn(args, shared, [&](const Turn& turn) {
+          !multiplies ? (loads ? load_tile(turn) : help_tile(turn)) : TWO_LOOPS && warp >= 4 ? multiply_twin(turn) : multiply_tile(turn);
+          finish(turn);
+        });
+    } else if (multiplies) {
       if constexpr (Config::TAKEN_REGISTERS) take_registers<Config::TAKEN_REGISTERS>();
-      if (TWO_LOOPS && warp >= 4) for_each_turn(args, multiply_twin);
-      else for_each_turn(args, multiply_tile);
+      if (TWO_LOOPS && warp >= 4) for_each_turn(args, shared, multiply_twin);
+      else for_each_turn(args, shared, multiply_tile);
     } else {
       if constexpr (Config::TAKEN_REGISTERS) yield_registers<3 * 168 - 2 * Config::TAKEN_REGISTERS>();
-      for_each_turn(args, serve_tile);
+      if (loads) for_each_turn(args, shared, load_tile);
+      else if (scouts) for_each_turn<true>(args, shared, [](const Turn&) {});
+      else for_each_turn(args, shared, help_tile);
     }
     if constexpr (Config::LEFT_ASYNC || Op::COPIES_SCALES) commit_copies(), wait_for_copies<0>();
     Walk::end();
     if constexpr (Slabs::PEERS > 1 && PARTS == 1) cluster_barrier();  // others may still signal this block
   }
 
-  template <class Body> OW_FN static void for_each_turn(const Args& args, Body body) {
+  template <bool SCOUTS = false, class Body> OW_FN static void for_each_turn(const Args& args, Shared& shared, Body body) {
     u32 parity = 0;
-    Walk::for_each(args, [&](const Rows& rows, const Tile& tile, int cluster_base) {
+    auto visit = [&](const Rows& rows, const Tile& tile, int cluster_base) {
       body(Turn{rows, tile, cluster_base + Slabs::across() * Slabs::COLUMNS, parity});
       parity ^= 1;
-    });
+    };
+    if constexpr (Op::KEYED && SCOUTS) Walk::scout(args, shared.scouted, visit);
+    else if constexpr (Op::KEYED) Walk::follow(args, shared.scouted, visit);
+    else if constexpr (!SCOUTS) Walk::for_each(args, visit);
   }
 
-  template <bool DECODES_TWIN> OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
+  // A tile of few rows takes narrower products, each with a main loop of its own.
+  template <int USED = Config::ROWS, class Body> OW_FN static void with_used_rows(int count, Body body) {
+    if constexpr (Op::KEYED && USED > 16) {
+      if (count <= USED - 16) return with_used_rows<USED - 16>(count, body);
+    }
+    body(Number<USED>());
+  }
+
+  template <bool IS_TWIN> OW_FN static void multiply(const Args& args, Shared& shared, Slabs& ring, const Turn& turn, int warp) {
     typename Finish::Sums sums = {};
-    const int first_column = Config::PAIRED ? 0 : warp / 4 * 64 * Finish::PANELS;
-    if constexpr (Config::BURST == 0) ring.multiply(turn.tile, first_column, Config::PAIRED && warp >= 4, sums);
-    else NarrowProducts<Op, Config>::template multiply<DECODES_TWIN>(args, ring, turn.tile, turn.base, first_column, sums);
+    const int first_column = Finish::SWAPS ? 0 : warp / 4 * 64 * (Finish::PANELS - Config::TWIN_PANELS);
+    if constexpr (Config::BURST > 0) NarrowProducts<Op, Config>::template multiply<IS_TWIN>(args, ring, turn.tile, turn.base, first_column, sums);
+    else
+      with_used_rows(turn.rows.count, [&](auto used) {
+        ring.template multiply<decltype(used)::VALUE>(turn.tile, first_column, Finish::SWAPS && warp >= 4, sums);
+      });
+    if constexpr (Config::RING_SIDE_DEPTH > 0) RingSide<Op, Config>::add(ring, turn.rows.report.side, warp / 4, sums);
     if constexpr (PARTS > 1) Finish::leave_partials(shared.partials, sums);
     else {
       if constexpr (HELPERS) shared.helped.wait(turn.parity);
-      if constexpr (Config::STAGED && Config::PAIRED) Finish::swap_halves(shared.staging, sums);
-      if constexpr (Config::STAGED) Finish::stage(args, shared, turn.tile, turn.base, sums, Op::HAS_SIDE && !add_side(shared, warp, sums));
+      if constexpr (Config::STAGED && Finish::SWAPS) Finish::swap_halves(shared.staging, sums);
+      if constexpr (Config::STAGED) Finish::stage(args, shared, turn.tile, turn.base, turn.rows.count, sums, Op::HAS_SIDE && !add_side(shared, warp, sums));
       else Finish::finish_in_strips(args, shared, turn.rows, turn.tile, turn.base, sums);
       if constexpr (HELPERS) shared.finished.arrive();
     }
@@ -2098,9 +2368,11 @@ template <class Op, class Config> struct TiledWarpgroups {
     const Rows& rows = turn.rows;
     const Tile& tile = turn.tile;
     const int helper = thread_index() - FIRST_HELPER, base = turn.own_base();
-    if (Config::STAGED && helper == 0) prefetch_map(maps.out);
+    if (Config::STAGED && !Op::KEYED && helper == 0) prefetch_map(maps.out);
     Side::prefetch(args, rows, tile, base, warp);
-    for (int i = helper; i < Config::ROWS; i += HELPERS) shared.rows[i] = Walk::row(args, tile, rows, i);
+#pragma unroll
+    for (int first = 0; first < Config::ROWS; first += HELPERS)
+      if (const int i = first + helper; i < Config::ROWS) shared.rows[i] = Walk::row(args, tile, rows, i);
     if constexpr (ADDS) {
       if (warp == 0) Added::find_keys(args, shared.keys, rows, tile);
       if constexpr (Config::WAIT == Wait::AT_SIDE) wait_for_previous_kernel();
@@ -2110,9 +2382,10 @@ template <class Op, class Config> struct TiledWarpgroups {
     } else Side::run(args, shared.side, rows, tile, base, warp);
     if constexpr (PARTS == 1) {
       shared.helped.arrive();
-      if (!Config::STAGED || helper == 0) shared.finished.wait(turn.parity);
+      if (!Config::STAGED || Op::KEYED || helper == 0) shared.finished.wait(turn.parity);
       if constexpr (Config::STAGED) {
-        if (helper == 0) Finish::store_staged(args, maps.out, shared.staging, rows, tile, base);
+        if constexpr (Op::KEYED) Finish::scatter_staged(args, shared, tile, base, rows.count);
+        else if (helper == 0) Finish::store_staged(args, maps.out, shared.staging, rows, tile, base);
         warp_barrier();
         barrier_among<HELPERS>(1);
       }
@@ -2279,7 +2552,7 @@ template <class T, int LINES, int LENGTH> struct Boxed {
 };
 
 // The scales of a thread's two columns in each panel. Where a warp's columns share them, each lane holds one block's.
-template <class Op, int PANELS, int WIDTH = 64> struct ColumnScales {
+template <class Op, class Hooks, int PANELS, int WIDTH = 64> struct ColumnScales {
   int first_column, held = -1;  // those of blocks [32 held, 32 held + 32)
   float scales[PANELS];
 
@@ -2288,7 +2561,7 @@ template <class Op, int PANELS, int WIDTH = 64> struct ColumnScales {
     if (!Op::WARPS_SHARE_SCALES || int(block / 32) == held) return;
     held = block / 32;
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) scales[panel] = Op::column_scale(args, tile, column(panel), 32 * held + lane_index());
+    for (int panel = 0; panel < PANELS; ++panel) scales[panel] = Hooks::column_scale(args, tile, column(panel), 32 * held + lane_index());
   }
   OW_FN Pack<float, 2> of(const Args& args, const typename Op::Tile& tile, int panel, u32 block) const {
     if constexpr (!Op::COLUMN_SCALES) return {1.f, 1.f};
@@ -2297,7 +2570,7 @@ template <class Op, int PANELS, int WIDTH = 64> struct ColumnScales {
       return {scale, scale};
     } else {
       const int own = column(panel) + lane_index() / 4;
-      return {Op::column_scale(args, tile, own, block), Op::column_scale(args, tile, own + 8, block)};
+      return {Hooks::column_scale(args, tile, own, block), Hooks::column_scale(args, tile, own + 8, block)};
     }
   }
 };
@@ -2331,8 +2604,9 @@ template <class Op, class Config> struct NarrowProducts {
                              typename Op::Total (&sums)[PANELS][ROWS / 2]) {
     static_assert(PROMOTES || Config::DEPTH / STEP / BURST % 2 == 0, "a slab must end with the second set of registers");
     u32 registers[2][PANELS][BURST][4];
-    ColumnScales<Op, PANELS> column_scales{base + first_column};
-    EarlyLoads<typename Choose<TWIN, typename Slabs::Twin, Op>::type, PANELS, DECODES> early{};
+    using Hooks = typename Choose<TWIN, typename Slabs::Twin, Op>::type;
+    ColumnScales<Op, Hooks, PANELS> column_scales{base + first_column};
+    EarlyLoads<Hooks, PANELS, DECODES> early{};
     int last = -1;
     pin(sums);
     ring.for_each_slab(tile, [&](typename Slabs::Stage& stage, int slab_depth) {
@@ -2341,13 +2615,15 @@ template <class Op, class Config> struct NarrowProducts {
         if (last < 0) early.fetch(args, tile, base + first_column, slab_depth);
         early.fetch(args, tile, base + first_column, slab_depth + Config::DEPTH * (slab_depth + Config::DEPTH < tile.depth));
       }
-      const u32 start = PROMOTES ? uniform_address(&stage) : shared_address(&stage), left = start + bytes_between(&stage, &stage.left), right = start + first_column * 128;
+      const u32 start = PROMOTES ? uniform_address(&stage) : shared_address(&stage), left = start + bytes_between(&stage, &stage.left);
+      const u32 right = start + TWIN * sizeof(stage.right) + first_column * 128;
       ring.signals.full[ring.current].wait(ring.parity);
+      if constexpr (Config::LEFT_ASYNC) publish_to_async_units();
 #pragma unroll
       for (int burst = 0; burst < Config::DEPTH / (BURST * STEP); ++burst) {
         const int first = burst * BURST * STEP;
         auto& own = registers[burst % 2];
-        if constexpr (TWIN) decode<typename Slabs::Twin>(args, tile, stage.twin, base, slab_depth, first_column, first, early.current, own);
+        if constexpr (TWIN && DECODES) decode<Hooks>(args, tile, stage.twin, base, slab_depth, first_column, first, early.current, own);
         else if constexpr (DECODES) decode<Op>(args, tile, stage.right, base, slab_depth, first_column, first, early.current, own);
         auto start = [&](auto& into, int panel, int step) {
           const int k = first + step * STEP, adds = !PROMOTES || step > 0;
@@ -3114,6 +3390,80 @@ template <class Op, class Config> struct Gather {
         sums[turn].set(i % WIDTH, sums[turn][i % WIDTH] + weights[i / WIDTH / TURNS] * values[i / WIDTH / TURNS][turn][i % WIDTH]);
       }
     }
+  }
+};
+
+// Finding a tile by key and its rows takes several dependent loads, longer than a ring can bridge. So one warp, the scout,
+// finds them a tile ahead and reports them in shared memory. STACK blocks of a cluster each take a part of a tile's rows.
+template <class Op, class Config> struct RingSide;
+struct NoRingSide { struct Keys {}; };
+template <class Op, class Config> using RingSideOf = typename Choose<(Config::RING_SIDE_DEPTH > 0), RingSide<Op, Config>, NoRingSide>::type;
+
+template <class Op, class Config> struct ScoutedTiles : Tiles<Op, Config> {
+  using Base = Tiles<Op, Config>;
+  using Place = typename Base::Place;
+  using Ringed = RingSideOf<Op, Config>;
+  static constexpr int ROWS = Config::ROWS, STACK = Config::STACK, WORDS = (ROWS + 31) / 32, DONE = -1;
+  struct Report {
+    int key, count, batch, column;
+    int indices[ROWS];  // -1 for no row
+    typename Ringed::Keys side;
+  };
+  struct Shared { Report reports[2]; Signal written[2], read[2]; };
+  struct Rows { int key, first, count, batch; const Report& report; };
+
+  OW_FN static void start(Shared& shared) {
+    for (int i = 0; i < 2; ++i) shared.written[i].start(32), shared.read[i].start(Config::THREADS - 32);
+  }
+  OW_FN static Place place(const Args&, const Rows& rows, int i) {
+    const int index = i < ROWS ? rows.report.indices[i] : -1;
+    return {maximum(index, 0), index >= 0};
+  }
+  OW_FN static typename Op::Row row(const Args& args, const typename Op::Tile& tile, const Rows& rows, int i) {
+    const Place found = place(args, rows, i);
+    return Op::row(args, tile, found.index, found.live);
+  }
+
+  // For the other warps, as `Tiles::for_each`.
+  template <class Body> OW_FN static void follow(const Args& args, Shared& shared, Body body) {
+    for (u32 turn = 0;; shared.read[turn++ % 2].arrive()) {
+      shared.written[turn % 2].wait(turn / 2 % 2);
+      const Report& report = shared.reports[turn % 2];
+      const int count = shuffle(report.count, 0), column = shuffle(report.column, 0);
+      if (count == DONE) return;
+      const Rows rows{shuffle(report.key, 0), 0, count, shuffle(report.batch, 0), report};
+      body(rows, Op::tile(args, rows.key, rows.batch, column), column / Config::COLUMNS * Config::COLUMNS);
+    }
+  }
+
+  template <class Body> OW_FN static void scout(const Args& args, Shared& shared, Body body) {
+    const int lane = lane_index(), own = Base::rank() / (Config::SPLIT / STACK);
+    u32 turn = 0;
+    auto next = [&]() -> Report& { return shared.read[turn % 2].wait(turn / 2 % 2 ^ 1), shared.reports[turn % 2]; };
+    Base::for_each(args, [&](const typename Base::Rows& rows, const typename Op::Tile& tile, int base) {
+      const int each = ceil_div(rows.count, 16 * STACK) * 16, count = maximum(0, minimum(each, rows.count - own * each));
+      Report& report = next();
+      int slabs = 0;  // of a side sum. The blocks' rings go in step, so all take the most that one needs
+#pragma unroll 1
+      for (int part = Config::RING_SIDE_DEPTH ? 0 : own; part < (Config::RING_SIDE_DEPTH ? STACK : own + 1); ++part) {
+        Place places[WORDS];
+#pragma unroll
+        for (int word = 0; word < WORDS; ++word)
+          places[word] = Base::place(args, rows, 32 * word + lane < each ? part * each + 32 * word + lane : rows.count);
+#pragma unroll
+        for (int word = 0; word < WORDS; ++word)
+          if (part == own && 32 * word + lane < ROWS) report.indices[32 * word + lane] = places[word].live ? places[word].index : -1;
+        if constexpr (Config::RING_SIDE_DEPTH > 0) slabs = maximum(slabs, Ringed::find(args, places, rows.batch, tile, report.side, part == own));
+      }
+      if (lane == 0) {
+        report.key = rows.key, report.count = count, report.batch = rows.batch, report.column = maximum(base, tile.first);
+        if constexpr (Config::RING_SIDE_DEPTH > 0) report.side.slabs = slabs;
+      }
+      shared.written[turn++ % 2].arrive();
+      body(Rows{rows.key, 0, count, rows.batch, report}, tile, base);
+    });
+    if (Report& report = next(); lane == 0) report.count = DONE;
+    shared.written[turn % 2].arrive();
   }
 };
 

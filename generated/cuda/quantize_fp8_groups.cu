@@ -20,8 +20,8 @@ struct Args {
   int T_;
 };
 
-// scales[t, g] = maximum(largest(x, t, g, group), _LEAST_GROUP_RANGE) / 448
-// codes[t, k] = x[t, k] / scales[t, k // group]
+// scales[(*at, g)] = maximum(largest(x, at, g, group), _LEAST_GROUP_RANGE) / 448
+// codes[(*at, k)] = x[(*at, k)] / scales[(*at, k // group)]
 namespace kernel0 {
 struct Config {
   static constexpr int THREADS = 128;
@@ -32,13 +32,13 @@ struct Op {
   OW_FN static i64 points(const Args& args) { return i64(args.T_) * 32; }
   template <class Team>
   OW_FN static void run(const Args& args, i64 point, Team& team) {
-    const int t_ = point / 32;
+    const int i_ = point / 32;
     const int g_ = point % 32;
     Pack<bf16, 8> x_bits_[1];
     #pragma unroll
     for (int turn = 0; turn < 1; ++turn) {
       const int j_ = (turn * 16 + team.member) * 8;
-      x_bits_[turn] = load_if<8, 8>(j_ < 128, args.x_ + (t_ * args.x_stride[0] + ((g_ * 128) + j_)));
+      x_bits_[turn] = load_if<8, 8>(j_ < 128, args.x_ + (i_ * args.x_stride[0] + ((g_ * 128) + j_)));
     }
     Pack<float, 8> lanes_{};
     for (int i = 0; i < 8; ++i) lanes_.set(i, float_of_bits(0xff800000u));
@@ -56,7 +56,7 @@ struct Op {
     const float max_ = team.template reduce<Max>(lanes_);
     const float cast_ = widen(narrow<float>(constant_quotient(maximum<float>(max_, 0.0001f), 448.0f)));
     const float scales_ = cast_;
-    if (team.member == 0 && team.live) args.scales_[t_ * args.scales_stride[0] + g_] = narrow<float>(scales_);
+    if (team.member == 0 && team.live) args.scales_[i_ * args.scales_stride[0] + g_] = narrow<float>(scales_);
     #pragma unroll
     for (int turn = 0; turn < 1; ++turn) {
       const int j3_ = (turn * 16 + team.member) * 8;
@@ -67,7 +67,7 @@ struct Op {
         value_.set(i, x2_[i] / scales_);
       }
       if (team.live) {
-        if (j3_ < 128) store<8>(args.codes_ + (t_ * args.codes_stride[0] + ((g_ * 128) + j3_)), encoded<e4m3>(value_));
+        if (j3_ < 128) store<8>(args.codes_ + (i_ * args.codes_stride[0] + ((g_ * 128) + j3_)), encoded<e4m3>(value_));
       }
     }
   }

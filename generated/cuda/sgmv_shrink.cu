@@ -5,8 +5,9 @@
 // Planned for T=8192 K=4096 L=8 R=16 C=48 G=8. It is right for any T, L, G.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   sgmv_shrink_group_0: 1 blocks, 512 threads, 21504 bytes of shared memory
-//   sgmv_shrink_tiled_1: max(min(min(T, L + T // 128) + (T + 127) // 128, 528), 1) * 2 blocks in clusters of 2, 256 threads, 164880 bytes of shared memory
+//   sgmv_shrink_group_0: max(min((T + 511) // 512, 64), 1) blocks, 512 threads, 33280 bytes of shared memory
+//   sgmv_shrink_group_1: max(min((T + 511) // 512, 64), 1) blocks, 512 threads, 33280 bytes of shared memory
+//   sgmv_shrink_tiled_2: max(min(min(T, L + T // 128) + (T + 127) // 128, 528), 1) * 2 blocks in clusters of 2, 256 threads, 164880 bytes of shared memory
 
 #include "opweave.h"
 
@@ -17,7 +18,7 @@ struct Args {
   bf16* output_tensor_;  // inout [T, 48], stride 1 along axis 1, address and other strides multiples of 16 bytes
   const int* seq_len_tensor_;  // in [G]
   const int* lora_indices_tensor_;  // in [G]
-  int* groups0_;  // scratch [(min(T, L + T // 16) + min(T, L + T // 64) + min(T, L + T // 128)) * 4 + T * 2], stride 1 along axis 0, address and other strides multiples of 16 bytes
+  int* groups0_;  // scratch [(min(T, L + T // 16) + min(T, L + T // 32) + min(T, L + T // 64) + min(T, L + T // 128) + min(T, L + T // 144) + min(T, L + T // 256) + min(T, L + T // 288)) * 4 + T * 2], stride 1 along axis 0, address and other strides multiples of 16 bytes
   float scaling_;
   i64 inputs_stride[2];
   i64 lora_a_weights_stride[3];
@@ -30,11 +31,16 @@ struct Args {
   int G_;
 };
 
-// Sorts the rows by their key.
+// Finds each row's key.
 namespace kernel0 {
 struct Config {
   static constexpr int THREADS = 512;
-  static constexpr int WINDOW = 256;
+  static constexpr int WINDOW = 4096;
+  static constexpr int BATCH = 4;
+  static constexpr int LISTED = 0;
+  static constexpr bool FINDS = true;
+  static constexpr bool SORTS = false;
+  static constexpr bool IS_ALONE = false;
 };
 struct Op {
   OW_FN static int rows(const Args& args) { return args.T_; }
@@ -55,12 +61,46 @@ using Kernel = GroupRows<Op, Config>;
 extern "C" __global__ void __launch_bounds__(512, 1)
 sgmv_shrink_group_0(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel0::Kernel::Shared) <= 21504, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel0::Kernel::Shared) <= 33280, "the launch gives too little shared memory");
   kernel0::Kernel::run(args, *reinterpret_cast<kernel0::Kernel::Shared*>(memory));
 }
 
-// out[t, r] = where(l >= 0, scaling * sum(x[t, k] * a[l, r, k] for k in span(K)), 0)
+// Sorts the rows by their key.
 namespace kernel1 {
+struct Config {
+  static constexpr int THREADS = 512;
+  static constexpr int WINDOW = 4096;
+  static constexpr int BATCH = 16;
+  static constexpr int LISTED = 8;
+  static constexpr bool FINDS = false;
+  static constexpr bool SORTS = true;
+  static constexpr bool IS_ALONE = false;
+};
+struct Op {
+  OW_FN static int rows(const Args& args) { return args.T_; }
+  // All lanes of a warp call this together.
+  OW_FN static int key(const Args& args, int t_, bool live) {
+    const int segment_ = segment_of_warp(args.seq_len_tensor_, args.seq_len_tensor_stride[0], args.G_, args.T_, t_);
+    const int lora_indices_tensor_raw_ = live && 0 <= segment_ ? args.lora_indices_tensor_[segment_ * args.lora_indices_tensor_stride[0]] : -1;
+    const bool lora_indices_tensor_ok_ = -1 <= lora_indices_tensor_raw_ && lora_indices_tensor_raw_ < args.L_;
+    const int lora_indices_tensor_ = lora_indices_tensor_ok_ ? lora_indices_tensor_raw_ : -1;
+    const int where_ = ((0 <= segment_) && lora_indices_tensor_ok_) ? lora_indices_tensor_ : (-2);
+    return where_;
+  }
+  OW_FN static Groups groups(const Args& args) { return Groups{args.groups0_, int(args.T_), int(args.L_)}; }
+};
+using Kernel = GroupRows<Op, Config>;
+}  // namespace kernel1
+
+extern "C" __global__ void __launch_bounds__(512, 1)
+sgmv_shrink_group_1(const __grid_constant__ Args args) {
+  extern __shared__ __align__(16) char memory[];
+  static_assert(sizeof(kernel1::Kernel::Shared) <= 33280, "the launch gives too little shared memory");
+  kernel1::Kernel::run(args, *reinterpret_cast<kernel1::Kernel::Shared*>(memory));
+}
+
+// out[t, r] = where(l >= 0, scaling * sum(x[t, k] * a[l, r, k] for k in span(K)), 0)
+namespace kernel2 {
 struct Config {
   static constexpr auto ORDER = RowOrder::PLANNED;
   static constexpr auto WAIT = Wait::AT_START;
@@ -70,7 +110,7 @@ struct Config {
   static constexpr int SPLIT = 2;
   static constexpr int STACK = 1;
   static constexpr int BAND = 1;
-  static constexpr int HEIGHT = 2;
+  static constexpr int HEIGHT = 3;
   static constexpr int DEPTH = 128;
   static constexpr int STAGES = 4;
   static constexpr int ROW_WARPS = 8;
@@ -140,11 +180,11 @@ struct Op {
   }
 };
 using Kernel = Tiled<Op, Config>;
-}  // namespace kernel1
+}  // namespace kernel2
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(256, 1)
-sgmv_shrink_tiled_1(const __grid_constant__ Args args) {
+sgmv_shrink_tiled_2(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel1::Kernel::Shared) <= 164880, "the launch gives too little shared memory");
-  kernel1::Kernel::run(args, *reinterpret_cast<kernel1::Kernel::Shared*>(memory));
+  static_assert(sizeof(kernel2::Kernel::Shared) <= 164880, "the launch gives too little shared memory");
+  kernel2::Kernel::run(args, *reinterpret_cast<kernel2::Kernel::Shared*>(memory));
 }

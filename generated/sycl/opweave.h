@@ -414,12 +414,12 @@ template <int V> OW_FN i64 best_of(const Pack<float, V>& scores, int first) {
 // Rows sorted by a key, and the tiles that they make at each height. The layout is that of opweave/ir/groups.py.
 constexpr int NO_KEY = -1, BAD_KEY = -2;
 struct Groups {
-  static constexpr int HEIGHTS = 3;
+  static constexpr int HEIGHTS = 7;
   struct alignas(16) Tile { int key, first, count, total; };  // past the total, only that is set
   int* words;
   int capacity, slots;
 
-  OW_FN static constexpr int height(int h) { return h == 0 ? 16 : h == 1 ? 64 : h == 2 ? 128 : 0; }
+  OW_FN static constexpr int height(int h) { return h == 0 ? 16 : h == 1 ? 32 : h == 2 ? 64 : h == 3 ? 128 : h == 4 ? 144 : h == 5 ? 256 : h == 6 ? 288 : 1; }
   OW_FN int most_tiles(int h) const { return minimum<u32>(capacity, u32(slots) + u32(capacity) / height(h)); }
   OW_FN Tile* tiles(int h) const {
     Tile* at = reinterpret_cast<Tile*>(words);
@@ -430,6 +430,19 @@ struct Groups {
   OW_FN int* keys() const { return reinterpret_cast<int*>(tiles(HEIGHTS)); }
   OW_FN int* order() const { return keys() + capacity; }
   OW_FN int key(int row) const { return row < capacity ? keys()[row] : NO_KEY; }
+
+  // Writes every `step`-th tile of a group, from `turn` on. They share its rows evenly, in units of the lowest height.
+  OW_FN void list_tiles(int h, int first_tile, int key, int first, int size, int turn, int step) const {
+    constexpr u32 UNIT = height(0);
+    const u32 count = ceil_div(size, height(h)), units = ceil_div(size, int(UNIT));
+    if (u32(turn) >= count) return;
+    const u32 each = h == 0 ? 1 : count == 1 ? units : units / count, longer = units - each * count;
+    for (u32 i = turn; i < count; i += step) {
+      const int start = UNIT * (i * each + minimum(i, longer));
+      Tile& tile = tiles(h)[first_tile + i];
+      tile.key = key, tile.first = first + start, tile.count = minimum<int>(UNIT * (each + (i < longer)), size - start);
+    }
+  }
 };
 
 template <class T> OW_FN Pack<T, 4> shuffle_four(Pack<T, 4> pack, int lane) {
@@ -508,7 +521,7 @@ enum class Wait { AT_START, AT_ROWS, AT_LEFT, AT_SIDE };
 
 template <class Op, class Config> struct Tiles {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, SPLIT = Config::SPLIT;
-  static constexpr int STACK = Config::STACK;  // row tiles that a cluster takes at once
+  static constexpr int STACK = Config::STACK, TALL = STACK * ROWS;  // row tiles that a cluster takes at once
   static constexpr RowOrder ORDER = Config::ORDER;
   struct Rows { int tiles, key, first, count; u32 mask; int batch; };
   struct Place { int index; bool live; };
@@ -525,7 +538,7 @@ template <class Op, class Config> struct Tiles {
   OW_FN static Rows locate(const Args& args, u32 index) {
     const int rows = Op::rows(args);
     if constexpr (ORDER == RowOrder::NATURAL) {
-      return {ceil_div(rows, STACK * ROWS), 0, int((index * STACK + rank() / (SPLIT / STACK)) * ROWS), ROWS, 0};
+      return {ceil_div(rows, TALL), 0, int((index * STACK + rank() / (SPLIT / STACK)) * ROWS), ROWS, 0};
     } else if constexpr (ORDER == RowOrder::WINDOW) {
       const int first = index / 16 * 16, leader = index % 16, lane = lane_index();
       const bool live = int(index) < rows && first + lane % 16 < rows;
@@ -536,19 +549,29 @@ template <class Op, class Config> struct Tiles {
       return {rows, key, first, leads ? 16 : 0, mask};
     } else {
       const Groups groups = Op::groups(args);
-      const u32 natural = Op::STORES_UNKEYED ? ceil_div(rows, ROWS) : 0, most = groups.most_tiles(Config::HEIGHT);
+      const u32 natural = Op::STORES_UNKEYED ? ceil_div(rows, TALL) : 0, most = groups.most_tiles(Config::HEIGHT);
       if (int(index) < int(natural))
-        return {int(natural + most), NO_KEY, int(index * ROWS), has_unkeyed(groups, index * ROWS, rows) ? ROWS : 0, 0};
+        return {int(natural + most), NO_KEY, int(index * TALL), has_unkeyed(groups, index * TALL, rows) ? TALL : 0, 0};
       if (index - natural >= most) return {};
       const auto tile = load<4, 4>(&groups.tiles(Config::HEIGHT)[index - natural].key);
       return {int(natural) + tile[3], tile[0], tile[1], tile[2], 0};
     }
   }
 
+  // `Rows::tiles` comes without a load of its own, but may be too high.
+  OW_FN static int tile_count(const Args& args) {
+    const int natural = ceil_div(Op::rows(args), TALL);
+    if constexpr (ORDER != RowOrder::PLANNED) return natural;
+    else {
+      const Groups groups = Op::groups(args);
+      return Op::STORES_UNKEYED * natural + (groups.most_tiles(Config::HEIGHT) ? groups.tiles(Config::HEIGHT)->total : 0);
+    }
+  }
+
   OW_FN static bool has_unkeyed(const Groups& groups, int first, int rows) {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
     bool any = false;
-    for (int i = thread_index() % LANES; i < ROWS && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
+    for (int i = thread_index() % LANES; i < TALL && first + i < rows; i += LANES) any |= groups.key(first + i) == NO_KEY;
     if constexpr (LANES > 1) return lanes_where(any) != 0;
     else return any;
   }
@@ -574,7 +597,7 @@ template <class Op, class Config> struct Tiles {
   struct Item { u32 tile, part; };
   OW_FN static Item item_at(const Args& args, u32 item, u32 per_tile) {
     if constexpr (Config::BAND == 1) return {item / per_tile, item % per_tile};
-    const u32 tiles = ceil_div(Op::rows(args), STACK * ROWS), first = item / per_tile / Config::BAND * Config::BAND;
+    const u32 tiles = tile_count(args), first = item / per_tile / Config::BAND * Config::BAND;
     if (first >= tiles) return {first, 0};
     const u32 height = minimum<u32>(Config::BAND, tiles - first), within = item - first * per_tile;
     return {first + within % height, within / height};
@@ -588,7 +611,7 @@ template <class Op, class Config> struct Tiles {
       const Item at = item_at(args, item, per_tile);
       Rows rows = locate(args, at.tile);
       rows.batch = at.part / parts;
-      items = rows.tiles * per_tile;
+      items = (Config::BAND > 1 ? tile_count(args) : rows.tiles) * per_tile;
       if (item >= items || rows.count == 0) continue;
       for (u32 next = at.part % parts * COLUMNS; next < u32(Op::columns(args));) {
         const int column = next, base = next / COLUMNS * COLUMNS;
@@ -889,96 +912,117 @@ template <class Op, class Config> struct Stream {
   }
 };
 
-// A stable counting sort of rows by key, in one block. Each warp takes a run of rows, and a pass takes WINDOW keys.
+// A stable counting sort of rows by key. Each block counts all rows and places its own run of them, so none waits for
+// another. A pass takes WINDOW keys. With many rows, a kernel that only FINDS the keys runs ahead of one that only SORTS.
 template <class Op, class Config> struct GroupRows {
   static constexpr int THREADS = Config::THREADS, WARPS = THREADS / 32, WINDOW = Config::WINDOW, HEIGHTS = Groups::HEIGHTS;
+  static constexpr int BATCH = Config::BATCH;  // keys that a thread loads at once
+  OW_FN static constexpr bool is_listed(int h) { return h == HEIGHTS || Config::LISTED >> h & 1; }
+  using Counts = int[HEIGHTS + 1];  // of tiles at each height, and then of rows
   struct Shared {
-    int ahead[WARPS][WINDOW];  // rows with this key in earlier warps, and then in this warp's earlier steps too
-    int size[WINDOW];
-    int start[HEIGHTS + 1][WINDOW];  // a group's first tile at each height, then its first place in the order
+    int ahead[WINDOW];  // a key's rows ahead of this block's, and then its next place in the order
+    int others[WINDOW];
+    Counts of_warps[WARPS];
   };
 
   OW_FN static void run(const Args& args, Shared& shared) {
     wait_for_previous_kernel();
     const Groups groups = Op::groups(args);
-    const int rows = Op::rows(args), lane = lane_index(), warp = warp_index();
-#pragma unroll 4
-    for (int first = 0; first < groups.capacity; first += THREADS) {
-      const int row = first + thread_index(), key = Op::key(args, row, row < rows);
-      if (row < groups.capacity) groups.keys()[row] = row < rows ? key : NO_KEY;
-    }
+    const int rows = Op::rows(args), thread = thread_index();
+    const i64 share = i64(ceil_div(groups.capacity, block_count() * THREADS)) * THREADS;
+    const int begin = minimum<i64>(block_index() * share, groups.capacity), end = minimum<i64>(begin + share, groups.capacity);
+    if constexpr (Config::FINDS)
+      for (int first = begin; first < end; first += THREADS) {
+        const int row = first + thread, key = Op::key(args, row, row < rows);
+        if (row < end) groups.keys()[row] = row < rows ? key : NO_KEY;
+      }
+    if constexpr (!Config::SORTS) return;
 
-    const int share = ceil_div(rows, THREADS) * 32, begin = warp * share, end = minimum(begin + share, rows);
-    int totals[HEIGHTS + 1] = {};
+    Counts totals = {};
     for (int low = 0; low < groups.slots; low += WINDOW) {
       const int width = minimum(WINDOW, groups.slots - low);
-      // Calls visit(row, key, rank among the rows that `ahead` has counted), and counts the row.
-      auto sweep = [&](auto visit) {
-        int next = begin + lane < end ? groups.keys()[begin + lane] : NO_KEY;
-        for (int step = 0; step < share; step += 32) {
-          const int row = begin + step + lane, key = next >= low && next - low < width ? next - low : NO_KEY;
-          next = row + 32 < end ? groups.keys()[row + 32] : NO_KEY;
-          const u32 peers = lanes_with(key);
-          const int rank = key < 0 ? 0 : shared.ahead[warp][key] + popcount(peers & ((1u << lane) - 1));
-          warp_barrier();
-          if (key >= 0) {
-            visit(row, key, rank);
-            if (peers >> lane == 1) shared.ahead[warp][key] = rank + 1;
-          }
-          warp_barrier();
-        }
-      };
+      auto within = [&](int key) { return u32(key) - low < u32(width) ? key - low : NO_KEY; };
+      auto stored = [&](int row) { return within(row < rows ? groups.keys()[row] : NO_KEY); };
+      for (int key = thread; key < width; key += THREADS) shared.ahead[key] = shared.others[key] = 0;
       barrier();
-      for (int key = lane; key < width; key += 32) shared.ahead[warp][key] = 0;
-      warp_barrier();
-      sweep([](int, int, int) {});
-      barrier();
-      for (int key = thread_index(); key < width; key += THREADS) {
-        int size = 0;
+#pragma unroll 1
+      for (int first = 0; first < rows; first += BATCH * THREADS) {
+        int keys[BATCH];
 #pragma unroll
-        for (int other = 0; other < WARPS; ++other) {
-          const int count = shared.ahead[other][key];
-          shared.ahead[other][key] = size;
-          size += count;
+        for (int i = 0; i < BATCH; ++i) {
+          const int row = first + i * THREADS + thread;
+          if constexpr (Config::FINDS && !Config::IS_ALONE) {
+            const int key = Op::key(args, row, row < rows);  // another block may not have stored it yet
+            keys[i] = row < rows ? within(key) : NO_KEY;
+          } else keys[i] = stored(row);
         }
-        shared.size[key] = size;
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i)
+          if (keys[i] >= 0) atomic_next(&(first + i * THREADS < begin ? shared.ahead : shared.others)[keys[i]]);
       }
       barrier();
-      place_groups(shared, width, totals);
+      place_groups(groups, shared, low, width, totals);
       barrier();
-      sweep([&](int row, int key, int rank) {
-        const int place = shared.start[HEIGHTS][key] + rank, left = shared.size[key] - rank;
-        groups.order()[place] = row;
-#pragma unroll
-        for (int h = 0; h < HEIGHTS; ++h)
-          if (rank % Groups::height(h) == 0) {
-            Groups::Tile& tile = groups.tiles(h)[shared.start[h][key] + rank / Groups::height(h)];
-            tile.key = low + key, tile.first = place, tile.count = minimum(Groups::height(h), left);
-          }
-      });
+      for (int first = begin; first < minimum(end, rows); first += THREADS) place_rows(groups, shared, first, rows - first, stored(first + thread));
     }
 #pragma unroll
     for (int h = 0; h < HEIGHTS; ++h)
-      for (int tile = thread_index(); tile < groups.most_tiles(h); tile += THREADS) groups.tiles(h)[tile].total = totals[h];
+      for (int tile = block_index() * THREADS + thread; is_listed(h) && tile < groups.most_tiles(h); tile += block_count() * THREADS)
+        groups.tiles(h)[tile].total = totals[h];
   }
 
-  OW_FN static void place_groups(Shared& shared, int width, int (&totals)[HEIGHTS + 1]) {
-    const int lane = lane_index();
-    for (int first = 0; first < width; first += 32) {
-      const int key = first + lane, size = key < width ? shared.size[key] : 0;
+  OW_FN static void add_group(Counts& counts, int size) {
+#pragma unroll
+    for (int h = 0; h <= HEIGHTS; ++h) counts[h] += h < HEIGHTS ? ceil_div(size, Groups::height(h)) : size;
+  }
+
+  // A thread takes a run of keys. The blocks take turns at listing each one's tiles.
+  OW_FN static void place_groups(const Groups& groups, Shared& shared, int low, int width, Counts& totals) {
+    const int each = ceil_div(width, THREADS), first = thread_index() * each, last = minimum(first + each, width), lane = lane_index();
+    Counts next = {};
+    for (int key = first; key < last; ++key) add_group(next, shared.ahead[key] + shared.others[key]);
+#pragma unroll
+    for (int h = 0; h <= HEIGHTS; ++h) {
+      if (!is_listed(h)) continue;
+      int through = next[h];
+#pragma unroll
+      for (int step = 1; step < 32; step *= 2) {
+        const int before = shuffle(through, maximum(lane - step, 0));
+        through += lane >= step ? before : 0;
+      }
+      if (lane == 31) shared.of_warps[warp_index()][h] = through;
+      next[h] = totals[h] + through - next[h];
+    }
+    barrier();
+    for (int warp = 0; warp * 32 * each < width; ++warp)
 #pragma unroll
       for (int h = 0; h <= HEIGHTS; ++h) {
-        const int own = h < HEIGHTS ? ceil_div(size, Groups::height(h)) : size;
-        int through = own;
-#pragma unroll
-        for (int step = 1; step < 32; step *= 2) {
-          const int before = shuffle(through, maximum(lane - step, 0));
-          through += lane >= step ? before : 0;
-        }
-        if (key < width && warp_index() == 0) shared.start[h][key] = totals[h] + through - own;
-        totals[h] += shuffle(through, 31);
+        if (!is_listed(h)) continue;
+        totals[h] += shared.of_warps[warp][h];
+        next[h] += warp < warp_index() ? shared.of_warps[warp][h] : 0;
       }
+    for (int key = first; key < last; ++key) {
+      const int size = shared.ahead[key] + shared.others[key];
+      if (size == 0) continue;
+      const int turn = u32(block_index() + key) % u32(block_count());
+#pragma unroll
+      for (int h = 0; h < HEIGHTS; ++h)
+        if (is_listed(h)) groups.list_tiles(h, next[h], low + key, next[HEIGHTS], size, turn, block_count());
+      shared.ahead[key] += next[HEIGHTS];
+      add_group(next, size);
     }
+  }
+
+  // The warps take turns, which keeps the rows of a key in their order.
+  OW_FN static void place_rows(const Groups& groups, Shared& shared, int first, int count, int key) {
+    const u32 peers = lanes_with(key), earlier = peers & ((1u << lane_index()) - 1);
+    int place = 0;
+    for (int warp = 0; warp < WARPS && warp * 32 < count; ++warp) {
+      if (warp == warp_index() && key >= 0 && !earlier) place = shared.ahead[key], shared.ahead[key] = place + popcount(peers);
+      barrier();
+    }
+    place = shuffle(place, lowest_bit(peers)) + popcount(earlier);
+    if (key >= 0) groups.order()[place] = first + thread_index();
   }
 };
 
@@ -1680,6 +1724,165 @@ template <class Op, class Config> struct Gather {
       for (int i = 0; i < UNROLL * TURNS * WIDTH; ++i) {
         const int turn = i / WIDTH % TURNS;
         sums[turn].set(i % WIDTH, sums[turn][i % WIDTH] + weights[i / WIDTH / TURNS] * values[i / WIDTH / TURNS][turn][i % WIDTH]);
+      }
+    }
+  }
+};
+
+// A contraction with many rows a key. Slabs of DEPTH pass through a ring of STAGES buffers in shared memory: plain
+// aligned operands by asynchronous copies, others through registers, where they are decoded.
+template <class Op, class Config> struct Tiled {
+  using T = typename Op::Operand;
+  using Walk = Tiles<Op, Config>;
+  using Sums = Merge<Op, Config>;
+  using Tile = typename Op::Tile;
+  static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, DEPTH = Config::DEPTH, STAGES = Config::STAGES;
+  static constexpr int THREADS = Config::THREADS, SPLIT = Config::SPLIT;
+  static constexpr int WARP_ROWS = ROWS / Config::ROW_WARPS, WARP_COLUMNS = COLUMNS / Config::COLUMN_WARPS;
+  static constexpr bool ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
+
+  // LINES x LENGTH elements, moved 8 at a time. The padding spreads a fragment's rows over all banks.
+  template <int LINES, int LENGTH> struct Slab {
+    static constexpr int PITCH = LENGTH + 8, VECTORS = LINES * LENGTH / 8, TURNS = (VECTORS + THREADS - 1) / THREADS;
+    alignas(16) T elements[LINES * PITCH];
+    OW_FN static int line(int turn) { return (turn * THREADS + thread_index()) / (LENGTH / 8); }
+    OW_FN static int place() { return thread_index() % (LENGTH / 8) * 8; }
+    OW_FN static bool has(int turn) { return VECTORS % THREADS == 0 || line(turn) < LINES; }
+    OW_FN T* vector(int turn) { return elements + line(turn) * PITCH + place(); }
+  };
+  using Left = Slab<ROWS, DEPTH>;
+  using Right = Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>;
+  using WarpSums = StepSums<typename Op::Total>[WARP_ROWS / 16][WARP_COLUMNS / 8];
+  struct Stage { Left left; Right right; };
+  struct Shared {
+    union { Stage stages[STAGES]; typename Sums::Partials partials; };
+    typename Sums::Inbox inbox;
+  };
+
+  // One thread's share of a slab's loads.
+  struct Loader {
+    const Args& args;
+    const Tile& tile;
+    int base;
+    typename Op::Row row[Left::TURNS];
+    typename Op::LeftRaw left[Left::TURNS];
+    typename Op::RightRaw right[Right::TURNS];
+
+    OW_FN int column(int turn) const { return base + (ALONG_DEPTH ? Right::line(turn) : Right::place()); }
+    OW_FN static int depth(int turn) { return ALONG_DEPTH ? Right::place() : Right::line(turn); }
+
+    OW_FN void begin(Stage& stage, int k) {
+#pragma unroll
+      for (int turn = 0; turn < Right::TURNS; ++turn) {
+        if (!Right::has(turn)) continue;
+        if constexpr (Op::RIGHT_COPIES) copy_async(stage.right.vector(turn), Op::right_source(args, tile,
+            column(turn), k + depth(turn)));
+        else right[turn] = Op::fetch_right(args, tile, column(turn), k + depth(turn));
+      }
+#pragma unroll
+      for (int turn = 0; turn < Left::TURNS; ++turn) {
+        if (!Left::has(turn)) continue;
+        if constexpr (Op::LEFT_COPIES) copy_async(stage.left.vector(turn), Op::left_source(args, tile, row[turn],
+            k + Left::place()));
+        else left[turn] = Op::fetch_left(args, tile, row[turn], k + Left::place());
+      }
+    }
+    OW_FN void end(Stage& stage, int k) {
+#pragma unroll
+      for (int turn = 0; turn < Right::TURNS; ++turn)
+        if (!Op::RIGHT_COPIES && Right::has(turn))
+          store<8>(stage.right.vector(turn), Op::decode_right(args, tile, column(turn), k + depth(turn), right[turn]));
+#pragma unroll
+      for (int turn = 0; turn < Left::TURNS; ++turn)
+        if (!Op::LEFT_COPIES && Left::has(turn))
+          store<8>(stage.left.vector(turn), Op::decode_left(args, tile, row[turn], k + Left::place(), left[turn]));
+    }
+  };
+
+  OW_FN static void run(const Args& args, Shared& shared) {
+    typename Sums::Cluster cluster(shared.inbox.arrivals);
+    Walk::begin();
+    Walk::for_each(args, [&](const typename Walk::Rows& rows, const Tile& tile, int base) {
+      run_tile(args, shared, cluster, rows, tile, base);
+    });
+    Walk::end();
+    cluster.open();
+  }
+
+  OW_FN static void run_tile(const Args& args, Shared& shared, typename Sums::Cluster& cluster,
+                             const typename Walk::Rows& rows, const Tile& tile, int base) {
+    const int warp = warp_index(), lane = lane_index();
+    const int first_row = warp / Config::COLUMN_WARPS * WARP_ROWS, first_column = warp % Config::COLUMN_WARPS * WARP_COLUMNS;
+    Loader loader{args, tile, base};
+#pragma unroll
+    for (int turn = 0; turn < Left::TURNS; ++turn) loader.row[turn] = Walk::row(args, tile, rows, Left::line(turn));
+    Sums merge;
+    Sums::Side::prefetch(args, rows, tile, base, warp);
+    if constexpr (Config::FETCH_OUT_FIRST) merge.fetch(args, rows, tile, base);
+
+    // Each block of a cluster takes a run of slabs.
+    const int all = ceil_div(tile.depth, DEPTH), share = ceil_div(all, SPLIT), skipped = Walk::rank() * share;
+    const int slabs = minimum(share, all - skipped);
+#pragma unroll 1
+    for (int slab = 0; slab < STAGES - 1; ++slab) {
+      if (slab < slabs) {
+        loader.begin(shared.stages[slab], (skipped + slab) * DEPTH);
+        loader.end(shared.stages[slab], (skipped + slab) * DEPTH);
+      }
+      commit_copies();
+    }
+    WarpSums sums = {};
+#pragma unroll 1
+    for (int slab = 0, current = 0; slab < slabs; ++slab, current = current + 1 == STAGES ? 0 : current + 1) {
+      wait_for_copies<STAGES - 2>();
+      barrier();
+      const int ahead = slab + STAGES - 1;
+      Stage& emptied = shared.stages[current ? current - 1 : STAGES - 1];
+      if (ahead < slabs) loader.begin(emptied, (skipped + ahead) * DEPTH);
+      commit_copies();
+      accumulate(shared.stages[current], first_row, first_column, sums);
+      if (ahead < slabs) loader.end(emptied, (skipped + ahead) * DEPTH);
+      if constexpr (Op::EXACT_DEPTH > 0)
+        if ((slabs - 1 - slab) % (Op::EXACT_DEPTH / DEPTH) == 0)
+#pragma unroll
+          for (int i = 0; i < WARP_ROWS / 16 * (WARP_COLUMNS / 8); ++i) sums[i % (WARP_ROWS / 16)][i / (WARP_ROWS / 16)].settle();
+    }
+    wait_for_copies<0>();
+    barrier();  // the partial sums take the ring's memory
+
+#pragma unroll
+    for (int i = 0; i < WARP_ROWS / 8; ++i)
+#pragma unroll
+      for (int j = 0; j < WARP_COLUMNS / 8; ++j) {
+        Pack<typename Op::Total, 2> pair{};
+        pair.set(0, sums[i / 2][j][i % 2 * 2]), pair.set(1, sums[i / 2][j][i % 2 * 2 + 1]);
+        store<2>(&shared.partials.sums[0][first_row + 8 * i + lane / 4][first_column + 8 * j + lane % 4 * 2], pair);
+      }
+    Sums::Side::run(args, shared.partials.side, rows, tile, base, warp);
+    if constexpr (!Config::FETCH_OUT_FIRST) merge.fetch(args, rows, tile, base);
+    merge.finish(args, tile, base, shared.partials, shared.inbox, cluster);
+  }
+
+  OW_FN static void accumulate(const Stage& stage, int first_row, int first_column, WarpSums& sums) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int k = 0; k < DEPTH; k += 16) {
+      Pack<T, 8> left[WARP_ROWS / 16];
+#pragma unroll
+      for (int i = 0; i < WARP_ROWS / 16; ++i)
+        left[i] = load_fragments<false>(stage.left.elements,
+            (first_row + 16 * i + lane % 16) * Left::PITCH + k + lane / 16 * 8);
+#pragma unroll
+      for (int j = 0; j < WARP_COLUMNS / 16; ++j) {
+        const int column = first_column + 16 * j + lane / 16 * 8;
+        const Pack<T, 8> right = load_fragments<!ALONG_DEPTH>(
+            stage.right.elements,
+            ALONG_DEPTH ? (column + lane % 8) * Right::PITCH + k + lane % 16 / 8 * 8 : (k + lane % 16) * Right::PITCH + column);
+#pragma unroll
+        for (int i = 0; i < WARP_ROWS / 16; ++i) {
+          matrix_step(sums[i][2 * j].recent, pairs<0, 2>(left[i]), pairs<1, 3>(left[i]), pairs<0, 1>(right));
+          matrix_step(sums[i][2 * j + 1].recent, pairs<0, 2>(left[i]), pairs<1, 3>(left[i]), pairs<2, 3>(right));
+        }
       }
     }
   }

@@ -82,7 +82,9 @@ def test_a_rows_bits_do_not_depend_on_its_tile(cuda):
     ],
     ids=lambda value: named(value) if hasattr(value, "rows") else str(value),
 )
-def test_narrow_types_give_what_their_dense_values_do(few_processors, monkeypatch, scheme, activations, config, has_lora):
+def test_narrow_types_give_what_their_dense_values_do(
+    few_processors, monkeypatch, scheme, activations, config, has_lora
+):
     def random(*shape):
         return (torch.randn(shape, device=few_processors) * shape[-1] ** -0.5).bfloat16()
 

@@ -1,4 +1,4 @@
-"""Operands that warps can copy with `cp.async`, and a left one whose rows are gathered, or padded as a convolution's are.
+"""Operands that warps can copy with `cp.async`, and a left one whose rows are gathered, or padded as in a convolution.
 
 A few warps have only a few instructions for each copy, so its address is a row's start plus a shared offset.
 """
@@ -36,7 +36,11 @@ def async_left(pattern: Contraction) -> AsyncLeft | None:
     """The operand must be copyable."""
     (mask, load), depth = padding_of(pattern.left), pattern.depth
     run, width = run_along(load, depth.var), 16 // pattern.dtype.size
-    if load.payload.parts or not (run and run.is_whole(depth.var, width)) or Polynomial.of(depth.extent).divisor({}) % width:
+    if (
+        load.payload.parts
+        or not (run and run.is_whole(depth.var, width))
+        or Polynomial.of(depth.extent).divisor({}) % width
+    ):
         return None
     offsets = [
         Polynomial(

@@ -96,7 +96,9 @@ def staged_box(load: Node, pattern: Contraction, columns: int, depth: int) -> St
         spans.append((moving[0], repeat, max(1, extent // repeat)))
     axes, repeats, lengths = zip(*spans)
     size, is_whole = tensor.element.size, not tensor.parts and len(tensor.shape) <= _MOST_AXES
-    if not (is_whole and tensor.layout.unit_axis in axes and size <= 4 and is_data_free(*(load.args[at] for at in axes))):
+    if not (
+        is_whole and tensor.layout.unit_axis in axes and size <= 4 and is_data_free(*(load.args[at] for at in axes))
+    ):
         return None
     inner = axes.index(tensor.layout.unit_axis)
     if min(tensor.layout.alignment, lengths[inner]) * size < _ALIGNMENT_BYTES:
@@ -123,7 +125,9 @@ def output_box(pattern: Contraction, width: int, *, may_store_anything: bool) ->
         return None
     if (pattern.side and pattern.side.sum_dtype != store.tensor.dtype) or not is_data_free(*store.indices):
         return None
-    return box_of(store.target, store.tensor.element, pattern.column.var, pattern.row.var, (pattern.row, pattern.column))
+    return box_of(
+        store.target, store.tensor.element, pattern.column.var, pattern.row.var, (pattern.row, pattern.column)
+    )
 
 
 def stores_whole_rows(pattern: Contraction, width: int) -> bool:
@@ -132,5 +136,3 @@ def stores_whole_rows(pattern: Contraction, width: int) -> bool:
     run = run_along(store.target, column)
     is_aligned = run and run.contiguous and run.alignment(store.tensor, column, 8) == 8 and not store.tensor.parts
     return bool(is_aligned) and can_stage_output(pattern, width) and not any(column in one.free for one in store.guards)
-
-

@@ -149,7 +149,11 @@ def _simplify_quotients(store: Store) -> Store:
         for offset, rest in (args[0].args, args[0].args[::-1]) if args[0].op == "add" else ():
             if offset.op == "const" and rest.op == "var" and offset.payload % args[1].payload == 0:
                 whole = const(offset.payload // args[1].payload * (node.op == "floordiv"))
-                return make("add", whole, rewrite(make(node.op, rest, args[1]))) if not facts.limits.may_wrap(args[0]) else None
+                return (
+                    make("add", whole, rewrite(make(node.op, rest, args[1])))
+                    if not facts.limits.may_wrap(args[0])
+                    else None
+                )
         inner = args[0].args[1] if args[0].op == node.op == "floordiv" else ZERO
         if inner.op == "const" and 0 < inner.payload * args[1].payload <= HIGHEST:
             return make("floordiv", args[0].args[0], make("mul", inner, args[1]))

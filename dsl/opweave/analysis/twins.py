@@ -33,7 +33,7 @@ def paired(pattern: Contraction) -> Contraction | None:
     is_long = depth.extent.op == "const" and depth.extent.payload >= PANEL and not is_narrow
     if not (is_long and way(twin.right) and way(twin.right) == way(pattern.right)):
         return None
-    both = replace(pattern, side=pattern.twin and pattern.side, twin=twin)
+    both = replace(pattern, side=pattern.side if pattern.twin else None, twin=twin)
     if pattern.key:
         return both if (is_gathered(both) or block_scales(both)) and all(map(joins_the_ring, both.sides)) else None
     return both if not both.sides and box_of(both.left, both.dtype, depth.var, both.row.var, [depth]) else None

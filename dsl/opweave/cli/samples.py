@@ -24,6 +24,7 @@ SAMPLES: dict[str, dict[str, int]] = {
     "cached_attention": {},  # chain
     "bucket_sums": {"Q": 2048, "K": 2048},  # scatter and gather
     "grown_cache": {},  # a map
+    "experts": {"T": 4096},  # warpgroups by key, with twins
     # These are the gallery's.
     "cumsum": {},  # steps, as a scan
     "selective_scan": {},  # steps in order, with a vector of states

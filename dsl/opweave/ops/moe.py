@@ -139,7 +139,7 @@ def rows_of(x: In, quantized: str = "none") -> Row:
     """Of [T, H], which a token's choices share, or of [T, TOP, I]."""
     axes = len(x.shape) - 1
     if quantized == "none":
-        return lambda t, j, k: x[(t, j)[:axes] + (k,)]
+        return lambda t, j, k: x[(*(t, j)[:axes], k)]
     codes, scales = quantized_groups(x, ACTIVATION_GROUP)
     code, scale = rows_of(codes), rows_of(scales)
     return lambda t, j, k: cast(F, code(t, j, k) * scale(t, j, k // ACTIVATION_GROUP))

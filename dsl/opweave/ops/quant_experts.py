@@ -3,7 +3,6 @@
 A view takes its `depth`, since words do not tell it and no other argument has the experts' inner width.
 """
 
-from collections.abc import Callable
 from itertools import product
 
 from .. import In, Static, View, cdiv, e2m1, e8m0, frozen, i8, optional, u2, u4, view, widths

@@ -42,10 +42,12 @@ def _like_its_product(store: Store, joined: Mapping[Tensor, list[list[int]]]) ->
 
     The stores that follow it can share a kernel only if they share their loops.
     """
-    if has_nested_reductions(store) or not (found := [load for load in store.loads if load.payload in joined]):
+    if not (found := [load for load in store.loads if load.payload in joined]):
         return store
     for variables in [{found[0].args[axis] for axis in axes} for axes in joined[found[0].payload]]:
-        store = store if colliding_loops(store) else _merging(store, variables)
+        is_whole = all(variables <= load.free for load in store.loads if variables & load.free)
+        if not colliding_loops(store) and (is_whole or not has_nested_reductions(store)):  # a chain's keys vary with b
+            store = _merging(store, variables)
     return store
 
 

@@ -43,7 +43,9 @@ class Sort:
         key, is_alone = checked_key(stage.key, stage.loop), target.is_cpu or self.rows <= _MOST_ALONE
         hooks = row_hooks(arguments, stage.loop, key, RowGroups(stage.tensor, stage.capacity, stage.slots))
         shared_bytes = 4 * (2 * _WINDOW + threads // 32 * (len(TILE_HEIGHTS) + 1))
-        blocks = ONE if is_alone else make("max", make("min", ceil_div(stage.capacity, threads), const(_MOST_BLOCKS)), ONE)
+        blocks = (
+            ONE if is_alone else make("max", make("min", ceil_div(stage.capacity, threads), const(_MOST_BLOCKS)), ONE)
+        )
         constants = {
             "THREADS": threads, "WINDOW": _WINDOW, "BATCH": 1 if is_alone else 4 if self.finds else 16,
             "LISTED": sum(1 << TILE_HEIGHTS.index(height) for height in self.heights),

@@ -1,4 +1,4 @@
-"""`tiled` on warpgroups for rows that are grouped by a key: TMA brings each tile's right operand, and warps its rows."""
+"""`tiled` on warpgroups for rows grouped by a key: TMA brings each tile's right operand, and warps its rows."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class KeyedWarpgroups(TiledWarpgroups):
             raise NoMatch("its side sum is not just added to the product, or does not lie along its depth")
         if not copies_left_async(self._match_operands(as_keyed(problem), forced=forced)):
             raise NoMatch("the left operand is not a tensor's aligned rows, or TMA cannot bring the right one")
-        if not (forced or is_certain(pattern.column.extent) and is_certain(pattern.depth.extent)):
+        if not (forced or (is_certain(pattern.column.extent) and is_certain(pattern.depth.extent))):
             raise NoMatch("the data decide its columns or its depth, and may leave its panels empty")
 
     def _block(self, problem: MatrixProblem, config: WarpgroupConfig) -> Block:
@@ -72,7 +72,9 @@ class KeyedWarpgroups(TiledWarpgroups):
             if (stack > 1 and not PANEL <= rows < usual) or rows * stack < min(usual / 2, 128):
                 continue
             if depth <= max(128 // keyed.pattern.dtype.size, problem.depth // split // 3):
-                yield from deepest_rings(KeyedBlock(keyed, KeyedConfig(rows, warpgroups, panels, depth, 2, split, 1, stack)))
+                yield from deepest_rings(
+                    KeyedBlock(keyed, KeyedConfig(rows, warpgroups, panels, depth, 2, split, 1, stack))
+                )
 
     def counts(self, problem: MatrixProblem, config: WarpgroupConfig) -> Counts:
         return keyed_counts(self._block(problem, config))

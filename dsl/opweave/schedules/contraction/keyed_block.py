@@ -1,4 +1,4 @@
-"""A config of the warpgroup form for rows that are grouped by a key, and what one of its blocks takes of a processor."""
+"""A config of the warpgroup form for rows grouped by a key, and what one of its blocks takes of a processor."""
 
 from __future__ import annotations
 

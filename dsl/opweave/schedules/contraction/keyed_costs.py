@@ -24,13 +24,19 @@ def keyed_counts(block: Block) -> Counts:
     turns = ceil(blocks / usable_processors(target, config.cluster))
     at_once, slabs = min(turns, block.resident), ceil(problem.depth / config.depth / config.split)
     waves, own_slabs = ceil(turns / at_once), turns * slabs
-    used, rows = _mean_height(problem.own_traffic, block.used_rows, config.stack), problem.rows / row_tiles / config.stack
+    used, rows = (
+        _mean_height(problem.own_traffic, block.used_rows, config.stack),
+        problem.rows / row_tiles / config.stack,
+    )
     line, sums = problem.pattern.dtype.size * config.depth, used * config.columns / 1024
     left, right = line * rows, config.columns * problem.right_element_bytes * config.depth
     products = own_slabs * line * 1024 * sums * target.processors / target.operations_per_microsecond
     is_lone, decodes, promotes = config.warpgroups * at_once == 1, bool(block.staged), problem.pattern.dtype in FP8
     decoded = decodes * own_slabs * config.depth * config.columns / DECODED_ELEMENTS
-    memory, has_bytes = (problem.right_bytes + problem.output_bytes) / target.bytes_per_microsecond, problem.right_element_bytes >= 1
+    memory, has_bytes = (
+        (problem.right_bytes + problem.output_bytes) / target.bytes_per_microsecond,
+        problem.right_element_bytes >= 1,
+    )
     side_slabs = _side_slabs(block, rows, row_tiles * config.stack / problem.groups)
     limits = {
         "tensor_cores": products,

@@ -115,7 +115,8 @@ class MatrixForm(Form[MatrixProblem, C]):
             tiles = pattern.row.extent
         elif place.groups and pattern.key:
             tiles = add(
-                layout.most_tiles(pattern.row.extent, pattern.key.slots, rows * stack), *[tiles] * pattern.key.stores_unkeyed
+                layout.most_tiles(pattern.row.extent, pattern.key.slots, rows * stack),
+                *[tiles] * pattern.key.stores_unkeyed,
             )
         items = mul(tiles, mul(parts, *(loop.extent for loop in pattern.batch)))
         clusters = make("max", make("min", items, make("floordiv", launch.blocks, const(launch.cluster))), ONE)
@@ -143,7 +144,16 @@ class MatrixForm(Form[MatrixProblem, C]):
             skeleton.including(*["cuda/neighbours.h"] * bool(pattern.group_length)),
             shared,
             contraction_hooks(
-                pattern, place.arguments, widths, parts, place.groups, side_hooks, boxed, staged, problem.scales, problem.ring_sides
+                pattern,
+                place.arguments,
+                widths,
+                parts,
+                place.groups,
+                side_hooks,
+                boxed,
+                staged,
+                problem.scales,
+                problem.ring_sides,
             ),
             replace(
                 launch,

@@ -210,7 +210,9 @@ class Block:
         config, scales = self.config, self.problem.scales
         if not (scales and scales.row_scale) or self.problem.side or self.ring_side_depth:
             return False
-        if not (self.stages_output or config.split > 1) or (self.problem.pattern.twin and (config.rows, config.panels) != (CHUNK, 2)):
+        if not (self.stages_output or config.split > 1) or (
+            self.problem.pattern.twin and (config.rows, config.panels) != (CHUNK, 2)
+        ):
             return False
         is_even = config.rows % PANEL == 0 and config.columns >= CHUNK and config.rows * config.panels % CHUNK == 0
         return is_even and scales.columns % CHUNK == 0
@@ -305,7 +307,9 @@ class Block:
         return (
             min(
                 self.config.rows,
-                16 if self.side or self.config.rows % 32 or any(not one.group for one in self.problem.pattern.followers) else 32,
+                16
+                if self.side or self.config.rows % 32 or any(not one.group for one in self.problem.pattern.followers)
+                else 32,
             )
             * is_used
         )
@@ -313,9 +317,7 @@ class Block:
     @cached_property
     def bytes_beside_ring(self) -> int:
         config, row_bytes = self.config, most_row_bytes(self.problem.pattern)
-        tile = (
-            self.side.shared_bytes(config.rows) if self.side else 2 * config.rows * self.columns * self.stages_output
-        )
+        tile = self.side.shared_bytes(config.rows) if self.side else 2 * config.rows * self.columns * self.stages_output
         rest = 4 * max(1, config.warpgroups * self.strip) * (PANEL + 4) + row_bytes * (config.rows if tile else 1)
         return ceil((max(tile, 256) + rest + 256 + 512 * bool(self.added_depth) + self.scouted_bytes) / 1024) * 1024
 

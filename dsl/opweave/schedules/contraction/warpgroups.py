@@ -199,7 +199,9 @@ def _skeleton(block: Block) -> Skeleton:
     narrow = [(rows, operand, bool(block.staged), False) for rows in heights if block.burst]
     narrow += [(rows, c_type(side.dtype), False, False) for side in block.problem.ring_sides for rows in (16, 32)]
     wide = [*block.used_rows] * (not block.burst) + [block.config.rows, 32] * bool(block.added_depth)
-    return Skeleton("TiledWarpgroups", tuple(headers), "TensorMaps", ("left", "right", "out"), tuple(wide), tuple(narrow))
+    return Skeleton(
+        "TiledWarpgroups", tuple(headers), "TensorMaps", ("left", "right", "out"), tuple(wide), tuple(narrow)
+    )
 
 
 def _tensor_map(box: Box | StagedBox, line_bytes: int, lines: int, swizzle: int) -> TensorMap:
