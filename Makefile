@@ -95,10 +95,13 @@ TIMINGS := generated/timings.jsonl
 SEED ?= 1
 timings: $(INSTALLED)
 	$(BIN)/python -m opweave.costing measure $(TIMINGS) --seed $(SEED)
+	$(BIN)/python -m opweave.costing measure $(TIMINGS) --seed $(SEED) --experts --seconds 120
 
 costs: $(INSTALLED)
 	$(BIN)/python -m opweave.costing fit $(TIMINGS)
+	$(BIN)/python -m opweave.costing fit $(TIMINGS) --experts
 	$(BIN)/python -m opweave.costing regret $(TIMINGS)
+	$(BIN)/python -m opweave.costing regret $(TIMINGS) --experts
 
 samples: $(INSTALLED)
 	$(BIN)/opweave gen --samples
@@ -126,7 +129,7 @@ build-xpu: $(INSTALLED)
 ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather|loops|steps|top_k)_[0-9]'
 WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
-	attention chains lsh scatter collisions spellings rows fused block_scales steps top_k small_forms moe $(WITH_CUBLAS)
+	attention chains lsh scatter collisions spellings rows fused block_scales steps top_k small_forms moe keyed quant_experts $(WITH_CUBLAS)
 # A graph cannot be captured without the allocator, and in two large products racecheck reports a kernel of cuBLAS.
 # The evaluator launches thousands of kernels for a fuzzed recurrence.
 UNSANITIZED := graph or captured or sweep or draws_the_examples or 4500 or cuda-1-2048

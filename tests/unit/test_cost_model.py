@@ -22,9 +22,11 @@ H100, FILE = TARGETS["sm_90a"], ROOT / "generated/timings.jsonl"
 TIMINGS = timings.read(FILE)
 
 
-def test_choices_for_models_left_out_of_the_fit_are_near_the_best():
-    even = [fitting.regrets(timing)[0] for timing in TIMINGS if timing.sample.model in LEFT_OUT]
-    assert len(even) >= 30
+@pytest.mark.parametrize(("has_experts", "count"), [(False, 30), (True, 7)])
+def test_choices_for_models_left_out_of_the_fit_are_near_the_best(has_experts, count):
+    own = [timing for timing in TIMINGS if timing.sample.has_experts == has_experts]
+    even = [fitting.regrets(timing)[0] for timing in own if timing.sample.model in LEFT_OUT]
+    assert len(even) >= count
     assert statistics.geometric_mean(even) <= 1.05 and max(even) <= 1.3
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import log
 
@@ -15,6 +15,7 @@ from ..runtime.files import write_atomically
 from ..runtime.op import program_for
 from ..schedules.choices import Choice, Overrides
 from ..schedules.contraction.estimates import WEIGHTS, WEIGHTS_FILE, Counts
+from ..schedules.contraction.keyed_block import KeyedConfig
 from ..schedules.costs import OVERLAP
 from .timings import Timing, traffics
 
@@ -74,10 +75,11 @@ class Model:
         return self._others.index_add(0, self._owners, each)
 
 
-def fitted(found: Sequence[Point], is_free: Callable[[str, str], bool] = lambda *_: True) -> Weights:
-    """Only the weights whose form and name are free move."""
+def fitted(found: Sequence[Point], *, only_routed: bool = False) -> Weights:
+    """With `only_routed`, no weight moves that a projection counts too."""
     model = Model(found)
-    free = torch.tensor([is_free(*name) for name in model.names])
+    routed = torch.tensor([form == KeyedConfig.FORM or name.startswith("routed_") for form, name in model.names])
+    free = routed | (not only_routed)
     start = torch.tensor([log(WEIGHTS[form][name]) for form, name in model.names], dtype=torch.float64)
     times = torch.tensor([point.microseconds for point in found], dtype=torch.float64).log()
     calls = torch.tensor([point.call for point in found])

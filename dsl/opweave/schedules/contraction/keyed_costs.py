@@ -57,7 +57,7 @@ def keyed_counts(block: Block) -> Counts:
         "wave": waves,
         "streaming": memory,
         "read_again": memory * (row_tiles / problem.groups - 1),
-        "whole_processor": block.resident == 1,  # the next kernel cannot start beside it
+        "whole_processor": block.resident == 1 and waves == 1,  # the next kernel cannot start beside it
         "slab": waves * slabs,
         "products": products,
         "short_ring": products / (config.stages - 1),
