@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, Literal
 
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from ...codegen.target import Target
 from ...ops import lora as specs
+from ...ops import moe as expert_specs
 from ...runtime.op import Op, program_for
 from ...runtime.routing import route_rows
 from ...runtime.sorted_rows import SortedRows
-from ...schedules.choices import TYPICAL_ROWS, TYPICAL_SLOTS, Overrides, bucket_of
+from ...schedules.choices import BUCKET_LIMITS, TYPICAL_ROWS, TYPICAL_SLOTS, Overrides, bucket_of
+from .experts import Activation, Experts
 
 Host = Literal["vllm", "sglang"]
 Call = tuple[Op, tuple[Any, ...]]
@@ -82,7 +85,69 @@ class Sharded:
             start += size
 
 
-Layer = Whole | Sharded
+@dataclass(frozen=True)
+class Routed:
+    """An expert layer. `experts` and `inner` are this shard's."""
+
+    dtype: torch.dtype
+    experts: int
+    top: int
+    hidden: int
+    inner: int
+    rank: int
+    activation: Activation = Activation("silu")
+    gate_up_as: int = 2  # 1 where gate and up share their A
+    is_split: bool = False  # whether gate and up have tensors of their own in the pool, as in vLLM
+    shares_outer: bool = False  # whether all experts share gate_up's A and down's B
+    has_bias: bool = False
+    mapped_from: int | None = None  # the experts of all shards, if there is an expert_map
+
+    @staticmethod
+    def of(layer: Experts, top: int) -> Routed:
+        weights, (a, _, down_a, down_b, _) = layer.weights(), layer.pool
+        _, experts, rank, inner = down_a.shape
+        return Routed(
+            down_a.dtype, experts, top, down_b.shape[2], inner, rank, layer.activation,
+            gate_up_as=a.shape[2] // rank if isinstance(a, Tensor) else len(a), is_split=not isinstance(a, Tensor),
+            shares_outer=down_b.shape[1] < experts, has_bias=weights.down_bias is not None,
+            mapped_from=None if weights.expert_map is None else len(weights.expert_map),
+        )  # fmt: skip
+
+    def calls(self, rows: int, slots: int) -> Iterator[Call]:
+        """With adapters, and for a batch without any."""
+        tensor, experts, hidden, inner, rank = partial(_meta, self.dtype), self.experts, self.hidden, self.inner, self.rank
+        up, outer = inner if self.activation.name == "relu2" else 2 * inner, 1 if self.shares_outer else experts
+        a: Tensor | tuple[Tensor, ...] = tensor(slots, outer, self.gate_up_as * rank, hidden)
+        b: Tensor | tuple[Tensor, ...] = tensor(slots, experts, up, rank)
+        if self.is_split:
+            a, b = (tensor(slots, outer, rank, hidden),) * 2, (tensor(slots, experts, inner, rank),) * 2
+        pool = a, b, tensor(slots, experts, rank, inner), tensor(slots, outer, hidden, rank)
+        choices = _meta(torch.int32, rows, self.top), _meta(torch.float32, rows, self.top), self.mapped_from or experts
+        first = tensor(rows, hidden), tensor(experts, up, hidden), tensor(experts, hidden, inner), *choices
+        biases = (tensor(experts, up), tensor(experts, hidden)) if self.has_bias else (None, None)
+        expert_map = _meta(torch.int32, self.mapped_from) if self.mapped_from else None
+        last = self.activation.name, *biases, expert_map, self.activation.alpha, self.activation.limit
+        yield expert_specs.experts_with_lora, (*first, *pool, _plan(slots), _meta(torch.int32, slots), None, *last)
+        yield expert_specs.experts, (*first, *last)
+
+
+@dataclass(frozen=True)
+class Declined:
+    """An expert layer that stays the host's."""
+
+    reason: str
+
+    def calls(self, rows: int, slots: int) -> Iterator[Call]:
+        return iter(())
+
+
+Layer = Whole | Sharded | Routed | Declined
+
+
+def _token_counts(top: int, most_rows: int | None) -> list[int]:
+    """One for each program of an expert layer, which has kernels over tokens and kernels over their choices."""
+    starts = {1, *(limit // factor + 1 for limit in BUCKET_LIMITS for factor in (1, top))}
+    return sorted(rows for rows in starts if most_rows is None or rows <= most_rows)
 
 
 def sources(
@@ -99,7 +164,7 @@ def sources(
     for layer in dict.fromkeys(layers):
         if is_invariant and isinstance(layer, Whole) and layer.is_fused:
             continue  # no host fuses then
-        for rows, slots in product(counts, pools):
+        for rows, slots in product(_token_counts(layer.top, most_rows) if isinstance(layer, Routed) else counts, pools):
             for op, arguments in layer.calls(rows, slots):
                 found += program_for(op, arguments, target, overrides).units
     for index_dtype in (torch.int32, torch.int64):

@@ -1,11 +1,11 @@
-"""`triton_v2` with our kernels in its linear layers. Importing this hooks SGLang's LoRA manager."""
+"""`triton_v2` with our kernels in its linear and expert layers. Importing this hooks SGLang's LoRA manager."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ from ...runtime.routing import route
 from ..serving.batch import Batch
 from ..serving.projection import Pool, Projection, can_fuse, make_rank_major
 from ..serving.start import compile_ahead
-from ..serving.variants import Whole
+from ..serving.variants import Layer, Whole
+from . import experts
 
 _LINEAR = (layers.ColumnParallelLinearWithLoRA, layers.RowParallelLinearWithLoRA, layers.ReplicatedLinearWithLoRA)
 # With MLA, the host's own kernels also read this layer's B. It has one slice, so the layout of A is the same to them.
@@ -39,15 +40,16 @@ class OpweaveLoRABackend(TritonV2LoRABackend):  # type: ignore[misc]
         # The host packs its own into one buffer, where their alignment, and so the variant, follows the slot count.
         self._ranks = torch.zeros(max_device_loras, dtype=torch.int32, device=device)
         self._scales = torch.zeros(max_device_loras, dtype=torch.float32, device=device)
+        experts.serve_with(self.lora_workspace)
 
     def adopt(self, blocks: Iterable[Mapping[str, Any]]) -> None:
         """Once the layers have their pools."""
-        found = [
-            self._take_over(layer)
-            for block in blocks
-            for name, layer in block.items()
-            if isinstance(layer, _LINEAR) and layer.set_lora and not name.endswith(_HOSTS_OWN)
-        ]
+        found: list[Layer] = []
+        for name, layer in chain.from_iterable(block.items() for block in blocks):
+            if isinstance(layer, _LINEAR) and layer.set_lora and not name.endswith(_HOSTS_OWN):
+                found.append(self._take_over(layer))
+            elif isinstance(layer, layers.FusedMoEWithLoRA) and layer.set_lora:
+                found.append(experts.take_over(layer, self._batch, self._ranks))
         _logger.info(
             compile_ahead(found, self._ranks.device, len(self._ranks), self._batch.is_invariant, most_rows=None)
         )

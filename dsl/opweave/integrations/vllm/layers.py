@@ -1,4 +1,4 @@
-"""Takes over vLLM's linear LoRA layers as each is given its wrapper."""
+"""Takes over vLLM's LoRA layers as each is given its wrapper."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from vllm.model_executor.layers import linear
 
 from ..serving.projection import Pool, Projection, can_fuse, make_rank_major
 from ..serving.variants import Layer, Sharded, Whole
+from . import experts
 from .halves import Halves
 from .routing import Routing
 
@@ -79,7 +80,15 @@ def hook_layers() -> None:
         if type(layer) in (*_WHOLE, *_SHARDED, *_OURS.values()):
             _adopt(layer, punica_wrapper)
 
-    BaseLinearLayerWithLoRA.set_mapping = adopting
+    set_experts_mapping = layers.FusedMoEWithLoRA.set_mapping
+
+    @wraps(set_experts_mapping)
+    def adopting_experts(layer: Any, punica_wrapper: Any) -> None:
+        set_experts_mapping(layer, punica_wrapper)
+        routing = Routing.of(punica_wrapper, slots=len(layer.w2_lora_a_stacked[0]))
+        routing.uncompiled.append(experts.take_over(layer, routing.batch))
+
+    BaseLinearLayerWithLoRA.set_mapping, layers.FusedMoEWithLoRA.set_mapping = adopting, adopting_experts
 
 
 def _adopt(layer: Any, wrapper: Any) -> None:
