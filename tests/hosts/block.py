@@ -16,8 +16,6 @@ PARTS = {
 }
 BY_ROWS = ("o_proj", "down_proj")
 LINEAR = tuple(itertools.chain(*PARTS.values()))
-EXPERTS, TOP_K = 64, 2
-EXPERT_PARTS = tuple(f"experts.{expert}.{part}" for expert in range(EXPERTS) for part in LINEAR[4:])
 STEP = 2**-10  # weights are int8 multiples of it, so quantizing them loses nothing
 _numbers = itertools.count(1)
 
@@ -60,8 +58,7 @@ class Block:
         keys = self.hidden // self.heads * self.key_heads
         outputs = {"k_proj": keys, "v_proj": keys, "gate_proj": self.inner, "up_proj": self.inner}
         inputs = {"down_proj": self.inner, "embed_tokens": self.vocabulary}
-        last = part.rpartition(".")[2]
-        return (outputs | {"lm_head": self.vocabulary}).get(last, self.hidden), inputs.get(last, self.hidden)
+        return (outputs | {"lm_head": self.vocabulary}).get(part, self.hidden), inputs.get(part, self.hidden)
 
     def weight(self, part):
         if part not in self._weights:
@@ -83,12 +80,6 @@ class Block:
             [self.biases[part] if by_rows else self.biases[part].chunk(shards)[shard] for part in parts]
         )
 
-    def expert_weights(self):
-        def stacked(part):
-            return torch.stack([self.weight(f"experts.{expert}.{part}") for expert in range(EXPERTS)])
-
-        return torch.cat([stacked("gate_proj"), stacked("up_proj")], 1), stacked("down_proj")
-
     def adapter(self, rank, scale=1.0, parts=LINEAR):
         def pair(outputs, inputs):
             return signed(rank, inputs, scale=inputs**-0.5).cpu(), signed(outputs, rank, scale=rank**-0.5).cpu()
@@ -109,15 +100,6 @@ class Block:
     def expected(self, name, x, adapters, shard=0, shards=1):
         results = [self.product(part, x, adapters) for part in PARTS[name]]
         return results[0] if name in BY_ROWS else torch.cat([y.chunk(shards, 1)[shard] for y in results], 1)
-
-    def expected_of_experts(self, x, adapters, experts, shares):
-        y = torch.zeros_like(x, dtype=torch.float64)
-        for (row, adapter), choice in itertools.product(enumerate(adapters), range(TOP_K)):
-            name = f"experts.{int(experts[row, choice])}"
-            gate, up = (self.product(f"{name}.{part}", x[row, None], [adapter]) for part in LINEAR[4:6])
-            down = self.product(f"{name}.down_proj", torch.nn.functional.silu(gate) * up, [adapter])
-            y[row] += shares[row, choice] * down[0]
-        return y
 
     def inputs(self, name, rows):
         return signed(rows, self.shape(PARTS[name][0])[1])

@@ -1,14 +1,17 @@
 """What several tests and their child processes do with a server."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest import mock
 
 from block import BY_ROWS, assert_right, rows_of
 from opweave.ops import lora as specs
+from opweave.ops import moe as expert_specs
 from opweave.runtime import backend, routing
 
 
@@ -23,7 +26,31 @@ def check(server, requests, padding=0):
         assert_right(got, server.block.expected(name, x, adapters, server.shard, server.shards))
 
 
+def check_experts(server, requests):
+    server.select(requests)
+    mixture, adapters = server.mixture, rows_of(requests)
+    inputs = mixture.inputs(len(adapters))
+    expected = mixture.expected(*inputs, adapters)
+    mixture.assert_right(server.experts(*inputs), expected)
+
+
+def compiling_lazily():
+    """For a test of a few token counts, since a start compiles for all."""
+    return mock.patch("opweave.integrations.serving.start.sources", return_value=[])
+
+
+def start_line(host, start):
+    logger, handler = logging.getLogger(host.LOGGER), BufferingHandler(capacity=100)
+    logger.setLevel(logging.INFO)
+    with mock.patch.object(logger, "handlers", [handler]):
+        start()
+    (record,) = handler.buffer
+    return record.getMessage()
+
+
 def programs_used(work):
+    for op in (expert_specs.experts, expert_specs.experts_with_lora):
+        op._forget_plans()
     for op in (specs.lora_linear, specs.add_lora, specs.bgmv_shrink, specs.bgmv_expand_slice, routing.route_rows):
         op._forget_plans()
     found, functions = set(), backend.Backend.functions

@@ -40,11 +40,11 @@ def without_gradients():
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The LoRA specs that run, and whether each was batch-invariant."""
+    """The specs of LoRA and of experts that run, and whether each was batch-invariant."""
     found, run = [], Op._run
 
     def recording(op, *arguments, **keywords):
-        if getattr(specs, op.__name__, None) is op:
+        if getattr(specs, op.__name__, None) is op or op.__name__.startswith("experts"):
             found.append(
                 op.__name__ + ", invariant" * bool(current_overrides() and current_overrides().batch_invariant)
             )

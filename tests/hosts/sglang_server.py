@@ -25,7 +25,8 @@ from sglang.srt.server_args import ServerArgs
 from torch import nn
 from transformers import LlamaConfig
 
-from block import EXPERTS, PARTS, TOP_K, fill
+from block import PARTS, fill
+from mixture import TILE
 
 LOGGER = "sglang.opweave"
 _STOCK = "triton_v2 itself"
@@ -39,9 +40,10 @@ def parsed(*words):
     return ServerArgs.from_cli_args(parser.parse_args(["--model-path", "dummy", "--device", DEVICE, *words]))
 
 
-def start(meeting_file, shard=0, shards=1, backend="opweave"):
+def start(meeting_file, shard=0, shards=1, backend="opweave", splits_experts=False):
     load_plugins()
-    arguments = parsed("--lora-backend", backend, "--tp-size", str(shards), "--moe-runner-backend", "lora_triton")
+    sizes = "--tp-size", str(shards), "--ep-size", str(shards if splits_experts else 1)
+    arguments = parsed("--lora-backend", backend, *sizes, "--moe-runner-backend", "lora_triton")
     publish(arguments, role="test", ranks=SpawnRanks(world_rank=shard, gpu_id=0))
     initialize_moe_config()
     distributed.set_custom_all_reduce(False)
@@ -59,6 +61,15 @@ def invariance():
     return get_exec().deterministic.override(enable_deterministic_inference=True)
 
 
+@contextmanager
+def without_its_experts():
+    from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+
+    with mock.patch("opweave.integrations.sglang.experts._make_hosts") as make:
+        make.return_value.run.side_effect = lambda dispatched, _: StandardCombineInput(dispatched.hidden_states)
+        yield make.return_value.run
+
+
 def _key(part):
     if part in ("embed_tokens", "lm_head"):
         return {"embed_tokens": "model.embed_tokens", "lm_head": "lm_head"}[part]
@@ -67,14 +78,14 @@ def _key(part):
 
 class Server:
     def __init__(
-        self, block, slots, rank, *, blocks=1, most_tokens=64, ours=True, quantized=False, ends=False, experts=False
+        self, block, slots, rank, *, blocks=1, most_tokens=64, ours=True, quantized=False, ends=False, mixture=None
     ):
-        self.block, self._most_tokens, self._references = block, most_tokens, {}
+        self.block, self.mixture, self._most_tokens, self._references = block, mixture, most_tokens, {}
         self.shard, self.shards = get_parallel().tp_rank, get_parallel().tp_size
-        names = [*PARTS][:2] if experts else [*PARTS]
+        names = [*PARTS][:2] if mixture else [*PARTS]
         weights = {name: block.shard(name, self.shard, self.shards) for name in names}
         model = nn.ModuleDict({"model": nn.ModuleDict({"layers": nn.ModuleList()})})
-        moe = {"num_experts": EXPERTS, "moe_intermediate_size": block.inner} if experts else {}
+        moe = {"num_experts": mixture.experts, "moe_intermediate_size": mixture.inner} if mixture else {}
         model.config = LlamaConfig(**block.config, num_hidden_layers=blocks, **moe)
         with torch.device(DEVICE):
             for _ in range(blocks):
@@ -83,14 +94,15 @@ class Server:
                     own[_PLACES[name]][name] = self._linear(name, *weights[name], quantized)
             if ends:
                 self._add_ends(model)
-            if experts:
-                model.model.layers[0].mlp["experts"] = self._routed_experts()
-        self.manager = LoRAManager(
-            model, model.config, slots, LoadConfig(), DTYPE, get_context().server_args,
-            lora_backend=get_lora().lora_backend if ours else _STOCK, max_lora_rank=rank,
-            target_modules=[*PARTS, *["embed_tokens", "lm_head"] * ends],
-        )  # fmt: skip
-        self._model = model
+            if mixture:
+                self._add_experts(model)
+        with get_lora().override(experts_shared_outer_loras=bool(mixture and mixture.shares_outer)):
+            self.manager = LoRAManager(
+                model, model.config, slots, LoadConfig(), DTYPE, get_context().server_args,
+                lora_backend=get_lora().lora_backend if ours else _STOCK, max_lora_rank=rank,
+                target_modules=[*PARTS, *["embed_tokens", "lm_head"] * ends],
+            )  # fmt: skip
+        self._experts = model.model.layers[0].mlp.experts if mixture else None
         self.layers = [{name: own[_PLACES[name]][name] for name in names} for own in model.model.layers]
         if ends:
             self.embed, self.logits = model.model.embed_tokens, model.lm_head
@@ -115,19 +127,55 @@ class Server:
         fill(model.model.embed_tokens, block.weight("embed_tokens").T.contiguous(), None)
         fill(model.lm_head, block.weight("lm_head"), None)
 
-    def _routed_experts(self):
+    def _add_experts(self, model):
         from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+        from sglang.srt.layers.quantization.fp8 import Fp8Config
+        from sglang.srt.lora.utils import get_hidden_dim, get_stacked_multiply
 
-        layer = FusedMoE(EXPERTS, self.block.hidden, self.block.inner, 0, top_k=TOP_K, params_dtype=DTYPE)
-        layer.w13_weight.data, layer.w2_weight.data = self.block.expert_weights()
+        mixture, own = self.mixture, (self.shard, self.shards)
+        form = {"activation": mixture.activation, "is_gated": mixture.activation != "relu2"}
+        if mixture.activation == "swigluoai":
+            form = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0}
+        if mixture.activation == "relu2":  # as such a model tells its pool
+            model.get_stacked_multiply = lambda name: 1 if name == "gate_up_proj_moe" else get_stacked_multiply(name)
+            model.get_hidden_dim = lambda name, at: (
+                (mixture.hidden, mixture.inner)
+                if name == "gate_up_proj_moe"
+                else get_hidden_dim(name, model.config, None, at)
+            )
+        layer = model.model.layers[0].mlp["experts"] = FusedMoE(
+            mixture.experts, mixture.hidden, mixture.inner, 0, top_k=mixture.top, params_dtype=DTYPE,
+            reduce_results=True, with_bias=mixture.has_bias, swiglu_limit=mixture.limit,
+            routed_scaling_factor=mixture.routed_scale, **form,
+            quant_config=Fp8Config(True, weight_block_size=[TILE, TILE]) if mixture.is_fp8 else None,
+        )  # fmt: skip
+        layer.w13_weight.data, layer.w2_weight.data = mixture.shard(mixture.weights, *own)
+        if mixture.has_bias:
+            for held, bias in zip((layer.w13_weight_bias, layer.w2_weight_bias), mixture.shard(mixture.biases, *own)):
+                held.copy_(bias)
+        if mixture.is_fp8:
+            layer.w13_weight_scale_inv.data, layer.w2_weight_scale_inv.data = mixture.shard(mixture.scales, *own)
         layer.quant_method.process_weights_after_loading(layer)
-        return layer
 
-    def experts(self, x, experts, shares):
+    def experts(self, x, ids, shares):
         from sglang.srt.layers.moe.topk import StandardTopKOutput
 
-        choices = StandardTopKOutput(shares, experts, x.new_zeros(len(x), EXPERTS))
-        return self._model.model.layers[0].mlp.experts(x, choices)
+        return self._experts(x, StandardTopKOutput(shares, ids, x.new_empty(len(x), self.mixture.experts)))
+
+    def expert_weights(self):
+        return self._experts.base_layer.w13_weight, self._experts.base_layer.w2_weight
+
+    def expert_pools(self):
+        """A and B of each part, as [L, E, R, K] and [L, E, N, R]."""
+        layer = self._experts
+        halves = zip(layer.gate_up_lora_a_weights.chunk(2, 2), layer.gate_up_lora_b_weights.chunk(2, 2))
+        return [*halves, (layer.down_lora_a_weights, layer.down_lora_b_weights)]
+
+    def experts_without_lora(self):
+        """The host's own kernels, as in a server with no adapters. One provider serves both orders of rows."""
+        layer, providers = self._experts, self._experts._moe_lora_runner.providers
+        providers |= dict.fromkeys(("expert_major", "route_major"), next(iter(providers.values())))
+        return mock.patch.object(layer.base_layer, "run_moe_core", layer._run_moe_core_base_only)
 
     def register(self, adapter):
         """Into the host's memory, and not yet into a slot."""

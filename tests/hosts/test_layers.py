@@ -1,7 +1,6 @@
 """What holds for the LoRA layers of both hosts."""
 
 import json
-import logging
 from functools import partial
 
 from bare import DEVICE, HOST
@@ -10,8 +9,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from block import EXPERT_PARTS, EXPERTS, LINEAR, PARTS, TOP_K, Block, assert_right, rows_of, signed
-from checks import check, child, output_of, programs_compiled, programs_used
+from block import LINEAR, PARTS, Block, assert_right, rows_of, signed
+from checks import check, child, output_of, programs_compiled, programs_used, start_line
 from opweave.cli import app
 
 
@@ -77,18 +76,6 @@ def test_embeddings_and_logits(host, block):
     one_hot = torch.nn.functional.one_hot(tokens, block.vocabulary)
     assert_right(server.embed(tokens), block.product("embed_tokens", one_hot, rows_of(requests)))
     assert_right(server.logits(x), block.product("lm_head", x, [adapter for adapter, _ in requests]))
-
-
-@pytest.mark.usefixtures("gpu")
-def test_experts_beside_our_layers(host, block, ran):
-    server, parts = host.Server(block, slots=3, rank=16, experts=True), [*LINEAR[:4], *EXPERT_PARTS]
-    full, half = block.adapter(16, 2, parts), block.adapter(8, 0.5, parts)
-    check(server, requests := [(full, 1), (None, 1), (half, 1), (full, 1)])
-    assert set(ran) == {"lora_linear"}
-    x = signed(4, block.hidden)
-    shares, experts = signed(4, EXPERTS).float().softmax(1).topk(TOP_K)
-    expected = block.expected_of_experts(x, rows_of(requests), experts, shares)
-    assert_right(server.experts(x, experts.int(), shares), expected)
 
 
 def test_batch_invariance(host, ran):
@@ -166,16 +153,14 @@ def test_the_start_and_warm_compile_every_variant(host, block, quantized, tmp_pa
     assert programs_used(partial(serve, server)) <= ahead <= warmed
 
 
-def test_one_line_says_that_it_is_on(host, block, caplog):
-    logger = logging.getLogger(host.LOGGER)
-    with caplog.at_level(logging.INFO, host.LOGGER):
-        logger.addHandler(caplog.handler)
+def test_one_line_says_that_it_is_on(host, block):
+    def start():
         server = host.Server(block, slots=2, rank=16, blocks=2)
         for _ in range(2):
             server.select([(block.adapter(4), 1)])
-        logger.removeHandler(caplog.handler)
-    (line,) = {id(record): record.getMessage() for record in caplog.records if record.name == host.LOGGER}.values()
-    assert line.startswith("opweave 0.") and "8 linear layers: 8 inside the base product, 0 after it" in line
+
+    line = start_line(host, start)
+    assert line.startswith("opweave 0.") and line.endswith("8 linear layers: 8 inside the base product, 0 after it")
 
 
 @pytest.mark.parametrize("layout", ["default", "fully-sharded"][: 2 if HOST == "vllm" else 1])

@@ -3,6 +3,7 @@
 import os
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 from bare import DEVICE, DTYPE
@@ -21,12 +22,14 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.plugins import load_general_plugins
 
-from block import EXPERTS, PARTS, TOP_K, fill, rows_of
+from block import PARTS, fill, rows_of
+from mixture import DOWN, GATE, TILE, UP
 
 LOGGER = "vllm.opweave"
 
 
-def start(meeting_file, shard=0, shards=1):
+def start(meeting_file, shard=0, shards=1, splits_experts=False):
+    """vLLM learns how experts are split from each layer's config."""
     os.environ.setdefault("VLLM_USE_OPWEAVE", "1")
     os.environ["VLLM_DISABLE_PYNCCL"] = "1"  # the shards share one GPU
     load_general_plugins()
@@ -42,19 +45,25 @@ def invariance():
         yield
 
 
+def without_its_experts():
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+    return mock.patch.object(TritonExperts, "apply", return_value=None)
+
+
 class Server:
     def __init__(
         self, block, slots, rank, *, blocks=1, most_tokens=64, ours=True, quantized=False, fully_sharded=False,
-        ends=False, experts=False, config=None, lora_dtype=DTYPE,
+        ends=False, mixture=None, config=None, lora_dtype=DTYPE,
     ):  # fmt: skip
         for by_address in (kernel_utils._LORA_A_PTR_DICT, kernel_utils._LORA_B_PTR_DICT):
             by_address.clear()  # an earlier server's pool may have lain there
-        self.block, self._ours, self._loaded = block, ours, [None] * slots
+        self.block, self.mixture, self._ours, self._loaded = block, mixture, ours, [None] * slots
         self.shard, self.shards = distributed.get_tp_group().rank_in_group, distributed.get_tp_group().world_size
         self.config = config or VllmConfig()
         self.lora_config = self.config.lora_config = LoRAConfig(
             max_lora_rank=rank, max_loras=slots, lora_dtype=lora_dtype, fully_sharded_loras=fully_sharded,
-            specialize_active_lora=True,
+            specialize_active_lora=True, enable_moe_shared_loras=bool(mixture and mixture.shares_outer),
         )  # fmt: skip
         self.wrapper = get_punica_wrapper(most_tokens, most_tokens, torch.device(DEVICE), lora_config=self.lora_config)
         self._parts = {}
@@ -66,7 +75,7 @@ class Server:
             ]
             if ends:
                 self._add_ends()
-            if experts:
+            if mixture:
                 self._add_experts()
 
     def _linear(self, name, at, weight, bias, quantized):
@@ -115,33 +124,77 @@ class Server:
         self.logits = partial(self._mapped(logits, ["lm_head"])._get_logits, lm_head=head)
 
     def _add_experts(self):
-        from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+        from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+        from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory, RoutedScaleMode
+        from vllm.model_executor.layers.quantization.fp8 import Fp8Config
         from vllm.v1.worker.workspace import init_workspace_manager
 
         init_workspace_manager(torch.device(DEVICE, 0))
-        runner = FusedMoEFactory(
-            EXPERTS, TOP_K, self.block.hidden, self.block.inner, params_dtype=DTYPE,
-            prefix="model.layers.0.mlp.experts", custom_routing_function=lambda **_: self._choices,
-        )  # fmt: skip
+        mixture, own = self.mixture, (self.shard, self.shards)
+        self.config.parallel_config.enable_expert_parallel = mixture.splits_experts
+        self.config.kernel_config.moe_backend = "triton"
+        # On a CPU, vLLM has no experts with LoRA.
+        with mock.patch.multiple(
+            TritonExperts, _supports_current_device=lambda: True, _supports_quant_scheme=lambda *_: True
+        ):
+            runner = FusedMoEFactory(
+                mixture.experts, mixture.top, mixture.hidden, mixture.inner, params_dtype=DTYPE,
+                prefix="model.layers.0.mlp.experts", custom_routing_function=lambda **_: self._choices,
+                activation=mixture.activation.replace("relu2", "relu2_no_mul"), swiglu_limit=mixture.limit,
+                has_bias=mixture.has_bias, routed_scaling_factor=mixture.routed_scale,
+                routed_scale_mode=RoutedScaleMode.OUTPUT,
+                quant_config=Fp8Config(weight_block_size=[TILE, TILE]) if mixture.is_fp8 else None,
+            )  # fmt: skip
         routed = runner.routed_experts
-        routed.w13_weight.data, routed.w2_weight.data = self.block.expert_weights()
+        routed.w13_weight.data, routed.w2_weight.data = mixture.shard(mixture.weights, *own)
+        if mixture.has_bias:
+            routed.w13_bias.data, routed.w2_bias.data = mixture.shard(mixture.biases, *own)
+        if mixture.is_fp8:
+            routed.w13_weight_scale_inv.data, routed.w2_weight_scale_inv.data = mixture.shard(mixture.scales, *own)
         routed.quant_method.process_weights_after_loading(routed)
-        self._experts = from_layer(runner, len(self._loaded), self.lora_config, ["w1", "w3"])
-        self._mapped(self._experts, ["gate_proj", "down_proj", "up_proj"])
+        model = SimpleNamespace(architectures=["GptOssForCausalLM" if mixture.activation == "swigluoai" else "Other"])
+        packed = ["w13"] if mixture.shares_a else ["w1", "w3"]
+        layer = self._experts = from_layer(runner, len(self._loaded), self.lora_config, packed, model)
+        set_mapping = type(layer).set_mapping
+        (set_mapping if self._ours else set_mapping.__wrapped__)(layer, self.wrapper)
 
-    def experts(self, x, experts, shares):
-        self._choices = shares, experts
+    def experts(self, x, ids, shares):
+        self._choices = shares, ids
         with self.running():
-            return self._experts(hidden_states=x, router_logits=x.new_zeros(len(x), EXPERTS))
+            return self._experts(hidden_states=x, router_logits=x.new_empty(len(x), self.mixture.experts))
+
+    def expert_weights(self):
+        routed = self._experts.base_layer.routed_experts
+        return routed.w13_weight, routed.w2_weight
+
+    def expert_pools(self):
+        """A and B of each part, as [L, E, R, K] and [L, E, N, R]."""
+        layer = self._experts
+        return zip(
+            layer.w13_lora_a_stacked + layer.w2_lora_a_stacked, layer.w13_lora_b_stacked + layer.w2_lora_b_stacked
+        )
+
+    def experts_without_lora(self):
+        """The host's own kernels, as in a server with no adapters."""
+        return mock.patch.object(self._experts._moe_kernel.fused_experts, "_lora_context", None)
+
+    def _load_experts(self, adapter, slot):
+        mixture = self.mixture
+        if GATE not in adapter.pairs:
+            self._experts.reset_lora(slot)
+            return
+        pairs = [adapter.pairs.get(part, adapter.pairs[GATE]) for part in (GATE, DOWN, UP)]
+        if mixture.splits_experts:
+            pairs = [[side.chunk(self.shards)[self.shard] for side in pair] for pair in pairs]
+        a, b = [a for a, _ in pairs], [b * adapter.scale for _, b in pairs]
+        self._experts.set_lora(slot, *((a[:2], [mixture.joined(b[0], b[2]), b[1]]) if mixture.shares_a else (a, b)))
 
     def _load(self, adapter, slot):
         self._loaded[slot] = adapter
+        if self.mixture:
+            self._load_experts(adapter, slot)
         for layer, parts in self._parts.items():
-            if layer is getattr(self, "_experts", None):
-                names = [[f"experts.{expert}.{part}" for expert in range(EXPERTS)] for part in parts]
-                pairs = [[torch.stack(side) for side in zip(*map(adapter.pairs.get, own))] for own in names]
-            else:
-                pairs = [adapter.pairs.get(part, (None, None)) for part in parts]
+            pairs = [adapter.pairs.get(part, (None, None)) for part in parts]
             a, b = [a for a, _ in pairs], [None if b is None else b * adapter.scale for _, b in pairs]
             if all(part is None for part in a):
                 layer.reset_lora(slot)
