@@ -1,6 +1,7 @@
 """A Llama block's weights, adapters for it, and what its layers must return, in float64."""
 
 import itertools
+import random
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,6 +17,7 @@ PARTS = {
 }
 BY_ROWS = ("o_proj", "down_proj")
 LINEAR = tuple(itertools.chain(*PARTS.values()))
+MOST_DECODE_TOKENS = 256
 STEP = 2**-10  # weights are int8 multiples of it, so quantizing them loses nothing
 _numbers = itertools.count(1)
 
@@ -123,6 +125,13 @@ def fill(layer, weight, bias, quantized=False):
 def rows_of(requests):
     """A request is an adapter or None, and its number of tokens."""
     return [adapter for adapter, tokens in requests for _ in range(tokens)]
+
+
+def requests_for(adapters, tokens):
+    """Decode comes in shuffled order, and prefill as one run for each adapter."""
+    if tokens > MOST_DECODE_TOKENS:
+        return [(adapter, tokens // len(adapters)) for adapter in adapters]
+    return random.Random(0).sample([(adapters[row % len(adapters)], 1) for row in range(tokens)], tokens)
 
 
 def assert_right(got, expected):

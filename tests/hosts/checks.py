@@ -12,6 +12,7 @@ from unittest import mock
 from block import BY_ROWS, assert_right, rows_of
 from opweave.ops import lora as specs
 from opweave.ops import moe as expert_specs
+from opweave.ops import quant_experts
 from opweave.runtime import backend, routing
 
 
@@ -49,7 +50,7 @@ def start_line(host, start):
 
 
 def programs_used(work):
-    for op in (expert_specs.experts, expert_specs.experts_with_lora):
+    for op in (expert_specs.experts, expert_specs.experts_with_lora, *quant_experts.EXPERTS.values()):
         op._forget_plans()
     for op in (specs.lora_linear, specs.add_lora, specs.bgmv_shrink, specs.bgmv_expand_slice, routing.route_rows):
         op._forget_plans()

@@ -124,8 +124,6 @@ class Mixture:
         for expert in ids[ids >= 0].unique().tolist():
             rows, choice = (ids == expert).nonzero(as_tuple=True)
             halves = [product(part, expert, rows, x[rows].double()) for part in self.parts[:-1]]
-            if self.limit:
-                halves = halves[0].clamp(max=self.limit), halves[1].clamp(-self.limit, self.limit)
             h = halves[0].relu() ** 2 if self.activation == "relu2" else _GATED[self.activation](*halves)
             y.index_add_(0, rows, shares[rows, choice, None] * product(DOWN, expert, rows, h))
         return self.routed_scale * y

@@ -144,7 +144,8 @@ class Server:
                 else get_hidden_dim(name, model.config, None, at)
             )
         layer = model.model.layers[0].mlp["experts"] = FusedMoE(
-            mixture.experts, mixture.hidden, mixture.inner, 0, top_k=mixture.top, params_dtype=DTYPE,
+            mixture.experts, mixture.hidden, mixture.inner, 0, top_k=mixture.top,
+            params_dtype=torch.bfloat16 if mixture.is_fp8 else DTYPE,  # it admits FP8 with no other
             reduce_results=True, with_bias=mixture.has_bias, swiglu_limit=mixture.limit,
             routed_scaling_factor=mixture.routed_scale, **form,
             quant_config=Fp8Config(True, weight_block_size=[TILE, TILE]) if mixture.is_fp8 else None,

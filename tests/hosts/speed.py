@@ -1,7 +1,9 @@
-"""Times a host's own four LoRA layers of Llama-3-8B in a CUDA graph, on its kernels and on ours."""
+"""Times a host's own four LoRA layers of Llama-3-8B in a CUDA graph, on its kernels and on ours.
+
+Then its expert layer. Usage: speed.py [linear | experts]
+"""
 
 import os
-import random
 import sys
 import tempfile
 from functools import partial
@@ -15,11 +17,12 @@ import bare
 
 import torch
 
-from block import PARTS, Block, assert_right, rows_of
+import expert_speed
+from block import MOST_DECODE_TOKENS, PARTS, Block, assert_right, requests_for, rows_of
 from opweave.bench.report import Report
 from opweave.bench.timing import graph_timer, in_turns
 
-MOST_DECODE_TOKENS, MOST_TOKENS = 256, 8192
+MOST_TOKENS = 8192
 MIXED = sorted(8 << number % 6 for number in range(50))
 BASE_ONLY = "No adapter, base-only graph"  # vLLM's default, and a setting of SGLang
 IDLE = [BASE_ONLY] + ["No adapter"] * (bare.HOST == "sglang")
@@ -50,13 +53,6 @@ def servers_for(host, block, ranks):
                 block, slots, max(ranks), blocks=blocks, most_tokens=MOST_TOKENS, ours=name == "opweave"
             )
     return servers
-
-
-def requests_for(adapters, tokens):
-    """Decode comes in shuffled order, and prefill as one run for each adapter."""
-    if tokens > MOST_DECODE_TOKENS:
-        return [(adapter, tokens // len(adapters)) for adapter in adapters]
-    return random.Random(0).sample([(adapters[row % len(adapters)], 1) for row in range(tokens)], tokens)
 
 
 def measure(servers, block, requests, is_base_only):
@@ -93,13 +89,7 @@ def summary(kind, rows):
     return f"- {kind}: our taxes sum to {ours:.0f}, which is {ours / theirs:.2f} of the host's {theirs:.0f}."
 
 
-def main(pools=POOLS):
-    if not bare.ON_GPU:
-        sys.exit("this benchmark needs a CUDA device")
-    torch.set_grad_enabled(False)
-    host = import_module(f"{bare.HOST}_server")
-    with tempfile.TemporaryDirectory() as folder:
-        host.start(Path(folder, "meeting"))
+def linear(host, pools=POOLS):
     block, kinds = Block(hidden=4096, heads=32, key_heads=8, inner=14336, has_bias=False), {}
     for ranks, batches in pools:
         adapters = [block.adapter(rank) for rank in ranks]
@@ -111,8 +101,30 @@ def main(pools=POOLS):
     for kind, rows in kinds.items():
         report.rows += sorted(rows, key=lambda row: row["Tokens"])
         report.notes.append(summary(kind, rows))
-    print(report.markdown())
+    return report
+
+
+def experts(host):
+    with setting("One stream"):
+        return expert_speed.report(
+            [row() for model in expert_speed.MODELS for row in expert_speed.prepared(host, model)]
+        )
+
+
+def started():
+    if not bare.ON_GPU:
+        sys.exit("this benchmark needs a CUDA device")
+    torch.set_grad_enabled(False)
+    host = import_module(f"{bare.HOST}_server")
+    with tempfile.TemporaryDirectory() as folder:
+        host.start(Path(folder, "meeting"))
+    return host
 
 
 if __name__ == "__main__":
-    main()
+    parts = {"linear": linear, "experts": experts}
+    if not set(chosen := sys.argv[1:] or parts) <= set(parts):
+        sys.exit(__doc__)
+    host = started()
+    for name in chosen:
+        print(parts[name](host).markdown())

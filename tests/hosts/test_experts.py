@@ -2,24 +2,35 @@
 
 from functools import partial
 
-from bare import DEVICE, HOST
+from bare import HOST
 
 import pytest
 import torch
 
 import sorts
 from block import Block, rows_of
-from checks import check, check_experts, child, compiling_lazily, output_of, programs_compiled, programs_used, start_line
+from checks import (
+    check,
+    check_experts,
+    child,
+    compiling_lazily,
+    output_of,
+    programs_compiled,
+    programs_used,
+    start_line,
+)
 from mixture import Mixture
 
 FORMS = {
     "plain": {},
-    "gelu, with routed scaling": {"activation": "gelu", "routed_scale": 2.5},
-    "gelu_tanh, with shared outer adapters": {"activation": "gelu_tanh", "shares_outer": True},
+    "routed scaling and shared outer adapters": {"routed_scale": 2.5, "shares_outer": True},
     "relu2": {"activation": "relu2"},
     "one A for gate and up": {"shares_a": True},
     "gpt-oss": {"activation": "swigluoai", "has_bias": True, "shares_a": True},
+    "FP8": {"is_fp8": True},
 }
+if HOST == "vllm":  # SGLang's layer refuses them before there is any LoRA
+    FORMS |= {name: {"activation": name} for name in ("gelu", "gelu_tanh")}
 
 
 @pytest.fixture
@@ -41,13 +52,13 @@ def mixed(mixture):
 def test_a_form(serve, form, ran):
     mixture = Mixture(**FORMS[form])
     check_experts(serve(mixture=mixture), mixed(mixture))
-    assert ran == ["experts_with_lora"]
+    assert ran == ["experts_with_lora" + "_fp8" * mixture.is_fp8]
 
 
 @pytest.mark.parametrize("tokens", [1, 50])
 def test_beside_our_linear_layers(serve, block, mixture, tokens, ran):
     server, adapter = serve(mixture=mixture), mixture.adapter(8, 2)
-    adapter.pairs |= block.adapter(8, parts=["q_proj", "o_proj"]).pairs
+    adapter.pairs |= block.adapter(8, parts=["q_proj", "v_proj", "o_proj"]).pairs
     check(server, [(adapter, tokens)])
     check_experts(server, [(adapter, tokens)])
     assert set(ran) == {"lora_linear", "experts_with_lora"}
@@ -71,11 +82,13 @@ def test_padded_rows_get_no_adapter_and_may_have_no_expert(serve, mixture):
 
 def test_a_swapped_adapter_leaves_nothing_behind(serve, block, mixture):
     server = serve(slots=1, mixture=mixture)
-    for adapter in (mixture.adapter(4), mixture.adapter(16), block.adapter(8, parts=["q_proj"]), mixture.adapter(8)):
+    for adapter in (mixture.adapter(4), mixture.adapter(16), block.adapter(8, parts=["o_proj"]), mixture.adapter(8)):
         check_experts(server, [(adapter, 8)])
 
 
-def test_it_reads_the_hosts_own_tensors_up_to_each_slots_rank(serve, mixture):
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_it_reads_the_hosts_own_tensors_up_to_each_slots_rank(serve, is_fp8):
+    mixture = Mixture(is_fp8=is_fp8)
     server, small = serve(mixture=mixture), mixture.adapter(5)
     check_experts(server, [(small, 8)])
     for a, b in server.expert_pools():
@@ -83,7 +96,7 @@ def test_it_reads_the_hosts_own_tensors_up_to_each_slots_rank(serve, mixture):
         b *= 2
     small.scale = 2
     for stack in (*server.expert_weights(), *mixture.weights.values()):
-        stack.copy_(stack.roll(1, 0))
+        stack.view(torch.uint8).copy_(stack.view(torch.uint8).roll(1, 0))
     check_experts(server, [(small, 8)])
 
 
@@ -120,12 +133,13 @@ def test_a_graph_follows_batches_and_swaps(serve, mixture, tokens):
         mixture.assert_right(y, mixture.expected(*inputs, rows_of(requests)))
 
 
-def test_the_start_compiles_every_variant(host):
-    mixture = Mixture(top=3, inner=128)
-    adapter, most = mixture.adapter(8), 24 if HOST == "vllm" else 64
+@pytest.mark.parametrize("form", [{"shares_outer": True, "has_bias": True}, {"is_fp8": True}], ids=["dense", "FP8"])
+def test_the_start_compiles_every_variant(host, form):
+    mixture = Mixture(top=3, inner=128, **form)
+    adapter = mixture.adapter(8)
 
     def started():
-        server = host.Server(Block(), slots=3, rank=16, most_tokens=most, mixture=mixture)
+        server = host.Server(Block(), slots=3, rank=16, most_tokens=24, mixture=mixture)
         server.select([(None, 1)])
         return server
 
@@ -147,15 +161,19 @@ def test_the_start_counts_them(host, serve, mixture):
 def test_what_we_cannot_take_stays_the_hosts(host, serve, ran):
     """SGLang refuses this layer too, so its runner is not made here."""
     with host.without_its_experts() as hosts:
-        servers = []
-        line = start_line(host, lambda: servers.append(serve(mixture=Mixture(limit=1.0))) or servers[0].select([(None, 2)]))
-        servers[0].experts(*Mixture().inputs(2))
+
+        def start():
+            server = serve(mixture=Mixture(limit=1.0))
+            server.select([(None, 2)])
+            server.experts(*server.mixture.inputs(2))
+
+        line = start_line(host, start)
     reason = "a clamped silu" if HOST == "vllm" else "this form of the activation silu"
     assert line.endswith(f"It runs 0 of 1 expert layers; the host keeps 1 for {reason}")
     assert hosts.called and not ran
 
 
-@pytest.mark.skipif(HOST == "sglang" and DEVICE == "cpu", reason="SGLang's runner needs CUDA")
+@pytest.mark.usefixtures("gpu")
 def test_the_hosts_own_experts_agree(serve, ran):
     mixture = Mixture(routed_scale=2.5)
     sorts.stand_in()

@@ -143,6 +143,7 @@ class Server:
                 activation=mixture.activation.replace("relu2", "relu2_no_mul"), swiglu_limit=mixture.limit,
                 has_bias=mixture.has_bias, routed_scaling_factor=mixture.routed_scale,
                 routed_scale_mode=RoutedScaleMode.OUTPUT,
+                ckpt_names=("gate_proj", "down_proj", "up_proj" if UP in mixture.parts else None),
                 quant_config=Fp8Config(weight_block_size=[TILE, TILE]) if mixture.is_fp8 else None,
             )  # fmt: skip
         routed = runner.routed_experts

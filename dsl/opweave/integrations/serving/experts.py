@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ... import moe
+from ...quant import QuantWeight
 from .batch import Batch
 from .handles import handle_for, owner_of
 
-_DENSE = (torch.bfloat16, torch.float16, torch.float32)
+FP8_BLOCK = 128
+OTHER_QUANTIZATION = f"a quantization other than FP8 in blocks of {FP8_BLOCK}"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Weights(NamedTuple):
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     expert_map: Tensor | None = None
+    scales: tuple[Tensor, Tensor] | None = None  # of FP8 codes, one for each block
 
 
 class ExpertPool(NamedTuple):
@@ -41,15 +44,21 @@ class ExpertPool(NamedTuple):
     ranks: Tensor
 
 
-def misfit(weights: Weights, activation: Activation, shape: tuple[int, int, int], dtype: torch.dtype) -> str | None:
-    """Why these are not plain stacks for adapters of this dtype, and of these experts, hidden and inner widths."""
+def misfit(weights: Weights, activation: Activation, shape: tuple[int, int, int]) -> str | None:
+    """Why these are not stacks as a checkpoint has them, of these experts, hidden and inner widths."""
     experts, hidden, inner = shape
-    up = inner if activation.name == "relu2" else 2 * inner
-    if (weights.gate_up.shape, weights.down.shape) != ((experts, up, hidden), (experts, hidden, inner)):
+    up, stacks = inner if activation.name == "relu2" else 2 * inner, (weights.gate_up, weights.down)
+    if [stack.shape for stack in stacks] != [(experts, up, hidden), (experts, hidden, inner)]:
         return "repacked weights"
-    if weights.gate_up.dtype != dtype or dtype not in _DENSE:
-        return "adapters of another dtype than the weights"
+    for stack, scales in zip(stacks, weights.scales or ()):
+        blocks = experts, stack.shape[1] / FP8_BLOCK, stack.shape[2] / FP8_BLOCK
+        if (stack.dtype, scales.dtype, scales.shape) != (torch.float8_e4m3fn, torch.float32, blocks):
+            return OTHER_QUANTIZATION
     return None
+
+
+def in_blocks(codes: Tensor, scales: Tensor) -> QuantWeight:
+    return QuantWeight.from_fp8(codes, scales, (FP8_BLOCK, FP8_BLOCK))
 
 
 class Experts:
@@ -66,6 +75,7 @@ class Experts:
         self.weights, self.pool, self.activation = weights, pool, activation
         self._batch, self._has_adapters = batch, has_adapters
         self._handle = handle_for(self)
+        self._fp8: tuple[list[int], list[QuantWeight]] = [], []
 
     def __call__(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
@@ -74,19 +84,29 @@ class Experts:
 
     def _run(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         weights, activation, batch = self.weights(), self.activation, self._batch
-        *matrices, ranks = self.pool
+        gate_up, down = self._stacks(weights)
+        gate_up_a, gate_up_b, down_a, down_b, ranks = self.pool
+        lora = moe.ExpertLora(gate_up_a, gate_up_b, down_a, down_b, batch.rows, ranks)  # type: ignore[arg-type]
         # With batch invariance, a base row must get the same bits beside adapters as without them.
         has_lora = batch.is_invariant or self._has_adapters()
         with batch.mode():
             # Routers differ in their dtypes and strides, and each would be a variant that the start did not compile.
             return moe.experts(
-                x.contiguous(), _plain(weights.gate_up), _plain(weights.down),
-                ids.int().contiguous(), shares.float().contiguous(),
+                x.contiguous(), gate_up, down, ids.int().contiguous(), shares.float().contiguous(),
                 activation=activation.name, alpha=activation.alpha, limit=activation.limit,
                 gate_up_bias=_bias(weights.gate_up_bias, x), down_bias=_bias(weights.down_bias, x),
-                expert_map=weights.expert_map,
-                lora=moe.ExpertLora(*matrices, batch.rows, ranks) if has_lora else None,
+                expert_map=weights.expert_map, activations="fp8" if weights.scales else None,
+                lora=lora if has_lora else None,
             )  # fmt: skip
+
+    def _stacks(self, weights: Weights) -> Sequence[Tensor | QuantWeight]:
+        stacks = _plain(weights.gate_up), _plain(weights.down)
+        if weights.scales is None:
+            return stacks
+        # A QuantWeight borrows its tensors, but making one launches a kernel.
+        if (addresses := [tensor.data_ptr() for tensor in (*stacks, *weights.scales)]) != self._fp8[0]:
+            self._fp8 = addresses, list(map(in_blocks, stacks, map(_plain, weights.scales)))
+        return self._fp8[1]
 
 
 def _plain(weight: Any) -> Tensor:

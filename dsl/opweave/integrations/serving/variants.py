@@ -14,11 +14,12 @@ from torch import Tensor
 from ...codegen.target import Target
 from ...ops import lora as specs
 from ...ops import moe as expert_specs
+from ...ops import quant_experts
 from ...runtime.op import Op, program_for
 from ...runtime.routing import route_rows
 from ...runtime.sorted_rows import SortedRows
 from ...schedules.choices import BUCKET_LIMITS, TYPICAL_ROWS, TYPICAL_SLOTS, Overrides, bucket_of
-from .experts import Activation, Experts
+from .experts import FP8_BLOCK, Activation, Experts, in_blocks
 
 Host = Literal["vllm", "sglang"]
 Call = tuple[Op, tuple[Any, ...]]
@@ -100,6 +101,7 @@ class Routed:
     is_split: bool = False  # whether gate and up have tensors of their own in the pool, as in vLLM
     shares_outer: bool = False  # whether all experts share gate_up's A and down's B
     has_bias: bool = False
+    is_fp8: bool = False
     mapped_from: int | None = None  # the experts of all shards, if there is an expert_map
 
     @staticmethod
@@ -109,26 +111,43 @@ class Routed:
         return Routed(
             down_a.dtype, experts, top, down_b.shape[2], inner, rank, layer.activation,
             gate_up_as=a.shape[2] // rank if isinstance(a, Tensor) else len(a), is_split=not isinstance(a, Tensor),
-            shares_outer=down_b.shape[1] < experts, has_bias=weights.down_bias is not None,
+            shares_outer=down_b.shape[1] < experts, has_bias=weights.down_bias is not None, is_fp8=bool(weights.scales),
             mapped_from=None if weights.expert_map is None else len(weights.expert_map),
         )  # fmt: skip
 
     def calls(self, rows: int, slots: int) -> Iterator[Call]:
         """With adapters, and for a batch without any."""
-        tensor, experts, hidden, inner, rank = partial(_meta, self.dtype), self.experts, self.hidden, self.inner, self.rank
-        up, outer = inner if self.activation.name == "relu2" else 2 * inner, 1 if self.shares_outer else experts
-        a: Tensor | tuple[Tensor, ...] = tensor(slots, outer, self.gate_up_as * rank, hidden)
-        b: Tensor | tuple[Tensor, ...] = tensor(slots, experts, up, rank)
-        if self.is_split:
-            a, b = (tensor(slots, outer, rank, hidden),) * 2, (tensor(slots, experts, inner, rank),) * 2
-        pool = a, b, tensor(slots, experts, rank, inner), tensor(slots, outer, hidden, rank)
+        experts, hidden, activation, up = self.experts, self.hidden, self.activation, self._up
+        stacks = *self._stack(up, hidden), *self._stack(hidden, self.inner)
         choices = _meta(torch.int32, rows, self.top), _meta(torch.float32, rows, self.top), self.mapped_from or experts
-        first = tensor(rows, hidden), tensor(experts, up, hidden), tensor(experts, hidden, inner), *choices
-        biases = (tensor(experts, up), tensor(experts, hidden)) if self.has_bias else (None, None)
+        first = _meta(self.dtype, rows, hidden), *stacks, *choices
+        biases = [_meta(self.dtype, experts, width) if self.has_bias else None for width in (up, hidden)]
         expert_map = _meta(torch.int32, self.mapped_from) if self.mapped_from else None
-        last = self.activation.name, *biases, expert_map, self.activation.alpha, self.activation.limit
-        yield expert_specs.experts_with_lora, (*first, *pool, _plan(slots), _meta(torch.int32, slots), None, *last)
-        yield expert_specs.experts, (*first, *last)
+        quantizing = "fp8_groups" if self.is_fp8 else "none"
+        last = activation.name, *biases, expert_map, activation.alpha, activation.limit, quantizing
+        for op, pool in ((expert_specs.experts, ()), (expert_specs.experts_with_lora, self._pool(slots))):
+            yield quant_experts.declared("fp8", "fp8", bool(pool)) if self.is_fp8 else op, (*first, *pool, *last)
+
+    @property
+    def _up(self) -> int:
+        return self.inner if self.activation.name == "relu2" else 2 * self.inner
+
+    def _stack(self, columns: int, depth: int) -> tuple[Any, ...]:
+        if not self.is_fp8:
+            return (_meta(self.dtype, self.experts, columns, depth),)
+        scales = _meta(torch.float32, self.experts, columns // FP8_BLOCK, depth // FP8_BLOCK)
+        return in_blocks(_meta(torch.float8_e4m3fn, self.experts, columns, depth), scales)._as_experts("stack")[2]
+
+    def _pool(self, slots: int) -> tuple[Any, ...]:
+        stack, experts, rank = partial(_meta, self.dtype, slots), self.experts, self.rank
+        outer = 1 if self.shares_outer else experts
+        a: Tensor | tuple[Tensor, ...] = stack(outer, self.gate_up_as * rank, self.hidden)
+        b: Tensor | tuple[Tensor, ...] = stack(experts, self._up, rank)
+        if self.is_split:
+            a = (stack(outer, rank, self.hidden).expand(-1, experts, -1, -1),) * 2
+            b = (stack(experts, self.inner, rank),) * 2
+        down = stack(experts, rank, self.inner), stack(outer, self.hidden, rank)
+        return a, b, *down, _plan(slots), _meta(torch.int32, slots), None
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,14 @@ from typing import Any
 from weakref import WeakSet
 
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatcher
+from sglang.srt.layers.moe.utils import get_moe_runner_backend
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.lora.moe.families import family_of_layer
 from sglang.srt.lora.moe.runner import MoeLoraRunner
 from torch import Tensor
 
 from ..serving.batch import Batch
-from ..serving.experts import Activation, ExpertPool, Experts, Weights, misfit
+from ..serving.experts import OTHER_QUANTIZATION, Activation, ExpertPool, Experts, Weights, misfit
 from ..serving.variants import Declined, Layer, Routed
 
 _GATED = {"silu": Activation("silu"), "gelu": Activation("gelu"), "gelu_tanh": Activation("gelu_tanh")}
@@ -59,8 +61,24 @@ def take_over(layer: Any, batch: Batch, ranks: Tensor) -> Layer:
 
 def _weights(base: Any) -> Weights:
     """The dispatcher has made the ids local."""
-    biases = (base.w13_weight_bias, base.w2_weight_bias) if base.with_bias else ()
-    return Weights(base.w13_weight, base.w2_weight, *biases)
+    biases = (base.w13_weight_bias, base.w2_weight_bias) if base.with_bias else (None, None)
+    scales = None
+    if hasattr(base, "w2_weight_scale_inv"):
+        scales = base.w13_weight_scale_inv, base.w2_weight_scale_inv
+    elif _is_quantized(base):  # by compressed-tensors
+        scales = base.w13_weight_scale, base.w2_weight_scale
+    return Weights(base.w13_weight, base.w2_weight, *biases, scales=scales)
+
+
+def _is_quantized(base: Any) -> bool:
+    return type(base.quant_method) is not UnquantizedFusedMoEMethod
+
+
+def _is_fp8_in_blocks(base: Any) -> bool:
+    try:
+        return bool(family_of_layer(base) == "fp8")
+    except NotImplementedError:  # the host's own runner will say so
+        return False
 
 
 def _activation(config: Any) -> Activation | None:
@@ -80,8 +98,10 @@ def _obstacle(base: Any) -> str | None:
     config = base.moe_runner_config
     if not isinstance(base.dispatcher, StandardDispatcher) or base.dispatcher.skip_local_expert_mapping:
         return "tokens that move between workers"
-    if type(base.quant_method) is not UnquantizedFusedMoEMethod:
-        return "a quantization other than FP8 in blocks of 128"
+    if _is_quantized(base) and not _is_fp8_in_blocks(base):
+        return OTHER_QUANTIZATION
+    if _is_quantized(base) and get_moe_runner_backend().is_lora_marlin():
+        return "Marlin's layout, which --moe-runner-backend lora_triton avoids"
     if getattr(base, "use_intel_amx_backend", False):  # packed under the same shape
         return "repacked weights"
     if config.apply_router_weight_on_input or config.no_combine or base.should_fuse_routed_scaling_factor_in_topk:
@@ -91,7 +111,7 @@ def _obstacle(base: Any) -> str | None:
     if (activation := _activation(config)) is None:
         return f"this form of the activation {config.activation}"
     shape = base.num_local_experts, base.hidden_size, base.intermediate_size_per_partition
-    return misfit(_weights(base), activation, shape, base.params_dtype)
+    return misfit(_weights(base), activation, shape)
 
 
 _make_hosts = MoeLoraRunner.from_layer

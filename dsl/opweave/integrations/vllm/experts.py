@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 
 from ..serving.batch import Batch
-from ..serving.experts import Activation, ExpertPool, Experts, Weights, misfit
+from ..serving.experts import FP8_BLOCK, OTHER_QUANTIZATION, Activation, ExpertPool, Experts, Weights, misfit
 from ..serving.variants import Declined, Layer, Routed
 
 # vLLM's swigluoai has gpt-oss's alpha and limit, whatever its config says.
@@ -48,10 +48,11 @@ def take_over(layer: Any, batch: Batch) -> Layer:
     if reason := _obstacle(layer):
         return Declined(reason)
     (down_a,), (down_b,) = layer.w2_lora_a_stacked, layer.w2_lora_b_stacked
-    slots, _, rank, _ = down_a.shape
+    slots, count, rank, _ = down_a.shape
     # Until an adapter is loaded, a slot may hold anything up to the pool's rank.
     layer._ranks = torch.full((slots,), rank, dtype=torch.int32, device=down_a.device)
-    a, b = (parts if len(parts) > 1 else parts[0] for parts in (layer.w13_lora_a_stacked, layer.w13_lora_b_stacked))
+    a, b = layer.w13_lora_a_stacked, layer.w13_lora_b_stacked
+    a, b = (tuple(part.expand(-1, count, -1, -1) for part in a), b) if len(a) > 1 else (a[0], b[0])
     experts = Experts(
         partial(_weights, layer.base_layer.routed_experts, layer._moe_kernel),
         ExpertPool(a, b, down_a, down_b, layer._ranks),
@@ -70,7 +71,8 @@ def take_over(layer: Any, batch: Batch) -> Layer:
 
 def _weights(routed: Any, kernel: Any) -> Weights:
     quant = kernel.fused_experts.quant_config
-    return Weights(routed.w13_weight, routed.w2_weight, quant.w1_bias, quant.w2_bias, routed.expert_map)
+    scales = (quant.w1_scale, quant.w2_scale) if quant.use_fp8_w8a8 else None
+    return Weights(routed.w13_weight, routed.w2_weight, quant.w1_bias, quant.w2_bias, routed.expert_map, scales)
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -85,8 +87,12 @@ def _obstacle(layer: Any) -> str | None:
         return "--fully-sharded-loras"
     if type(hosts) is not TritonExperts:
         return f"weights for {type(hosts).__name__}"
-    if hosts.quant_config.is_quantized or hosts.quant_config.w1_scale is not None:
-        return "a quantization other than FP8 in blocks of 128"
+    quant = hosts.quant_config
+    if quant.use_fp8_w8a8:
+        if quant.block_shape != [FP8_BLOCK, FP8_BLOCK]:
+            return OTHER_QUANTIZATION
+    elif quant.is_quantized or quant.w1_scale is not None:
+        return OTHER_QUANTIZATION
     if routed.apply_router_weight_on_input:
         return "the router's weight on the input"
     if name not in _ACTIVATIONS:
@@ -96,5 +102,7 @@ def _obstacle(layer: Any) -> str | None:
     if name == "swigluoai" and len(layer.w13_lora_b_stacked) > 1:
         return "separate adapters for an interleaved gate and up"
     (down_a,), (down_b,) = layer.w2_lora_a_stacked, layer.w2_lora_b_stacked
+    if down_a.dtype != layer.moe_config.in_dtype:
+        return "a --lora-dtype unlike the model's"
     shape = down_a.shape[1], down_b.shape[2], down_a.shape[3]
-    return misfit(_weights(routed, kernel), _ACTIVATIONS[name], shape, down_a.dtype)
+    return misfit(_weights(routed, kernel), _ACTIVATIONS[name], shape)
