@@ -112,10 +112,7 @@ class Mixture:
 
         def product(part, expert, rows, x):
             weight = self.weights[part][expert].double()
-            if self.is_fp8:
-                total = _through_fp8(x) @ (weight * _spread(self.scales[part][expert])).T
-            else:
-                total = x @ weight.T
+            total = _through_fp8(x) @ (weight * _spread(self.scales[part][expert])).T if self.is_fp8 else x @ weight.T
             for adapter in used:
                 a, b = (side[expert % len(side)].double() for side in pairs[adapter][part])
                 total += (numbers[rows] == adapter.number)[:, None] * adapter.scale * (x @ a.T @ b.T)

@@ -163,6 +163,11 @@ class Server:
 
         return self._experts(x, StandardTopKOutput(shares, ids, x.new_empty(len(x), self.mixture.experts)))
 
+    def experts_alone(self, x, ids, shares):
+        """Without the dispatcher and the communication."""
+        choices = SimpleNamespace(topk_ids=ids, topk_weights=shares)
+        return self._experts._moe_lora_runner.run(SimpleNamespace(hidden_states=x, topk_output=choices), None)[0]
+
     def expert_weights(self):
         return self._experts.base_layer.w13_weight, self._experts.base_layer.w2_weight
 

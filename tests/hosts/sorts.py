@@ -9,6 +9,8 @@ from bare import HOST, ON_GPU
 
 import torch
 
+from opweave.bench.moe_peers import in_blocks
+
 
 def _kept_for_graphs(sort):
     results = {}
@@ -23,26 +25,12 @@ def _kept_for_graphs(sort):
     return kept
 
 
-def _in_blocks(ids, block, experts):
-    """The choices by expert, each expert's padded to whole blocks; each block's expert; and the padded length."""
-    flat, count = ids.flatten().long(), ids.numel()
-    room = count * block if count < experts else count + experts * (block - 1)
-    owners, order = flat.sort(stable=True)
-    owners, order = owners[owners >= 0], order[owners >= 0]
-    sizes = owners.bincount(minlength=experts)
-    padding = -sizes % block
-    places = torch.arange(len(order), device=ids.device) + (padding.cumsum(0) - padding)[owners]
-    choices, blocks = flat.new_full([room], count), flat.new_full([-(-room // block)], -1)
-    choices[places], blocks[places // block] = order, owners
-    return choices.int(), blocks.int(), (sizes + padding).sum()[None].int()
-
-
-_by_expert = _kept_for_graphs(_in_blocks)
+_by_expert = _kept_for_graphs(in_blocks)
 
 
 @_kept_for_graphs
 def _by_slot_and_expert(ids, block, experts, slots, count):
-    each = (_in_blocks(ids.where(slots[: len(ids), None] == slot, -1), block, experts) for slot in range(count))
+    each = (in_blocks(ids.where(slots[: len(ids), None] == slot, -1), block, experts) for slot in range(count))
     return [torch.cat(parts) for parts in zip(*each)]
 
 

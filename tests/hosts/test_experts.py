@@ -133,6 +133,15 @@ def test_a_graph_follows_batches_and_swaps(serve, mixture, tokens):
         mixture.assert_right(y, mixture.expected(*inputs, rows_of(requests)))
 
 
+def test_a_compiled_layer_follows_batches(serve, mixture):
+    server = serve(mixture=mixture)
+    compiled = torch.compile(server.experts_alone, backend="aot_eager", fullgraph=True)
+    for requests in ([(None, 8)], mixed(mixture)):  # traced without adapters, which must not be frozen
+        server.select(requests)
+        inputs = mixture.inputs(8)
+        mixture.assert_right(compiled(*inputs), mixture.expected(*inputs, rows_of(requests)))
+
+
 @pytest.mark.parametrize("form", [{"shares_outer": True, "has_bias": True}, {"is_fp8": True}], ids=["dense", "FP8"])
 def test_the_start_compiles_every_variant(host, form):
     mixture = Mixture(top=3, inner=128, **form)

@@ -164,6 +164,10 @@ class Server:
         with self.running():
             return self._experts(hidden_states=x, router_logits=x.new_empty(len(x), self.mixture.experts))
 
+    def experts_alone(self, x, ids, shares):
+        """Without the router and the communication."""
+        return self._experts.base_layer.routed_experts.forward_modular(x, shares, ids)
+
     def expert_weights(self):
         routed = self._experts.base_layer.routed_experts
         return routed.w13_weight, routed.w2_weight

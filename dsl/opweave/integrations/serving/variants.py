@@ -96,7 +96,7 @@ class Routed:
     hidden: int
     inner: int
     rank: int
-    activation: Activation = Activation("silu")
+    activation: Activation
     gate_up_as: int = 2  # 1 where gate and up share their A
     is_split: bool = False  # whether gate and up have tensors of their own in the pool, as in vLLM
     shares_outer: bool = False  # whether all experts share gate_up's A and down's B
