@@ -27,10 +27,15 @@ def silu_and_mul(output, both):
     output.copy_(torch.nn.functional.silu(gate) * up)
 
 
+def shared_memory(device):
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
 if HOST == "vllm" and ON_GPU:
     sys.modules["vllm._C_stable_libtorch"] = sys.modules["vllm.vllm_flash_attn._vllm_fa2_C"] = MagicMock()
     torch.ops._C.cutlass_scaled_mm_supports_fp8 = torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda _: False
     torch.ops._C.silu_and_mul = silu_and_mul
+    torch.ops._C_cuda_utils.get_max_shared_memory_per_block_device_attribute = shared_memory
     torch.ops._moe_C.moe_sum = lambda parts, output, *_: torch.sum(parts, 1, out=output)
 elif HOST == "sglang" and ON_GPU:
     from importlib.abc import Loader, MetaPathFinder

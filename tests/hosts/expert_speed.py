@@ -40,7 +40,7 @@ def _select(server, requests):
 
 
 def _cell(model, servers, adapters, tokens):
-    mixture, requests, timers = servers["opweave"].mixture, requests_for(adapters, tokens), {}
+    mixture, requests, timers = next(iter(servers.values())).mixture, requests_for(adapters, tokens), {}
     # Each step has other experts, so none finds its own in the L2.
     steps = [mixture.inputs(tokens) for _ in range(8 if tokens <= 256 else 2)]
 

@@ -12,6 +12,8 @@ import torch
 from sglang.srt import distributed
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.layers import linear
+from sglang.srt.layers.moe.token_dispatcher import standard
+from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from sglang.srt.lora.backend.lora_registry import create_triton_v2_backend, register_lora_backend
@@ -46,6 +48,7 @@ def start(meeting_file, shard=0, shards=1, backend="opweave", splits_experts=Fal
     arguments = parsed("--lora-backend", backend, *sizes, "--moe-runner-backend", "lora_triton")
     publish(arguments, role="test", ranks=SpawnRanks(world_rank=shard, gpu_id=0))
     initialize_moe_config()
+    standard.get_device = lambda: DEVICE  # its own refuses a CPU
     distributed.set_custom_all_reduce(False)
     distributed.init_distributed_environment(shards, shard, f"file://{meeting_file}", 0, "gloo")
     make_group = distributed.parallel_state.init_model_parallel_group
@@ -63,10 +66,8 @@ def invariance():
 
 @contextmanager
 def without_its_experts():
-    from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
-
     with mock.patch("opweave.integrations.sglang.experts._make_hosts") as make:
-        make.return_value.run.side_effect = lambda dispatched, _: StandardCombineInput(dispatched.hidden_states)
+        make.return_value.run.side_effect = lambda given, _: standard.StandardCombineInput(given.hidden_states)
         yield make.return_value.run
 
 
@@ -159,14 +160,12 @@ class Server:
         layer.quant_method.process_weights_after_loading(layer)
 
     def experts(self, x, ids, shares):
-        from sglang.srt.layers.moe.topk import StandardTopKOutput
-
         return self._experts(x, StandardTopKOutput(shares, ids, x.new_empty(len(x), self.mixture.experts)))
 
     def experts_alone(self, x, ids, shares):
         """Without the dispatcher and the communication."""
-        choices = SimpleNamespace(topk_ids=ids, topk_weights=shares)
-        return self._experts._moe_lora_runner.run(SimpleNamespace(hidden_states=x, topk_output=choices), None)[0]
+        dispatched = standard.StandardDispatchOutput(x, None, StandardTopKOutput(shares, ids, None))
+        return self._experts._moe_lora_runner.run(dispatched, None).hidden_states
 
     def expert_weights(self):
         return self._experts.base_layer.w13_weight, self._experts.base_layer.w2_weight

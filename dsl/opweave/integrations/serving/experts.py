@@ -57,10 +57,6 @@ def misfit(weights: Weights, activation: Activation, shape: tuple[int, int, int]
     return None
 
 
-def in_blocks(codes: Tensor, scales: Tensor) -> QuantWeight:
-    return QuantWeight.from_fp8(codes, scales, (FP8_BLOCK, FP8_BLOCK))
-
-
 class Experts:
     """`weights` is asked at each call, since an offloader moves them and a reload replaces them."""
 
@@ -105,8 +101,12 @@ class Experts:
             return stacks
         # A QuantWeight borrows its tensors, but making one launches a kernel.
         if (addresses := [tensor.data_ptr() for tensor in (*stacks, *weights.scales)]) != self._fp8[0]:
-            self._fp8 = addresses, list(map(in_blocks, stacks, map(_plain, weights.scales)))
+            self._fp8 = addresses, list(map(_in_blocks, stacks, map(_plain, weights.scales)))
         return self._fp8[1]
+
+
+def _in_blocks(codes: Tensor, scales: Tensor) -> QuantWeight:
+    return QuantWeight.from_fp8(codes, scales, (FP8_BLOCK, FP8_BLOCK))
 
 
 def _plain(weight: Any) -> Tensor:

@@ -19,7 +19,7 @@ from ...runtime.op import Op, program_for
 from ...runtime.routing import route_rows
 from ...runtime.sorted_rows import SortedRows
 from ...schedules.choices import BUCKET_LIMITS, TYPICAL_ROWS, TYPICAL_SLOTS, Overrides, bucket_of
-from .experts import FP8_BLOCK, Activation, Experts, in_blocks
+from .experts import FP8_BLOCK, Activation, Experts
 
 Host = Literal["vllm", "sglang"]
 Call = tuple[Op, tuple[Any, ...]]
@@ -135,8 +135,9 @@ class Routed:
     def _stack(self, columns: int, depth: int) -> tuple[Any, ...]:
         if not self.is_fp8:
             return (_meta(self.dtype, self.experts, columns, depth),)
+        # The arguments of the view `fp8`, since a QuantWeight needs data.
         scales = _meta(torch.float32, self.experts, columns // FP8_BLOCK, depth // FP8_BLOCK)
-        return in_blocks(_meta(torch.float8_e4m3fn, self.experts, columns, depth), scales)._as_experts("stack")[2]
+        return (depth,), _meta(torch.float8_e4m3fn, self.experts, columns, depth), scales.mT, FP8_BLOCK, FP8_BLOCK
 
     def _pool(self, slots: int) -> tuple[Any, ...]:
         stack, experts, rank = partial(_meta, self.dtype, slots), self.experts, self.rank

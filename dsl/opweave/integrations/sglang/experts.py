@@ -61,13 +61,13 @@ def take_over(layer: Any, batch: Batch, ranks: Tensor) -> Layer:
 
 def _weights(base: Any) -> Weights:
     """The dispatcher has made the ids local."""
-    biases = (base.w13_weight_bias, base.w2_weight_bias) if base.with_bias else (None, None)
+    gate_up_bias, down_bias = (base.w13_weight_bias, base.w2_weight_bias) if base.with_bias else (None, None)
     scales = None
     if hasattr(base, "w2_weight_scale_inv"):
         scales = base.w13_weight_scale_inv, base.w2_weight_scale_inv
     elif _is_quantized(base):  # by compressed-tensors
         scales = base.w13_weight_scale, base.w2_weight_scale
-    return Weights(base.w13_weight, base.w2_weight, *biases, scales=scales)
+    return Weights(base.w13_weight, base.w2_weight, gate_up_bias, down_bias, scales=scales)
 
 
 def _is_quantized(base: Any) -> bool:
