@@ -85,7 +85,7 @@ def test_the_samples_are_current(command, tmp_path):
         (["warm", "add_lora", "--fully-sharded"], "--fully-sharded needs --host"),
         (["warm", "add_lora", "N=100", "slices=64,32"], "slices is"),
         ([*WARM, "vllm", "--unfused"], "--unfused is transformers' layout"),
-        ([*WARM, "vllm", "--tp", "2", "--ep", "2"], "--ep goes with an OP"),
+        ([*WARM, "vllm", "--tp", "2", "--ep", "2"], "has no experts for the expert-parallel size 2"),
         (["tune", "experts", "--ep", "2"], "--expert-parallel needs --config"),
         (["warm", "--host", "vllm", "--rank", "16"], "--host needs the model's --config"),
         ([*WARM, "vllm", "T=8"], "T cannot be given with --host"),

@@ -1,5 +1,6 @@
 """The calls of `moe.experts` that a config gives are those that the servers and `Adapters` make."""
 
+import json
 import sys
 
 import pytest
@@ -12,6 +13,7 @@ from opweave import moe
 from opweave.cli import warm
 from opweave.cli.tuning import _cases
 from opweave.codegen.target import TARGETS
+from opweave.integrations.serving.expert_models import expert_layers
 from opweave.integrations.transformers import Adapters, quantize
 from opweave.quant import QuantWeight
 from opweave.runtime.binding import bind
@@ -166,6 +168,26 @@ def test_experts_that_we_cannot_run_are_left_out_aloud():
     with pytest.warns(UserWarning, match="experts are left out: .*activation is none of"):
         cases = model_cases(QWEN | {"hidden_act": "tanh"}, tokens=[1])
     assert {case.op.__name__ for case in cases} == {"add_lora", "lora_linear"}
+
+
+def test_experts_that_stay_the_servers_are_not_warmed(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}))
+    with pytest.warns(UserWarning, match="vllm keeps those with a quantization other than FP8"):
+        assert not expert_layers("vllm", tmp_path, torch.bfloat16, 16, 1, 1, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("host", "model", "shards"),
+    [("vllm", QWEN, (4, 4)), ("sglang", QWEN, (4, 2)), ("sglang", DEEPSEEK, (8, 1)), ("vllm", GPT_OSS, (1, 1))],
+)
+def test_a_tuned_call_is_the_servers(host, model, shards, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    options = dict(zip(("tensor_parallel", "expert_parallel"), shards))
+    cases = model_cases(tmp_path, ops=["experts", "experts_with_lora"], tokens=[8], **options)
+    tuned = {(case.op, key_of(case.op, case.arguments("meta")).main) for case in cases}
+    layer = expert_layers(host, tmp_path, torch.bfloat16, 16, *shards, False)[0]
+    assert {(op, key_of(op, arguments).main) for op, arguments in layer.calls(8, 8)} <= tuned
 
 
 @pytest.mark.slow

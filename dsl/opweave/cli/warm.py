@@ -12,8 +12,9 @@ import typer
 from ..codegen.target import Target
 from ..errors import ArgumentError
 from ..integrations.serving import variants
+from ..integrations.serving.expert_models import expert_layers
 from ..integrations.serving.models import model_layers
-from ..integrations.serving.variants import Host
+from ..integrations.serving.variants import Host, Sharded, Whole
 from ..ir.parameters import StaticParameter, TensorParameter
 from ..ir.program import sizes_in
 from ..runtime import cache
@@ -60,9 +61,9 @@ def warm(
             raise ArgumentError("--host needs the model's --config and the pool's --rank")
         if unfused:
             raise ArgumentError("--unfused is transformers' layout, so it goes with an OP and not with --host")
-        if expert_parallel:
-            raise ArgumentError("--ep goes with an OP and not with --host")
         layers = model_layers(host, config, rank, shards[0], fully_sharded, settings)
+        dtype = next(one.dtype for one in layers if isinstance(one, Whole | Sharded))
+        layers += expert_layers(host, config, dtype, rank, *shards, fully_sharded)
         name, target = str(host), backend_for(find_device(device)).target
         sources = variants.sources(layers, target, batch_invariant)
     else:
