@@ -14,6 +14,7 @@ from opweave.cli import warm
 from opweave.cli.tuning import _cases
 from opweave.codegen.target import TARGETS
 from opweave.integrations.serving.expert_models import expert_layers
+from opweave.integrations.serving.variants import sources
 from opweave.integrations.transformers import Adapters, quantize
 from opweave.quant import QuantWeight
 from opweave.runtime.binding import bind
@@ -188,6 +189,15 @@ def test_a_tuned_call_is_the_servers(host, model, shards, tmp_path):
     tuned = {(case.op, key_of(case.op, case.arguments("meta")).main) for case in cases}
     layer = expert_layers(host, tmp_path, torch.bfloat16, 16, *shards, False)[0]
     assert {(op, key_of(op, arguments).main) for op, arguments in layer.calls(8, 8)} <= tuned
+
+
+@pytest.mark.slow
+def test_a_servers_longest_prefill_is_compiled_ahead(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN))
+    (layer,) = expert_layers("sglang", tmp_path, torch.bfloat16, 16, 1, 1, False)
+    warmed = set(sources([layer], HOPPER, False, 16384, [8]))
+    for op, arguments in layer.calls(16384, 8):
+        assert set(program_for(op, arguments, HOPPER).units) <= warmed
 
 
 @pytest.mark.slow

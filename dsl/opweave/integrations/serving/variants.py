@@ -18,7 +18,8 @@ from ...ops import quant_experts
 from ...runtime.op import Op, program_for
 from ...runtime.routing import route_rows
 from ...runtime.sorted_rows import SortedRows
-from ...schedules.choices import BUCKET_LIMITS, TYPICAL_ROWS, TYPICAL_SLOTS, Overrides, bucket_of
+from ...runtime.variants import first_of_each_program
+from ...schedules.choices import TYPICAL_ROWS, TYPICAL_SLOTS, Overrides, bucket_of
 from .experts import FP8_BLOCK, Activation, Experts
 
 Host = Literal["vllm", "sglang"]
@@ -166,8 +167,7 @@ Layer = Whole | Sharded | Routed | Declined
 
 def _token_counts(top: int, most_rows: int | None) -> list[int]:
     """One for each program of an expert layer, which has kernels over tokens and kernels over their choices."""
-    starts = {1, *(limit // factor + 1 for limit in BUCKET_LIMITS for factor in (1, top))}
-    return sorted(rows for rows in starts if most_rows is None or rows <= most_rows)
+    return [rows for rows in first_of_each_program(top) if most_rows is None or rows <= most_rows]
 
 
 def sources(
