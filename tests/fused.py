@@ -107,6 +107,14 @@ def keyed_sequences(x: In = F[B, T, K], w: In = F[E, K, N], ids: In = ow.index(E
 
 
 @ow.op
+def mixture(x: In = F[T, K], w: In = F[E, N, K], ids: In = ow.index(E)[T, 3], shares: In = f32[T, 3]):
+    y = ow.empty(F[T, N])
+    for t, n in grid(T, N):
+        y[t, n] = ow.sum(shares[t, j] * ow.sum(x[t, k] * w[ids[t, j], n, k] for k in span(K)) for j in span(3))
+    return y
+
+
+@ow.op
 def by_blocks(x: In = F[E * 32, K], w: In = F[E, N, K]):
     y = ow.empty(F[E * 32, N])
     for t, n in grid(E * 32, N):
@@ -175,6 +183,7 @@ IN_TORCH = {
     stored_logits: lambda x, w, label: (z := x @ w.T).amax(1) + z.sum(1) - z.gather(1, label[:, None].long())[:, 0],
     masked_keys: lambda x, w, slot, ids: 1 + torch.einsum("tk,tnk->tn", x, w[slot, ids]) * (ids >= 0)[:, None],
     keyed_sequences: lambda x, w, ids: torch.einsum("btk,btkn->btn", x, w[ids]),
+    mixture: lambda x, w, ids, shares: torch.einsum("tj,tk,tjnk->tn", shares, x, w[ids]),
     padded: lambda x, w: sum(functional.pad(x, (0, 0, i, 0))[: len(x)] @ w[:, i].T for i in range(3)),
     two_keys: _two_keys,
     by_blocks: lambda x, w: (x.unflatten(0, (len(w), 32)) @ w.mT).flatten(0, 1),

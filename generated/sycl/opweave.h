@@ -420,6 +420,7 @@ struct Groups {
   int capacity, slots;
 
   OW_FN static constexpr int height(int h) { return h == 0 ? 16 : h == 1 ? 32 : h == 2 ? 64 : h == 3 ? 128 : h == 4 ? 144 : h == 5 ? 256 : h == 6 ? 288 : 1; }
+  OW_FN static constexpr int unit(int h) { return height(0) << (height(h) >= 256); }
   OW_FN int most_tiles(int h) const { return minimum<u32>(capacity, u32(slots) + u32(capacity) / height(h)); }
   OW_FN Tile* tiles(int h) const {
     Tile* at = reinterpret_cast<Tile*>(words);
@@ -431,16 +432,15 @@ struct Groups {
   OW_FN int* order() const { return keys() + capacity; }
   OW_FN int key(int row) const { return row < capacity ? keys()[row] : NO_KEY; }
 
-  // Writes every `step`-th tile of a group, from `turn` on. They share its rows evenly, in units of the lowest height.
+  // Writes every `step`-th tile of a group, from `turn` on. They share its rows evenly, in units of `unit(h)`.
   OW_FN void list_tiles(int h, int first_tile, int key, int first, int size, int turn, int step) const {
-    constexpr u32 UNIT = height(0);
-    const u32 count = ceil_div(size, height(h)), units = ceil_div(size, int(UNIT));
+    const u32 count = ceil_div(size, height(h)), units = ceil_div(size, unit(h));
     if (u32(turn) >= count) return;
     const u32 each = h == 0 ? 1 : count == 1 ? units : units / count, longer = units - each * count;
     for (u32 i = turn; i < count; i += step) {
-      const int start = UNIT * (i * each + minimum(i, longer));
+      const int start = unit(h) * (i * each + minimum(i, longer));
       Tile& tile = tiles(h)[first_tile + i];
-      tile.key = key, tile.first = first + start, tile.count = minimum<int>(UNIT * (each + (i < longer)), size - start);
+      tile.key = key, tile.first = first + start, tile.count = minimum<int>(unit(h) * (each + (i < longer)), size - start);
     }
   }
 };

@@ -81,6 +81,13 @@ def test_no_plan_is_slow(op):
     assert slowness(op) == ""
 
 
+@pytest.mark.parametrize("op", [fused.mixture, fused.keyed_sequences], ids=by_name)
+def test_a_routed_product_stores_whole_rows_from_warpgroups(op):
+    (product,) = (kernel for kernel in planned(op).kernels if kernel.counted)
+    assert product.config.FORM == "keyed_warpgroups"
+    assert not any("strided" in line for line in product.details)
+
+
 @ow.op
 def not_rounded(x: ow.In = F[T, K], gain: ow.In = F[K], w: ow.In = F[N, K]):
     y = ow.empty(F[T, N])

@@ -8,6 +8,7 @@ order    the rows that have a key, sorted by it, stably
 from .nodes import Node, add, const, make, mul
 
 TILE_HEIGHTS = (16, 32, 64, 128, 144, 256, 288)  # even traffic leaves half of the groups a little over a power of two
+HALVED_HEIGHT = 256  # from here two blocks share a tile, so tiles grow by twice the lowest height
 NO_KEY = -1  # the row asked for no group
 BAD_KEY = -2  # the row's key was out of range, so its work is skipped
 

@@ -8,7 +8,7 @@ dw[n] = sum(dy[t, n] * rsqrt(sum(x[t, k] ** 2)) for t)         the inner sum, wh
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
@@ -33,6 +33,7 @@ from .merged_loops import as_one_product, has_twins, with_long_rows
 
 _SHORTEST, _SHORTEST_FOR_MANY = 16, 9  # terms. A shorter reduction is cheaper to repeat than a kernel is to start
 _FEWEST_REPEATS, _FEWEST_TEAMS = 4, 32
+_SHORTEST_ROW = 64  # of a temp, for whole lines of the cache
 _LONGEST_SIDE = 256  # a second sum up to this depth runs inside the first one's kernel
 _MOST_ELEMENTS, _MOST_IN_A_ROW = 2**28, 2**18  # of a temp; and for each value of its run-time sizes
 _UNKNOWN = 2**12  # iterations
@@ -219,8 +220,8 @@ def _candidates(store: Store) -> Iterator[_Candidate]:
             continue
         if not _fits(loops, store) or store.tensor in tensors_read(total, *guards, *(loop.extent for loop in loops)):
             continue
-        if all(nodes.is_fixed(loop.extent) for loop in loops):  # so that the temp's last axis is the store's
-            loops = tuple(loop for loop in (*in_storage_order(store), *inner_loops.values()) if loop in loops)
+        if all(nodes.is_fixed(loop.extent) for loop in loops):
+            loops = _as_axes(loops, store, inner_loops.values())
         shape = tuple(_shape(loops))
         alone = over(
             store, loops, total, Tensor("", widest(total), shape, "temp", layout=Layout(len(shape) - 1)), guards
@@ -229,6 +230,20 @@ def _candidates(store: Store) -> Iterator[_Candidate]:
             product = as_one_product(alone)
             is_inner = not set(loops) <= set(store.loops)
             yield _Candidate(total, loops, guards, repeats, is_inner, product and product[1], witnesses)
+
+
+def _as_axes(loops: Sequence[Loop], store: Store, inner: Iterable[Loop]) -> tuple[Loop, ...]:
+    """The store's own, and then the inner ones. A short one, such as a token's experts, would break up the rows."""
+    own, others = ([loop for loop in each if loop in loops] for each in (in_storage_order(store), inner))
+    is_short = others and _length(others[-1].extent) < _SHORTEST_ROW
+    if (
+        is_short
+        and own[-1:] == in_storage_order(store)[-1:]
+        and len(own) > 1
+        and _length(own[-1].extent) >= _SHORTEST_ROW
+    ):
+        return (*own[:-1], *others, own[-1])
+    return (*own, *others)
 
 
 def _fits(loops: tuple[Loop, ...], store: Store) -> bool:

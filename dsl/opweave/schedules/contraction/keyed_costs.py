@@ -7,7 +7,7 @@ from math import ceil
 
 from ...analysis.boxes import PANEL
 from ...ir.dtypes import FP8
-from ...ir.groups import TILE_HEIGHTS
+from ...ir.groups import HALVED_HEIGHT, TILE_HEIGHTS
 from ..costs import usable_processors
 from .estimates import Counts
 from .traffic import Traffic
@@ -95,10 +95,10 @@ def _side_slabs(block: Block, rows: float, tiles_of_a_group: float) -> float:
 @lru_cache(256)
 def _mean_height(traffic: Traffic, heights: range, stack: int) -> float:
     """Of the products of its tiles, which share their group's rows evenly."""
-    unit, total = TILE_HEIGHTS[0], 0
+    unit, total = TILE_HEIGHTS[0] << (heights[-1] * stack >= HALVED_HEIGHT), 0
     for count in traffic.counts:
         tiles = ceil(count / heights[-1] / stack)
         each, longer = divmod(ceil(count / unit), tiles)
         for units, alike in ((each, tiles - longer), (each + 1, longer)):
-            total += alike * next((rows for rows in heights if rows >= unit * ceil(units / stack)), 0)
+            total += alike * next((rows for rows in heights if rows * stack >= unit * units), 0)
     return total / traffic.tiles(heights[-1] * stack)
