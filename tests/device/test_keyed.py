@@ -10,7 +10,13 @@ from products import named
 from routed import SHARES, keyed, keyed_with, routed, routed_inputs, routed_oracle, skewed_ids
 
 # Between them: twins as panels and as warpgroups, staged results, strips, multicast, and a split depth.
-CONFIGS = [keyed(144, 2, 2, 64, 3, stack=2), keyed(64, 2, 1, 128, 3), keyed(32, 2, 2, 64, 3), keyed(16, 2, 1, 64, 5, 2)]
+CONFIGS = [
+    keyed(144, 2, 2, 64, 3, stack=2),
+    keyed(144, 2, 2, 64, 4, stack=2),
+    keyed(64, 2, 1, 128, 3),
+    keyed(32, 2, 2, 64, 3),
+    keyed(16, 2, 1, 64, 5, 2),
+]
 
 
 def assert_routed(given):

@@ -23,7 +23,6 @@ from ..ir.groups import NO_KEY
 from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, find, flatten, make, mul, neutral, rewriter, substitute, walk
 from ..ir.program import Loop, Store, Tensor
 from ..ir.text import text
-from .axes import digits
 from .bounds import Facts
 from .conflicts import colliding_loops
 from .exactness import holds, magnitude, reads_codes
@@ -31,21 +30,12 @@ from .factors import hoist_factors
 from .limits import declared_range
 from .nests import boxed, ceiling_of, in_storage_order
 from .pattern import NoMatch, Product
-from .safety import checked_key, store_validity, validity
+from .row_keys import CombinedKey, RowKey, combined_key, follows_from, plain_keys
+from .safety import checked_key, store_validity
 from .teams import Group
 
 _EXACT_SUM = 2**23  # tensor cores add whole numbers in f32 exactly up to here
 _SHORTEST_EXACT_DEPTH = 128
-
-
-@dataclass(frozen=True)
-class RowKey:
-    var: Node  # stands for the key within a tile
-    source: Node  # the spec's expression, of the row alone
-    checked: Node  # the same, or BAD_KEY
-    slots: Node
-    stores_unkeyed: bool  # rows whose key is -1 store something too
-    implied: tuple[Node, ...] = ()  # of a row, if it has a key that combines several indices
 
 
 @dataclass(frozen=True)
@@ -67,17 +57,6 @@ class Follower:
 
     store: Store
     group: Group | None  # a reduction over neighbouring columns, which it stores once for them all
-
-
-@dataclass(frozen=True)
-class _Key:
-    """Of several indices, or of one that is computed or has no type: a number whose digits they are."""
-
-    var: Node
-    source: Node
-    slots: Node
-    digits: dict[Node, Node]
-    in_a_sum: dict[Node, Node]  # those, and the tests that a row without a key fails
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,8 +166,8 @@ def _pattern_of(
 ) -> Contraction | None:
     keys = [
         None,
-        *_keys(total, row, store),
-        *filter(None, [_combined_key(total, row, column, store) if combines else None]),
+        *plain_keys(total, row, store),
+        *filter(None, [combined_key(total, row, column, store) if combines else None]),
     ]
     return next(filter(None, (_with_roles(store, total, row, column, key, segment) for key in keys)), None)
 
@@ -231,7 +210,7 @@ def _beside(value: Node, total: Node, side: Contraction) -> tuple[Node, Contract
         key, facts = replace(key, stores_unkeyed=False), facts.ranging(key.var, ZERO, facts.ranges[key.var][1])
     # A test that varies within one of its tiles could leave a row the main sum alone.
     tests = _tests_before(side.store.value, side.result)
-    is_uniform = all(test.free <= side.tile_vars or (key and _follows_from(key, test)) for test in tests)
+    is_uniform = all(test.free <= side.tile_vars or (key and follows_from(key, test)) for test in tests)
     return substitute(value, {casts[0] if is_rounded else total: stand_in}), replace(
         side,
         key=key,
@@ -241,10 +220,6 @@ def _beside(value: Node, total: Node, side: Contraction) -> tuple[Node, Contract
         sum_dtype=casts[0].payload if is_rounded else F32,
         is_added=is_uniform,
     )
-
-
-def _follows_from(key: RowKey, test: Node) -> bool:
-    return bool(key.implied) and Facts().given(key.implied).proves(test)
 
 
 def _added_to(main: Node, value: Node, side: Contraction) -> Contraction:
@@ -286,54 +261,6 @@ def as_twin(main: Contraction, second: Contraction) -> Twin | None:
     return None if second.sum_dtype.is_narrow else Twin(in_terms_of(main, second, second.right), second.result)
 
 
-def _keys(total: Node, row: Loop, store: Store) -> list[Node]:
-    """The indices of the row alone that the sum depends on, outermost first."""
-
-    def is_key(node: Node) -> bool:
-        is_index = node.op == "load" and node.payload.refinement and node.payload.refinement.kind == "index"
-        return bool(is_index or node.op == "segment") and _is_of_the_row(node, row, store)
-
-    return [node for node in walk(total) if is_key(node)][::-1]
-
-
-def _is_of_the_row(index: Node, row: Loop, store: Store) -> bool:
-    if index.free != {row.var} or index.is_data_free or find("reduce", index):
-        return False
-    return all(condition.op == "valid" for condition in validity(index, Facts().within(row).given(store.guards)))
-
-
-def _combined_key(total: Node, row: Loop, column: Loop, store: Store) -> _Key | None:
-    """A row whose indices are out of range has no key, and then its loads are bad values as they were."""
-    loads = [load for load in find("load", total) if column.var in load.free]
-    pairs = [
-        pair for load in loads for pair in zip(load.args, load.payload.shape) if _is_of_the_row(pair[0], row, store)
-    ]
-    sizes = dict(pairs)
-    if not sizes or len(sizes) < len(set(pairs)) or ZERO in sizes.values() or find("segment", *sizes):
-        return None
-    if (masks := _masks_of(total, list(sizes))) is None:
-        return None
-    axes, number = [Loop(index, size) for index, size in sizes.items()], ZERO
-    for index, size in sizes.items():
-        number = nodes.add(mul(number, size), index)
-    inside = all_of(
-        test for index, size in sizes.items() for test in (make("le", ZERO, index), make("lt", index, size))
-    )
-    key = nodes.var("key")
-    parts = digits(axes, key) | dict.fromkeys(masks, make("le", ZERO, key))
-    return _Key(key, make("where", inside, number, nodes.const(NO_KEY)), mul(*sizes.values()), digits(axes, key), parts)
-
-
-def _masks_of(total: Node, indices: list[Node]) -> list[Node] | None:
-    """The sum's tests for an index of -1, or None if it must know the indices of a row that has no key."""
-    choices = [node.args[0] for node in find("where", total) if node not in walk(*indices)]
-    tests = [test for choice in choices for test in flatten(choice, "and") if set(indices).intersection(walk(test))]
-    masks = [make("le", ZERO, index) for index in indices]
-    without = {substitute(total, {test: nodes.FALSE}) for test in tests}
-    is_plain = set(tests) <= set(masks) and len(without) <= 1 and not set(indices).intersection(walk(*without))
-    return tests if is_plain else None
-
-
 def _operands(term: Node, row: Node, column: Node) -> tuple[Node, Node] | None:
     zero = neutral("sum", term.kind)
     if term.op == "where" and term.args[2] is zero and not term.args[0].free & {row, column}:
@@ -347,9 +274,9 @@ def _operands(term: Node, row: Node, column: Node) -> tuple[Node, Node] | None:
 
 
 def _with_roles(
-    original: Store, total: Node, row: Loop, column: Loop, chosen: Node | _Key | None, segment: Node | None
+    original: Store, total: Node, row: Loop, column: Loop, chosen: Node | CombinedKey | None, segment: Node | None
 ) -> Contraction | None:
-    key, combined = (None, chosen) if isinstance(chosen, _Key) else (chosen, None)
+    key, combined = (None, chosen) if isinstance(chosen, CombinedKey) else (chosen, None)
     if combined:
         keyed = substitute(total, combined.in_a_sum)
         original, total = replace(original, value=substitute(original.value, {total: keyed})), keyed
@@ -388,7 +315,7 @@ def _with_roles(
     tests = _tests_before(store.value, total)
     if combined and row_key:
         row_key = replace(row_key, implied=tuple(make("le", ZERO, index) for index in combined.digits))
-        tests += [make("le", ZERO, combined.var)] * any(_follows_from(row_key, test) for test in tests)
+        tests += [make("le", ZERO, combined.var)] * any(follows_from(row_key, test) for test in tests)
 
     extents = {loop.var: loop.extent for loop in store.loops}
     others = [loop for loop in in_storage_order(original) if loop not in (row, column)]

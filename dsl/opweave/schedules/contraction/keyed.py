@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
@@ -13,13 +14,14 @@ from ...analysis.pattern import NoMatch
 from ...analysis.twins import joins_the_ring
 from ...ir.groups import TILE_HEIGHTS
 from .estimates import Counts
-from .keyed_block import KeyedBlock, KeyedConfig, as_keyed
+from .keyed_block import DEEP_RING, KeyedBlock, KeyedConfig, as_keyed
 from .keyed_costs import keyed_counts
 from .matrix import Placement, Wait
 from .problem import MatrixProblem, is_certain
 from .warpgroup_block import Block, WarpgroupConfig, copies_left_async
 from .warpgroups import TiledWarpgroups, deepest_rings
 
+_UNSTAGED_DEPTH = 4096  # from here a fourth slab may be worth the room of the staged results
 _BAND_ROWS = 1152  # whose tiles run together, so that those of one key share its operand in the L2
 
 
@@ -72,9 +74,10 @@ class KeyedWarpgroups(TiledWarpgroups):
             if (stack > 1 and not PANEL <= rows < usual) or rows * stack < min(usual / 2, 128):
                 continue
             if depth <= max(128 // keyed.pattern.dtype.size, problem.depth // split // 3):
-                yield from deepest_rings(
-                    KeyedBlock(keyed, KeyedConfig(rows, warpgroups, panels, depth, 2, split, 1, stack))
-                )
+                block = KeyedBlock(keyed, KeyedConfig(rows, warpgroups, panels, depth, 2, split, 1, stack))
+                yield from deepest_rings(block)
+                if stack > 1 and panels > 1 and problem.depth >= _UNSTAGED_DEPTH and not block.burst:
+                    yield replace(block.config, stages=DEEP_RING)
 
     def counts(self, problem: MatrixProblem, config: WarpgroupConfig) -> Counts:
         return keyed_counts(self._block(problem, config))

@@ -13,6 +13,7 @@ from .problem import MatrixProblem
 from .warpgroup_block import FEWEST_STAGED_ROWS, Block, WarpgroupConfig, as_multiplied
 
 _BESIDE_LOADERS, _WITH_FP8 = 208, 216  # registers that two warpgroups can take from the third
+DEEP_RING = 4  # slabs
 _UNIT = TILE_HEIGHTS[0]
 
 
@@ -49,7 +50,12 @@ class KeyedBlock(Block):
 
     @property
     def stages_output(self) -> bool:
-        return self.config.split == 1 and self.config.rows >= FEWEST_STAGED_ROWS and _stores_whole_rows(self.problem)
+        """Unless a deep ring takes that room."""
+        config = self.config
+        with_results = config.stages * self.stage_bytes + 2 * config.rows * self.columns
+        if config.stages >= DEEP_RING and with_results > self.problem.target.shared_bytes:
+            return False
+        return config.split == 1 and config.rows >= FEWEST_STAGED_ROWS and _stores_whole_rows(self.problem)
 
     @property
     def used_rows(self) -> range:

@@ -6,82 +6,40 @@ from functools import lru_cache
 from math import ceil
 
 from ...analysis.boxes import PANEL
-from ...ir.dtypes import FP8
 from ...ir.groups import HALVED_HEIGHT, TILE_HEIGHTS
-from ..costs import usable_processors
 from .estimates import Counts
 from .traffic import Traffic
 from .warpgroup_block import Block
-from .warpgroup_costs import CODE_LINES, DECODED_ELEMENTS, INTAKE_BYTES, SHARED_BYTES
+from .warpgroup_costs import MainLoop
 
 _USUAL_SIDE_KEYS = 8  # among the rows of a main key
 
 
 def keyed_counts(block: Block) -> Counts:
-    problem, config, target = block.problem, block.config, block.problem.target
+    problem, config, rate = block.problem, block.config, block.problem.target.bytes_per_microsecond
     row_tiles = problem.row_tiles(config.rows * config.stack)
-    blocks = row_tiles * ceil(problem.columns / block.columns) * problem.batches * config.cluster
-    turns = ceil(blocks / usable_processors(target, config.cluster))
-    at_once, slabs = min(turns, block.resident), ceil(problem.depth / config.depth / config.split)
-    waves, own_slabs = ceil(turns / at_once), turns * slabs
-    used, rows = (
-        _mean_height(problem.own_traffic, block.used_rows, config.stack),
-        problem.rows / row_tiles / config.stack,
-    )
-    line, sums = problem.pattern.dtype.size * config.depth, used * config.columns / 1024
-    left, right = line * rows, config.columns * problem.right_element_bytes * config.depth
-    products = own_slabs * line * 1024 * sums * target.processors / target.operations_per_microsecond
-    is_lone, decodes, promotes = config.warpgroups * at_once == 1, bool(block.staged), problem.pattern.dtype in FP8
-    decoded = decodes * own_slabs * config.depth * config.columns / DECODED_ELEMENTS
-    memory, has_bytes = (
-        (problem.right_bytes + problem.output_bytes) / target.bytes_per_microsecond,
-        problem.right_element_bytes >= 1,
-    )
-    side_slabs = _side_slabs(block, rows, row_tiles * config.stack / problem.groups)
-    limits = {
-        "tensor_cores": products,
-        "memory": memory,
-        "l2": blocks * slabs * (right / config.stack + left) / target.l2_bytes_per_microsecond,
-        "intake": own_slabs * (right + left) / INTAKE_BYTES,
-        "shared_memory": own_slabs * config.columns // PANEL * line * (used + PANEL * (not decodes)) / SHARED_BYTES,
-        "latency": waves * (slabs + side_slabs) / (config.stages - 1),
-        "promotion": promotes * waves * slabs * config.panels * config.depth / 128,
-        "decoding": decoded * (not has_bytes and not is_lone),
-        "lone_decoding": decoded * (not has_bytes and is_lone),
-        "byte_decoding": decoded * has_bytes * (1.5 if is_lone else 1),
-        "code_lines": decodes * own_slabs * (config.columns + 32) / CODE_LINES,
-    }
-    extras = {
-        "start": 1,
-        "narrow_start": block.burst > 0,
-        "wave": waves,
-        "streaming": memory,
+    rows, memory = problem.rows / row_tiles / config.stack, (problem.right_bytes + problem.output_bytes) / rate
+    loop = MainLoop(block, rows, _mean_height(problem.own_traffic, block.used_rows, config.stack), memory)
+    side_slabs, under_way = _side_slabs(block, rows, row_tiles * config.stack / problem.groups), config.stages - 1
+    extras = loop.extras | {
+        "turn": loop.turns,
+        "slab": loop.waves * loop.slabs,
+        "last_wave": memory / loop.waves,
         "read_again": memory * (row_tiles / problem.groups - 1),
-        "whole_processor": block.resident == 1 and waves == 1,  # the next kernel cannot start beside it
-        "slab": waves * slabs,
-        "products": products,
-        "short_ring": products / (config.stages - 1),
-        "decoded": decoded,
-        "decoded_products": decodes * products,
-        "scaled_rows": products * bool(problem.scales and problem.scales.row_scale and not block.takes_rows_first),
-        "thousand_sums": waves * sums * (config.split == 1 and not block.stages_output),
-        "thousand_staged": waves * sums * block.stages_output,
-        "thousand_merged": turns * sums * (config.split > 1),
-        "cluster_merge": waves * (config.split > 1),
-        "side_turn": turns * side_slabs * config.columns / 128,
-        "side_gap": memory * side_slabs / slabs / (config.stages - 1),
-        "side_bytes": blocks / config.split * side_slabs * 128 * config.columns / target.bytes_per_microsecond,
-        "crowded": bool(side_slabs and not block.leaves_room(at_once)),
-        "last_wave": memory / waves,
-        "shared_processor": memory * (at_once > 1),
-        "few_stages": memory / (config.stages - 1),
+        "whole_processor": block.resident == 1 and loop.waves == 1,  # the next kernel cannot start beside it
+        "shared_processor": memory * (loop.at_once > 1),
+        "few_stages": memory / under_way,
         "wide": memory * (config.panels == 2),
-        "deep_decoded": decoded * (config.depth == 256),
-        "lone_decoded": decoded * (at_once == 1),
-        "turn": turns,
         "stacked": memory * (config.stack > 1),
+        "decoded_products": bool(block.staged) * loop.products,
+        "deep_decoded": loop.decoded * (config.depth == 256),
+        "lone_decoded": loop.decoded * (loop.at_once == 1),
+        "side_turn": loop.turns * side_slabs * config.columns / 128,
+        "side_gap": memory * side_slabs / loop.slabs / under_way,
+        "side_bytes": loop.blocks / config.split * side_slabs * 128 * config.columns / rate,
+        "crowded": bool(side_slabs and not block.leaves_room(loop.at_once)),  # for the side sum's left operand's kernel
     }
-    return Counts(config.FORM, limits, extras=extras)
+    return Counts(config.FORM, loop.limits((loop.slabs + side_slabs) / under_way), extras=extras)
 
 
 def _side_slabs(block: Block, rows: float, tiles_of_a_group: float) -> float:

@@ -12,64 +12,83 @@ from .side import keys_in_a_run
 from .warpgroup_block import Block, copies_left_async, is_copied
 
 # One SM's in a microsecond, which the weights correct.
-INTAKE_BYTES, SHARED_BYTES, DECODED_ELEMENTS, CODE_LINES = 105e3, 220e3, 50e3, 400
+_INTAKE_BYTES, _SHARED_BYTES, _DECODED_ELEMENTS, _CODE_LINES = 105e3, 220e3, 50e3, 400
 _MOST_ADDED_KEYS, _LOADS_IN_A_MICROSECOND = 4, 4
+
+
+class MainLoop:
+    """One SM's share of the tiles, which each load `rows` and multiply `height`."""
+
+    def __init__(self, block: Block, rows: float, height: float, memory: float) -> None:
+        problem, config, target = block.problem, block.config, block.problem.target
+        self._block, self._height, self.memory = block, height, memory
+        tiles = problem.row_tiles(config.rows * config.stack) * ceil(problem.columns / block.columns / config.share)
+        self.blocks = tiles * problem.batches * config.cluster
+        self.turns = ceil(self.blocks / usable_processors(target, config.cluster))
+        self.at_once, self.slabs = min(self.turns, block.resident), ceil(problem.depth / config.depth / config.split)
+        self.waves, self.sums = ceil(self.turns / self.at_once), height * config.columns / 1024
+        self.line, own_slabs = problem.pattern.dtype.size * config.depth, self.turns * self.slabs
+        self.left, self.right = self.line * rows, config.columns * problem.right_element_bytes * config.depth
+        self.products = own_slabs * self.line * 1024 * self.sums * target.processors / target.operations_per_microsecond
+        self.decoded = bool(block.staged) * own_slabs * config.depth * config.columns / _DECODED_ELEMENTS
+        self.is_lone = config.warpgroups * self.at_once == 1  # with no other warpgroup to fill its pauses
+        self.promotes = problem.pattern.dtype in FP8
+
+    def limits(self, latency: float) -> dict[str, float]:
+        problem, config, decodes = self._block.problem, self._block.config, bool(self._block.staged)
+        own_slabs, has_bytes = self.turns * self.slabs, problem.right_element_bytes >= 1
+        from_l2 = self.blocks * self.slabs * (self.right / config.stack + self.left / config.share)
+        lines = own_slabs * config.columns // PANEL * (self._height + PANEL * (not decodes))
+        return {
+            "tensor_cores": self.products,
+            "memory": self.memory,
+            "l2": from_l2 / problem.target.l2_bytes_per_microsecond,
+            "intake": own_slabs * (self.right + self.left) / _INTAKE_BYTES,
+            "shared_memory": lines * self.line / _SHARED_BYTES,
+            "latency": self.waves * latency,
+            # Each waits for its products.
+            "promotion": self.promotes * self.waves * self.slabs * config.panels * config.depth / 128,
+            "decoding": self.decoded * (not has_bytes and not self.is_lone),
+            "lone_decoding": self.decoded * (not has_bytes and self.is_lone),
+            "byte_decoding": self.decoded * has_bytes * (1.5 if self.is_lone else 1),
+            "code_lines": decodes * own_slabs * (config.columns + 32) / _CODE_LINES,
+        }
+
+    @property
+    def extras(self) -> dict[str, float]:
+        block, config, scales = self._block, self._block.config, self._block.problem.scales
+        return {
+            "start": 1,
+            "narrow_start": block.burst > 0,
+            "wave": self.waves,
+            "streaming": self.memory,
+            "products": self.products,
+            "short_ring": self.products / (config.stages - 1),
+            "decoded": self.decoded,
+            "scaled_rows": self.products * bool(scales and scales.row_scale and not block.takes_rows_first),
+            "thousand_sums": self.waves * self.sums * (config.split == 1 and not block.stages_output),
+            "thousand_staged": self.waves * self.sums * block.stages_output,
+            "thousand_merged": self.turns * self.sums * (config.split > 1),
+            "cluster_merge": self.waves * (config.split > 1),
+        }
 
 
 def warpgroup_counts(block: Block) -> Counts:
     problem, config, target, ahead = block.problem, block.config, block.problem.target, block.problem.kernel_ahead
-    tiles = problem.row_tiles(config.rows * config.stack) * ceil(problem.columns / block.columns / config.share)
-    blocks = tiles * problem.batches * config.cluster
-    turns = ceil(blocks / usable_processors(target, config.cluster))
-    at_once, slabs = min(turns, block.resident), ceil(problem.depth / config.depth / config.split)
-    waves, own_slabs, sums = ceil(turns / at_once), turns * slabs, config.rows * config.columns / 1024
-    line = problem.pattern.dtype.size * config.depth
-    left, right = line * min(config.rows, problem.rows), config.columns * problem.right_element_bytes * config.depth
-    products = own_slabs * line * 1024 * sums * target.processors / target.operations_per_microsecond
-    # A lone warpgroup has no other to fill its pauses.
-    is_lone, decodes, promotes = config.warpgroups * at_once == 1, bool(block.staged), problem.pattern.dtype in FP8
-    decoded = decodes * own_slabs * config.depth * config.columns / DECODED_ELEMENTS
-    has_bytes, is_async = problem.right_element_bytes >= 1, is_copied(problem) or copies_left_async(problem)
     memory = sum(one.right_bytes for one in (problem, problem.side, ahead) if one) / target.bytes_per_microsecond
-    limits = {
-        "tensor_cores": products,
-        "memory": memory,
-        "l2": blocks * slabs * (right / config.stack + left / config.share) / target.l2_bytes_per_microsecond,
-        "intake": own_slabs * (right + left) / INTAKE_BYTES,
-        "shared_memory": own_slabs
-        * config.columns
-        // PANEL
-        * line
-        * (config.rows + PANEL * (not decodes))
-        / SHARED_BYTES,
-        "latency": waves * slabs * (1 / (config.stages - 1) if is_async else config.depth / PANEL),
-        "promotion": promotes * waves * slabs * config.panels * config.depth / 128,  # each waits for its products
-        "decoding": decoded * (not has_bytes and not is_lone),
-        "lone_decoding": decoded * (not has_bytes and is_lone),
-        "byte_decoding": decoded * has_bytes * (1.5 if is_lone else 1),
-        "code_lines": decodes * own_slabs * (config.columns + 32) / CODE_LINES,
-    }
-    extras = {
-        "start": 1,
-        "narrow_start": block.burst > 0,
-        "wave": waves,
-        "streaming": memory,
-        "first_slab": (right + left) / INTAKE_BYTES,
-        "short_slab": waves * slabs * (line <= 128),
-        "lone_slab": waves * slabs * is_lone,
-        "products": products,
-        "short_ring": products / (config.stages - 1),
-        "decoded": decoded,
-        "decoded_products": decodes * products * (1 + is_lone),
-        "promoted_products": promotes * products * (1 + is_lone),
-        "promoted_panel": promotes * products * (config.panels == 1),
-        "scaled_rows": products * bool(problem.scales and problem.scales.row_scale and not block.takes_rows_first),
+    loop = MainLoop(block, min(config.rows, problem.rows), config.rows, memory)
+    turns, waves, slabs, sums, products = loop.turns, loop.waves, loop.slabs, loop.sums, loop.products
+    is_async = is_copied(problem) or copies_left_async(problem)
+    limits = loop.limits(slabs * (1 / (config.stages - 1) if is_async else config.depth / PANEL))
+    extras = loop.extras | {
+        "first_slab": (loop.right + loop.left) / _INTAKE_BYTES,
+        "short_slab": waves * slabs * (loop.line <= 128),
+        "lone_slab": waves * slabs * loop.is_lone,
+        "decoded_products": bool(block.staged) * products * (1 + loop.is_lone),
+        "promoted_products": loop.promotes * products * (1 + loop.is_lone),
+        "promoted_panel": loop.promotes * products * (config.panels == 1),
         "shared_bytes": products * (config.share > 1 and problem.pattern.dtype.size == 1),
-        "thousand_sums": waves * sums * (config.split == 1 and not block.output_box),
-        "thousand_staged": waves * sums * bool(block.output_box),
-        "thousand_merged": turns * sums * (config.split > 1),
         "cluster": config.cluster > 1,
-        "cluster_merge": waves * (config.split > 1),
         "large_cluster": problem.floor * (config.cluster > 2),
     }
     steps: dict[str, float] = {}  # the helpers', beside the main loop
@@ -90,6 +109,6 @@ def warpgroup_counts(block: Block) -> Counts:
             }
     if ahead:
         steps |= {"ahead_start": 1, "ahead": ahead.floor}
-        is_blocked = not block.leaves_room(at_once)
-        extras["blocked"] = is_blocked * min(1, blocks / target.processors) ** 2 * ahead.rough_microseconds
+        is_blocked = not block.leaves_room(loop.at_once)
+        extras["blocked"] = is_blocked * min(1, loop.blocks / target.processors) ** 2 * ahead.rough_microseconds
     return Counts(config.FORM, limits, steps, extras)
