@@ -41,19 +41,26 @@ struct Config {
   static constexpr int ROWS = 16;
   static constexpr int KEYS = 128;
   static constexpr int LONG_PART = 4096;
-  static constexpr bool ALIGNED = false;
+  static constexpr int START_STEP = 1;
   static constexpr int KEY_WARPS = 4;
   static constexpr int STAGES = 3;
   static constexpr int COLUMN_WARPS = 1;
+  static constexpr int DEPTH = 128;
+  static constexpr int COLUMNS = 128;
+  static constexpr bool VALUES_ARE_KEYS = false;
   static constexpr bool READS_KEYS_ONCE = true;
+  static constexpr bool SKIPS_IDLE_WARPS = false;
 };
 struct Op {
   using Operand = bf16;
+  using StoredRight = Operand;
+  using StoredValue = Operand;
   static constexpr int DEPTH = 128, COLUMNS = 128, WIDTH = 8;
   static constexpr bool SOFTMAX = true;
   static constexpr bool ONLY_SCALES = true;
   static constexpr bool HAS_SINK = false;
   static constexpr bool HAS_PROLOGUE = false;
+  static constexpr bool SEGMENTED = false;
   static constexpr bool LEFT_COPIES = true;
   static constexpr bool RIGHT_COPIES = true;
   static constexpr bool VALUE_COPIES = true;
@@ -65,7 +72,7 @@ struct Op {
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };
-  OW_FN static Tile tile(const Args& args, int batch) {
+  OW_FN static Tile tile(const Args& args, int batch, int segment) {
     const int b_ = batch / 8;
     const int g_ = batch % 8;
     const int seqlens_k_raw_ = args.seqlens_k_[b_ * args.seqlens_k_stride[0]];
@@ -89,7 +96,7 @@ struct Op {
     const auto query_bits_ = load_if<8, 8>(row.live && place < 128, args.query_ + (tile.b_ * args.query_stride[0] + row.s_ * args.query_stride[1] + ((tile.g_ * 4) + row.q_) * args.query_stride[2] + place));
     return query_bits_;
   }
-  OW_FN static Source<Operand> left_source(const Args& args, const Tile& tile, const Row& row, int place) {
+  OW_FN static Source<bf16> left_source(const Args& args, const Tile& tile, const Row& row, int place) {
     return {args.query_ + (tile.b_ * args.query_stride[0] + row.s_ * args.query_stride[1] + ((tile.g_ * 4) + row.q_) * args.query_stride[2] + place), row.live && place < 128 ? minimum<int>(row.live ? 128 - place : 0, 128 - place) : 0};
   }
 
@@ -97,7 +104,7 @@ struct Op {
     const auto key_cache_bits_ = load_if<8, 8>(live && place < 128, args.key_cache_ + (tile.b_ * args.key_cache_stride[0] + tile.g_ * args.key_cache_stride[1] + key * args.key_cache_stride[2] + place));
     return key_cache_bits_;
   }
-  OW_FN static Source<Operand> right_source(const Args& args, const Tile& tile, int key, bool live, int place) {
+  OW_FN static Source<bf16> right_source(const Args& args, const Tile& tile, int key, bool live, int place) {
     return {args.key_cache_ + (tile.b_ * args.key_cache_stride[0] + tile.g_ * args.key_cache_stride[1] + key * args.key_cache_stride[2] + place), live && place < 128 ? minimum<int>(live ? 128 - place : 0, 128 - place) : 0};
   }
 
@@ -105,7 +112,7 @@ struct Op {
     const auto value_cache_bits_ = load_if<8, 8>(live && place < 128, args.value_cache_ + (tile.b_ * args.value_cache_stride[0] + tile.g_ * args.value_cache_stride[1] + key * args.value_cache_stride[2] + place));
     return value_cache_bits_;
   }
-  OW_FN static Source<Operand> value_source(const Args& args, const Tile& tile, int key, bool live, int place) {
+  OW_FN static Source<bf16> value_source(const Args& args, const Tile& tile, int key, bool live, int place) {
     return {args.value_cache_ + (tile.b_ * args.value_cache_stride[0] + tile.g_ * args.value_cache_stride[1] + key * args.value_cache_stride[2] + place), live && place < 128 ? minimum<int>(live ? 128 - place : 0, 128 - place) : 0};
   }
 
@@ -135,14 +142,18 @@ namespace kernel1 {
 struct Config {
   static constexpr int THREADS = 128;
   static constexpr int TEAM = 8;
+  static constexpr int SLOTS = 16;
 };
 struct Op {
   using Operand = bf16;
+  using StoredRight = Operand;
+  using StoredValue = Operand;
   static constexpr int DEPTH = 128, COLUMNS = 128, WIDTH = 8;
   static constexpr bool SOFTMAX = true;
   static constexpr bool ONLY_SCALES = true;
   static constexpr bool HAS_SINK = false;
   static constexpr bool HAS_PROLOGUE = false;
+  static constexpr bool SEGMENTED = false;
   static constexpr bool LEFT_COPIES = true;
   static constexpr bool RIGHT_COPIES = true;
   static constexpr bool VALUE_COPIES = true;
@@ -154,7 +165,7 @@ struct Op {
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };
-  OW_FN static Tile tile(const Args& args, int batch) {
+  OW_FN static Tile tile(const Args& args, int batch, int segment) {
     const int b_ = batch / 8;
     const int g_ = batch % 8;
     const int seqlens_k_raw_ = args.seqlens_k_[b_ * args.seqlens_k_stride[0]];

@@ -585,28 +585,56 @@ template <bool OFFSETS, class T> OW_FN int segment_of(const T* values, i64 strid
   return found.first <= position ? found.index : -1;
 }
 
+// Where each lane's segment ends, if the warp's segments have these lengths and begin at `start`. Ends saturate at `bad`.
+OW_FN u32 end_of_own(i64 length, u32 start, u32 bad) {
+  u32 end = 0 <= length && length < bad ? u32(length) : bad;
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const u32 before = shuffle(end, maximum(lane_index() - step, 0));
+    end = minimum(end + (lane_index() >= step ? before : 0), bad);
+  }
+  return minimum(end + start, bad);
+}
+
 // The same for a lengths tensor, where the whole warp calls together: 32 segments at a step.
 template <class T> OW_FN int segment_of_warp(const T* lengths, i64 stride, int count, int limit, int position) {
   const int lane = lane_index();
-  const u32 bad = u32(limit) + 1;  // ends saturate here
+  const u32 bad = u32(limit) + 1;
   int found = -1;
   u32 start = 0;
 #pragma unroll 2
   for (int first = 0; first < count; first += 32) {
-    const i64 length = first + lane < count ? lengths[(first + lane) * stride] : 0;
-    u32 end = 0 <= length && length <= limit ? u32(length) : bad;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const u32 before = shuffle(end, maximum(lane - step, 0));
-      end = minimum(end + (lane >= step ? before : 0), bad);
-    }
-    end = minimum(end + start, bad);
+    const u32 end = end_of_own(first + lane < count ? lengths[(first + lane) * stride] : 0, start, bad);
     int index = 0;
 #pragma unroll
     for (int step = 16; step; step /= 2) index += shuffle(end, index + step - 1) <= u32(position) ? step : 0;
     const u32 own_end = shuffle(end, index);
     if (start <= u32(position) && u32(position) < own_end && own_end != bad) found = first + index;
     start = shuffle(end, 31);
+  }
+  return found;
+}
+
+// The first segment for which test(index, last) holds; its index is -1 if there is none. The whole warp calls together.
+template <bool OFFSETS, class T, class Test> OW_FN Segment first_segment_where(const T* values, i64 stride, int count, int limit, Test test) {
+  constexpr int LANES = 32;
+  const u32 bad = u32(limit) + 1;
+  auto checked = [&](i64 value) { return 0 <= value && value <= limit ? u32(value) : bad; };
+  Segment found{-1, 0, 0};
+  bool has_ended = false;
+  u32 start = OFFSETS ? checked(values[0]) : 0;
+#pragma unroll 4
+  for (int base = 0; base < count; base += LANES) {  // with no early exit, the loads do not wait for each other
+    const i64 value = base + lane_index() < count ? values[(base + lane_index() + OFFSETS) * stride] : -1;
+    const u32 last = OFFSETS ? checked(value) : end_of_own(value, start, bad), before = shuffle(last, maximum(lane_index() - 1, 0));
+    const u32 first = lane_index() ? before : start;
+    const bool is_bad = last == bad || last < first;
+    if (const u32 ends = lanes_where(is_bad || test(base + lane_index(), last)); ends && !has_ended) {
+      const int lane = lowest_bit(ends);
+      found = {shuffle(is_bad ? -1 : base + lane_index(), lane), int(shuffle(first, lane)), int(shuffle(last, lane))};
+      has_ended = true;
+    }
+    start = shuffle(last, LANES - 1);
   }
   return found;
 }
@@ -762,10 +790,16 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
   return pack;
 }
 
-// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count. The L2 drops first what
+// The low or the high byte of each element.
+template <class Code, int BYTE> OW_FN Pack<Code, 8> byte_of_each(const Pack<f16, 8>& pack) {
+  constexpr u32 CHOICE = BYTE ? 0x7531 : 0x6420;
+  return {__byte_perm(pack.words[0], pack.words[1], CHOICE), __byte_perm(pack.words[2], pack.words[3], CHOICE)};
+}
+
+// Starts a copy of 16 aligned bytes into shared memory, with zeros past the source's count. The L2 drops first what
 // is read ONCE.
 template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
-  const u32 to = __cvta_generic_to_shared(shared), bytes = 2 * max(0, min(from.count, 8));
+  const u32 to = __cvta_generic_to_shared(shared), bytes = sizeof(T) * max(0, min(from.count, int(16 / sizeof(T))));
   // With a policy, ptxas 13.0 makes an illegal instruction of an address that is a sum with a uniform register.
   // A thread's z, which is 0, keeps the address from being a sum.
   if constexpr (ONCE)
@@ -2859,7 +2893,7 @@ template <class Op, class Config> struct ChainTiles {
   struct Span { int first, last; };
   struct Turn {
     typename Op::Tile tile;
-    int batch, first_row, part;
+    int batch, first_row, last_row, part;  // `last_row` ends the rows that share its keys
     Span any, all;  // the keys of some row, and those of every row
     int start, slabs;
     OW_FN int key(int slab) const { return start + slab * KEYS; }
@@ -2870,8 +2904,10 @@ template <class Op, class Config> struct ChainTiles {
   };
 
   OW_FN static typename Op::Row row(const Args& args, const Turn& turn, int i) {
-    return Op::row(args, turn.tile, turn.first_row + i, turn.tile.live && turn.first_row + i < Op::rows(args));
+    return Op::row(args, turn.tile, turn.first_row + i, turn.tile.live && i < count(args, turn));
   }
+  // The rows from its first on. They may be more than it takes.
+  OW_FN static int count(const Args& args, const Turn& turn) { return (Op::SEGMENTED ? turn.last_row : Op::rows(args)) - turn.first_row; }
 
   OW_FN static float* record(const Args& args, const Turn& turn, int i) { return Share::record(args, turn.batch, turn.first_row + i, turn.part); }
 
@@ -2885,7 +2921,7 @@ template <class Op, class Config> struct ChainTiles {
   // batch points go together, so that their keys stay in the L2. The last parts are often empty. Whole warps call this.
   template <class Body> OW_FN static void for_each(const Args& args, Body body) {
     const u32 batches = Op::batches(args), band = Op::band(args), blocks = block_count();
-    const u32 tiles = maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE), items = uniform(batches * tiles * Op::parts(args));
+    const u32 tiles = tile_count(args), items = uniform(batches * tiles * Op::parts(args));
     if (items == 0) wait_for_previous_kernel();
 #pragma unroll 1
     for (u32 before = 0, own = block_index(); before + own < items; before += blocks, own = blocks - 1 - own) {
@@ -2893,11 +2929,30 @@ template <class Op, class Config> struct ChainTiles {
       const u32 width = minimum(band, batches - first_batch), within = whole - first_batch * tiles;
       const int batch = first_batch + within % width;
       if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
-      Turn turn{Op::tile(args, batch), batch, int(tiles - 1 - within / width) * ROWS, int(part)};
+      const Rows rows = rows_of(args, tiles - 1 - within / width);
+      if (Op::SEGMENTED && rows.first >= rows.last) continue;
+      Turn turn{Op::tile(args, batch, rows.segment), batch, rows.first, rows.last, int(part)};
       find_keys(args, turn);
       turn.slabs = uniform(turn.slabs);
       body(turn);
     }
+  }
+
+  // A segment's tiles are numbered from its first row / ROWS + its index. That needs no sum over the segments ahead of
+  // it, and leaves at most one number unused behind each.
+  OW_FN static u32 tile_count(const Args& args) {
+    if constexpr (Op::SEGMENTED) return u32(Op::rows(args)) / ROWS + Op::segments(args);
+    else return maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE);
+  }
+  struct Rows { int segment, first, last; };
+  OW_FN static Rows rows_of(const Args& args, u32 tile) {
+    if constexpr (Op::SEGMENTED) {
+      const u32 each = Op::rows_of_a_position(args);
+      const auto segment = Op::segment(args, [&](int index, u32 last) { return tile <= last * each / ROWS + index; });
+      const u32 first = segment.first * each, last = segment.last * each, own = tile - (first / ROWS + segment.index);
+      if (segment.index < 0 || own >= ceil_div(last - first, ROWS)) return {};
+      return {segment.index, int(first + own * ROWS), int(last)};
+    } else return {0, int(tile * ROWS), Op::rows(args)};
   }
 
   OW_FN static void find_keys(const Args& args, Turn& turn) {
@@ -2914,8 +2969,8 @@ template <class Op, class Config> struct ChainTiles {
       all = {-warp_minimum(-all.first), warp_minimum(all.last)};
     }
     if (any.first >= any.last) return;
-    // From a multiple of KEYS, a row's slabs do not depend on the other rows.
-    const int start = Config::ALIGNED ? any.first & -KEYS : any.first;
+    // From a multiple of KEYS, a row's slabs do not depend on the other rows. From that of a box, none crosses a page.
+    const int start = any.first & -Config::START_STEP;
     const u32 length = u32(any.last) - start, slabs = ceil_div(length, KEYS);
     const u32 wanted = maximum<u32>(Op::filling_parts(args), ceil_div(length, Config::LONG_PART));
     const int each = ceil_div(slabs, minimum<u32>(wanted, Op::parts(args))), skipped = minimum<u32>(turn.part * each, slabs);
@@ -2988,9 +3043,63 @@ template <class Op, class Config> struct ChainRows {
   }
 };
 
+// decode.h defines it, where a program has codes.
+template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Pack<Code, V>& bytes);
+
+// One operand's slab in shared memory: a line of LENGTH elements for each key. As the right operand, 2 or 4 neighbouring
+// keys are read at once, and as values 8. Neither may meet in a bank.
+template <class Stored, int KEYS, int LENGTH, bool IS_RIGHT, bool IS_VALUE> struct ChainSlab {
+  static constexpr int VECTOR = sizeof(Stored) == 1 ? 16 : 8, ROUND = 8 * VECTOR;  // the elements of one copy, and of all banks
+  static constexpr bool SWIZZLES = sizeof(Stored) == 1 || (sizeof(Stored) == 2 && IS_RIGHT && IS_VALUE);
+  static constexpr int PITCH = SWIZZLES ? (LENGTH + ROUND - 1) / ROUND * ROUND : LENGTH + 8 * IS_VALUE;
+  alignas(16) Stored lines[KEYS * PITCH];
+
+  OW_FN static int offset(int key, int place) {
+    constexpr u32 TOGETHER = 4 / sizeof(Stored), APART = 8 / TOGETHER;
+    if constexpr (SWIZZLES) return key * PITCH + (place ^ (key % TOGETHER * APART + key / TOGETHER % APART) * VECTOR);
+    else return key * PITCH + (IS_VALUE || LENGTH % 64 ? place : place ^ key % 2 * 32);
+  }
+  OW_FN Stored* at(int key, int place) { return lines + offset(key, place); }
+
+  // Calls body(key, place) for this thread's vectors.
+  template <int THREADS, class Body> OW_FN static void for_own_vectors(Body body) {
+    constexpr u32 EACH = LENGTH / VECTOR, VECTORS = KEYS * EACH;
+#pragma unroll 8
+    for (u32 first = 0; first < VECTORS; first += THREADS)
+      if (const u32 at = first + thread_index(); VECTORS % THREADS == 0 || at < VECTORS) body(at / EACH, at % EACH * VECTOR);
+  }
+
+  // Eight consecutive elements of a key.
+  template <class T> OW_FN Pack<T, 8> run(int key, int place) {
+    if constexpr (sizeof(Stored) == 1) return decoded<T>(load<8, 8>(at(key, place)));
+    else return load<8, 16 / sizeof(T)>(at(key, place));
+  }
+
+  // Calls body(block, pack) for 16 keys and BREADTH columns from there. A pack is the right operand of two matrix steps,
+  // whose sums are that block of 8 columns and the next.
+  static constexpr int BREADTH = 2 * VECTOR;
+  template <class T, class Body> OW_FN void for_fragments(int key, int place, Body body) const {
+    const int lane = lane_index(), own = offset(key + lane % 16, place + lane / 16 * VECTOR);
+    if constexpr (sizeof(Stored) == 1) {  // as 16-bit elements, each of which holds two columns
+      const auto both = load_fragments<true>(reinterpret_cast<const f16*>(lines), u32(own) / 2);
+      body(0, decoded<T>(byte_of_each<Stored, 0>(both))), body(2, decoded<T>(byte_of_each<Stored, 1>(both)));
+    } else if constexpr (sizeof(Stored) == 2) body(0, load_fragments<true>(lines, own));
+    else {
+      Pack<T, 8> values{};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values.set(i, lines[offset(key + i % 4 / 2 * 8 + lane % 4 * 2 + i % 2, place + i / 4 * 8 + lane / 4)]);
+      body(0, values);
+    }
+  }
+  // The column that is number n in a block of those sums.
+  OW_FN static int column(int block, int n) {
+    return sizeof(Stored) == 1 ? block / 4 * 32 + block % 2 * 16 + 2 * n + block / 2 % 2 : 8 * block + n;
+  }
+};
+
 // A chain on matrix steps. The left operand stays in registers, and slabs of KEYS keys pass through a ring in shared
 // memory. A warp takes 16 rows and its share of each slab; KEY_WARPS warps with the same rows merge at the end.
-// Where registers are few, COLUMN_WARPS warps each find the same weights and take a part of the values' columns.
+// Where one warp's registers are too few, COLUMN_WARPS warps each take a part of the depth and of the values' columns.
 template <class Op, class Config> struct ChainWarps {
   using T = typename Op::Operand;
   using Walk = ChainTiles<Op, Config>;
@@ -2999,16 +3108,20 @@ template <class Op, class Config> struct ChainWarps {
   using Turn = typename Walk::Turn;
   static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, STAGES = Config::STAGES, THREADS = Config::THREADS;
   static constexpr int KEY_WARPS = Config::KEY_WARPS, OWN = KEYS / KEY_WARPS, ALIGN = 16 / sizeof(T);
-  static constexpr int DEPTH = (Op::DEPTH + 31) / 32 * 32, COLUMNS = (Op::COLUMNS + 15) / 16 * 16, PITCH = COLUMNS + 8;
+  static constexpr int DEPTH = Config::DEPTH, COLUMNS = Config::COLUMNS, PITCH = COLUMNS + 8;
   static constexpr int COLUMN_WARPS = Config::COLUMN_WARPS, OWN_COLUMNS = COLUMNS / COLUMN_WARPS;
-  static constexpr bool HOLDS_LEFT = COLUMN_WARPS == 1;
-  struct Stage {
-    alignas(16) T rights[KEYS * DEPTH], values[KEYS * PITCH];
-    // Two neighbouring keys must fill all banks.
-    OW_FN T* right(int key, int place) { return rights + key * DEPTH + (DEPTH % 64 ? place : place ^ key % 2 * 32); }
-  };
+  static constexpr int RUNS = DEPTH / 32, OWN_RUNS = (RUNS + COLUMN_WARPS - 1) / COLUMN_WARPS;
+  static constexpr bool SHARES = Config::VALUES_ARE_KEYS;
+
+  using Rights = ChainSlab<typename Op::StoredRight, KEYS, DEPTH, true, SHARES>;
+  using Values = typename Choose<SHARES, Rights, ChainSlab<typename Op::StoredValue, KEYS, COLUMNS, false, true>>::type;
+  struct Apart { Rights rights; Values values; };
+  union Together { Rights rights; Values values; };
+  using Stage = typename Choose<SHARES, Together, Apart>::type;
+  struct Ring { Stage stages[STAGES]; };
+  struct RingWithDots : Ring { float dots[THREADS / 32][OWN / 2][32]; };
   struct Results { alignas(16) float sums[KEY_WARPS][ROWS][PITCH]; float top[KEY_WARPS][ROWS], total[KEY_WARPS][ROWS]; };
-  union Shared { Stage stages[STAGES]; Results results; };
+  union Shared { typename Choose<COLUMN_WARPS == 1, Ring, RingWithDots>::type ring; Results results; };
 
   OW_FN static void run(const Args& args, Shared& shared) {
     Walk::for_each(args, [&](const Turn& turn) { run_turn(args, shared, turn); });
@@ -3017,7 +3130,7 @@ template <class Op, class Config> struct ChainWarps {
   OW_FN static void run_turn(const Args& args, Shared& shared, const Turn& turn) {
     int filled = 0;
     auto fill_next = [&] {
-      if (filled < turn.slabs) fill(args, turn, shared.stages[filled % STAGES], turn.key(filled));
+      if (filled < turn.slabs) fill(args, turn, shared.ring.stages[filled % STAGES], turn.key(filled));
       commit_copies();
       ++filled;
     };
@@ -3032,13 +3145,15 @@ template <class Op, class Config> struct ChainWarps {
 #pragma unroll 1
     while (filled < STAGES - 1) fill_next();
 
-    const int own_row = warp_index() / COLUMN_WARPS / KEY_WARPS * 16 + lane_index() / 4, key_warp = warp_index() / COLUMN_WARPS % KEY_WARPS;
-    const int first_column = warp_index() % COLUMN_WARPS * OWN_COLUMNS;
+    const int first_row = warp_index() / COLUMN_WARPS / KEY_WARPS * 16, own_row = first_row + lane_index() / 4;
+    const int key_warp = warp_index() / COLUMN_WARPS % KEY_WARPS, column_warp = warp_index() % COLUMN_WARPS;
+    const int first_column = column_warp * OWN_COLUMNS;
+    const bool has_rows = !Config::SKIPS_IDLE_WARPS || first_row < Walk::count(args, turn);
+    auto own_run = [&](int i) { return i * COLUMN_WARPS + column_warp; };
     Rows rows(args, turn, own_row);
-    auto fetch_left = [&](int half, int run) { return Op::left(args, turn.tile, rows.row[half], run * 32 + lane_index() % 4 * 8); };
-    Pack<T, 8> left[2][DEPTH / 32];
+    Pack<T, 8> left[2][OWN_RUNS];
 #pragma unroll
-    for (int i = 0; i < DEPTH / 16 * HOLDS_LEFT; ++i) left[i % 2][i / 2] = fetch_left(i % 2, i / 2);
+    for (int i = 0; i < 2 * OWN_RUNS; ++i) left[i % 2][i / 2] = Op::left(args, turn.tile, rows.row[i % 2], own_run(i / 2) * 32 + lane_index() % 4 * 8);
     float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
     for (int slab = 0; slab < turn.slabs; ++slab) {
@@ -3046,22 +3161,22 @@ template <class Op, class Config> struct ChainWarps {
       barrier();
       fill_next();
       if constexpr (STAGES == 1) wait_for_copies<0>(), barrier();
+      Stage& stage = shared.ring.stages[slab % STAGES];
       float dots[OWN / 2] = {};
-      if constexpr (HOLDS_LEFT) {
+      if (has_rows)
 #pragma unroll
-        for (int run = 0; run < DEPTH / 32; ++run) add_dots(shared.stages[slab % STAGES], key_warp * OWN, run, left[0][run], left[1][run], dots);
-      } else {
-#pragma unroll 1
-        for (int run = 0; run < DEPTH / 32; ++run) add_dots(shared.stages[slab % STAGES], key_warp * OWN, run, fetch_left(0, run), fetch_left(1, run), dots);
-      }
+        for (int i = 0; i < OWN_RUNS; ++i) add_dots(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
+      if constexpr (COLUMN_WARPS > 1) join_dots(shared.ring, dots);
+      if (!has_rows) continue;
       rows.weigh(args, turn, slab, key_warp * OWN, dots);
       rows.rescale(sums);
-      add_values(shared.stages[slab % STAGES], key_warp * OWN, first_column, dots, sums);
+      add_values(stage.values, key_warp * OWN, first_column, dots, sums);
     }
     rows.share_totals();
     barrier();  // the results take the ring's memory
 #pragma unroll
-    for (int i = 0; i < OWN_COLUMNS / 2; ++i) shared.results.sums[key_warp][own_row + i / 2 % 2 * 8][first_column + i / 4 * 8 + lane_index() % 4 * 2 + i % 2] = sums[i];
+    for (int i = 0; i < OWN_COLUMNS / 2; ++i)
+      shared.results.sums[key_warp][own_row + i / 2 % 2 * 8][first_column + Values::column(i / 4, lane_index() % 4 * 2 + i % 2)] = sums[i];
     if (lane_index() % 4 == 0 && first_column == 0)
 #pragma unroll
       for (int h = 0; h < 2; ++h) shared.results.top[key_warp][own_row + 8 * h] = rows.top[h], shared.results.total[key_warp][own_row + 8 * h] = rows.total[h];
@@ -3070,40 +3185,44 @@ template <class Op, class Config> struct ChainWarps {
     barrier();
   }
 
-  // Calls body(key in the slab, place) for this thread's vectors of 8.
-  template <int LENGTH, class Body> OW_FN static void for_own_vectors(Body body) {
-    constexpr u32 VECTORS = KEYS * LENGTH / 8;
-#pragma unroll 8
-    for (u32 first = 0; first < VECTORS; first += THREADS)
-      if (const u32 at = first + thread_index(); VECTORS % THREADS == 0 || at < VECTORS) body(at / (LENGTH / 8), at % (LENGTH / 8) * 8);
-  }
-
   OW_FN static void fill(const Args& args, const Turn& turn, Stage& stage, int first) {
-    for_own_vectors<DEPTH>([&](int i, int place) {
-      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(stage.right(i, place), Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
-      else store<ALIGN>(stage.right(i, place), Op::right(args, turn.tile, first + i, turn.uses(first + i), place));
+    Rights::template for_own_vectors<THREADS>([&](int i, int place) {
+      auto* const to = stage.rights.at(i, place);
+      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
+      else store<ALIGN>(to, Op::right(args, turn.tile, first + i, turn.uses(first + i), place));
     });
-    for_own_vectors<COLUMNS>([&](int i, int place) {
-      T* const to = stage.values + i * PITCH + place;
-      if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
-      else store<ALIGN>(to, Op::value(args, turn.tile, first + i, turn.uses(first + i), place));
-    });
+    if constexpr (!SHARES)
+      Values::template for_own_vectors<THREADS>([&](int i, int place) {
+        auto* const to = stage.values.at(i, place);
+        if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
+        else store<ALIGN>(to, Op::value(args, turn.tile, first + i, turn.uses(first + i), place));
+      });
   }
 
   template <int N> OW_FN static auto& four(float (&all)[N], int block) { return *reinterpret_cast<float(*)[4]>(all + 4 * block); }
 
   // A lane takes 8 consecutive depths of both operands, for two steps.
-  OW_FN static void add_dots(Stage& stage, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
+  OW_FN static void add_dots(Rights& rights, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
 #pragma unroll
     for (int block = 0; block < OWN / 8; ++block) {
-      const auto right = load<8, ALIGN>(stage.right(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8));
+      Pack<T, 8> right{};
+      if (RUNS % COLUMN_WARPS == 0 || run < RUNS) right = rights.template run<T>(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8);
       matrix_step(four(dots, block), pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(right));
       matrix_step(four(dots, block), pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(right));
     }
   }
 
-  OW_FN static void add_values(const Stage& stage, int first, int first_column, const float (&weights)[OWN / 2], float (&sums)[OWN_COLUMNS / 2]) {
-    const int lane = lane_index();
+  // The warps that share a depth add their parts in one order, so all get the same weights.
+  OW_FN static void join_dots(RingWithDots& ring, float (&dots)[OWN / 2]) {
+#pragma unroll
+    for (int i = 0; i < OWN / 2; ++i) ring.dots[warp_index()][i][lane_index()] = dots[i], dots[i] = 0;
+    barrier();
+#pragma unroll
+    for (int i = 0; i < OWN / 2 * COLUMN_WARPS; ++i)
+      dots[i / COLUMN_WARPS] += ring.dots[warp_index() / COLUMN_WARPS * COLUMN_WARPS + i % COLUMN_WARPS][i / COLUMN_WARPS][lane_index()];
+  }
+
+  OW_FN static void add_values(const Values& values, int first, int first_column, const float (&weights)[OWN / 2], float (&sums)[OWN_COLUMNS / 2]) {
 #pragma unroll
     for (int step = 0; step < OWN / 16; ++step) {
       Pack<float, 8> wide{};
@@ -3111,21 +3230,16 @@ template <class Op, class Config> struct ChainWarps {
       for (int i = 0; i < 8; ++i) wide.set(i, weights[8 * step + i]);
       const Pack<T, 8> own = narrow<T>(wide);
 #pragma unroll
-      for (int j = 0; j < OWN_COLUMNS / 16; ++j) {
-        const int corner = (first + 16 * step) * PITCH + first_column + 16 * j;
-        Pack<T, 8> values{};
-        if constexpr (sizeof(T) == 2) values = load_fragments<true>(stage.values, corner + lane % 16 * PITCH + lane / 16 * 8);
-        else
-#pragma unroll
-          for (int i = 0; i < 8; ++i) values.set(i, stage.values[corner + (i % 4 / 2 * 8 + lane % 4 * 2 + i % 2) * PITCH + i / 4 * 8 + lane / 4]);
-        matrix_step(four(sums, 2 * j), pairs<0, 2>(own), pairs<1, 3>(own), pairs<0, 1>(values));
-        matrix_step(four(sums, 2 * j + 1), pairs<0, 2>(own), pairs<1, 3>(own), pairs<2, 3>(values));
-      }
+      for (int column = 0; column < OWN_COLUMNS; column += Values::BREADTH)
+        values.template for_fragments<T>(first + 16 * step, first_column + column, [&](int block, const Pack<T, 8>& right) {
+          matrix_step(four(sums, column / 8 + block), pairs<0, 2>(own), pairs<1, 3>(own), pairs<0, 1>(right));
+          matrix_step(four(sums, column / 8 + block + 1), pairs<0, 2>(own), pairs<1, 3>(own), pairs<2, 3>(right));
+        });
     }
   }
 
   OW_FN static void deliver(const Args& args, const Results& results, const Turn& turn) {
-    const u32 count = minimum(ROWS, Op::rows(args) - turn.first_row) * Share::VECTORS;
+    const u32 count = minimum(ROWS, Walk::count(args, turn)) * Share::VECTORS;
 #pragma unroll 1
     for (u32 at = thread_index(); at < count; at += THREADS) {
       const int i = at / Share::VECTORS, place = at % Share::VECTORS * 8;
@@ -3143,17 +3257,19 @@ template <class Op, class Config> struct ChainWarps {
 // Merges the parts of a chain's keys in a fixed order. TEAM neighbouring lanes share the parts of one vector of a row.
 template <class Op, class Config> struct ChainMerge {
   using Share = ChainShare<Op>;
-  static constexpr int TEAM = Config::TEAM, TEAMS = Config::THREADS / TEAM;
+  static constexpr int TEAM = Config::TEAM, TEAMS = Config::THREADS / TEAM, SLOTS = Config::SLOTS;  // a row's vectors, or a few more
   struct Shared {};
 
   OW_FN static void run(const Args& args, Shared&) {
-    const u32 rows = Op::rows(args), points = Op::batches(args) * rows * Share::VECTORS;
+    const u32 rows = Op::rows(args), points = Op::batches(args) * rows * SLOTS;
     const int parts = Op::parts(args), member = thread_index() % TEAM;
     for (u32 first = block_index() * TEAMS; first < points; first += block_count() * TEAMS) {
       const u32 wanted = first + thread_index() / TEAM, point = minimum(wanted, points - 1);
-      const int batch = point / Share::VECTORS / rows, index = point / Share::VECTORS % rows, place = point % Share::VECTORS * Op::WIDTH;
-      const auto tile = Op::tile(args, batch);
-      const auto row = Op::row(args, tile, index, tile.live);
+      const int batch = point / SLOTS / rows, index = point / SLOTS % rows, place = point % SLOTS * Op::WIDTH;
+      const int segment = segment_of_row(args, index);
+      if (segment < 0) continue;
+      const auto tile = Op::tile(args, batch, segment);
+      const auto row = Op::row(args, tile, index, tile.live && (SLOTS == Share::VECTORS || place < Op::COLUMNS));
       auto read = [&](int part) { return part < parts ? Share::read(Share::record(args, batch, index, part), place) : Share{}; };
       if (row.live) wait_for_previous_kernel();  // the chain writes nothing that a tile or a row loads
       Share share;
@@ -3173,6 +3289,14 @@ template <class Op, class Config> struct ChainMerge {
       if (member == 0 && wanted < points && row.live) share.finish(args, tile, row, place);
     }
     wait_for_previous_kernel();
+  }
+
+  OW_FN static int segment_of_row(const Args& args, int index) {
+    if constexpr (Op::SEGMENTED) {
+      const u32 position = index / Op::rows_of_a_position(args);
+      const auto segment = Op::segment(args, [&](int, u32 last) { return position < last; });
+      return u32(segment.first) <= position ? segment.index : -1;
+    } else return 0;
   }
 };
 

@@ -5,8 +5,8 @@
 // Planned for B=2 S=1 G=8 Q=4 D=128 C=1024 POSITIONS=1024 PAIRS=64. It is right for any B, S, C, POSITIONS.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   cached_attention_chain_0: max(min(B * 8 * max((S * 4 + 15) // 16, 1) * max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))), 5120), 1) blocks, 256 threads, 25344 bytes of shared memory
-//   cached_attention_chain_1: where(1 < max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))), min((B * 8 * (S * 4) * 16 + 15) // 16, 320), 0) blocks, 128 threads, 16 bytes of shared memory
+//   cached_attention_chain_0: max(min(B * 8 * max((S * 4 + 15) // 16, 1) * max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))), 5120), 1) blocks, 256 threads, 41984 bytes of shared memory
+//   cached_attention_chain_1: where(1 < max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))), min((B * 8 * (S * 4) * 16 + 15) // 16, 320), 0) blocks, 128 threads, 16 bytes of shared memory
 
 #include "opweave.h"
 
@@ -17,7 +17,7 @@ struct Args {
   bf16* value_cache_;  // inout [B, 8, C, 128], stride 1 along axis 3, address and other strides multiples of 16 bytes
   const int* seqlens_k_;  // in [B]
   bf16* out_;  // out [B, S, 32, 128], stride 1 along axis 3, address and other strides multiples of 16 bytes
-  float* partials0_;  // scratch [where(1 < max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))), B * 8 * (S * 4) * max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))) * 132, 0)], stride 1 along axis 0, address and other strides multiples of 16 bytes
+  float* partials0_;  // scratch [where(1 < max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))), B * 8 * (S * 4) * max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1))) * 132, 0)], stride 1 along axis 0, address and other strides multiples of 16 bytes
   float scale_;
   i64 window_;
   i64 query_stride[4];
@@ -29,8 +29,8 @@ struct Args {
   int B_;
   int S_;
   int C_;
-  int filling_parts_;  // max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1)
-  int parts_;  // max(max(min(40 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1)))
+  int filling_parts_;  // max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1)
+  int parts_;  // max(max(min(20 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 15) // 16, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 15) // 16, 64), 1)))
   int band_;  // max(min(33554432 // max(C * 512, 1), B * 8), 1)
 };
 
@@ -41,19 +41,26 @@ struct Config {
   static constexpr int ROWS = 16;
   static constexpr int KEYS = 16;
   static constexpr int LONG_PART = 4096;
-  static constexpr bool ALIGNED = false;
+  static constexpr int START_STEP = 1;
   static constexpr int KEY_WARPS = 1;
-  static constexpr int STAGES = 3;
+  static constexpr int STAGES = 4;
   static constexpr int COLUMN_WARPS = 8;
+  static constexpr int DEPTH = 128;
+  static constexpr int COLUMNS = 128;
+  static constexpr bool VALUES_ARE_KEYS = false;
   static constexpr bool READS_KEYS_ONCE = true;
+  static constexpr bool SKIPS_IDLE_WARPS = false;
 };
 struct Op {
   using Operand = bf16;
+  using StoredRight = Operand;
+  using StoredValue = Operand;
   static constexpr int DEPTH = 128, COLUMNS = 128, WIDTH = 8;
   static constexpr bool SOFTMAX = true;
   static constexpr bool ONLY_SCALES = true;
   static constexpr bool HAS_SINK = false;
   static constexpr bool HAS_PROLOGUE = false;
+  static constexpr bool SEGMENTED = false;
   static constexpr bool LEFT_COPIES = true;
   static constexpr bool RIGHT_COPIES = true;
   static constexpr bool VALUE_COPIES = true;
@@ -65,7 +72,7 @@ struct Op {
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };
-  OW_FN static Tile tile(const Args& args, int batch) {
+  OW_FN static Tile tile(const Args& args, int batch, int segment) {
     const int b_ = batch / 8;
     const int g_ = batch % 8;
     const int seqlens_k_raw_ = args.seqlens_k_[b_ * args.seqlens_k_stride[0]];
@@ -89,7 +96,7 @@ struct Op {
     const auto query_bits_ = load_if<8, 8>(row.live && place < 128, args.query_ + (tile.b_ * args.query_stride[0] + row.s_ * args.query_stride[1] + ((tile.g_ * 4) + row.q_) * args.query_stride[2] + place));
     return query_bits_;
   }
-  OW_FN static Source<Operand> left_source(const Args& args, const Tile& tile, const Row& row, int place) {
+  OW_FN static Source<bf16> left_source(const Args& args, const Tile& tile, const Row& row, int place) {
     return {args.query_ + (tile.b_ * args.query_stride[0] + row.s_ * args.query_stride[1] + ((tile.g_ * 4) + row.q_) * args.query_stride[2] + place), row.live && place < 128 ? minimum<int>(row.live ? 128 - place : 0, 128 - place) : 0};
   }
 
@@ -97,7 +104,7 @@ struct Op {
     const auto key_cache_bits_ = load_if<8, 8>(live && place < 128, args.key_cache_ + (tile.b_ * args.key_cache_stride[0] + tile.g_ * args.key_cache_stride[1] + key * args.key_cache_stride[2] + place));
     return key_cache_bits_;
   }
-  OW_FN static Source<Operand> right_source(const Args& args, const Tile& tile, int key, bool live, int place) {
+  OW_FN static Source<bf16> right_source(const Args& args, const Tile& tile, int key, bool live, int place) {
     return {args.key_cache_ + (tile.b_ * args.key_cache_stride[0] + tile.g_ * args.key_cache_stride[1] + key * args.key_cache_stride[2] + place), live && place < 128 ? minimum<int>(live ? 128 - place : 0, 128 - place) : 0};
   }
 
@@ -105,7 +112,7 @@ struct Op {
     const auto value_cache_bits_ = load_if<8, 8>(live && place < 128, args.value_cache_ + (tile.b_ * args.value_cache_stride[0] + tile.g_ * args.value_cache_stride[1] + key * args.value_cache_stride[2] + place));
     return value_cache_bits_;
   }
-  OW_FN static Source<Operand> value_source(const Args& args, const Tile& tile, int key, bool live, int place) {
+  OW_FN static Source<bf16> value_source(const Args& args, const Tile& tile, int key, bool live, int place) {
     return {args.value_cache_ + (tile.b_ * args.value_cache_stride[0] + tile.g_ * args.value_cache_stride[1] + key * args.value_cache_stride[2] + place), live && place < 128 ? minimum<int>(live ? 128 - place : 0, 128 - place) : 0};
   }
 
@@ -136,14 +143,18 @@ namespace kernel1 {
 struct Config {
   static constexpr int THREADS = 128;
   static constexpr int TEAM = 8;
+  static constexpr int SLOTS = 16;
 };
 struct Op {
   using Operand = bf16;
+  using StoredRight = Operand;
+  using StoredValue = Operand;
   static constexpr int DEPTH = 128, COLUMNS = 128, WIDTH = 8;
   static constexpr bool SOFTMAX = true;
   static constexpr bool ONLY_SCALES = true;
   static constexpr bool HAS_SINK = false;
   static constexpr bool HAS_PROLOGUE = false;
+  static constexpr bool SEGMENTED = false;
   static constexpr bool LEFT_COPIES = true;
   static constexpr bool RIGHT_COPIES = true;
   static constexpr bool VALUE_COPIES = true;
@@ -155,7 +166,7 @@ struct Op {
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };
-  OW_FN static Tile tile(const Args& args, int batch) {
+  OW_FN static Tile tile(const Args& args, int batch, int segment) {
     const int b_ = batch / 8;
     const int g_ = batch % 8;
     const int seqlens_k_raw_ = args.seqlens_k_[b_ * args.seqlens_k_stride[0]];

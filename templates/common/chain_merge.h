@@ -1,17 +1,19 @@
 // Merges the parts of a chain's keys in a fixed order. TEAM neighbouring lanes share the parts of one vector of a row.
 template <class Op, class Config> struct ChainMerge {
   using Share = ChainShare<Op>;
-  static constexpr int TEAM = Config::TEAM, TEAMS = Config::THREADS / TEAM;
+  static constexpr int TEAM = Config::TEAM, TEAMS = Config::THREADS / TEAM, SLOTS = Config::SLOTS;  // a row's vectors, or a few more
   struct Shared {};
 
   OW_FN static void run(const Args& args, Shared&) {
-    const u32 rows = Op::rows(args), points = Op::batches(args) * rows * Share::VECTORS;
+    const u32 rows = Op::rows(args), points = Op::batches(args) * rows * SLOTS;
     const int parts = Op::parts(args), member = thread_index() % TEAM;
     for (u32 first = block_index() * TEAMS; first < points; first += block_count() * TEAMS) {
       const u32 wanted = first + thread_index() / TEAM, point = minimum(wanted, points - 1);
-      const int batch = point / Share::VECTORS / rows, index = point / Share::VECTORS % rows, place = point % Share::VECTORS * Op::WIDTH;
-      const auto tile = Op::tile(args, batch);
-      const auto row = Op::row(args, tile, index, tile.live);
+      const int batch = point / SLOTS / rows, index = point / SLOTS % rows, place = point % SLOTS * Op::WIDTH;
+      const int segment = segment_of_row(args, index);
+      if (segment < 0) continue;
+      const auto tile = Op::tile(args, batch, segment);
+      const auto row = Op::row(args, tile, index, tile.live && (SLOTS == Share::VECTORS || place < Op::COLUMNS));
       auto read = [&](int part) { return part < parts ? Share::read(Share::record(args, batch, index, part), place) : Share{}; };
       if (row.live) wait_for_previous_kernel();  // the chain writes nothing that a tile or a row loads
       Share share;
@@ -31,5 +33,13 @@ template <class Op, class Config> struct ChainMerge {
       if (member == 0 && wanted < points && row.live) share.finish(args, tile, row, place);
     }
     wait_for_previous_kernel();
+  }
+
+  OW_FN static int segment_of_row(const Args& args, int index) {
+    if constexpr (Op::SEGMENTED) {
+      const u32 position = index / Op::rows_of_a_position(args);
+      const auto segment = Op::segment(args, [&](int, u32 last) { return position < last; });
+      return u32(segment.first) <= position ? segment.index : -1;
+    } else return 0;
   }
 };

@@ -1,6 +1,6 @@
 // A chain on matrix steps. The left operand stays in registers, and slabs of KEYS keys pass through a ring in shared
 // memory. A warp takes 16 rows and its share of each slab; KEY_WARPS warps with the same rows merge at the end.
-// Where registers are few, COLUMN_WARPS warps each find the same weights and take a part of the values' columns.
+// Where one warp's registers are too few, COLUMN_WARPS warps each take a part of the depth and of the values' columns.
 template <class Op, class Config> struct ChainWarps {
   using T = typename Op::Operand;
   using Walk = ChainTiles<Op, Config>;
@@ -9,16 +9,20 @@ template <class Op, class Config> struct ChainWarps {
   using Turn = typename Walk::Turn;
   static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, STAGES = Config::STAGES, THREADS = Config::THREADS;
   static constexpr int KEY_WARPS = Config::KEY_WARPS, OWN = KEYS / KEY_WARPS, ALIGN = 16 / sizeof(T);
-  static constexpr int DEPTH = (Op::DEPTH + 31) / 32 * 32, COLUMNS = (Op::COLUMNS + 15) / 16 * 16, PITCH = COLUMNS + 8;
+  static constexpr int DEPTH = Config::DEPTH, COLUMNS = Config::COLUMNS, PITCH = COLUMNS + 8;
   static constexpr int COLUMN_WARPS = Config::COLUMN_WARPS, OWN_COLUMNS = COLUMNS / COLUMN_WARPS;
-  static constexpr bool HOLDS_LEFT = COLUMN_WARPS == 1;
-  struct Stage {
-    alignas(16) T rights[KEYS * DEPTH], values[KEYS * PITCH];
-    // Two neighbouring keys must fill all banks.
-    OW_FN T* right(int key, int place) { return rights + key * DEPTH + (DEPTH % 64 ? place : place ^ key % 2 * 32); }
-  };
+  static constexpr int RUNS = DEPTH / 32, OWN_RUNS = (RUNS + COLUMN_WARPS - 1) / COLUMN_WARPS;
+  static constexpr bool SHARES = Config::VALUES_ARE_KEYS;
+
+  using Rights = ChainSlab<typename Op::StoredRight, KEYS, DEPTH, true, SHARES>;
+  using Values = typename Choose<SHARES, Rights, ChainSlab<typename Op::StoredValue, KEYS, COLUMNS, false, true>>::type;
+  struct Apart { Rights rights; Values values; };
+  union Together { Rights rights; Values values; };
+  using Stage = typename Choose<SHARES, Together, Apart>::type;
+  struct Ring { Stage stages[STAGES]; };
+  struct RingWithDots : Ring { float dots[THREADS / 32][OWN / 2][32]; };
   struct Results { alignas(16) float sums[KEY_WARPS][ROWS][PITCH]; float top[KEY_WARPS][ROWS], total[KEY_WARPS][ROWS]; };
-  union Shared { Stage stages[STAGES]; Results results; };
+  union Shared { typename Choose<COLUMN_WARPS == 1, Ring, RingWithDots>::type ring; Results results; };
 
   OW_FN static void run(const Args& args, Shared& shared) {
     Walk::for_each(args, [&](const Turn& turn) { run_turn(args, shared, turn); });
@@ -27,7 +31,7 @@ template <class Op, class Config> struct ChainWarps {
   OW_FN static void run_turn(const Args& args, Shared& shared, const Turn& turn) {
     int filled = 0;
     auto fill_next = [&] {
-      if (filled < turn.slabs) fill(args, turn, shared.stages[filled % STAGES], turn.key(filled));
+      if (filled < turn.slabs) fill(args, turn, shared.ring.stages[filled % STAGES], turn.key(filled));
       commit_copies();
       ++filled;
     };
@@ -42,13 +46,15 @@ template <class Op, class Config> struct ChainWarps {
 #pragma unroll 1
     while (filled < STAGES - 1) fill_next();
 
-    const int own_row = warp_index() / COLUMN_WARPS / KEY_WARPS * 16 + lane_index() / 4, key_warp = warp_index() / COLUMN_WARPS % KEY_WARPS;
-    const int first_column = warp_index() % COLUMN_WARPS * OWN_COLUMNS;
+    const int first_row = warp_index() / COLUMN_WARPS / KEY_WARPS * 16, own_row = first_row + lane_index() / 4;
+    const int key_warp = warp_index() / COLUMN_WARPS % KEY_WARPS, column_warp = warp_index() % COLUMN_WARPS;
+    const int first_column = column_warp * OWN_COLUMNS;
+    const bool has_rows = !Config::SKIPS_IDLE_WARPS || first_row < Walk::count(args, turn);
+    auto own_run = [&](int i) { return i * COLUMN_WARPS + column_warp; };
     Rows rows(args, turn, own_row);
-    auto fetch_left = [&](int half, int run) { return Op::left(args, turn.tile, rows.row[half], run * 32 + lane_index() % 4 * 8); };
-    Pack<T, 8> left[2][DEPTH / 32];
+    Pack<T, 8> left[2][OWN_RUNS];
 #pragma unroll
-    for (int i = 0; i < DEPTH / 16 * HOLDS_LEFT; ++i) left[i % 2][i / 2] = fetch_left(i % 2, i / 2);
+    for (int i = 0; i < 2 * OWN_RUNS; ++i) left[i % 2][i / 2] = Op::left(args, turn.tile, rows.row[i % 2], own_run(i / 2) * 32 + lane_index() % 4 * 8);
     float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
     for (int slab = 0; slab < turn.slabs; ++slab) {
@@ -56,22 +62,22 @@ template <class Op, class Config> struct ChainWarps {
       barrier();
       fill_next();
       if constexpr (STAGES == 1) wait_for_copies<0>(), barrier();
+      Stage& stage = shared.ring.stages[slab % STAGES];
       float dots[OWN / 2] = {};
-      if constexpr (HOLDS_LEFT) {
+      if (has_rows)
 #pragma unroll
-        for (int run = 0; run < DEPTH / 32; ++run) add_dots(shared.stages[slab % STAGES], key_warp * OWN, run, left[0][run], left[1][run], dots);
-      } else {
-#pragma unroll 1
-        for (int run = 0; run < DEPTH / 32; ++run) add_dots(shared.stages[slab % STAGES], key_warp * OWN, run, fetch_left(0, run), fetch_left(1, run), dots);
-      }
+        for (int i = 0; i < OWN_RUNS; ++i) add_dots(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
+      if constexpr (COLUMN_WARPS > 1) join_dots(shared.ring, dots);
+      if (!has_rows) continue;
       rows.weigh(args, turn, slab, key_warp * OWN, dots);
       rows.rescale(sums);
-      add_values(shared.stages[slab % STAGES], key_warp * OWN, first_column, dots, sums);
+      add_values(stage.values, key_warp * OWN, first_column, dots, sums);
     }
     rows.share_totals();
     barrier();  // the results take the ring's memory
 #pragma unroll
-    for (int i = 0; i < OWN_COLUMNS / 2; ++i) shared.results.sums[key_warp][own_row + i / 2 % 2 * 8][first_column + i / 4 * 8 + lane_index() % 4 * 2 + i % 2] = sums[i];
+    for (int i = 0; i < OWN_COLUMNS / 2; ++i)
+      shared.results.sums[key_warp][own_row + i / 2 % 2 * 8][first_column + Values::column(i / 4, lane_index() % 4 * 2 + i % 2)] = sums[i];
     if (lane_index() % 4 == 0 && first_column == 0)
 #pragma unroll
       for (int h = 0; h < 2; ++h) shared.results.top[key_warp][own_row + 8 * h] = rows.top[h], shared.results.total[key_warp][own_row + 8 * h] = rows.total[h];
@@ -80,40 +86,44 @@ template <class Op, class Config> struct ChainWarps {
     barrier();
   }
 
-  // Calls body(key in the slab, place) for this thread's vectors of 8.
-  template <int LENGTH, class Body> OW_FN static void for_own_vectors(Body body) {
-    constexpr u32 VECTORS = KEYS * LENGTH / 8;
-#pragma unroll {{ 8 if target.has_tensor_cores else 1 }}
-    for (u32 first = 0; first < VECTORS; first += THREADS)
-      if (const u32 at = first + thread_index(); VECTORS % THREADS == 0 || at < VECTORS) body(at / (LENGTH / 8), at % (LENGTH / 8) * 8);
-  }
-
   OW_FN static void fill(const Args& args, const Turn& turn, Stage& stage, int first) {
-    for_own_vectors<DEPTH>([&](int i, int place) {
-      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(stage.right(i, place), Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
-      else store<ALIGN>(stage.right(i, place), Op::right(args, turn.tile, first + i, turn.uses(first + i), place));
+    Rights::template for_own_vectors<THREADS>([&](int i, int place) {
+      auto* const to = stage.rights.at(i, place);
+      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
+      else store<ALIGN>(to, Op::right(args, turn.tile, first + i, turn.uses(first + i), place));
     });
-    for_own_vectors<COLUMNS>([&](int i, int place) {
-      T* const to = stage.values + i * PITCH + place;
-      if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
-      else store<ALIGN>(to, Op::value(args, turn.tile, first + i, turn.uses(first + i), place));
-    });
+    if constexpr (!SHARES)
+      Values::template for_own_vectors<THREADS>([&](int i, int place) {
+        auto* const to = stage.values.at(i, place);
+        if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
+        else store<ALIGN>(to, Op::value(args, turn.tile, first + i, turn.uses(first + i), place));
+      });
   }
 
   template <int N> OW_FN static auto& four(float (&all)[N], int block) { return *reinterpret_cast<float(*)[4]>(all + 4 * block); }
 
   // A lane takes 8 consecutive depths of both operands, for two steps.
-  OW_FN static void add_dots(Stage& stage, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
+  OW_FN static void add_dots(Rights& rights, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
 #pragma unroll
     for (int block = 0; block < OWN / 8; ++block) {
-      const auto right = load<8, ALIGN>(stage.right(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8));
+      Pack<T, 8> right{};
+      if (RUNS % COLUMN_WARPS == 0 || run < RUNS) right = rights.template run<T>(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8);
       matrix_step(four(dots, block), pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(right));
       matrix_step(four(dots, block), pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(right));
     }
   }
 
-  OW_FN static void add_values(const Stage& stage, int first, int first_column, const float (&weights)[OWN / 2], float (&sums)[OWN_COLUMNS / 2]) {
-    const int lane = lane_index();
+  // The warps that share a depth add their parts in one order, so all get the same weights.
+  OW_FN static void join_dots(RingWithDots& ring, float (&dots)[OWN / 2]) {
+#pragma unroll
+    for (int i = 0; i < OWN / 2; ++i) ring.dots[warp_index()][i][lane_index()] = dots[i], dots[i] = 0;
+    barrier();
+#pragma unroll
+    for (int i = 0; i < OWN / 2 * COLUMN_WARPS; ++i)
+      dots[i / COLUMN_WARPS] += ring.dots[warp_index() / COLUMN_WARPS * COLUMN_WARPS + i % COLUMN_WARPS][i / COLUMN_WARPS][lane_index()];
+  }
+
+  OW_FN static void add_values(const Values& values, int first, int first_column, const float (&weights)[OWN / 2], float (&sums)[OWN_COLUMNS / 2]) {
 #pragma unroll
     for (int step = 0; step < OWN / 16; ++step) {
       Pack<float, 8> wide{};
@@ -121,21 +131,16 @@ template <class Op, class Config> struct ChainWarps {
       for (int i = 0; i < 8; ++i) wide.set(i, weights[8 * step + i]);
       const Pack<T, 8> own = narrow<T>(wide);
 #pragma unroll
-      for (int j = 0; j < OWN_COLUMNS / 16; ++j) {
-        const int corner = (first + 16 * step) * PITCH + first_column + 16 * j;
-        Pack<T, 8> values{};
-        if constexpr (sizeof(T) == 2) values = load_fragments<true>(stage.values, corner + lane % 16 * PITCH + lane / 16 * 8);
-        else
-#pragma unroll
-          for (int i = 0; i < 8; ++i) values.set(i, stage.values[corner + (i % 4 / 2 * 8 + lane % 4 * 2 + i % 2) * PITCH + i / 4 * 8 + lane / 4]);
-        matrix_step(four(sums, 2 * j), pairs<0, 2>(own), pairs<1, 3>(own), pairs<0, 1>(values));
-        matrix_step(four(sums, 2 * j + 1), pairs<0, 2>(own), pairs<1, 3>(own), pairs<2, 3>(values));
-      }
+      for (int column = 0; column < OWN_COLUMNS; column += Values::BREADTH)
+        values.template for_fragments<T>(first + 16 * step, first_column + column, [&](int block, const Pack<T, 8>& right) {
+          matrix_step(four(sums, column / 8 + block), pairs<0, 2>(own), pairs<1, 3>(own), pairs<0, 1>(right));
+          matrix_step(four(sums, column / 8 + block + 1), pairs<0, 2>(own), pairs<1, 3>(own), pairs<2, 3>(right));
+        });
     }
   }
 
   OW_FN static void deliver(const Args& args, const Results& results, const Turn& turn) {
-    const u32 count = minimum(ROWS, Op::rows(args) - turn.first_row) * Share::VECTORS;
+    const u32 count = minimum(ROWS, Walk::count(args, turn)) * Share::VECTORS;
 #pragma unroll 1
     for (u32 at = thread_index(); at < count; at += THREADS) {
       const int i = at / Share::VECTORS, place = at % Share::VECTORS * 8;

@@ -25,25 +25,31 @@ template <bool OFFSETS, class T> OW_FN int segment_of(const T* values, i64 strid
   return found.first <= position ? found.index : -1;
 }
 
+{% if not target.is_cpu %}
+// Where each lane's segment ends, if the warp's segments have these lengths and begin at `start`. Ends saturate at `bad`.
+OW_FN u32 end_of_own(i64 length, u32 start, u32 bad) {
+  u32 end = 0 <= length && length < bad ? u32(length) : bad;
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const u32 before = shuffle(end, maximum(lane_index() - step, 0));
+    end = minimum(end + (lane_index() >= step ? before : 0), bad);
+  }
+  return minimum(end + start, bad);
+}
+{% endif %}
+
 // The same for a lengths tensor, where the whole warp calls together: 32 segments at a step.
 template <class T> OW_FN int segment_of_warp(const T* lengths, i64 stride, int count, int limit, int position) {
 {% if target.is_cpu %}
   return segment_of<false>(lengths, stride, count, limit, position);
 {% else %}
   const int lane = lane_index();
-  const u32 bad = u32(limit) + 1;  // ends saturate here
+  const u32 bad = u32(limit) + 1;
   int found = -1;
   u32 start = 0;
 #pragma unroll 2
   for (int first = 0; first < count; first += 32) {
-    const i64 length = first + lane < count ? lengths[(first + lane) * stride] : 0;
-    u32 end = 0 <= length && length <= limit ? u32(length) : bad;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      const u32 before = shuffle(end, maximum(lane - step, 0));
-      end = minimum(end + (lane >= step ? before : 0), bad);
-    }
-    end = minimum(end + start, bad);
+    const u32 end = end_of_own(first + lane < count ? lengths[(first + lane) * stride] : 0, start, bad);
     int index = 0;
 #pragma unroll
     for (int step = 16; step; step /= 2) index += shuffle(end, index + step - 1) <= u32(position) ? step : 0;
@@ -53,4 +59,33 @@ template <class T> OW_FN int segment_of_warp(const T* lengths, i64 stride, int c
   }
   return found;
 {% endif %}
+}
+
+// The first segment for which test(index, last) holds; its index is -1 if there is none. The whole warp calls together.
+template <bool OFFSETS, class T, class Test> OW_FN Segment first_segment_where(const T* values, i64 stride, int count, int limit, Test test) {
+  constexpr int LANES = {{ 1 if target.is_cpu else 32 }};
+  const u32 bad = u32(limit) + 1;
+  auto checked = [&](i64 value) { return 0 <= value && value <= limit ? u32(value) : bad; };
+  Segment found{-1, 0, 0};
+  bool has_ended = false;
+  u32 start = OFFSETS ? checked(values[0]) : 0;
+{% if target.is_cpu %}
+  for (int base = 0; base < count && !has_ended; ++base) {
+    const u32 value = checked(values[(base + OFFSETS) * stride]), first = start, last = OFFSETS ? value : minimum(first + value, bad);
+{% else %}
+#pragma unroll 4
+  for (int base = 0; base < count; base += LANES) {  // with no early exit, the loads do not wait for each other
+    const i64 value = base + lane_index() < count ? values[(base + lane_index() + OFFSETS) * stride] : -1;
+    const u32 last = OFFSETS ? checked(value) : end_of_own(value, start, bad), before = shuffle(last, maximum(lane_index() - 1, 0));
+    const u32 first = lane_index() ? before : start;
+{% endif %}
+    const bool is_bad = last == bad || last < first;
+    if (const u32 ends = lanes_where(is_bad || test(base + lane_index(), last)); ends && !has_ended) {
+      const int lane = lowest_bit(ends);
+      found = {shuffle(is_bad ? -1 : base + lane_index(), lane), int(shuffle(first, lane)), int(shuffle(last, lane))};
+      has_ended = true;
+    }
+    start = shuffle(last, LANES - 1);
+  }
+  return found;
 }

@@ -96,31 +96,42 @@ template <class Op, class Config> struct ChainWarpgroups {
 
   // Keys run one slab ahead of values, as they are used.
   OW_FN static void copy_slabs(const Args& args, const ChainMaps& maps, Shared& shared, const Turn& turn, u32 before, u32& landings) {
-    auto copy = [](auto& panels, const TensorMap& map, auto corner, Signal& signal) {
+    constexpr int BOXES = KEYS / Config::BOX_LINES;  // several where keys lie in pages, and then each has a lane
+    const int own_line = BOXES > 1 ? lane_index() * Config::BOX_LINES : 0;
+    auto copy = [=](auto& panels, const TensorMap& map, auto corner, Signal& signal) {
       warp_barrier();  // all lanes have seen the stage empty before it can fill and empty again
-      if (lane_index() > 0) return;
-      signal.arrive_expecting(sizeof(panels));
+      if (lane_index() == 0) signal.arrive_expecting(sizeof(panels));
+      if constexpr (BOXES > 1) warp_barrier();
+      if (lane_index() >= BOXES) return;
 #pragma unroll
-      for (auto& panel : panels) copy_box<false>(panel, map, corner, signal, cache_policy<false>()), corner.at[0] += 64;
+      for (auto& panel : panels) copy_box<false>(panel[own_line], map, corner, signal, cache_policy<false>()), corner.at[0] += 64;
     };
 #pragma unroll 1
     for (int slab = 0; slab <= turn.slabs; ++slab) {
       const u32 use = before + slab;
-      if (slab < turn.slabs) copy(shared.rights.lines[use % STAGES], maps.right, Op::right_corner(args, turn.tile, turn.key(slab), 0), shared.right.claim(use));
+      if (slab < turn.slabs) {
+        const auto corner = Op::right_corner(args, turn.tile, turn.key(slab) + own_line, 0);  // a page's number comes during the wait
+        copy(shared.rights.lines[use % STAGES], maps.right, corner, shared.right.claim(use));
+      }
       warp_barrier();
       if (slab == 0) continue;
       auto& panels = shared.values.lines[(use - 1) % STAGES];
+      const auto corner = Op::value_corner(args, turn.tile, turn.key(slab - 1) + own_line, 0);
       Signal& full = shared.value.claim(use - 1);
-      const int used = turn.any.last - turn.key(slab - 1);
-      copy(panels, maps.value, Op::value_corner(args, turn.tile, turn.key(slab - 1), 0), used < KEYS ? shared.landed : full);
+      const int unused = Config::START_STEP > 1 ? turn.any.first - turn.key(slab - 1) : 0, used = turn.any.last - turn.key(slab - 1);
+      const bool is_whole = unused <= 0 && used >= KEYS;
+      copy(panels, maps.value, corner, is_whole ? full : shared.landed);
       warp_barrier();
-      if (used >= KEYS) continue;
-      // Past the last key a tensor may hold NaN, which a weight of 0 would not hide.
+      if (is_whole) continue;
+      // Outside the keys in use a tensor may hold NaN, which a weight of 0 would not hide.
       shared.landed.wait(landings++ % 2);
+      auto clear = [&](int first, int last) {
 #pragma unroll 1
-      for (int line = used + lane_index() / 8; line < KEYS; line += 4)
+        for (int line = first + lane_index() / 8; line < last; line += 4)
 #pragma unroll
-        for (auto& panel : panels) store<8>(&panel[line][lane_index() % 8 * 8], Pack<T, 8>{});
+          for (auto& panel : panels) store<8>(&panel[line][lane_index() % 8 * 8], Pack<T, 8>{});
+      };
+      clear(0, unused), clear(used, KEYS);
       publish_to_async_units(), warp_barrier();
       if (lane_index() == 0) full.arrive();
     }

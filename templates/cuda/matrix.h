@@ -27,10 +27,16 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
   return pack;
 }
 
-// Starts a copy of 8 aligned elements into shared memory, with zeros past the source's count. The L2 drops first what
+// The low or the high byte of each element.
+template <class Code, int BYTE> OW_FN Pack<Code, 8> byte_of_each(const Pack<f16, 8>& pack) {
+  constexpr u32 CHOICE = BYTE ? 0x7531 : 0x6420;
+  return {__byte_perm(pack.words[0], pack.words[1], CHOICE), __byte_perm(pack.words[2], pack.words[3], CHOICE)};
+}
+
+// Starts a copy of 16 aligned bytes into shared memory, with zeros past the source's count. The L2 drops first what
 // is read ONCE.
 template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
-  const u32 to = __cvta_generic_to_shared(shared), bytes = 2 * max(0, min(from.count, 8));
+  const u32 to = __cvta_generic_to_shared(shared), bytes = sizeof(T) * max(0, min(from.count, int(16 / sizeof(T))));
   // With a policy, ptxas 13.0 makes an illegal instruction of an address that is a sum with a uniform register.
   // A thread's z, which is 0, keeps the address from being a sum.
   if constexpr (ONCE)

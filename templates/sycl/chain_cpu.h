@@ -23,7 +23,7 @@ template <class Op, class Config> struct ChainCpu {
   }
 
   OW_FN static void run_turn(const Args& args, const Turn& turn) {
-    const int count = minimum(ROWS, Op::rows(args) - turn.first_row);
+    const int count = minimum(ROWS, Walk::count(args, turn));
     Row rows[ROWS];
 #pragma nounroll
     for (int i = 0; i < ceil_div(count, BLOCK) * BLOCK; ++i) {

@@ -17,9 +17,13 @@ template <bool TRANSPOSED, class T> OW_FN Pack<T, 8> load_fragments(const T* sha
   return pack;
 }
 
-// Copies 8 aligned elements into local memory, with zeros past the source's count.
+// The low or the high byte of each element.
+template <class Code, int BYTE> OW_FN Pack<Code, 8> byte_of_each(const Pack<f16, 8>& pack) { return {convert<u8, 8>(pack.lanes >> u16(8 * BYTE))}; }
+
+// Copies 16 aligned bytes into local memory, with zeros past the source's count.
 template <bool ONCE = false, class T> OW_FN void copy_async(T* shared, Source<T> from) {
-  store<8>(shared, load_part<8, 8>(from.at, 0, from.count));
+  constexpr int V = 16 / sizeof(T);
+  store<V>(shared, load_part<V, V>(from.at, 0, from.count));
 }
 OW_FN void commit_copies() {}
 template <int PENDING> OW_FN void wait_for_copies() {}

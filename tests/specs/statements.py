@@ -139,10 +139,7 @@ def product(w):
         stack.enter_context(w.grid(**batch)) if batch else None
         left_axes, right_axes = [*batch, "t"], [*batch][: w.pick(0, 1)]
         if spelling == "rows in segments":
-            segments = w.some(
-                lambda: w.argument("lengths", "lengths(T)", "G"), lambda: w.argument("edges", "offsets(T)", "G + 1")
-            )
-            stack.enter_context(w.block(f"for g, t in ow.ragged({segments})", g="G", t="T"))
+            stack.enter_context(_in_segments(w))
             right_axes.append("g")
         else:
             stack.enter_context(w.grid(t="T"))
@@ -174,6 +171,13 @@ def product(w):
         else:
             _update(w, target, "+=" if is_added else "=", _epilogue(w, f"ow.sum({term} for k in ow.span({bounds}))"))
     w.finish(out)
+
+
+def _in_segments(w):
+    segments = w.some(
+        lambda: w.argument("lengths", "lengths(T)", "G"), lambda: w.argument("edges", "offsets(T)", "G + 1")
+    )
+    return w.block(f"for g, t in ow.ragged({segments})", g="G", t="T")
 
 
 def _epilogue(w, total):
@@ -212,6 +216,9 @@ def _keys(w):
         lambda: (f"t - {window}, t + 2", False),
         far,
         far,
+        *[lambda: (f"{w.argument('counts', 'extent(U)', 'G')}[g]{w.pick('', ' - t % 3')}", True)]
+        * 5
+        * ("g" in w.loops),
     )
 
 
@@ -219,19 +226,21 @@ def attention(w):
     heads, sharing = w.pick(1, 2, 4), w.pick(1, 2)
     pairs, pair = str(-(-heads // sharing)), f"h // {sharing}" if sharing > 1 else "h"
     keys, values = (w.argument("kv", w.dtype, pairs, "U", size, role="InOut") for size in "KD")
-    out = w.target("T", str(heads), "D")
+    columns, values = w.pick(*[("D", values)] * 3, ("K", keys))
+    out = w.target("T", str(heads), columns)
     with w.grid(h=str(heads)), ExitStack() as stack:
         if sharing == 1 and w.one_in(3):  # as a cache is appended to
             with w.grid(t="T", k="K"), w.maybe_guarded():
                 at = w.some(lambda: f"{w.refined('index(U)')}", lambda: f"(t + {w.scalar(1)}) % U", lambda: "t")
                 with w.block("with ow.when(t < U)"):
                     w.line(f"{keys}[h, {at}, k] = {w.floats('T', 'K')}[t, k]")
-        stack.enter_context(w.grid(t="T"))
+        stack.enter_context(_in_segments(w) if w.one_in(3) else w.grid(t="T"))
         bounds, is_inside = _keys(w)
         at = w.some(
             *[lambda: "j"] * 3 * is_inside,
             lambda: "j % U",
             lambda: f"{w.argument('table', 'index(U)', 'U')}[{'j' if is_inside else 'j % U'}]",
+            *[lambda: f"{w.argument('pages', 'index(U)', 'G', 'U')}[g, j % U]"] * 3 * ("g" in w.loops),
         )
         score = f"ow.sum({w.floats('T', str(heads), 'K')}[t, h, k] * {keys}[{pair}, {at}, k] for k in ow.span(K))"
         score = w.some(
@@ -246,7 +255,7 @@ def attention(w):
         else:
             sink = f", sink={w.real(0)}" if w.one_in(4) else ""
             w.line(f"weights = lambda: ow.softmax(lambda j: {score}, {bounds}{sink})")
-        with w.grid(d="D"), w.maybe_guarded(8):
+        with w.grid(d=columns), w.maybe_guarded(8):
             weight = w.pick(f"ow.cast(ow.{w.dtype}, p)", "p", f"ow.cast(ow.{w.dtype}, p)", "(p + 1)", "2 * p")
             total = f"ow.sum({weight} * {values}[{pair}, {at}, d] for j, p in weights())"
             w.line(f"{out.name}[t, h, d] = {_epilogue(w, total)}")

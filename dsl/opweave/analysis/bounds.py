@@ -167,7 +167,8 @@ class Facts:
     def _quotient_ends(self, value: Node, divisor: Node, *, upper: bool) -> Iterator[Polynomial]:
         end = self._bound(self.exact(value), upper)
         if end is not None and end.constant is not None and divisor.op == "const":
-            yield Polynomial.of(divisor.payload and end.constant // divisor.payload)
+            is_guarded = not upper and end.constant < 0 and self.proves(make("le", ZERO, value))  # from its sentinel
+            yield Polynomial.of(0 if is_guarded else divisor.payload and end.constant // divisor.payload)
         elif upper and end is not None and (quotient := _quotient(end, divisor)):
             yield quotient
         elif upper and (count := self._multiples_above(value, divisor)):

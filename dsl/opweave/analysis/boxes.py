@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..ir.dtypes import DType
-from ..ir.nodes import Node, find, is_data_free
+from ..ir.nodes import Node, find, is_data_free, make, substitute, var
 from ..ir.program import Loop, Tensor
 from .access import run_along
 from .contraction import Contraction
@@ -15,12 +15,14 @@ from .polynomial import Polynomial
 PANEL = 64  # elements in a swizzled line, and columns in one product
 _MOST_AXES = 5
 _ALIGNMENT_BYTES, _LINE_BYTES = 16, 128
+_SWIZZLED_LINES = 8  # after which the pattern of a swizzle repeats
 
 
 @dataclass(frozen=True)
 class Box:
     load: Node
     axes: tuple[int, ...]  # the contiguous one, the other one that the box spans, then the rest
+    page: int = 0  # lines, if it must not cross a multiple of so many
 
 
 def box_of(operand: Node, dtype: DType, inner: Node, outer: Node, exact: Sequence[Loop]) -> Box | None:
@@ -50,6 +52,17 @@ def box_of(operand: Node, dtype: DType, inner: Node, outer: Node, exact: Sequenc
     if not is_data_free(*(operand.args[axis] for axis in spanned)):
         return None
     return Box(operand, (*spanned, *(axis for axis in range(len(tensor.shape)) if axis not in spanned)))
+
+
+def paged_box_of(operand: Node, dtype: DType, inner: Node, outer: Node, exact: Sequence[Loop]) -> Box | None:
+    """As `box_of`, where `outer` may also run through pages, as j does in cache[table[j // 16], j % 16, d]."""
+    for place in operand.args if operand.op == "load" else ():
+        if place.op == "mod" and place.args[0] is outer and place.args[1].op == "const":
+            page, line = place.args[1].payload, var()
+            on_a_page = substitute(operand, {place: line, make("floordiv", *place.args): var()})
+            box = None if outer in on_a_page.free else box_of(on_a_page, dtype, inner, line, exact)
+            return Box(operand, box.axes, page) if box and page > 0 and page % _SWIZZLED_LINES == 0 else None
+    return box_of(operand, dtype, inner, outer, exact)
 
 
 @dataclass(frozen=True)

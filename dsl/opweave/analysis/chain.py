@@ -4,8 +4,8 @@
     store[...]      = epilogue(sum over keys in [first(row), last(row)) of weight(row, key) * value(key, column))
 
 A weight is the score, an expression of the dot, or the softmax of the scores. The rows are all the loops that neither
-`right` nor `value` depends on, so query heads that share keys are rows of one tile. The epilogue, and further stores
-of one element for each row, may use the softmax's statistics, as a logsumexp does.
+`right` nor `value` depends on, so query heads that share keys are rows of one tile, as are a segment's positions.
+The epilogue, and further stores of one element for each row, may use the softmax's statistics, as a logsumexp does.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from ..ir import nodes
 from ..ir.dtypes import BF16, F16, F32
-from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, anonymous, const, find, flatten, make, mul, substitute, walk
+from ..ir.nodes import ONE, TRUE, ZERO, Node, add, all_of, anonymous, const, find, flatten, make, mul, substitute, walk
 from ..ir.program import Loop, Store
 from ..ir.softmax import Softmax, as_softmax
 from ..ir.text import text
@@ -33,9 +33,11 @@ from .limits import MOST_SIZE
 from .nests import boxed, in_storage_order
 from .pattern import NoMatch, Product
 from .safety import store_validity
+from .segmented import Segments, with_segment_loop
 from .softmax import Scores
 
-MOST_LENGTH = 256  # of the depth and of the columns, which a GPU's tile keeps in registers
+MOST_LENGTH = 1024  # of the depth and of the columns, which a GPU's block keeps in registers
+_LONGEST_SCORE = 256  # the statistics of a longer product are a contraction's, if all its rows have the same keys
 _NOTHING, _NO_SCORE = const(0.0), const(-math.inf)
 
 
@@ -56,10 +58,37 @@ class Chain(Product):
     total: Node  # and for its sum of exp(score - top)
     has_values: bool  # otherwise `store` is of statistics alone, and the columns and values are the depth and the keys
     statistics: tuple[Store, ...] = ()  # further stores of those, with their own checks for bad values
+    segments: Segments | None = None  # of the slowest rows
+
+    @property
+    def tile_loops(self) -> tuple[Loop, ...]:
+        return (*self.batch, self.segments.loop) if self.segments else self.batch
+
+    @property
+    def tile_vars(self) -> frozenset[Node]:
+        return frozenset(loop.var for loop in self.tile_loops)
 
     @property
     def row_count(self) -> Node:
         return mul(*(loop.extent for loop in self.rows))
+
+    @property
+    def rows_of_a_position(self) -> Node:
+        return mul(*(loop.extent for loop in self.rows[1:]))
+
+    @property
+    def rows_sharing_keys(self) -> Node:
+        """At most, if no segment is empty. So one prefill among many decoded tokens still gets tall tiles."""
+        if not self.segments:
+            return self.row_count
+        spare = make("max", make("sub", self.segments.positions.extent, self.segments.loop.extent), ZERO)
+        return mul(add(spare, ONE), self.rows_of_a_position)
+
+    @property
+    def values_are_keys(self) -> bool:
+        """Whether each value is the start of its key's row, so that one load serves both."""
+        is_short = self.column.extent.payload <= self.depth.extent.payload
+        return is_short and substitute(self.value, {self.column.var: self.depth.var}) is self.right
 
     @property
     def factor(self) -> Node | None:
@@ -85,6 +114,13 @@ def as_chain(store: Store, owns_output: bool) -> Chain:
     if colliding_loops(store):
         raise NoMatch("two iterations may store to one element")
     store = _split_quotients(store)
+    if in_segments := with_segment_loop(store):
+        with suppress(NoMatch):
+            return _chain_of(*in_segments, owns_output)
+    return _chain_of(store, None, owns_output)
+
+
+def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Chain:
     own = {loop.var for loop in store.loops}
     outermost = [one for one in find("reduce", store.value) if one.free <= own]
     total, result = max(reversed(outermost), key=lambda one: len(one.free)), nodes.var("sum", "float")
@@ -106,14 +142,13 @@ def as_chain(store: Store, owns_output: bool) -> Chain:
     product, left, right = _first_product(score, key)
     depth, dot = Loop(*product.args[:2]), nodes.var("dot", "float")
     if not has_values:
-        if depth.extent.payload > MOST_LENGTH or not left.free & own - right.free:
+        longest = _LONGEST_SCORE if nodes.is_fixed(keys.extent) else MOST_LENGTH
+        if depth.extent.payload > longest or not left.free & own - right.free:
             raise NoMatch("it takes statistics of a long product, or of one without rows")
         column, value = Loop(column.var, depth.extent), substitute(right, {depth.var: column.var})
 
     box, box_guards = boxed([loop for loop in in_storage_order(store) if loop is not column], store)
-    batch = [loop for loop in box if loop.var in right.free | value.free]
-    # Rows with the same bounds are neighbours, so that a tile's keys are few.
-    rows = sorted((loop for loop in box if loop not in batch), key=lambda loop: loop.var not in first.free | last.free)
+    batch, rows = _batch_and_rows(box, right.free | value.free, first.free | last.free, segments)
     facts = Facts().within(*box, column, depth)
     most_keys = facts.ceiling(counted.last)
     if most_keys and most_keys.op == "const":
@@ -160,7 +195,24 @@ def as_chain(store: Store, owns_output: bool) -> Chain:
             value=substitute(epilogue, {result: summed}),
         ),
         facts=facts,
+        segments=segments,
     )
+
+
+def _batch_and_rows(
+    box: list[Loop], of_keys: frozenset[Node], of_bounds: frozenset[Node], segments: Segments | None
+) -> tuple[list[Loop], list[Loop]]:
+    batch = [loop for loop in box if loop.var in of_keys]
+    # Rows with the same bounds are neighbours, so that a tile's keys are few.
+    rows = sorted((loop for loop in box if loop not in batch), key=lambda loop: loop.var not in of_bounds)
+    if not segments:
+        return batch, rows
+    own = [loop for loop in rows if loop.var is segments.positions.var]
+    decides_keys = segments.loop.var in of_keys | of_bounds
+    if not (own and decides_keys and any(loop.var is segments.loop.var for loop in box)):
+        raise NoMatch("the positions of a segment do not share their keys")
+    batch, rows = ([loop for loop in one if loop.var is not segments.loop.var] for one in (batch, rows))
+    return batch, [*own, *(loop for loop in rows if loop not in own)]
 
 
 def _without_divisions(score: Node, dot: Node, key: Node) -> Node:
@@ -192,10 +244,16 @@ def with_statistics(pattern: Chain, other: Chain) -> Chain | None:
         return None
     fixed = {other.key: pattern.key, other.depth.var: pattern.depth.var, other.dot: pattern.dot}
     fixed |= {other.top: pattern.top, other.total: pattern.total}
+    if pattern.segments and other.segments and pattern.segments.tensor is other.segments.tensor:
+        fixed |= {one.var: ours.var for one, ours in zip(other.segments.loops, pattern.segments.loops)}
+    elif pattern.segments or other.segments:
+        return None
     for batch, rows in itertools.product(itertools.permutations(other.batch), itertools.permutations(other.rows)):
         if [loop.extent for loop in (*batch, *rows)] != [loop.extent for loop in loops]:
             continue
         names = fixed | {theirs.var: ours.var for theirs, ours in zip((*batch, *rows), loops)}
+        if not fixed.items() <= names.items():
+            continue
         store = replace(other.store, loops=()).map(partial(substitute, replacements=names))
         needed = {guard for guard in pattern.store.guards if pattern.column.var not in guard.free}
         if [anonymous(substitute(one, names)) for one in _scoring(other)] == [*map(anonymous, _scoring(pattern))]:
@@ -293,4 +351,5 @@ def describe(pattern: Chain) -> str:
         f"columns {text(pattern.column.var)}",
     ]
     roles += [f"batch {text(loop.var)}" for loop in pattern.batch]
+    roles += [f"rows grouped by {pattern.segments.tensor.name}"] if pattern.segments else []
     return f"{', '.join(roles)}; {pattern.dtype.name} operands"

@@ -10,13 +10,14 @@ from ...analysis.bounds import Facts
 from ...analysis.boxes import Box
 from ...analysis.chain import Chain
 from ...analysis.prologue import first_written_key
+from ...analysis.specialize import VECTOR_BYTES
 from ...codegen.arguments import Arguments
 from ...codegen.function import Function, bare
 from ...codegen.names import Names, c_type
 from ...codegen.row_hooks import simple_hook, unflatten
 from ...codegen.structs import corner_of, declared, name_of, outermost_loads, struct
 from ...codegen.vectors import VectorCode, lanes_of, write_element
-from ...ir.dtypes import DType
+from ...ir.dtypes import FP8, DType
 from ...ir.nodes import ONE, Node, add, make
 from ...ir.program import Loop, Tensor
 from ..loops.nest_hooks import write_point
@@ -36,6 +37,7 @@ class ChainShape:
     band: Node  # batch points whose tiles take turns
     partials: Tensor
     boxes: Mapping[str, Box]  # of the operands that come through tensor maps
+    codes: Mapping[str, Node]  # see `ChainForm.staged_codes`
     prologue: Sequence[Nest] = ()
     threads: int = 1
 
@@ -52,13 +54,24 @@ def operands_of(pattern: Chain) -> dict[str, tuple[Node, Loop]]:
 def is_copyable(operand: Node, loop: Loop, dtype: DType) -> bool:
     """Whether it is a tensor's own 16-bit elements, in aligned runs of 16 bytes."""
     is_own = operand.op == "load" and operand.payload.dtype == dtype and dtype.size == 2
-    run = run_along(operand, loop.var) if is_own else None
-    return bool(run and run.contiguous and run.alignment(operand.payload, loop.var, 8) == 8)
+    return is_own and _has_aligned_runs(operand, loop)
+
+
+def codes_of(operand: Node, loop: Loop, dtype: DType) -> Node | None:
+    """Its load, if it is just a tensor's one-byte floats in such runs, and a 16-bit dtype holds those."""
+    load = operand.args[0] if operand.op == "cast" and operand.payload == dtype else operand
+    is_code = load.op == "load" and load.payload.element in FP8 and dtype.size == 2
+    return load if is_code and _has_aligned_runs(load, loop) else None
+
+
+def _has_aligned_runs(load: Node, loop: Loop) -> bool:
+    run, width = run_along(load, loop.var), VECTOR_BYTES // load.payload.element.size
+    return bool(run and run.contiguous and run.alignment(load.payload, loop.var, width) == width)
 
 
 def chain_hooks(pattern: Chain, arguments: Arguments, shape: ChainShape, *, only_merges: bool = False) -> str:
     hooks = _Hooks(pattern, arguments, shape)
-    sections = [hooks.head(), hooks.tile(), hooks.row()]
+    sections = [hooks.head(), hooks.segments(), hooks.tile(), hooks.row()]
     if not only_merges:
         sections += [*map(hooks.operand, operands_of(pattern)), hooks.prologue()]
     if pattern.factor or not only_merges:
@@ -80,7 +93,7 @@ class _Hooks:
         row_loads = [node for node in outermost_loads(later, row_vars) if not node.free <= tile_vars]
         names = Names()
         self.tile_fields = {
-            node: names.fresh(name_of(node)) for node in (*(one.var for one in pattern.batch), *tile_loads)
+            node: names.fresh(name_of(node)) for node in (*(one.var for one in pattern.tile_loops), *tile_loads)
         }
         self.row_fields = {
             node: names.fresh(name_of(node)) for node in (*(one.var for one in pattern.rows), *row_loads)
@@ -93,12 +106,14 @@ class _Hooks:
             "ONLY_SCALES": bool(pattern.factor),
             "HAS_SINK": bool(pattern.sink),
             "HAS_PROLOGUE": bool(shape.prologue),
-            **{
-                f"{name.upper()}_COPIES": is_copyable(*pair, shape.dtype) for name, pair in operands_of(pattern).items()
-            },
+            "SEGMENTED": bool(pattern.segments),
+            **{f"{name.upper()}_COPIES": bool(self._copied(name)) for name in operands_of(pattern)},
         }
         depth, columns = pattern.depth.extent.payload, pattern.column.extent.payload
         yield f"using Operand = {c_type(shape.dtype)};"
+        for name in ("right", "value"):
+            stored = c_type(shape.codes[name].payload.element) if name in shape.codes else "Operand"
+            yield f"using Stored{name.title()} = {stored};"
         yield f"static constexpr int DEPTH = {depth}, COLUMNS = {columns}, WIDTH = {shape.width};"
         yield from (f"static constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items())
         counts = {"batches": pattern.batch_count, "rows": pattern.row_count, "band": shape.band}
@@ -106,14 +121,31 @@ class _Hooks:
         yield from (simple_hook(arguments, f"int {name}", count) for name, count in counts.items())
         yield f"OW_FN static float* partials(const Args& args) {{ return {arguments.field(shape.partials)}; }}"
 
+    def _copied(self, name: str) -> Node | None:
+        """The load that an asynchronous copy can stand for."""
+        operand, loop = operands_of(self.pattern)[name]
+        return operand if is_copyable(operand, loop, self.shape.dtype) else self.shape.codes.get(name)
+
+    def segments(self) -> Iterator[str]:
+        if not (segments := self.pattern.segments):
+            return
+        yield simple_hook(self.arguments, "int segments", segments.loop.extent)
+        yield simple_hook(self.arguments, "int rows_of_a_position", self.pattern.rows_of_a_position)
+        function = Function(self.arguments, Facts())
+        function.line(f"return {function.segment_call('first_segment_where', segments.tensor, 'test')};")
+        yield "template <class Test>"
+        yield function.render("Segment segment(const Args& args, Test test)")
+
     def tile(self) -> Iterator[str]:
         function = Function(self.arguments, self.pattern.facts)
         unflatten(function, self.pattern.batch, "batch")
+        if self.pattern.segments:
+            function.know(self.pattern.segments.loop.var, "segment")
         function.line(
             f"return {{{', '.join([function.holds(self.tile_guards), *_values(function, self.tile_fields)])}}};"
         )
         yield struct("Tile", ["bool live", *declared(self.tile_fields, function.type_of)])
-        yield function.render("Tile tile(const Args& args, int batch)")
+        yield function.render("Tile tile(const Args& args, int batch, int segment)")
 
     def row(self) -> Iterator[str]:
         pattern, function = self.pattern, self._function(is_live=False)
@@ -155,6 +187,9 @@ class _Hooks:
         if box := self.shape.boxes.get(name):
             function = self._function(has_key=True)
             function.know(loop.var, "place")
+            if box.page:  # a box may start past the last key that there can be, and its page must not be looked up
+                low, high = (function.value(end) for end in self.pattern.facts.ranges[self.pattern.key])
+                function.line(f"const bool live = {low} <= key && key <= {high};")
             function.line(f"return {corner_of(function, box)};")
             yield function.render(f"Corner<{len(box.axes)}> {name}_corner({_COMMON}, int key, int place)")
             return
@@ -168,10 +203,11 @@ class _Hooks:
         is_guarded &= bool(operand.free & {self.pattern.key, *self.row_fields})
         code.function.line(f"return {value if is_guarded else f'keep({value}, {count})'};")
         yield code.function.render(f"Pack<Operand, WIDTH> {name}({parameters})")
-        if is_copyable(operand, loop, dtype):
-            code = self._vector_code(self._function(has_row=is_left, has_key=not is_left), loop)
-            code.function.line(f"return {code.source(operand, count)};")
-            yield code.function.render(f"Source<Operand> {name}_source({parameters})")
+        if load := self._copied(name):
+            function, element = self._function(has_row=is_left, has_key=not is_left), load.payload.element
+            code = lanes_of(function, loop, max(self.shape.width, VECTOR_BYTES // element.size), "place")
+            function.line(f"return {code.source(load, count)};")
+            yield function.render(f"Source<{c_type(element)}> {name}_source({parameters})")
 
     def score(self) -> Iterator[str]:
         pattern = self.pattern

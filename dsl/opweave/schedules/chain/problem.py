@@ -14,7 +14,7 @@ from ...analysis.pattern import NoMatch
 from ...codegen.arguments import Arguments
 from ...codegen.module import MATRIX_HEADERS, KernelSource, Launch, Skeleton
 from ...ir.dtypes import F32
-from ...ir.nodes import ONE, ZERO, Node, ceil_div, const, make, mul
+from ...ir.nodes import ONE, ZERO, Node, add, ceil_div, const, make, mul
 from ...ir.program import Tensor
 from ..expected import PLAIN_BATCH, expected
 from ..forms import C, Form, Problem
@@ -26,6 +26,7 @@ CHAIN_HEADERS = (*_SHARE_HEADERS, "common/chain_tiles.h")
 GPU_HEADERS = (*MATRIX_HEADERS, *CHAIN_HEADERS, "common/chain_rows.h")
 EXPECTED_KEYS = 2048
 _MOST_PARTS = 64
+_LONGEST_ON_A_CPU = 4096  # of the depth and of the columns
 _LONG_PART = 4096  # keys. Few rows split longer runs even on a full device, since their lengths are often uneven
 _BAND_BYTES = 32 * 2**20  # of keys and values, which stay in the L2 while their row tiles go by
 
@@ -46,6 +47,13 @@ class ChainProblem(Problem):
     def key_bytes(self) -> int:
         return (self.depth + self.columns) * self.pattern.dtype.size
 
+    def row_tiles(self, rows: int) -> Node:
+        """That blocks count through at a batch point. Each segment may have one that is short or empty."""
+        pattern = self.pattern
+        if pattern.segments:
+            return add(make("floordiv", pattern.row_count, const(rows)), pattern.segments.loop.extent)
+        return ceil_div(pattern.row_count, rows)
+
     @property
     def band(self) -> Node:
         """The batch points whose tiles take turns."""
@@ -56,7 +64,7 @@ class ChainProblem(Problem):
 
     def expected_slabs(self, rows: int, keys: int) -> float:
         """On one processor, for tiles of so many rows and slabs of so many keys."""
-        batches = prod(expected(loop.extent, PLAIN_BATCH) for loop in self.pattern.batch)
+        batches = prod(expected(loop.extent, PLAIN_BATCH) for loop in self.pattern.tile_loops)
         return ceil(self.rows / rows) * batches * EXPECTED_KEYS / keys / self.target.processors
 
 
@@ -89,8 +97,8 @@ class ChainForm(Form[ChainProblem, C]):
 
     def match(self, problem: ChainProblem, *, forced: bool) -> None:
         lengths = problem.depth, problem.columns
-        if min(lengths) < 1 or (max(lengths) > MOST_LENGTH and not problem.target.is_cpu) or max(lengths) > 4096:
-            most = 4096 if problem.target.is_cpu else MOST_LENGTH
+        most = _LONGEST_ON_A_CPU if problem.target.is_cpu else MOST_LENGTH
+        if min(lengths) < 1 or max(lengths) > most:
             raise NoMatch(f"the depth and the columns must each be 1 to {most} long, and are {lengths}")
 
     def describe_accesses(self, problem: ChainProblem) -> list[str]:
@@ -108,7 +116,9 @@ class ChainForm(Form[ChainProblem, C]):
             return ONE, ONE
         most_keys = pattern.most_keys or const(_MOST_PARTS * _LONG_PART)
         most = make("max", make("min", ceil_div(most_keys, tiling.fewest_keys), const(_MOST_PARTS)), ONE)
-        tiles = make("max", mul(pattern.batch_count, ceil_div(pattern.row_count, tiling.rows)), ONE)
+        in_use = ceil_div(pattern.row_count, tiling.rows)
+        in_use = make("max", in_use, pattern.segments.loop.extent) if pattern.segments else in_use
+        tiles = make("max", mul(pattern.batch_count, in_use), ONE)
         filling = make("max", make("min", make("floordiv", const(tiling.blocks), tiles), most), ONE)
         if problem.rows > tiling.rows or problem.target.is_cpu or not pattern.most_keys:
             return filling, filling
@@ -122,18 +132,25 @@ class ChainForm(Form[ChainProblem, C]):
     def render_merge(self, problem: ChainProblem, config: C, place: ChainPlacement) -> KernelSource:
         pattern, shape = problem.pattern, replace(self._shape(problem, config, place, 1, {}), prologue=())
         threads, team = (1, 1) if problem.target.is_cpu else (32 if problem.target.emulates_warps else 128, 8)
-        points = mul(pattern.batch_count, pattern.row_count, const(ceil(problem.columns / self.width)))
+        # A warp finds its row's segment together, so there it takes vectors of only one row.
+        together = 32 // team if pattern.segments and not problem.target.is_cpu else 1
+        slots = ceil(problem.columns / self.width / together) * together
+        points = mul(pattern.batch_count, pattern.row_count, const(slots))
         most_blocks = const(problem.target.processors * (1 if problem.target.is_cpu else 16))
         blocks = make("min", ceil_div(points, threads // team), most_blocks)
         blocks, points = (make("where", make("lt", ONE, shape.parts), count, ZERO) for count in (blocks, points))
         return KernelSource(
             place.name,
             Skeleton("ChainMerge", (*_SHARE_HEADERS, "common/chain_merge.h")),
-            {"THREADS": threads, "TEAM": team},
+            {"THREADS": threads, "TEAM": team, "SLOTS": slots},
             chain_hooks(pattern, place.arguments, shape, only_merges=True),
             Launch(blocks, threads, tiles=points),
             [pattern.store.line.text],
         )
+
+    def staged_codes(self, problem: ChainProblem) -> Mapping[str, Node]:
+        """The operands that wait in shared memory as their stored bytes, with their loads."""
+        return {}
 
     def _shape(
         self, problem: ChainProblem, config: C, place: ChainPlacement, threads: int, boxes: Mapping[str, Box]
@@ -146,6 +163,7 @@ class ChainForm(Form[ChainProblem, C]):
             problem.band,
             place.partials,
             boxes,
+            self.staged_codes(problem),
             place.prologue,
             threads,
         )
@@ -163,13 +181,13 @@ class ChainForm(Form[ChainProblem, C]):
         """`launch.blocks` is the most blocks to start; fewer start if the sizes leave no work for them."""
         pattern, tiling = problem.pattern, self.tiling(problem, config)
         shape = self._shape(problem, config, place, launch.threads, boxes or {})
-        items = mul(pattern.batch_count, make("max", ceil_div(pattern.row_count, tiling.rows), ONE), shape.parts)
+        items = mul(pattern.batch_count, make("max", problem.row_tiles(tiling.rows), ONE), shape.parts)
         blocks = make("max", make("min", items, launch.blocks), ONE)
         shared = {"THREADS": launch.threads, "ROWS": tiling.rows, "KEYS": tiling.keys, "LONG_PART": _LONG_PART}
         return KernelSource(
             place.name,
             skeleton,
-            {**shared, "ALIGNED": problem.is_invariant, **constants},
+            {**shared, "START_STEP": tiling.keys if problem.is_invariant else 1, **constants},
             chain_hooks(pattern, place.arguments, shape),
             replace(launch, blocks=blocks, tiles=make("max", items, pattern.row_count)),
             [

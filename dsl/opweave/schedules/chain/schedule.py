@@ -36,7 +36,7 @@ class Chains(Schedule[Chain]):
         return as_chain(store, owns_output(stages, at))
 
     def row_count(self, pattern: Chain) -> Node:
-        return pattern.row_count
+        return pattern.rows_sharing_keys
 
     def region(self, pattern: Chain, site: Site) -> Region:
         others = dict.fromkeys(("tiled", "stream"), "it is a chain of two contractions")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, gcd
 from types import MappingProxyType
 
-from ...analysis.boxes import PANEL, Box, box_of
+from ...analysis.boxes import PANEL, Box, paged_box_of
 from ...analysis.pattern import NoMatch
 from ...codegen.module import KernelSource, Launch, Skeleton, TensorMap
 from ...codegen.names import c_type
@@ -55,7 +55,9 @@ class ChainWarpgroups(ChainForm[ChainWarpgroupsConfig]):
         if problem.pattern.dtype.size != 2:
             raise NoMatch("tensor cores take f16 or bf16, and the spec does not round all four operands to one")
         if len(_boxes(problem)) < 2:
-            raise NoMatch("a tensor copy takes consecutive keys, as they are stored, in aligned rows")
+            raise NoMatch(
+                "a tensor copy takes keys as they are stored, in aligned rows, and consecutive or in pages of 8n"
+            )
         if problem.is_invariant:
             raise NoMatch("under batch_invariant(), few rows and many must take the same form")
         if not forced and problem.rows <= 32:
@@ -89,21 +91,23 @@ class ChainWarpgroups(ChainForm[ChainWarpgroupsConfig]):
 
     def render(self, problem: ChainProblem, config: ChainWarpgroupsConfig, place: ChainPlacement) -> KernelSource:
         boxes = _boxes(problem)
-        maps = {name: TensorMap(box.load.payload, box.axes, (PANEL, config.keys)) for name, box in boxes.items()}
+        pages = [box.page for box in boxes.values()]
+        lines = gcd(config.keys & -config.keys, *pages) if any(pages) else config.keys
+        maps = {name: TensorMap(box.load.payload, box.axes, (PANEL, lines)) for name, box in boxes.items()}
         launch = Launch(const(problem.target.processors), _THREADS, _shared_bytes(problem, config), maps=maps)
         columns, operand = ceil(problem.columns / PANEL) * PANEL, c_type(problem.pattern.dtype)
         steps = (config.keys, operand, False, False), (columns, operand, True, True)
         return self._source(
             replace(_SKELETON, narrow_steps=steps), problem, config, place, launch, boxes,
             COLUMNS=columns, STAGES=config.stages, LEFT_STAGES=config.left_stages,
-            ALTERNATES=config.alternates,
+            ALTERNATES=config.alternates, BOX_LINES=lines, START_STEP=lines if any(pages) else 1,
         )  # fmt: skip
 
 
 def _boxes(problem: ChainProblem) -> dict[str, Box]:
     pattern = problem.pattern
     found = {
-        name: box_of(operand, pattern.dtype, loop.var, pattern.key, [loop])
+        name: paged_box_of(operand, pattern.dtype, loop.var, pattern.key, [loop])
         for name, (operand, loop) in operands_of(pattern).items()
         if name != "left"
     }

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import ceil
 from types import MappingProxyType
 
 from ...codegen.module import KernelSource, Launch, Skeleton
 from ...codegen.target import Target
-from ...ir.nodes import const
+from ...ir.nodes import Node, const
 from ..choices import Config
 from ..costs import resident_blocks, slowest
+from .hooks import codes_of, operands_of
 from .problem import GPU_HEADERS, ChainForm, ChainPlacement, ChainProblem, Tiling
 
-_SKELETON = Skeleton("ChainWarps", (*GPU_HEADERS, "common/chain_warps.h"))
+_SKELETON = Skeleton("ChainWarps", (*GPU_HEADERS, "common/chain_slab.h", "common/chain_warps.h"))
+_LONGEST_FOR_A_WARP, _SHARE_OF_LONGER = 256, 160  # of the depth and of the columns, with tensor cores
+_BANKS_BYTES = 128
 # Estimates for one processor of an H100, counted from the code and adjusted to a few timings of decode.
 _OPERATIONS_PER_MICROSECOND = {2: 3.5e6, 4: 0.03e6}  # by an operand's bytes
 _SHARED_BYTES_PER_MICROSECOND, _L2_BYTES_PER_MICROSECOND, _MEMORY_BYTES_PER_MICROSECOND = 220e3, 45e3, 23e3
@@ -30,7 +34,7 @@ class ChainWarpsConfig(Config):
     keys: int  # of a slab
     stages: int
     crowd: int  # blocks for each processor, which the keys are split to reach
-    column_warps: int = 1  # that share the values' columns, and each repeat the scores
+    column_warps: int = 1  # that share the depth and the values' columns
 
     FORM = "chain_warps"
     OPTIONAL = MappingProxyType({"column_warps": 1})
@@ -44,6 +48,45 @@ class ChainWarpsConfig(Config):
         return 32 * self.row_warps * self.key_warps * self.column_warps
 
 
+@lru_cache(64)
+def _staged_codes(problem: ChainProblem) -> Mapping[str, Node]:
+    operands = operands_of(problem.pattern)
+    found = {name: codes_of(*operands[name], problem.pattern.dtype) for name in ("right", "value")}
+    return {name: load for name, load in found.items() if load}
+
+
+@dataclass(frozen=True)
+class _Slabs:
+    """What a key takes in shared memory; see `ChainSlab`."""
+
+    depth: int  # padded, as the columns are
+    columns: int
+    values_are_keys: bool
+    copied_bytes: int
+    held_bytes: int
+
+    @staticmethod
+    @lru_cache(256)
+    def of(problem: ChainProblem, column_warps: int) -> _Slabs:
+        codes, plain = _staged_codes(problem), problem.pattern.dtype.size
+        right, value = (1 if name in codes else plain for name in ("right", "value"))
+        depth, columns = _up(problem.depth, 32), _up(problem.columns, (32 if value == 1 else 16) * column_warps)
+        if problem.pattern.values_are_keys and columns <= depth and right == value:
+            held = _up(depth * right, _BANKS_BYTES) if right <= 2 else (depth + 8) * right
+            return _Slabs(depth, columns, True, problem.depth * right, held)
+        held = _up(depth, _BANKS_BYTES) if right == 1 else depth * right
+        held += _up(columns, _BANKS_BYTES) if value == 1 else (columns + 8) * value
+        return _Slabs(depth, columns, False, problem.depth * right + problem.columns * value, held)
+
+
+def _is_short(problem: ChainProblem) -> bool:
+    return max(problem.depth, problem.columns) <= _LONGEST_FOR_A_WARP
+
+
+def _up(length: int, step: int) -> int:
+    return ceil(length / step) * step
+
+
 class ChainWarps(ChainForm[ChainWarpsConfig]):
     config_type = ChainWarpsConfig
 
@@ -55,7 +98,7 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
         return (
             config.threads <= 256
             and own_keys >= 16
-            and config.column_warps in (1, self._column_warps(problem))
+            and config.column_warps in (self._column_warps(problem), *[1] * _is_short(problem))
             and (own_keys == 16 or self._registers(problem, config) <= problem.target.registers)
             and self._shared_bytes(problem, config) <= problem.target.shared_bytes
         )
@@ -71,10 +114,11 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
                 yield replace(config, crowd=min(self._resident(problem, config), 2 if config.threads >= 128 else 4))
 
     def microseconds(self, problem: ChainProblem, config: ChainWarpsConfig) -> float:
-        rows, slab_bytes = 16 * config.row_warps, config.keys * problem.key_bytes
+        rows, slab_bytes = 16 * config.row_warps, config.keys * _Slabs.of(problem, config.column_warps).copied_bytes
         length = problem.depth + problem.columns
+        own_length = length / config.column_warps
         intake = _MEMORY_BYTES_PER_MICROSECOND if problem.rows <= rows else _L2_BYTES_PER_MICROSECOND
-        in_one_warp = _SLAB_MICROSECONDS + config.keys / config.key_warps * length / 128 * _STEP_MICROSECONDS
+        in_one_warp = _SLAB_MICROSECONDS + config.keys / config.key_warps * own_length / 128 * _STEP_MICROSECONDS
         waiting = _LATENCY_MICROSECONDS / max(config.stages - 1, 0.5)
         slab = slowest(
             2 * rows * config.keys * length / _OPERATIONS_PER_MICROSECOND[problem.pattern.dtype.size],
@@ -98,32 +142,36 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
             min(config.crowd, self._resident(problem, config)),
         )
         launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), resident=resident)
+        slabs, rows = _Slabs.of(problem, config.column_warps), 16 * config.row_warps
         return self._source(
             _SKELETON, problem, config, place, launch, KEY_WARPS=config.key_warps, STAGES=config.stages,
-            COLUMN_WARPS=config.column_warps,
-            READS_KEYS_ONCE=problem.rows <= 16 * config.row_warps,
+            COLUMN_WARPS=config.column_warps, DEPTH=slabs.depth, COLUMNS=slabs.columns,
+            VALUES_ARE_KEYS=slabs.values_are_keys, READS_KEYS_ONCE=problem.rows <= rows,
+            SKIPS_IDLE_WARPS=bool(problem.pattern.segments) and rows > 16 and not problem.target.emulates_warps,
         )  # fmt: skip
 
-    @staticmethod
-    def _padded(problem: ChainProblem) -> tuple[int, int]:
-        return ceil(problem.depth / 32) * 32, ceil(problem.columns / 16) * 16
+    def staged_codes(self, problem: ChainProblem) -> Mapping[str, Node]:
+        return _staged_codes(problem)
 
     def _column_warps(self, problem: ChainProblem) -> int:
-        """More than one only where a warp's sums would take much of a small register file."""
-        columns, target = self._padded(problem)[1], problem.target
-        counts = [count for count in ChainWarpsConfig.SPACE["column_warps"] if columns % (16 * count) == 0]
-        fitting = (count for count in counts if columns // count <= target.most_held_words)
-        return 1 if target.has_tensor_cores else int(next(fitting, counts[-1]))
+        """More than one only where a warp's left operand and sums would take much of its registers."""
+        target, longest = problem.target, max(problem.depth, problem.columns)
+        if target.has_tensor_cores and _is_short(problem):
+            return 1
+        most = _SHARE_OF_LONGER if target.has_tensor_cores else target.most_held_words
+        counts = ChainWarpsConfig.SPACE["column_warps"]
+        return int(next((count for count in counts if longest <= count * most), counts[-1]))
 
     def _shared_bytes(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
-        depth, columns = self._padded(problem)
-        ring = config.stages * config.keys * (depth + columns + 8) * problem.pattern.dtype.size
-        return max(ring, config.threads // config.column_warps // 2 * (columns + 10) * 4)
+        slabs = _Slabs.of(problem, config.column_warps)
+        dots = config.threads * (config.keys // config.key_warps // 2) * 4 if config.column_warps > 1 else 0
+        results = 16 * config.row_warps * config.key_warps * (slabs.columns + 10) * 4
+        return max(config.stages * config.keys * slabs.held_bytes + dots, results)
 
     def _registers(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
-        depth, columns = self._padded(problem)
-        left = depth * problem.pattern.dtype.size // 8 * (config.column_warps == 1)
-        return 56 + left + columns // 2 // config.column_warps + config.keys // config.key_warps * 3 // 4
+        slabs = _Slabs.of(problem, config.column_warps)
+        left = ceil(slabs.depth / 32 / config.column_warps) * 4 * problem.pattern.dtype.size
+        return 56 + left + slabs.columns // 2 // config.column_warps + config.keys // config.key_warps * 3 // 4
 
     def _resident(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
         return resident_blocks(
