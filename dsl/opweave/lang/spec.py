@@ -205,7 +205,7 @@ class Spec:
         for value in values:
             if not (isinstance(value, TensorValue) and value._tensor.role == "temp"):
                 raise start.error(f"a spec returns tensors from empty() or zeros(), each once, not {value!r}")
-            if value._tensor not in trace.writes:
+            if value._tensor not in trace.writes and nodes.ZERO not in value._tensor.shape:
                 raise trace.made_at[value._tensor].error("this tensor is returned, and nothing is stored in it")
             value._tensor.role = "out"
             outputs.append(value._tensor)

@@ -44,6 +44,13 @@ class Evaluator(Expressions):
         self.run()
         return self._read
 
+    def entries_read(self, tensor: Tensor) -> torch.Tensor:
+        """The same for one argument, computing no more than the indices and conditions."""
+        self._watched = tensor
+        self._read = {tensor.name: torch.zeros_like(self._arguments[tensor.name], dtype=torch.bool)}
+        self.check_accesses()
+        return self._read[tensor.name]
+
     def run(self, sample: Sample | None = None) -> dict[str, Bounded]:
         """The written tensors. An element that was never stored, or that `sample` left out, has an infinite bound."""
         for stage in self._body.stages:

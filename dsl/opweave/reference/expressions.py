@@ -68,6 +68,7 @@ class Expressions:
         self._written: dict[Tensor, Bounded] = {}
         self._decoded: dict[Tensor, torch.Tensor] = {}
         self._read: dict[str, torch.Tensor] | None = None
+        self._watched: Tensor | None = None  # if only one tensor's loads are to be followed
         self._of_standings: set[Tensor] = set()
         self._regrouped: set[Node] = set()  # the sums that a scan may take in another order
 
@@ -80,7 +81,8 @@ class Expressions:
             return self._open(last, before) if isinstance(last, Loop) else before.given(self._value(last, before).value)
 
         for load, steps in loads_reached(root):
-            self._check_load(load, after(steps))
+            if self._watched in (None, load.payload):
+                self._check_load(load, after(steps))
 
     def _open(self, loop: Loop, place: Place, steps: torch.Tensor | None = None) -> Place:
         extent = self._value(loop.extent, place).value

@@ -183,6 +183,7 @@ class Call:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return  # reading the data would end the capture
         name = self._spec.name
-        checks.check_values(name, self._sizes, [(what, kind, tensors[at]) for what, kind, at in self._refined])
+        refined = [(what, kind, tensors[at]) for what, kind, at in self._refined]
+        checks.check_values(name, self._sizes, refined, lambda: bind(self._spec, arguments))
         if self._needs_access_check:
             checks.check_accesses(name, bind(self._spec, arguments))

@@ -49,7 +49,7 @@ def _expected(op: Op, binding: Binding) -> dict[str, Expected]:
         for tensor in refined
         if tensor.refinement
     ]
-    check_values(op.__name__, binding.sizes, values)
+    check_values(op.__name__, binding.sizes, values, lambda: binding)
     expected = results_of(binding, 0)
     for body in range(1, len(binding.bodies)):
         for name, other in results_of(binding, body).items():
