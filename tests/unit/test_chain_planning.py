@@ -38,7 +38,16 @@ def test_decode_rotates_and_appends_inside_and_splits_few_tiles(arch, sizes, ker
     assert launched(Case(ATTENTION, **GIVEN, **sizes), arch) == kernels
 
 
-@pytest.mark.parametrize("case", [Case(ATTENTION, **GIVEN, interleaved=True), Case(paged_attention, Q=3)], ids=repr)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(ATTENTION, **GIVEN, interleaved=True),
+        Case(paged_attention, Q=3),
+        Case(BUILT_IN["paged_attention"], cu_seqlens_q="given"),
+        Case(BUILT_IN["append_kv"]),
+    ],
+    ids=repr,
+)
 def test_every_access_is_proved_so_a_cpu_call_needs_no_evaluator(case):
     assert not case.op._variants.get(bind(case.op._spec, case.arguments("meta")), H100, NO_OVERRIDES).needs_access_check
 
@@ -46,6 +55,29 @@ def test_every_access_is_proved_so_a_cpu_call_needs_no_evaluator(case):
 def test_query_heads_that_share_keys_are_rows_of_one_tile():
     details = program_for(paged_attention, Case(paged_attention).arguments("meta"), H100).kernels[0].details
     assert details[0].startswith("rows s and h_member,")
+
+
+@pytest.mark.parametrize(
+    ("settings", "skeleton"),
+    [
+        ({"T": 2048, "B": 4}, "ChainWarpgroups"),
+        ({"T": 600, "B": 256}, "ChainWarpgroups"),
+        ({"T": 256, "B": 256}, "ChainWarps"),
+        ({"T": 2048, "B": 4, "PAGE": 4}, "ChainWarps"),
+    ],
+    ids=str,
+)
+def test_a_sequences_tokens_share_their_pages_and_its_logsumexp_needs_no_kernel(settings, skeleton):
+    case = Case(BUILT_IN["paged_attention"], cu_seqlens_q="given", return_lse=True, **settings)
+    assert launched(case)[0] == skeleton and set(launched(case)[1:]) <= {"ChainMerge"}
+    assert "rows grouped by cu_seqlens_q" in program_for(case.op, case.arguments("meta"), H100).kernels[0].details[0]
+
+
+@pytest.mark.parametrize("stored", ["bf16", "e4m3"])
+def test_a_latent_row_is_copied_once_as_it_is_stored(stored):
+    case = Case(BUILT_IN["latent_attention"], CACHE=stored, return_lse=True)
+    chain, _ = program_for(case.op, case.arguments("meta"), H100).sources
+    assert chain.constants["VALUES_ARE_KEYS"] and f"Source<{stored}> right_source" in chain.hooks
 
 
 def test_a_mask_on_the_dots_keeps_the_tensor_cores():
@@ -75,8 +107,8 @@ def test_a_changed_weight_has_its_maximum_and_its_total_stored_first():
 
 
 def test_a_refusal_says_why():
-    (kernel,) = program_for(banded, Case(banded, K=264).arguments("meta"), H100).kernels
-    assert kernel.schedule == "loops" and "1 to 256 long, and are (264, 24)" in kernel.refusals["chain"]
+    (kernel,) = program_for(banded, Case(banded, K=1032).arguments("meta"), H100).kernels
+    assert kernel.schedule == "loops" and "1 to 1024 long, and are (1032, 24)" in kernel.refusals["chain"]
 
 
 def test_warming_meets_every_count_of_tokens():

@@ -1,11 +1,21 @@
 """Every built-in op by its name. Importing this traces them all."""
 
 from ..runtime.op import Op
-from . import attention, lora, lsh, moe, quant_experts, quant_linear, quant_weights, quantizers
+from . import (
+    attention,
+    lora,
+    lsh,
+    moe,
+    paged_attention,
+    plain_attention,
+    quant_experts,
+    quant_linear,
+    quant_weights,
+    quantizers,
+)
 
-_DECLARED = [
-    value for module in (lora, quant_linear, quantizers, attention, lsh, moe) for value in vars(module).values()
-]
+_MODULES = lora, quant_linear, quantizers, attention, plain_attention, paged_attention, lsh, moe
+_DECLARED = [value for module in _MODULES for value in vars(module).values()]
 _THROUGH_VIEWS = [*quant_weights.LINEAR.values(), *quant_weights.LORA_LINEAR.values(), quant_weights.LORA_LINEAR_W8A8]
 _THROUGH_VIEWS += [
     quant_experts.declared(scheme, scheme, has_lora)
