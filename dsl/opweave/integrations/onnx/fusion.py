@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from onnxscript.rewriter import pattern
 
-from .models import CONTRIB, Model, all_nodes, as_ir, input_at, label
+from .models import CONTRIB, Model, all_nodes, as_ir, input_at, is_standard_attention, label
 from .packing import NotPacked, is_cut, packed_source
 
 _ATTENTION = "GroupQueryAttention"
+_TAKES_THREE = (
+    "it has no packed input, as com.microsoft's GroupQueryAttention has. torch's exporter writes it from opset 23 on, "
+    "and node_function runs it as it is"
+)
 _MOST_OUTPUTS = 4
 _log = logging.getLogger("opweave")
 
@@ -79,6 +83,9 @@ def fuse_qkv_gqa(model: Model) -> int:
     count = fuse_qkv_gqa_rules.apply_to_model(editable)
     for node, reason in near_matches(editable):
         _log.warning("%s was not fused: %s", node, reason)
+    if standard := [node for node in all_nodes(editable) if is_standard_attention(node)]:
+        others = f" and {len(standard) - 1} more" * (len(standard) > 1)
+        _log.warning("ONNX's own Attention (%s%s) was not fused: %s", label(standard[0]), others, _TAKES_THREE)
     if count and not isinstance(model, ir.Model):
         model.CopyFrom(ir.serde.serialize_model(editable))
     return count

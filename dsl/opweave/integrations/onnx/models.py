@@ -26,6 +26,10 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
         yield from ir.traversal.RecursiveGraphIterator(graph)
 
 
+def is_standard_attention(node: ir.Node) -> bool:
+    return node.op_type == "Attention" and node.domain in ("", "ai.onnx")
+
+
 def label(node: ir.Node) -> str:
     return node.name or f"the {node.op_type} that gives {node.outputs[0].name}"
 

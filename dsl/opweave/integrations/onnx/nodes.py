@@ -1,4 +1,4 @@
-"""Runs a GroupQueryAttention or a MatMulNBits node on torch tensors."""
+"""Runs an Attention, a GroupQueryAttention or a MatMulNBits node on torch tensors."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from ... import quant
 from ...attention import group_query_attention
 from ...attention.attributes import check_attributes
 from ...errors import ArgumentError
-from .models import CONTRIB, Model, all_nodes, as_ir, constant, label
+from . import standard_attention
+from .models import CONTRIB, Model, all_nodes, as_ir, constant, is_standard_attention, label
 
 _INPUTS = {
     "GroupQueryAttention": (
@@ -65,11 +66,13 @@ def node_function(
     if data_folder is not None:
         ir.external_data.set_base_dir(editable.graph, data_folder)
     found = _find(node, editable)
-    if found.domain != CONTRIB or found.op_type not in _INPUTS:
+    is_standard = is_standard_attention(found)
+    if not is_standard and (found.domain != CONTRIB or found.op_type not in _INPUTS):
+        kind = f"{found.domain}'s Attention" if found.op_type == "Attention" else f"a {found.op_type}"
         raise ArgumentError(
-            f"{label(found)} is a {found.op_type}, and opweave runs {CONTRIB}'s {' and '.join(_INPUTS)}"
+            f"{label(found)} is {kind}, and opweave runs {CONTRIB}'s {' and '.join(_INPUTS)}, and ONNX's own Attention"
         )
-    if len(found.inputs) > len(roles := _INPUTS[found.op_type]):
+    if len(found.inputs) > len(roles := standard_attention.INPUTS if is_standard else _INPUTS[found.op_type]):
         raise ArgumentError(f"{label(found)} has {len(found.inputs)} inputs, and opweave knows {len(roles)}")
     constants, sources = {}, {}
     for role, value in zip(roles, found.inputs):
@@ -82,7 +85,11 @@ def node_function(
         if found.op_type == "MatMulNBits":
             return NodeFunction(found, sources, _product(constants, sources, attributes))
         if any(value.name for value in found.outputs[3:]):
-            raise ArgumentError("it gives output_qk, and opweave does not implement it")
+            scores = "qk_matmul_output" if is_standard else "output_qk"
+            raise ArgumentError(f"it gives {scores}, and opweave does not implement it")
+        if is_standard:
+            run = standard_attention.StandardAttention.of(attributes, [*constants, *sources])
+            return NodeFunction(found, sources, lambda inputs: run({**constants, **inputs}))
         return NodeFunction(found, sources, _attention(constants, sources, attributes, share_buffer))
     except ArgumentError as error:
         raise ArgumentError(f"{label(found)}: {error}") from None
