@@ -4,7 +4,7 @@ ICPX ?= icpx
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo demo-adapters test test-slow test-all test-hosts fuzz-specs lint bench bench-hosts peers tables timings costs samples build-cuda build-sycl build-xpu sanitize
+.PHONY: demo demo-adapters test test-slow test-all test-hosts test-hub fuzz-specs lint bench bench-hosts peers tables timings costs samples build-cuda build-sycl build-xpu sanitize
 
 # pip would compile every file to bytecode on one core, and most are never imported.
 $(INSTALLED): pyproject.toml constraints.txt
@@ -28,6 +28,9 @@ test-slow: $(INSTALLED)
 
 test-all: lint
 	$(PYTEST)
+
+test-hub: $(INSTALLED)
+	$(BIN)/pytest tests/hub/*.py
 
 # FUZZ="--help" lists the other options.
 MINUTES ?= 10
@@ -129,7 +132,8 @@ build-xpu: $(INSTALLED)
 ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather|loops|steps|top_k)_[0-9]'
 WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
-	attention chains lsh scatter collisions spellings rows fused block_scales steps top_k small_forms moe keyed quant_experts $(WITH_CUBLAS)
+	attention chains lsh scatter collisions spellings rows fused block_scales steps top_k small_forms moe keyed quant_experts \
+	paged_attention plain_attention $(WITH_CUBLAS)
 # A graph cannot be captured without the allocator, and in two large products racecheck reports a kernel of cuBLAS.
 # The evaluator launches thousands of kernels for a fuzzed recurrence.
 UNSANITIZED := graph or captured or sweep or draws_the_examples or 4500 or cuda-1-2048

@@ -11,7 +11,7 @@ from opweave.testing import forcing
 
 SYCL = pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's SYCL runtime is for x86-64")
 CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
-collect_ignore = ["hosts"]  # they have environments of their own
+collect_ignore = ["hosts", "hub"]  # those have environments of their own, and these download a model
 collect_ignore += [] if UPSTREAM.is_dir() else ["device/test_upstream.py"]
 
 

@@ -1,9 +1,10 @@
-"""For transformers' models: many PEFT adapters in one batch, over dense or quantized weights, and their experts."""
+"""For transformers' models: many PEFT adapters in one batch, quantized weights, experts and attention."""
 
 from ...errors import BackendError as _BackendError
 
 try:
-    from . import experts as _experts  # noqa: F401  # it registers itself
+    from . import attention as _attention  # noqa: F401  # it registers itself
+    from . import experts as _experts  # noqa: F401  # likewise
     from .adapters import Adapters
     from .quantized import quantize
 except ModuleNotFoundError as error:
