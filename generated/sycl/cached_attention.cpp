@@ -61,6 +61,7 @@ struct Op {
   static constexpr bool HAS_SINK = false;
   static constexpr bool HAS_PROLOGUE = false;
   static constexpr bool SEGMENTED = false;
+  static constexpr bool MAY_LEAVE_GAPS = false;
   static constexpr bool LEFT_COPIES = true;
   static constexpr bool RIGHT_COPIES = true;
   static constexpr bool VALUE_COPIES = true;
@@ -155,6 +156,7 @@ struct Op {
   static constexpr bool HAS_SINK = false;
   static constexpr bool HAS_PROLOGUE = false;
   static constexpr bool SEGMENTED = false;
+  static constexpr bool MAY_LEAVE_GAPS = false;
   static constexpr bool LEFT_COPIES = true;
   static constexpr bool RIGHT_COPIES = true;
   static constexpr bool VALUE_COPIES = true;

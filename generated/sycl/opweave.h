@@ -1231,7 +1231,7 @@ template <class Op, class Config> struct ChainTiles {
     Span any, all;  // the keys of some row, and those of every row
     int start, slabs;
     OW_FN int key(int slab) const { return start + slab * KEYS; }
-    OW_FN bool uses(int key) const { return any.first <= key && key < any.last; }
+    OW_FN bool spans(int key) const { return any.first <= key && key < any.last; }
     OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && key(slab + 1) <= all.last; }
     // The first part of each tile runs the prologue even without keys, so that someone does.
     OW_FN bool runs_prologue() const { return part == 0 || slabs > 0; }
@@ -1242,6 +1242,16 @@ template <class Op, class Config> struct ChainTiles {
   }
   // The rows from its first on. They may be more than it takes.
   OW_FN static int count(const Args& args, const Turn& turn) { return (Op::SEGMENTED ? turn.last_row : Op::rows(args)) - turn.first_row; }
+
+  // Whether some row has the key. The value of any other may be NaN, which a weight of 0 would not hide.
+  OW_FN static bool uses(const Args& args, const Turn& turn, int key) {
+    if (!Op::MAY_LEAVE_GAPS || !turn.spans(key) || (turn.all.first <= key && key < turn.all.last)) return turn.spans(key);
+    const int rows = minimum(ROWS, count(args, turn));
+#pragma unroll 1
+    for (int i = 0; i < rows; ++i)  // from both ends, which mostly have all keys between them
+      if (const auto own = row(args, turn, i % 2 ? i / 2 : rows - 1 - i / 2); own.first <= key && key < own.last) return true;
+    return false;
+  }
 
   OW_FN static float* record(const Args& args, const Turn& turn, int i) { return Share::record(args, turn.batch, turn.first_row + i, turn.part); }
 
@@ -1522,14 +1532,16 @@ template <class Op, class Config> struct ChainWarps {
   OW_FN static void fill(const Args& args, const Turn& turn, Stage& stage, int first) {
     Rights::template for_own_vectors<THREADS>([&](int i, int place) {
       auto* const to = stage.rights.at(i, place);
-      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
-      else store<ALIGN>(to, Op::right(args, turn.tile, first + i, turn.uses(first + i), place));
+      const bool live = SHARES ? Walk::uses(args, turn, first + i) : turn.spans(first + i);
+      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::right_source(args, turn.tile, first + i, live, place));
+      else store<ALIGN>(to, Op::right(args, turn.tile, first + i, live, place));
     });
     if constexpr (!SHARES)
       Values::template for_own_vectors<THREADS>([&](int i, int place) {
         auto* const to = stage.values.at(i, place);
-        if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
-        else store<ALIGN>(to, Op::value(args, turn.tile, first + i, turn.uses(first + i), place));
+        const bool live = Walk::uses(args, turn, first + i);
+        if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, live, place));
+        else store<ALIGN>(to, Op::value(args, turn.tile, first + i, live, place));
       });
   }
 

@@ -89,14 +89,16 @@ template <class Op, class Config> struct ChainWarps {
   OW_FN static void fill(const Args& args, const Turn& turn, Stage& stage, int first) {
     Rights::template for_own_vectors<THREADS>([&](int i, int place) {
       auto* const to = stage.rights.at(i, place);
-      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::right_source(args, turn.tile, first + i, turn.uses(first + i), place));
-      else store<ALIGN>(to, Op::right(args, turn.tile, first + i, turn.uses(first + i), place));
+      const bool live = SHARES ? Walk::uses(args, turn, first + i) : turn.spans(first + i);
+      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::right_source(args, turn.tile, first + i, live, place));
+      else store<ALIGN>(to, Op::right(args, turn.tile, first + i, live, place));
     });
     if constexpr (!SHARES)
       Values::template for_own_vectors<THREADS>([&](int i, int place) {
         auto* const to = stage.values.at(i, place);
-        if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, turn.uses(first + i), place));
-        else store<ALIGN>(to, Op::value(args, turn.tile, first + i, turn.uses(first + i), place));
+        const bool live = Walk::uses(args, turn, first + i);
+        if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, live, place));
+        else store<ALIGN>(to, Op::value(args, turn.tile, first + i, live, place));
       });
   }
 

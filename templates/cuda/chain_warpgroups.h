@@ -119,7 +119,7 @@ template <class Op, class Config> struct ChainWarpgroups {
       const auto corner = Op::value_corner(args, turn.tile, turn.key(slab - 1) + own_line, 0);
       Signal& full = shared.value.claim(use - 1);
       const int unused = Config::START_STEP > 1 ? turn.any.first - turn.key(slab - 1) : 0, used = turn.any.last - turn.key(slab - 1);
-      const bool is_whole = unused <= 0 && used >= KEYS;
+      const bool is_whole = Op::MAY_LEAVE_GAPS ? turn.needs_no_mask(slab - 1) : unused <= 0 && used >= KEYS;
       copy(panels, maps.value, corner, is_whole ? full : shared.landed);
       warp_barrier();
       if (is_whole) continue;
@@ -132,6 +132,12 @@ template <class Op, class Config> struct ChainWarpgroups {
           for (auto& panel : panels) store<8>(&panel[line][lane_index() % 8 * 8], Pack<T, 8>{});
       };
       clear(0, unused), clear(used, KEYS);
+      if constexpr (Op::MAY_LEAVE_GAPS)
+#pragma unroll 1
+        for (int line = maximum(unused, 0) + lane_index(); line < minimum(used, KEYS); line += 32)
+          if (!Walk::uses(args, turn, turn.key(slab - 1) + line))
+#pragma unroll 1
+            for (int at = 0; at < COLUMNS; at += 8) store<8>(&panels[at / 64][line][at % 64], Pack<T, 8>{});
       publish_to_async_units(), warp_barrier();
       if (lane_index() == 0) full.arrive();
     }

@@ -34,12 +34,16 @@ template <class Op, class Config> struct ChainCpu {
     }
     for (int slab = 0; slab < turn.slabs; ++slab) {
       const int start = turn.key(slab), first = maximum(start, turn.any.first), last = minimum(start + KEYS, turn.any.last);
+      bool used[KEYS];
+      if constexpr (Op::MAY_LEAVE_GAPS)
+#pragma nounroll
+        for (int i = 0; i < KEYS; ++i) used[i] = Walk::uses(args, turn, start + i);
 #pragma nounroll
       for (Row* block = rows; block < rows + count; block += BLOCK) {
         dots(args, turn, block, start, first, last);
 #pragma nounroll
         for (int i = 0; i < BLOCK; ++i) weigh(args, turn, block[i], start);
-        add_values(args, turn, block, start, first, last);
+        add_values(args, turn, block, used, start, first, last);
       }
     }
 #pragma nounroll
@@ -99,7 +103,7 @@ template <class Op, class Config> struct ChainCpu {
     } else row.total = 1;
   }
 
-  OW_FN static void add_values(const Args& args, const Turn& turn, Row* block, int start, int first, int last) {
+  OW_FN static void add_values(const Args& args, const Turn& turn, Row* block, const bool* used, int start, int first, int last) {
 #pragma nounroll
     for (int vector = 0; vector < VECTORS; ++vector) {
       Floats sums[BLOCK];
@@ -107,7 +111,7 @@ template <class Op, class Config> struct ChainCpu {
       for (int i = 0; i < BLOCK; ++i) sums[i] = block[i].sums[vector];
 #pragma nounroll
       for (int key = first; key < last; ++key) {
-        const Floats value = Op::value(args, turn.tile, key, true, 16 * vector).lanes;
+        const Floats value = Op::value(args, turn.tile, key, !Op::MAY_LEAVE_GAPS || used[key - start], 16 * vector).lanes;
 #pragma unroll
         for (int i = 0; i < BLOCK; ++i) sums[i] += block[i].weights[key - start] * value;
       }

@@ -48,6 +48,14 @@ def test_other_softmaxes(any_form, op, dtype):
     check(op, *Case(op, F=dtype, M=19, J=90).arguments(any_form))
 
 
+def test_a_value_between_the_rows_keys_has_no_effect(any_form):
+    rows = 200 if any_form == "cuda" else 4
+    q, keys, values = (torch.randn(shape).half() for shape in ((rows, 40), (300, 40), (300, 24)))
+    ends = indices([12, 300, 0, 90] * (rows // 4))
+    values[:4] = values[12:30] = values[90:100] = torch.nan
+    check(banded, *(tensor.to(any_form) for tensor in (q, keys, values, ends)))
+
+
 def test_loops_run_a_softmax_too(device):
     with forcing("loops"):
         check(banded, *Case(banded, M=5, J=30).arguments(device))

@@ -85,6 +85,12 @@ class Chain(Product):
         return mul(add(spare, ONE), self.rows_of_a_position)
 
     @property
+    def may_leave_gaps(self) -> bool:
+        """Whether the data give each row keys of its own, so that some between those of a tile's rows are nobody's."""
+        rows = {loop.var for loop in self.rows}
+        return bool(self.first.free & rows) and any(load.free & rows for load in find("load", self.first, self.last))
+
+    @property
     def values_are_keys(self) -> bool:
         """Whether each value is the start of its key's row, so that one load serves both."""
         is_short = self.column.extent.payload <= self.depth.extent.payload

@@ -107,6 +107,7 @@ class _Hooks:
             "HAS_SINK": bool(pattern.sink),
             "HAS_PROLOGUE": bool(shape.prologue),
             "SEGMENTED": bool(pattern.segments),
+            "MAY_LEAVE_GAPS": pattern.may_leave_gaps,
             **{f"{name.upper()}_COPIES": bool(self._copied(name)) for name in operands_of(pattern)},
         }
         depth, columns = pattern.depth.extent.payload, pattern.column.extent.payload
