@@ -45,7 +45,8 @@ def spilled_bytes(source, device):
 def cases(names):
     for name in names:
         rows = next(size.name for size in BUILT_IN[name]._spec.sizes if size.runtime and size.name in "TSQK")
-        yield from ((Case(BUILT_IN[name], **{rows: count}), count) for count in (8, 1024))
+        ragged = {one.name: "given" for one in BUILT_IN[name]._spec.parameters if one.name == "cu_seqlens_q"}
+        yield from ((Case(BUILT_IN[name], **{rows: count}, **ragged), count) for count in (8, 1024))
 
 
 def main(names):

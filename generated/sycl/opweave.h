@@ -403,7 +403,7 @@ template <bool OFFSETS, class T, class Test> OW_FN Segment first_segment_where(c
   Segment found{-1, 0, 0};
   bool has_ended = false;
   u32 start = OFFSETS ? checked(values[0]) : 0;
-#pragma unroll 4
+#pragma unroll 1
   for (int base = 0; base < count; base += LANES) {  // with no early exit, the loads do not wait for each other
     const i64 value = base + lane_index() < count ? values[(base + lane_index() + OFFSETS) * stride] : -1;
     const u32 last = OFFSETS ? checked(value) : end_of_own(value, start, bad), before = shuffle(last, maximum(lane_index() - 1, 0));
@@ -1563,9 +1563,10 @@ template <class Op, class Config> struct ChainWarps {
 #pragma unroll
     for (int i = 0; i < OWN / 2; ++i) ring.dots[warp_index()][i][lane_index()] = dots[i], dots[i] = 0;
     barrier();
+#pragma unroll 1
+    for (int other = 0; other < COLUMN_WARPS; ++other)
 #pragma unroll
-    for (int i = 0; i < OWN / 2 * COLUMN_WARPS; ++i)
-      dots[i / COLUMN_WARPS] += ring.dots[warp_index() / COLUMN_WARPS * COLUMN_WARPS + i % COLUMN_WARPS][i / COLUMN_WARPS][lane_index()];
+      for (int i = 0; i < OWN / 2; ++i) dots[i] += ring.dots[warp_index() / COLUMN_WARPS * COLUMN_WARPS + other][i][lane_index()];
   }
 
   OW_FN static void add_values(const Values& values, int first, int first_column, const float (&weights)[OWN / 2], float (&sums)[OWN_COLUMNS / 2]) {

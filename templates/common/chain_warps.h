@@ -120,9 +120,10 @@ template <class Op, class Config> struct ChainWarps {
 #pragma unroll
     for (int i = 0; i < OWN / 2; ++i) ring.dots[warp_index()][i][lane_index()] = dots[i], dots[i] = 0;
     barrier();
+#pragma unroll {{ "COLUMN_WARPS" if target.has_tensor_cores else 1 }}
+    for (int other = 0; other < COLUMN_WARPS; ++other)
 #pragma unroll
-    for (int i = 0; i < OWN / 2 * COLUMN_WARPS; ++i)
-      dots[i / COLUMN_WARPS] += ring.dots[warp_index() / COLUMN_WARPS * COLUMN_WARPS + i % COLUMN_WARPS][i / COLUMN_WARPS][lane_index()];
+      for (int i = 0; i < OWN / 2; ++i) dots[i] += ring.dots[warp_index() / COLUMN_WARPS * COLUMN_WARPS + other][i][lane_index()];
   }
 
   OW_FN static void add_values(const Values& values, int first, int first_column, const float (&weights)[OWN / 2], float (&sums)[OWN_COLUMNS / 2]) {

@@ -73,7 +73,7 @@ template <bool OFFSETS, class T, class Test> OW_FN Segment first_segment_where(c
   for (int base = 0; base < count && !has_ended; ++base) {
     const u32 value = checked(values[(base + OFFSETS) * stride]), first = start, last = OFFSETS ? value : minimum(first + value, bad);
 {% else %}
-#pragma unroll 4
+#pragma unroll {{ 4 if target.has_tensor_cores else 1 }}
   for (int base = 0; base < count; base += LANES) {  // with no early exit, the loads do not wait for each other
     const i64 value = base + lane_index() < count ? values[(base + lane_index() + OFFSETS) * stride] : -1;
     const u32 last = OFFSETS ? checked(value) : end_of_own(value, start, bad), before = shuffle(last, maximum(lane_index() - 1, 0));

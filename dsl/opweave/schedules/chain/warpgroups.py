@@ -20,7 +20,7 @@ from .problem import GPU_HEADERS, ChainForm, ChainPlacement, ChainProblem, Tilin
 
 _HEADERS = (*GPU_HEADERS, "cuda/warpgroup.h", "cuda/narrow_steps.h", "cuda/chain_warpgroups.h")
 _SKELETON = Skeleton("ChainWarpgroups", _HEADERS, "ChainMaps", ("right", "value"))
-_ROWS, _THREADS = 128, 384
+_ROWS, _THREADS, _MOST_COLUMNS = 128, 384, 256
 _MOST_OPERAND_REGISTERS = 184  # of the 232 that a multiplying thread has
 # Estimates, counted from the code and not fitted.
 _START_MICROSECONDS, _SLAB_MICROSECONDS, _LOSS_WITHOUT_ALTERNATING = 4.0, 0.15, 1.05
@@ -54,6 +54,8 @@ class ChainWarpgroups(ChainForm[ChainWarpgroupsConfig]):
         super().match(problem, forced=forced)
         if problem.pattern.dtype.size != 2:
             raise NoMatch("tensor cores take f16 or bf16, and the spec does not round all four operands to one")
+        if problem.columns > _MOST_COLUMNS:
+            raise NoMatch(f"a warpgroup's registers hold at most {_MOST_COLUMNS} columns")
         if len(_boxes(problem)) < 2:
             raise NoMatch(
                 "a tensor copy takes keys as they are stored, in aligned rows, and consecutive or in pages of 8n"
