@@ -31,7 +31,9 @@ def models(kind, device, **changes):
     for implementation in ("eager", "opweave"):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **SIZES | KINDS[kind] | changes)
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=implementation, experts_implementation="eager"
+        )
         yield model.requires_grad_(False).to(device).eval()
 
 

@@ -155,12 +155,12 @@ def test_bad_pages_lengths_and_offsets_spare_the_other_sequences(cuda, new):
 
 
 def test_a_captured_graph_serves_other_lengths(cuda):
-    first, second = (Paged(cuda, *one, size=64) for one in (([100, 1, 3], [500, 16, 32]), ([1, 60, 43], [1, 500, 48])))
+    first, second = (Paged(cuda, *one, size=64) for one in (([100, 1, 3], [500, 16, 32]), ([1, 71, 32], [1, 500, 32])))
     paged_attention(*first.arguments)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = paged_attention(*first.arguments)
     for own, other in zip(first.arguments, second.arguments):
-        own.copy_(other[: len(own)]) if len(other) >= len(own) else own[: len(other)].copy_(other)
+        own.copy_(other)
     graph.replay()
     assert_attends(out, second.expected())
 
