@@ -13,14 +13,16 @@ FP8 = torch.float8_e4m3fn
 def attended(query, key, value, *, causal=False, scale=None, window=None, softcap=0, sinks=None):
     """One sequence, as [tokens, heads, D]. Returns the output and the logsumexp."""
     query, key, value = (one.cpu().double() for one in (query, key, value))
-    key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
-    scores = torch.einsum("shd,jhd->shj", query, key) * (query.shape[2] ** -0.5 if scale is None else scale)
+    groups = key.shape[1], query.shape[1] // key.shape[1]
+    scores = torch.einsum("sghd,jgd->sghj", query.unflatten(1, groups), key).flatten(1, 2)
+    scores = scores * (query.shape[2] ** -0.5 if scale is None else scale)
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     ahead = torch.arange(len(key)) - torch.arange(len(key) - len(query), len(key))[:, None, None]
     scores = scores.masked_fill((causal & (ahead > 0)) | (ahead.abs() >= (window or 2**40)), -torch.inf)
     every = scores if sinks is None else torch.cat([scores, sinks.cpu().expand(len(query), -1)[..., None]], 2)
     lse = every.logsumexp(2)
-    return torch.einsum("shj,jhd->shd", (scores - lse[..., None]).exp().nan_to_num(0), value), lse
+    weights = (scores - lse[..., None]).exp().nan_to_num(0).unflatten(1, groups)
+    return torch.einsum("sghj,jgd->sghd", weights, value).flatten(1, 2), lse
 
 
 def starts_of(counts, device="cpu"):

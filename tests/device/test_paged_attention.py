@@ -7,6 +7,7 @@ import opweave as ow
 from helpers import assert_exact, indices
 from opweave import ArgumentError, BadValueError
 from opweave.attention import append_kv, latent_attention, paged_attention
+from opweave.reference import evaluator
 from paging import FP8, Paged, assert_attends
 
 DECODE, MIXED = ([1, 1, 1], [70, 1, 300]), ([1, 0, 37, 1, 5], [130, 9, 50, 1, 5])
@@ -142,6 +143,14 @@ def test_a_bad_page_or_length_is_named(cpu):
     batch.seq_lens[1] = 10**6
     with pytest.raises(BadValueError, match=r"seq_lens\[1\] is 1000000"):
         paged_attention(*batch.arguments)
+
+
+def test_checking_a_padded_table_takes_little_memory(cpu, monkeypatch):
+    made, compute = [], evaluator.Evaluator._compute
+    monkeypatch.setattr(evaluator, "_CHUNK_ELEMENTS", 4000)
+    monkeypatch.setattr(evaluator.Evaluator, "_compute", lambda *given: made.append(compute(*given)) or made[-1])
+    assert_right(Paged(cpu, *MIXED))
+    assert 0 < max(one.value.numel() for one in made) <= 4000
 
 
 @pytest.mark.parametrize("new", [[1, 1, 1, 1], [40, 50, 60, 70]], ids=str)

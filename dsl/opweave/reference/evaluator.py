@@ -45,7 +45,7 @@ class Evaluator(Expressions):
         return self._read
 
     def entries_read(self, tensor: Tensor) -> torch.Tensor:
-        """The same for one argument, computing no more than the indices and conditions."""
+        """The same for one argument, computing no more than its indices and the conditions on whole numbers."""
         self._watched = tensor
         self._read = {tensor.name: torch.zeros_like(self._arguments[tensor.name], dtype=torch.bool)}
         self.check_accesses()
@@ -75,7 +75,30 @@ class Evaluator(Expressions):
                 self.run()
                 return
         for store in self._body.stores:
-            self._enter(store, self._axes(store), {})
+            axes = self._axes(store)
+            for chunk in _chunks(store, self._counts(store), {}, self._spans_of_a_check(store)):
+                self._enter(store, axes, chunk)
+
+    def _spans_of_a_check(self, store: Store) -> set[frozenset[Node]]:
+        """The loops along which each of its values varies. An index meets the masks of all that is around it."""
+        spans = set()
+        for load, steps in (reached for root in store.inputs for reached in self._followed(root)):
+            around = *store.loops, *store.guards, *steps
+            uneven = [one for one in around if isinstance(one, Loop) and not nodes.is_fixed(one.extent)]
+            tests = [*(one for one in around if isinstance(one, Node)), *(one.extent for one in uneven)]
+            masked = frozenset(one.var for one in uneven).union(*(test.free for test in tests))
+            spans |= {masked | node.free for node in nodes.walk(*load.args, *tests)}
+        return spans
+
+    def _counts(self, store: Store) -> dict[Node, int]:
+        """The most iterations of each of its loops and sums."""
+        loops = store.all_loops
+        facts = Facts().within(*loops)
+        most = [
+            one.extent if nodes.is_fixed(one.extent) else facts.ceiling_of_extent(one.extent) or nodes.ONE
+            for one in loops
+        ]
+        return {loop.var: nodes.evaluate(count, self._sizes) for loop, count in zip(loops, most)}
 
     @staticmethod
     def _axes(store: Store) -> dict[Node, int]:
@@ -184,13 +207,7 @@ class Evaluator(Expressions):
         if store.by_library:  # cuBLAS rounds its product before it adds it
             rounded = {one: nodes.make("cast", one, payload=store.tensor.dtype) for one in find("reduce", store.value)}
             store = replace(store, value=nodes.substitute(store.value, rounded))
-        loops = store.all_loops
-        facts, axes = Facts().within(*loops), self._axes(store)
-        most = [
-            one.extent if nodes.is_fixed(one.extent) else facts.ceiling_of_extent(one.extent) or nodes.ONE
-            for one in loops
-        ]
-        counts = {loop.var: nodes.evaluate(count, self._sizes) for loop, count in zip(loops, most)}
+        axes, counts = self._axes(store), self._counts(store)
         # An element that several iterations add to needs them all.
         is_empty = any(counts[loop.var] <= 0 for loop in store.loops)
         sampled = store.loops if sample and not (is_empty or colliding_loops(store)) else ()
@@ -199,7 +216,8 @@ class Evaluator(Expressions):
         }
         chosen = {**steps, **given}
         counts |= {loop.var: len(some) for loop, some in chosen.items()}
-        chunks = _chunks(store, counts, chosen)
+        spans = {node.free for node in nodes.walk(*store.inputs)} | {frozenset(loop.var for loop in store.loops)}
+        chunks = _chunks(store, counts, chosen, spans)
         places = (place for chunk in chunks for place in self._turns(store, axes, chosen | chunk))
         stored = torch.cat([self._store(store, place) for place in places])
         if steps:
@@ -279,14 +297,13 @@ def _promises(tensor: Tensor) -> Refinement | None:
 
 
 def _chunks(
-    store: Store, counts: Mapping[Node, int], steps: Mapping[Loop, torch.Tensor]
+    store: Store, counts: Mapping[Node, int], steps: Mapping[Loop, torch.Tensor], spans: set[frozenset[Node]]
 ) -> Iterator[dict[Loop, torch.Tensor]]:
-    """Runs of the outer loops, so short that no expression has many more than _CHUNK_ELEMENTS values."""
-    spans = {node.free for node in nodes.walk(*store.inputs)} | {frozenset(loop.var for loop in store.loops)}
+    """Runs of the outer loops, so short that no span of loops has many more than _CHUNK_ELEMENTS points."""
     left, runs = dict(counts), {}
 
     def largest() -> int:
-        return max(math.prod(left.get(variable, 1) for variable in span) for span in spans)
+        return max((math.prod(left.get(variable, 1) for variable in span) for span in spans), default=0)
 
     for loop in store.loops:
         if (before := largest()) <= _CHUNK_ELEMENTS:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -51,6 +51,10 @@ class Place:
         return functools.reduce(torch.logical_and, masks, among)
 
 
+def _sums_floats(test: Node) -> bool:
+    return any(total.kind == "float" for total in find("reduce", test))
+
+
 class Expressions:
     """Their values, over the tensors as they stand."""
 
@@ -80,9 +84,16 @@ class Expressions:
             before, last = after(steps[:-1]), steps[-1]
             return self._open(last, before) if isinstance(last, Loop) else before.given(self._value(last, before).value)
 
+        for load, steps in self._followed(root):
+            self._check_load(load, after(steps))
+
+    def _followed(self, root: Node) -> Iterator[tuple[Node, Steps]]:
+        """For a watched tensor, a test of a sum of floats passes: it would cost as much as the op itself."""
         for load, steps in loads_reached(root):
-            if self._watched in (None, load.payload):
-                self._check_load(load, after(steps))
+            if self._watched is None:
+                yield load, steps
+            elif self._watched is load.payload:
+                yield load, tuple(step for step in steps if isinstance(step, Loop) or not _sums_floats(step))
 
     def _open(self, loop: Loop, place: Place, steps: torch.Tensor | None = None) -> Place:
         extent = self._value(loop.extent, place).value
