@@ -65,14 +65,14 @@ test-hosts: $(HOSTS:%=build/hosts/%/installed)
 bench-hosts: $(HOSTS:%=build/hosts/%/installed)
 	for host in $(HOSTS); do build/hosts/$$host/bin/python tests/hosts/speed.py || exit; done
 
-# vLLM's and SGLang's Triton kernels for LoRA and experts, FlashAttention-3 and YOSO's kernels, without the servers and most
-# of their dependencies.
+# vLLM's and SGLang's Triton kernels for LoRA and experts, FlashAttention-3, FlashMLA and YOSO's kernels, without the servers
+# and most of their dependencies.
 peers: VERSION_vllm := 0.35.0# as in docs/benchmarks.md
 peers: $(INSTALLED)
 	$(BIN)/$(DOWNLOAD) vllm==$(VERSION_vllm) sglang==$(VERSION_sglang) transformers==4.46.3
 	unzip -qoj build/wheels/transformers-4.46.3-*.whl 'transformers/kernels/yoso/*' -d build/peers/yoso
 	$(BIN)/pip install pydantic msgspec
-	unzip -qo build/wheels/vllm-$(VERSION_vllm)-*.whl 'vllm/lora/ops/triton_ops/*' 'vllm/vllm_flash_attn/_vllm_fa3_C*' \
+	unzip -qo build/wheels/vllm-$(VERSION_vllm)-*.whl 'vllm/lora/ops/triton_ops/*' 'vllm/vllm_flash_attn/_vllm_fa3_C*' 'vllm/_flashmla_C*' \
 		vllm/lora/punica_wrapper/punica_gpu.py vllm/lora/layers/utils.py vllm/triton_utils/allocation.py \
 		'*/layers/fused_moe/fused_moe.py' '*/layers/fused_moe/configs/*' -d build/peers
 	unzip -qo build/wheels/sglang-$(VERSION_sglang)-*.whl 'sglang/kernels/ops/lora/common/*' 'sglang/srt/lora/dense/*' \

@@ -32,12 +32,12 @@ class _Entry:
     window: int = -1
 
 
-def _layers(cell: Cell, dtype: torch.dtype, device: torch.device) -> list[Layer]:
+def _layers(cell: Cell, dtype: torch.dtype, device: torch.device, size: int = SIZE) -> list[Layer]:
     """Enough of them that each one's cache comes from memory."""
     batch, tokens, total = cell
-    cache_bytes = 2 * batch * total * GROUPS * SIZE * dtype.itemsize
+    cache_bytes = 2 * batch * total * GROUPS * size * dtype.itemsize
     count = 4 if tokens > 1 else min(64, max(2, math.ceil(1.75 * COLD_BYTES / cache_bytes)))
-    return Layer.of_a_model(count, *cell, dtype, device)
+    return Layer.of_a_model(count, *cell, dtype, device, size)
 
 
 def _measure(entries: Mapping[str, _Entry], device: torch.device) -> dict[str, float]:
@@ -53,20 +53,46 @@ def _measure(entries: Mapping[str, _Entry], device: torch.device) -> dict[str, f
     return {name: time / len(calls[name]) for name, time in times.items()}
 
 
-def _row(bench: Bench, cell: Cell, dtype: torch.dtype) -> dict[str, object]:
+def _row(bench: Bench, cell: Cell, dtype: torch.dtype, size: int = SIZE) -> dict[str, object]:
     batch, tokens, total = cell
-    moved = 2 * batch * SIZE * (GROUPS * total + HEADS * tokens) * dtype.itemsize
-    floor = max(moved / bench.bandwidth, 2 * batch * HEADS * tokens * total * SIZE / PEAK_OPERATIONS_PER_US)
+    moved = 2 * batch * size * (GROUPS * total + HEADS * tokens) * dtype.itemsize
+    floor = max(moved / bench.bandwidth, 2 * batch * HEADS * tokens * total * size / PEAK_OPERATIONS_PER_US)
     return {"Sequences": batch, "New": tokens, "Total": total, "Floor": floor}
+
+
+def _peers(bench: Bench) -> dict[str, Maker]:
+    flash = bench.peers.flash_attention
+    return {"cuDNN": ways.cudnn} | ({"FA3": partial(ways.flash_3, flash)} if flash else {})
+
+
+def _absent(peers: Mapping[str, Maker]) -> list[str]:
+    return ["- FlashAttention-3 was not found."] * ("FA3" not in peers)
+
+
+def plain(bench: Bench) -> Report:
+    title = "attention, causal, by the heads' size"
+    if bench.device.type != "cuda":
+        return Report(title, notes=["- Its peers need a CUDA device."])
+    peers, speed_ups = _peers(bench), []
+    report = Report(title, notes=_absent(peers))
+    for size, cell in bench.track([(size, cell) for size in (64, 128, 256) for cell in _PREFILL[1:]]):
+        layers = _layers(cell, torch.bfloat16, bench.device, size)
+        makers = peers | {"opweave": ways.ours_plain}
+        times = _measure({name: _Entry(make, layers) for name, make in makers.items()}, bench.device)
+        speed_ups.append(min(times[name] for name in peers) / times["opweave"])
+        report.rows.append(
+            {"Size": size, **_row(bench, cell, torch.bfloat16, size), **times, "Speed-up": speed_ups[-1]}
+        )
+    report.notes.append(summary("Speed-up", speed_ups))
+    return report
 
 
 def grid(bench: Bench) -> Report:
     """In decode, rotary and the append are in our time and not in the peers'. In prefill, "Alone" leaves them out."""
     if bench.device.type != "cuda":
         return _beside_onnxruntime(bench)
-    flash = bench.peers.flash_attention
-    report = Report("group_query_attention", notes=["- FlashAttention-3 was not found."] * (not flash))
-    peers: dict[str, Maker] = {"cuDNN": ways.cudnn} | ({"FA3": partial(ways.flash_3, flash)} if flash else {})
+    peers = _peers(bench)
+    report = Report("group_query_attention", notes=_absent(peers))
     speed_ups: dict[str, list[float]] = {"Decode": [], "Prefill": []}
     for cell in bench.track(_DECODE + _PREFILL):
         layers, is_decode = _layers(cell, torch.bfloat16, bench.device), cell in _DECODE

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..attention import group_query_attention
+from ..attention import attention, group_query_attention
 from ..ops.attention import cached_attention
 
 HEADS, GROUPS, SIZE = 32, 8, 128
@@ -33,15 +33,15 @@ class Layer:
 
     @staticmethod
     def of_a_model(
-        count: int, batch: int, tokens: int, total: int, dtype: torch.dtype, device: torch.device
+        count: int, batch: int, tokens: int, total: int, dtype: torch.dtype, device: torch.device, size: int = SIZE
     ) -> list[Layer]:
         """They share the lengths and the rotary tables."""
         randn, layers = partial(torch.randn, dtype=dtype, device=device), []
-        lengths, angles = torch.full((batch,), total - 1, dtype=torch.int32, device=device), 3 * randn(total, SIZE // 2)
+        lengths, angles = torch.full((batch,), total - 1, dtype=torch.int32, device=device), 3 * randn(total, size // 2)
         tables = angles.cos(), angles.sin()
         cos, sin = (table[-tokens:, None].float() for table in tables)
         for _ in range(count):
-            qkv, (keys, values) = randn(batch, tokens, HEADS + 2 * GROUPS, SIZE), randn(2, batch, GROUPS, total, SIZE)
+            qkv, (keys, values) = randn(batch, tokens, HEADS + 2 * GROUPS, size), randn(2, batch, GROUPS, total, size)
             low, high = qkv[:, :, :-GROUPS].chunk(2, 3)
             rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], 3).to(dtype)
             keys[:, :, -tokens:] = rotated[:, :, HEADS:].transpose(1, 2)
@@ -73,6 +73,11 @@ def ours_alone(layer: Layer) -> Run:
     return partial(cached_attention, layer.queries, None, None, *caches, positions=0, pairs=0, scale=SIZE**-0.5)
 
 
+def ours_plain(layer: Layer) -> Run:
+    keys, values = layer.keys.transpose(1, 2), layer.values.transpose(1, 2)
+    return cast(Run, partial(attention, layer.queries, keys, values, causal=True))
+
+
 def cudnn(layer: Layer) -> Run:
     def run() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
@@ -81,13 +86,13 @@ def cudnn(layer: Layer) -> Run:
     return run
 
 
-def flash_3(forward: Any, layer: Layer) -> Run:
+def flash_3(library: Any, layer: Layer) -> Run:
     """vLLM's build, whose arguments are all positional. Those left as None or 0 are features that are off."""
     tensors = layer.queries, layer.keys.transpose(1, 2), layer.values.transpose(1, 2)
     lengths = *[None] * 8, layer.seqlens_k + 1, *[None] * 11
     is_causal = layer.queries.shape[1] > 1
-    options = SIZE**-0.5, is_causal, -1, -1, 0.0, True, None, 0, None, 0, None, 1, 0, None
-    return lambda: forward(*tensors, *lengths, *options)[0]
+    options = layer.queries.shape[3] ** -0.5, is_causal, -1, -1, 0.0, True, None, 0, None, 0, None, 1, 0, None
+    return lambda: library.fwd(*tensors, *lengths, *options)[0]
 
 
 def load_onnxruntime() -> Callable[[torch.dtype], Callable[[Layer], Run]] | None:

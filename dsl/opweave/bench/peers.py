@@ -48,6 +48,7 @@ class Peers:
     yoso: Any = None
     vllm_experts: Any = None  # these two are `moe_peers`'s
     sglang_experts: Any = None
+    flash_mla: Any = None
 
     @property
     def notes(self) -> list[str]:
@@ -86,14 +87,22 @@ def load_sglang(unpacked: Path | None) -> Sglang | None:
 
 
 def load_flash_attention(unpacked: Path | None) -> Any:
-    """The forward of the FlashAttention-3 that vLLM's wheel holds, if it is there and the device is a Hopper."""
+    return _hopper_ops(unpacked, "vllm_flash_attn", "_vllm_fa3_C")
+
+
+def load_flash_mla(unpacked: Path | None) -> Any:
+    return _hopper_ops(unpacked, "", "_flashmla_C")
+
+
+def _hopper_ops(unpacked: Path | None, package: str, name: str) -> Any:
+    """The ops of a library that vLLM's wheel holds, if it is there and the device is a Hopper."""
     installed = None if unpacked else importlib.util.find_spec("vllm")
     folder = unpacked / "vllm" if unpacked else installed and installed.origin and Path(installed.origin).parent
-    library = folder / "vllm_flash_attn/_vllm_fa3_C.abi3.so" if folder else None
+    library = folder / package / f"{name}.abi3.so" if folder else None
     if not (library and library.is_file() and torch.cuda.get_device_capability() == (9, 0)):
         return None
     torch.ops.load_library(str(library))
-    return torch.ops._vllm_fa3_C.fwd
+    return getattr(torch.ops, name)
 
 
 def build_yoso(sources: Path) -> Any:

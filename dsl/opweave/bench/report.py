@@ -20,7 +20,8 @@ class Report:
             ["---"] * len(columns),
             *([_cell(row.get(name, "")) for name in columns] for row in self.rows),
         ]
-        return "\n".join([f"### {self.title}", "", *(f"| {' | '.join(line)} |" for line in lines), "", *self.notes, ""])
+        table = [*(f"| {' | '.join(line)} |" for line in lines), ""] if columns else []
+        return "\n".join([f"### {self.title}", "", *table, *self.notes, ""])
 
 
 def _cell(value: object) -> str:

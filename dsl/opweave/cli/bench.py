@@ -19,6 +19,7 @@ from ..bench import (
     moe,
     moe_peers,
     overhead,
+    paged,
     peers,
     plot,
     quant,
@@ -61,6 +62,10 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "moe-quant": moe.quantized,
     "attention": attention.grid,
     "attention-window": attention.window,
+    "attention-plain": attention.plain,
+    "paged-decode": paged.decode,
+    "paged-prefill": paged.prefill,
+    "latent": paged.latent,
     "lsh": lsh.grid,
     "lsh-extremes": lsh.extremes,
     "adapters": _adapters,
@@ -120,10 +125,11 @@ def _peers(names: Sequence[str], vllm: Path | None, sglang: Path | None, yoso: P
     return peers.Peers(
         peers.load_vllm(vllm),
         peers.load_sglang(sglang),
-        peers.load_flash_attention(vllm) if "attention" in names else None,
+        peers.load_flash_attention(vllm) if any(name.startswith(("attention", "paged")) for name in names) else None,
         peers.build_yoso(yoso) if yoso and any(name.startswith("lsh") for name in names) else None,
         moe_peers.load_vllm(vllm) if vllm and has_experts else None,
         moe_peers.load_sglang(sglang) if sglang and has_experts else None,
+        peers.load_flash_mla(vllm) if "latent" in names else None,
     )
 
 
