@@ -21,6 +21,7 @@ def run(name, x, weight, a, b, plan, y):
     return y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["add_lora", "lora_linear"])
 @pytest.mark.parametrize(("rank", "dtype"), [(16, torch.bfloat16), (64, torch.bfloat16), (16, torch.float32)])
 def test_neighbours_do_not_change_a_rows_bits(device, name, rank, dtype):

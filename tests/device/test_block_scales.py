@@ -74,6 +74,7 @@ def test_every_spelling_takes_the_kernel_of_quant_linear(tokens):
         assert kernel.config == built_in.config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block_size", [(128, 128), None])
 @pytest.mark.parametrize("tokens", [9, 300])
 def test_lora_linear_with_quantized_activations(device, block_size, tokens):

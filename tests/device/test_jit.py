@@ -61,6 +61,7 @@ def test_eight_processes_at_once_and_then_damage(device, start, folder):
         assert entry.read_bytes() != damaged
 
 
+@pytest.mark.slow
 def test_a_process_killed_while_writing(device, start, folder):
     die = """
 import pathlib
@@ -76,6 +77,7 @@ def test_a_cache_folder_that_cannot_be_made(device, start, folder):
     assert "cannot write to its kernel cache" in finish(start(CALL + "call()", device))
 
 
+@pytest.mark.slow
 def test_forks(cpu, start):
     code = """
 import threading
@@ -106,6 +108,7 @@ finally:
     finish(start(CALL + code, SYCL_CPU_NUM_CUS="2"))
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warming(device, start):
     sizes = ["K=256", "slices=128,128", "ranks=absent", "scales=absent", "plan=plan"]
     assert "programs for add_lora" in finish(start(["-m", "opweave", "warm", "add_lora", *sizes, "--device", device]))

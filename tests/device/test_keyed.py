@@ -49,6 +49,7 @@ def test_unusual_calls(few_processors, config, changes):
         assert_routed(given)
 
 
+@pytest.mark.slow
 def test_the_planners_own_choice(device):
     assert_routed(routed_inputs(device, is_gated=True, rank=16, tokens=None if device == "cuda" else 20))
 

@@ -64,6 +64,7 @@ def test_rank_zero(any_form, lengths):
     assert_exact(y, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [2, 7, 2049, 3424])
 def test_the_last_column_of_an_odd_width_counts(any_form, width):
     x, a = torch.zeros(3, width, device=any_form).bfloat16(), torch.ones(4, 16, width, device=any_form).bfloat16()
@@ -96,6 +97,7 @@ def test_a_nan_stays_in_its_row(any_form):
     assert y.isnan().any(1).tolist() == [row in (2, 3) for row in range(8)]
 
 
+@pytest.mark.slow
 def test_dtype_alignment_and_offset_each_get_their_own_kernel(device):
     slots = indices([0, 1], device)
     for dtype, start, offset in (
@@ -130,6 +132,7 @@ def test_uneven_segments(device, lengths):
     assert_exact(out, shrink_oracle(x, a, out, slots.repeat_interleave(lengths), 1))
 
 
+@pytest.mark.slow
 def test_shards_by_rank_add_up_to_the_whole(device):
     y, x, a, b = lora_inputs(device)
     a[:, 8:], b[:, :, 8:] = 0, 0

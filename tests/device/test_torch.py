@@ -58,6 +58,7 @@ def test_ops_pass_torchs_own_checks(device):
         assert set(torch.library.opcheck(op.torch_op, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled_views(device, dynamic):
     _, x, a, b = lora_inputs(device)
@@ -93,6 +94,7 @@ def test_a_compiled_function_routes_and_follows_new_lengths(device):
         assert_exact(y, expected)
 
 
+@pytest.mark.slow
 def test_every_function_compiles_to_one_graph(device):
     y, x, a, b = lora_inputs(device)
     slots, lengths, ranks, offsets = (indices(values, device) for values in ([1, 3], [5, 3], [16, 8, 4, 2], [0, 256]))

@@ -62,6 +62,7 @@ def origin(op, device, arguments):
     return program_for(op, arguments, backend_for(torch.device(device)).target).origin
 
 
+@pytest.mark.slow
 def test_later_calls_use_what_a_sweep_found(device, tables):
     op, (y, x, a, b), slots = (
         BUILT_IN["add_lora"],

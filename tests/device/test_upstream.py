@@ -31,6 +31,7 @@ def vllm_data(tokens, width, slots, rank, _, dtype, kind, device):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_vllm_bgmv(device, dtype):
     helpers = SimpleNamespace(
@@ -50,6 +51,7 @@ def test_vllm_bgmv(device, dtype):
         upstream["check_bgmv_expand_slice"](**grid, nslices=slices, add_inputs=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_sglang_sgemm(device, dtype):
     upstream = runpy.run_path(str(UPSTREAM / "sglang_lora_ops.py"))

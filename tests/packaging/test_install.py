@@ -17,6 +17,7 @@ def run(*command, cwd, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install_and_run(cpu, source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
