@@ -233,7 +233,7 @@ def _candidates(store: Store) -> Iterator[_Candidate]:
 
 
 def _as_axes(loops: Sequence[Loop], store: Store, inner: Iterable[Loop]) -> tuple[Loop, ...]:
-    """The store's own, and then the inner ones. A short one, such as a token's experts, would break up the rows."""
+    """The store's own loops, then the inner ones. A short inner loop would break up the rows, so it is not last."""
     own, others = ([loop for loop in each if loop in loops] for each in (in_storage_order(store), inner))
     is_short = others and _length(others[-1].extent) < _SHORTEST_ROW
     if (
@@ -247,7 +247,7 @@ def _as_axes(loops: Sequence[Loop], store: Store, inner: Iterable[Loop]) -> tupl
 
 
 def _fits(loops: tuple[Loop, ...], store: Store) -> bool:
-    """Scratch may grow with the store's own run-time sizes, or with one other. Attention's scores grow with two."""
+    """Scratch may grow with the store's own run-time sizes, or with one other. With both it would be quadratic."""
     shape = _shape(loops)
     growing = [loop for loop, size in zip(loops, shape) if sizes_in(size)]
     fixed = prod(size.payload for size in shape if size.op == "const")

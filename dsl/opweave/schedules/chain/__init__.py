@@ -1,1 +1,1 @@
-"""`chain`: attention and its relatives."""
+"""`chain`: a contraction, a softmax or a function of it, and a second contraction."""
