@@ -70,6 +70,7 @@ bench-hosts: $(HOSTS:%=build/hosts/%/installed)
 peers: VERSION_vllm := 0.35.0# as in docs/benchmarks.md
 peers: $(INSTALLED)
 	$(BIN)/$(DOWNLOAD) vllm==$(VERSION_vllm) sglang==$(VERSION_sglang) transformers==4.46.3
+	mkdir -p build/peers
 	unzip -qoj build/wheels/transformers-4.46.3-*.whl 'transformers/kernels/yoso/*' -d build/peers/yoso
 	$(BIN)/pip install pydantic msgspec
 	unzip -qo build/wheels/vllm-$(VERSION_vllm)-*.whl 'vllm/lora/ops/triton_ops/*' 'vllm/vllm_flash_attn/_vllm_fa3_C*' 'vllm/_flashmla_C*' \
