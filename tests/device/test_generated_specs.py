@@ -71,6 +71,14 @@ def spec(x: ow.In = ow.i64[T], y: ow.InOut = ow.i64[D * D], d: ow.Int = D):
     for i in ow.span(D):
         y[i * D + i] -= ow.sum(x[t] for t in ow.span(T))
 """, sizes={"T": 4, "D": 5}),
+    "an index that only the epilogue checks": Trial("""
+@ow.op
+def spec(x: ow.In = ow.f32[U, D], ids: ow.In = ow.index(U)[T, N], at: ow.In = ow.index(1)[T], z: ow.In = ow.f32[1, D]):
+    y = ow.zeros(ow.f32[T, D])
+    for t, d in ow.grid(T, D):
+        y[t, d] = ow.where(x[0, d] <= 0, ow.sum(x[ids[t, j], d] for j in ow.span(N)), z[at[t], d])
+    return y
+""", sizes={"T": 5, "U": 8, "N": 3, "D": 17}),
 }  # fmt: skip
 
 

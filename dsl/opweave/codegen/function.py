@@ -230,6 +230,8 @@ class Function:
             return self._load(node)
         if op == "valid":
             self.value(node.args[0])
+            if not self.knows(node):  # a hook was given the value alone
+                self._load(node.args[0])
             return self.value(node)
         if op == "reduce":
             return self._serial_reduction(node)
