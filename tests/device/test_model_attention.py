@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 from generating import assert_generates_alike, in_continuous_batches, one_by_one, padded
 from opweave import ArgumentError
@@ -51,6 +52,20 @@ def test_generate_batch(device, kind, monkeypatch):
     monkeypatch.setattr(integration, "packed_attention", lambda *given, **more: calls.append(1) or run(*given, **more))
     assert in_continuous_batches(ours, PROMPTS) == one_by_one(theirs, PROMPTS)
     assert calls and ours.config._attn_implementation == "opweave"
+
+
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.22"), reason="it hands over no pages")
+def test_generate_batch_decodes_in_the_pages(device, monkeypatch):
+    (theirs, ours), pages, run = models("llama", device), [], integration.paged_attention
+
+    def counted(query, keys, values, table, *given, **more):
+        pages.append(table.shape[1])
+        return run(query, keys, values, table, *given, **more)
+
+    monkeypatch.setattr(integration, "paged_attention", counted)
+    graphs = {"use_cuda_graph": device == "cuda"}
+    assert in_continuous_batches(ours, PROMPTS, page_size=4, **graphs) == one_by_one(theirs, PROMPTS)
+    assert min(pages) > 2
 
 
 def test_continuous_batching_in_graphs(cuda):

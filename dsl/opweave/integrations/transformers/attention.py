@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import inspect
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
+from ...attention import append_kv, paged_attention
 from ...attention.masked import masked_attention
 from ...attention.options import Options
 from ...ops.plain_attention import packed_attention
 
 NAME = "opweave"
 _OPTIONS = Options(f'attn_implementation="{NAME}"')
+_CONTINUOUS = "transformers.generation.continuous_batching"
+_BLOCK_TABLE_CHECKS = "ensure_block_table_is_available", "ensure_decode_fast_path_is_available"  # by release
 _SPARSE = "indices", "block_indices"  # a model gives these in place of a mask, to every implementation but its own two
 
 
@@ -31,10 +36,14 @@ def attention_forward(
         "scale": _OPTIONS.scale(given.get("scaling"), query),
         "softcap": _OPTIONS.softcap(given.get("softcap")),
     }
-    query, key, value = (one.transpose(1, 2) for one in (query, key, value))
     is_continuous = given.get("write_index") is not None
+    if is_continuous and given.get("cache") is not None:  # some releases leave the cache to the attention function
+        key, value = _cached(module, key, value, given)
+    query, key, value = (one.transpose(1, 2) for one in (query, key, value))
+    if given.get("k_cache") is not None:
+        return _decoded_in_pages(query[0], key[0], value[0], given, common)[None], None
     if is_continuous or (attention_mask is None and given.get("cu_seq_lens_q") is not None):
-        return _packed(module, query, key, value, causal or is_continuous, given, common)[None], None
+        return _packed(query, key, value, causal or is_continuous, given, common)[None], None
     mask, bias = _mask_and_bias(attention_mask, given.get("position_bias"), key.shape[1])
     # Without a mask, transformers means torch's `is_causal`: the first query sees the first key.
     is_triangle = attention_mask is None and causal and query.shape[1] > 1
@@ -53,6 +62,20 @@ def _refuse_what_we_lack(module: Any, given: dict[str, Any]) -> None:
             raise _OPTIONS.error(f'{name} chooses its keys by {argument}, which needs "sdpa" or "eager"')
 
 
+def _hands_over_pages(cache: Any) -> bool:
+    """Whether its `update` adds the pages and their table to an attention function's arguments."""
+    return "kwargs" in inspect.signature(cache.update).parameters
+
+
+def _cached(module: Any, key: Tensor, value: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    cache, new = given["cache"], {"key_states": key, "value_states": value, "layer_idx": module.layer_idx}
+    if _hands_over_pages(cache):
+        key, value = cache.update(**new, kwargs=given)
+        return key, value
+    key, value = cache.update(**new, read_index=given["read_index"], write_index=given["write_index"])
+    return key.transpose(0, 1)[None], value.transpose(0, 1)[None]
+
+
 def _mask_and_bias(given: Tensor | None, bias: Tensor | None, keys: int) -> tuple[Tensor | None, Tensor | None]:
     if given is None:
         return None, bias
@@ -64,16 +87,11 @@ def _mask_and_bias(given: Tensor | None, bias: Tensor | None, keys: int) -> tupl
 
 
 def _packed(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, causal: bool, given: dict[str, Any], common: dict[str, Any]
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, given: dict[str, Any], common: dict[str, Any]
 ) -> Tensor:
     if query.shape[0] != 1 or given.get("position_bias") is not None:
         raise _OPTIONS.error("with cu_seq_lens_q it takes a batch of one row, and no position_bias")
     key, value, ends = key[0], value[0], given["cu_seq_lens_k"]
-    if given.get("cache") is not None:  # older releases leave the cache to the attention function
-        key, value = given["cache"].update(
-            key_states=key.transpose(0, 1)[None], value_states=value.transpose(0, 1)[None], layer_idx=module.layer_idx,
-            read_index=given["read_index"], write_index=given["write_index"],
-        )  # fmt: skip
     window = given.get("sliding_window") or None
     if isinstance(ends, dict):
         ends = ends["sliding_attention" if window else "full_attention"]
@@ -84,9 +102,41 @@ def _packed(
     return out
 
 
+def _decoded_in_pages(
+    query: Tensor, key: Tensor, value: Tensor, given: dict[str, Any], common: dict[str, Any]
+) -> Tensor:
+    """A step of continuous batching with one token for each request. Those that pad it have no keys."""
+    caches, table, lengths = (given["k_cache"], given["v_cache"]), given["block_table"], given["cu_seq_lens_k"].diff()
+    last, page = (lengths - 1).clamp(min=0).long(), caches[0].shape[1]
+    slots = table.gather(1, (last // page)[:, None])[:, 0] * page + last % page
+    slots = slots.where(lengths > 0, -1)
+    for new, cache in zip((key, value), caches):  # one at a time, since the two are overlapping views of one tensor
+        append_kv(new, None, cache, None, slots)
+    return cast(Tensor, paged_attention(query, *caches, table, lengths, **common))
+
+
+def _keep_block_tables() -> None:
+    """Continuous batching gives them to FlashAttention alone. For the others it gathers every key at every step."""
+    if not (find_spec(_CONTINUOUS) and find_spec(f"{_CONTINUOUS}.initialization")):
+        return
+    module: Any = importlib.import_module(f"{_CONTINUOUS}.initialization")
+    name = next((name for name in _BLOCK_TABLE_CHECKS if hasattr(module, name)), None)
+    if not (name and _hands_over_pages(importlib.import_module(_CONTINUOUS).PagedAttentionCache)):
+        return
+    ensure = getattr(module, name)
+
+    @functools.wraps(ensure)
+    def unless_ours(config: Any, *arguments: Any, **keywords: Any) -> None:
+        allocators = (module.ATTN_TYPE_TO_ALLOCATOR[kind] for kind in module.group_layers_by_attn_type(config))
+        if config._attn_implementation != NAME or not all(one.supports_block_table for one in allocators):
+            ensure(config, *arguments, **keywords)
+
+    setattr(module, name, unless_ours)
+
+
 def _keep_in_continuous_batching() -> None:
     """Its manager replaces or refuses an implementation that it does not know, and has no hook for one."""
-    if not find_spec("transformers.generation.continuous_batching"):
+    if not find_spec(_CONTINUOUS):
         return
     from transformers.generation.continuous_batching import ContinuousBatchingManager
 
@@ -104,3 +154,4 @@ def _keep_in_continuous_batching() -> None:
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, sdpa_mask)
 _keep_in_continuous_batching()
+_keep_block_tables()
