@@ -5,8 +5,9 @@
 // Planned for B=2 S=1 G=8 Q=4 D=128 C=1024 POSITIONS=1024 PAIRS=64. It is right for any B, S, C, POSITIONS.
 //
 // To launch: fill in Args, then run these in order on one stream.
-//   cached_attention_chain_0: max(min(B * 8 * max((S * 4 + 15) // 16, 1) * max(max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 127) // 128, 64), 1))), 33792), 1) blocks, 128 threads, 202752 bytes of shared memory
-//   cached_attention_chain_1: where(1 < max(max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 127) // 128, 64), 1))), min((B * 8 * (S * 4) * 16 + 15) // 16, 2112), 0) blocks, 128 threads, 16 bytes of shared memory
+//   cached_attention_chain_0: where(0 < where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0), where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0), max(min(B * 8 * max((S * 4 + 16 + -1) // 16, 1) * where(0 < where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0), 1, max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), min((C + 127) // 128, 64)), 1)), 33792), 1)) blocks, 128 threads, 202768 bytes of shared memory
+//   cached_attention_chain_1: where(1 < where(0 < where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0), 1, max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), min((C + 127) // 128, 64)), 1)), min((B * 8 * (S * 4) * 16 * min(where(0 < where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0), 1, max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), min((C + 127) // 128, 64)), 1)), 32) + 127) // 128, 1056), 0) blocks, 128 threads, 16 bytes of shared memory
+//   cached_attention_chain_2: where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0) * 2 blocks, 128 threads, 16 bytes of shared memory
 
 #include "opweave.h"
 
@@ -17,7 +18,8 @@ struct Args {
   bf16* value_cache_;  // inout [B, 8, C, 128], stride 1 along axis 3, address and other strides multiples of 16 bytes
   const int* seqlens_k_;  // in [B]
   bf16* out_;  // out [B, S, 32, 128], stride 1 along axis 3, address and other strides multiples of 16 bytes
-  float* partials0_;  // scratch [where(1 < max(max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 127) // 128, 64), 1))), B * 8 * (S * 4) * max(max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 127) // 128, 64), 1))) * 132, 0)], stride 1 along axis 0, address and other strides multiples of 16 bytes
+  float* partials0_;  // scratch [(where(1 < where(0 < where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0), 1, max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), min((C + 127) // 128, 64)), 1)), B * 8 * (S * 4) * where(0 < where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0), 1, max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), min((C + 127) // 128, 64)), 1)), 0) + 2 * where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0) * min(S * 4, 16)) * 136], stride 1 along axis 0, address and other strides multiples of 16 bytes
+  int* ledger0_;  // scratch [where(0 < where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0), 8 * (2 * where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0) + 1), 0)], stride 1 along axis 0, address and other strides multiples of 16 bytes
   float scale_;
   i64 window_;
   i64 query_stride[4];
@@ -26,12 +28,14 @@ struct Args {
   i64 seqlens_k_stride[1];
   i64 out_stride[4];
   i64 partials0_stride[1];
+  i64 ledger0_stride[1];
   int B_;
   int S_;
   int C_;
-  int filling_parts_;  // max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1)
-  int parts_;  // max(max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), max(min((C + 127) // 128, 64), 1)), 1), min((C + 4095) // 4096, max(min((C + 127) // 128, 64), 1)))
+  int parts_;  // where(0 < where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0), 1, max(min(132 // max(B * 8 * ((S * 4 + 15) // 16), 1), min((C + 127) // 128, 64)), 1))
   int band_;  // max(min(33554432 // max(C * 512, 1), B * 8), 1)
+  int pourers_;  // where((1 < B) & (0 < S * 4) & (max((S * 4 + 15) // 16, 1) * 4 < 132) & (2048 < C), max(132 // (max((S * 4 + 15) // 16, 1) * 4), 1) * (max((S * 4 + 15) // 16, 1) * 4), 0)
+  int stack_;  // max((S * 4 + 15) // 16, 1)
 };
 
 // out[b, s, head, d] = sum(cast(F, p) * value_cache[b, g, j, d] for j, p in weights)
@@ -40,8 +44,10 @@ struct Config {
   static constexpr int THREADS = 128;
   static constexpr int ROWS = 16;
   static constexpr int KEYS = 128;
-  static constexpr int LONG_PART = 4096;
   static constexpr int START_STEP = 1;
+  static constexpr int GANG = 4;
+  static constexpr int TURN_WEIGHT = 1;
+  static constexpr int FEWEST_SLABS = 1;
   static constexpr int KEY_WARPS = 4;
   static constexpr int STAGES = 3;
   static constexpr int COLUMN_WARPS = 1;
@@ -49,6 +55,7 @@ struct Config {
   static constexpr int COLUMNS = 128;
   static constexpr bool VALUES_ARE_KEYS = false;
   static constexpr bool READS_KEYS_ONCE = true;
+  static constexpr bool STAGES_LEFT = false;
   static constexpr bool SKIPS_IDLE_WARPS = false;
 };
 struct Op {
@@ -58,19 +65,24 @@ struct Op {
   static constexpr int DEPTH = 128, COLUMNS = 128, WIDTH = 8;
   static constexpr bool SOFTMAX = true;
   static constexpr bool ONLY_SCALES = true;
+  static constexpr bool TOP_MAY_LAG = true;
+  static constexpr bool SCALES_VALUES = false;
   static constexpr bool HAS_SINK = false;
   static constexpr bool HAS_PROLOGUE = false;
   static constexpr bool SEGMENTED = false;
+  static constexpr bool MAY_POUR = true;
   static constexpr bool MAY_LEAVE_GAPS = false;
   static constexpr bool LEFT_COPIES = true;
   static constexpr bool RIGHT_COPIES = true;
   static constexpr bool VALUE_COPIES = true;
   OW_FN static int batches(const Args& args) { return i64(args.B_) * 8; }
   OW_FN static int rows(const Args& args) { return i64(args.S_) * 4; }
-  OW_FN static int band(const Args& args) { return args.band_; }
   OW_FN static int parts(const Args& args) { return args.parts_; }
-  OW_FN static int filling_parts(const Args& args) { return args.filling_parts_; }
+  OW_FN static int band(const Args& args) { return args.band_; }
+  OW_FN static int pourers(const Args& args) { return args.pourers_; }
+  OW_FN static int stack(const Args& args) { return args.stack_; }
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
+  OW_FN static int* ledger(const Args& args) { return args.ledger0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };
   OW_FN static Tile tile(const Args& args, int batch, int segment) {
@@ -93,29 +105,26 @@ struct Op {
     return {live, live ? int(minimum<i64>((args.window_ < 0) ? 0 : max_, (args.C_ - 1) + 1)) : 0, live ? int(minimum<i64>(add_, tile.seqlens_k_ + 1)) : 0, int(s_), int(q_)};
   }
 
+  OW_FN static const bf16* left_line(const Args& args, const Tile& tile, const Row& row) {
+    return row.live ? row.live && 0 < 128 ? args.query_ + (tile.b_ * args.query_stride[0] + row.s_ * args.query_stride[1] + ((tile.g_ * 4) + row.q_) * args.query_stride[2] + 0) : nullptr : nullptr;
+  }
   OW_FN static Pack<Operand, WIDTH> left(const Args& args, const Tile& tile, const Row& row, int place) {
     const auto query_bits_ = load_if<8, 8>(row.live && place < 128, args.query_ + (tile.b_ * args.query_stride[0] + row.s_ * args.query_stride[1] + ((tile.g_ * 4) + row.q_) * args.query_stride[2] + place));
     return query_bits_;
   }
-  OW_FN static Source<bf16> left_source(const Args& args, const Tile& tile, const Row& row, int place) {
-    return {args.query_ + (tile.b_ * args.query_stride[0] + row.s_ * args.query_stride[1] + ((tile.g_ * 4) + row.q_) * args.query_stride[2] + place), row.live && place < 128 ? minimum<int>(row.live ? 128 - place : 0, 128 - place) : 0};
+
+  OW_FN static const bf16* right_line(const Args& args, const Tile& tile, int key, bool live) {
+    return live ? live && 0 < 128 ? args.key_cache_ + (tile.b_ * args.key_cache_stride[0] + tile.g_ * args.key_cache_stride[1] + key * args.key_cache_stride[2] + 0) : nullptr : nullptr;
   }
 
-  OW_FN static Pack<Operand, WIDTH> right(const Args& args, const Tile& tile, int key, bool live, int place) {
-    const auto key_cache_bits_ = load_if<8, 8>(live && place < 128, args.key_cache_ + (tile.b_ * args.key_cache_stride[0] + tile.g_ * args.key_cache_stride[1] + key * args.key_cache_stride[2] + place));
-    return key_cache_bits_;
-  }
-  OW_FN static Source<bf16> right_source(const Args& args, const Tile& tile, int key, bool live, int place) {
-    return {args.key_cache_ + (tile.b_ * args.key_cache_stride[0] + tile.g_ * args.key_cache_stride[1] + key * args.key_cache_stride[2] + place), live && place < 128 ? minimum<int>(live ? 128 - place : 0, 128 - place) : 0};
+  OW_FN static const bf16* value_line(const Args& args, const Tile& tile, int key, bool live) {
+    return live ? live && 0 < 128 ? args.value_cache_ + (tile.b_ * args.value_cache_stride[0] + tile.g_ * args.value_cache_stride[1] + key * args.value_cache_stride[2] + 0) : nullptr : nullptr;
   }
 
-  OW_FN static Pack<Operand, WIDTH> value(const Args& args, const Tile& tile, int key, bool live, int place) {
-    const auto value_cache_bits_ = load_if<8, 8>(live && place < 128, args.value_cache_ + (tile.b_ * args.value_cache_stride[0] + tile.g_ * args.value_cache_stride[1] + key * args.value_cache_stride[2] + place));
-    return value_cache_bits_;
-  }
-  OW_FN static Source<bf16> value_source(const Args& args, const Tile& tile, int key, bool live, int place) {
-    return {args.value_cache_ + (tile.b_ * args.value_cache_stride[0] + tile.g_ * args.value_cache_stride[1] + key * args.value_cache_stride[2] + place), live && place < 128 ? minimum<int>(live ? 128 - place : 0, 128 - place) : 0};
-  }
+  // What all rows load for a key. One lane loads it, and passes it on.
+  struct Key { };
+  OW_FN static Key key(const Args& args, const Tile& tile, int key, bool live) { return {}; }
+  OW_FN static Key key_of_lane(const Key& own, int lane) { return {}; }
 
   OW_FN static float factor(const Args& args, const Tile& tile) { return args.scale_; }
 
@@ -134,7 +143,7 @@ using Kernel = ChainWarps<Op, Config>;
 extern "C" __global__ void __launch_bounds__(128, 1)
 cached_attention_chain_0(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
-  static_assert(sizeof(kernel0::Kernel::Shared) <= 202752, "the launch gives too little shared memory");
+  static_assert(sizeof(kernel0::Kernel::Shared) <= 202768, "the launch gives too little shared memory");
   kernel0::Kernel::run(args, *reinterpret_cast<kernel0::Kernel::Shared*>(memory));
 }
 
@@ -142,8 +151,6 @@ cached_attention_chain_0(const __grid_constant__ Args args) {
 namespace kernel1 {
 struct Config {
   static constexpr int THREADS = 128;
-  static constexpr int TEAM = 8;
-  static constexpr int SLOTS = 16;
 };
 struct Op {
   using Operand = bf16;
@@ -152,19 +159,24 @@ struct Op {
   static constexpr int DEPTH = 128, COLUMNS = 128, WIDTH = 8;
   static constexpr bool SOFTMAX = true;
   static constexpr bool ONLY_SCALES = true;
+  static constexpr bool TOP_MAY_LAG = true;
+  static constexpr bool SCALES_VALUES = false;
   static constexpr bool HAS_SINK = false;
   static constexpr bool HAS_PROLOGUE = false;
   static constexpr bool SEGMENTED = false;
+  static constexpr bool MAY_POUR = true;
   static constexpr bool MAY_LEAVE_GAPS = false;
   static constexpr bool LEFT_COPIES = true;
   static constexpr bool RIGHT_COPIES = true;
   static constexpr bool VALUE_COPIES = true;
   OW_FN static int batches(const Args& args) { return i64(args.B_) * 8; }
   OW_FN static int rows(const Args& args) { return i64(args.S_) * 4; }
-  OW_FN static int band(const Args& args) { return args.band_; }
   OW_FN static int parts(const Args& args) { return args.parts_; }
-  OW_FN static int filling_parts(const Args& args) { return args.filling_parts_; }
+  OW_FN static int band(const Args& args) { return args.band_; }
+  OW_FN static int pourers(const Args& args) { return args.pourers_; }
+  OW_FN static int stack(const Args& args) { return args.stack_; }
   OW_FN static float* partials(const Args& args) { return args.partials0_; }
+  OW_FN static int* ledger(const Args& args) { return args.ledger0_; }
 
   struct Tile { bool live; int b_; int g_; int seqlens_k_; };
   OW_FN static Tile tile(const Args& args, int batch, int segment) {
@@ -206,4 +218,84 @@ cached_attention_chain_1(const __grid_constant__ Args args) {
   extern __shared__ __align__(16) char memory[];
   static_assert(sizeof(kernel1::Kernel::Shared) <= 16, "the launch gives too little shared memory");
   kernel1::Kernel::run(args, *reinterpret_cast<kernel1::Kernel::Shared*>(memory));
+}
+
+// out[b, s, head, d] = sum(cast(F, p) * value_cache[b, g, j, d] for j, p in weights)
+namespace kernel2 {
+struct Config {
+  static constexpr int THREADS = 128;
+  static constexpr int ROWS = 16;
+  static constexpr int KEYS = 128;
+  static constexpr int START_STEP = 1;
+  static constexpr int GANG = 4;
+  static constexpr int TURN_WEIGHT = 1;
+  static constexpr int FEWEST_SLABS = 1;
+  static constexpr int SPREAD = 1;
+};
+struct Op {
+  using Operand = bf16;
+  using StoredRight = Operand;
+  using StoredValue = Operand;
+  static constexpr int DEPTH = 128, COLUMNS = 128, WIDTH = 8;
+  static constexpr bool SOFTMAX = true;
+  static constexpr bool ONLY_SCALES = true;
+  static constexpr bool TOP_MAY_LAG = true;
+  static constexpr bool SCALES_VALUES = false;
+  static constexpr bool HAS_SINK = false;
+  static constexpr bool HAS_PROLOGUE = false;
+  static constexpr bool SEGMENTED = false;
+  static constexpr bool MAY_POUR = true;
+  static constexpr bool MAY_LEAVE_GAPS = false;
+  static constexpr bool LEFT_COPIES = true;
+  static constexpr bool RIGHT_COPIES = true;
+  static constexpr bool VALUE_COPIES = true;
+  OW_FN static int batches(const Args& args) { return i64(args.B_) * 8; }
+  OW_FN static int rows(const Args& args) { return i64(args.S_) * 4; }
+  OW_FN static int parts(const Args& args) { return args.parts_; }
+  OW_FN static int band(const Args& args) { return args.band_; }
+  OW_FN static int pourers(const Args& args) { return args.pourers_; }
+  OW_FN static int stack(const Args& args) { return args.stack_; }
+  OW_FN static float* partials(const Args& args) { return args.partials0_; }
+  OW_FN static int* ledger(const Args& args) { return args.ledger0_; }
+
+  struct Tile { bool live; int b_; int g_; int seqlens_k_; };
+  OW_FN static Tile tile(const Args& args, int batch, int segment) {
+    const int b_ = batch / 8;
+    const int g_ = batch % 8;
+    const int seqlens_k_raw_ = args.seqlens_k_[b_ * args.seqlens_k_stride[0]];
+    const bool seqlens_k_ok_ = 0 <= seqlens_k_raw_ && seqlens_k_raw_ < args.C_;
+    const int seqlens_k_ = seqlens_k_ok_ ? seqlens_k_raw_ : -1;
+    return {seqlens_k_ok_, int(b_), int(g_), int(seqlens_k_)};
+  }
+
+  // Its keys are [first, last).
+  struct Row { bool live; int first, last; int s_; int q_; };
+  OW_FN static Row row(const Args& args, const Tile& tile, int index, bool inside) {
+    const int s_ = index / 4;
+    const int q_ = index % 4;
+    const bool live = inside;
+    const i64 add_ = i64(i64(maximum<i64>(i64(tile.seqlens_k_ + 1) - args.S_, 0)) + s_) + 1;
+    const i64 max_ = maximum<i64>(i64(u64(minimum<i64>(add_, tile.seqlens_k_ + 1)) - args.window_), 0);
+    return {live, live ? int(minimum<i64>((args.window_ < 0) ? 0 : max_, (args.C_ - 1) + 1)) : 0, live ? int(minimum<i64>(add_, tile.seqlens_k_ + 1)) : 0, int(s_), int(q_)};
+  }
+
+  OW_FN static float factor(const Args& args, const Tile& tile) { return args.scale_; }
+
+  OW_FN static void finish(const Args& args, const Tile& tile, const Row& row, int place, const Pack<float, WIDTH>& sum, Statistics statistics) {
+    Pack<float, 8> value_{};
+    #pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      value_.set(i, sum[i]);
+    }
+    if (place < 128) store<8>(args.out_ + (tile.b_ * args.out_stride[0] + row.s_ * args.out_stride[1] + ((tile.g_ * 4) + row.q_) * args.out_stride[2] + place), narrow<bf16>(value_));
+  }
+};
+using Kernel = ChainJoin<Op, Config>;
+}  // namespace kernel2
+
+extern "C" __global__ void __launch_bounds__(128, 1)
+cached_attention_chain_2(const __grid_constant__ Args args) {
+  extern __shared__ __align__(16) char memory[];
+  static_assert(sizeof(kernel2::Kernel::Shared) <= 16, "the launch gives too little shared memory");
+  kernel2::Kernel::run(args, *reinterpret_cast<kernel2::Kernel::Shared*>(memory));
 }

@@ -1148,17 +1148,25 @@ template <class Floats> OW_FN Floats power_of_two(Floats x) { return __builtin_e
 // Unlike `maximum`, it may drop a NaN.
 template <class Floats> OW_FN Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 OW_FN float reciprocal(float x) { return 1 / x; }
+// Shows the compiler that all lanes have this value, so that it takes one word and not one for each lane.
+OW_FN int uniform(int value) { return sycl::group_broadcast(this_item().get_sub_group(), value); }
 OW_FN int warp_minimum(int value) {
 #pragma nounroll
   for (int step = 16; step; step /= 2) value = minimum(value, shuffle(value, lane_index() ^ step));
-  return value;
+  return uniform(value);
 }
-OW_FN int uniform(int value) { return value; }
+OW_FN u32 warp_sum(u32 value) {
+#pragma nounroll
+  for (int step = 16; step; step /= 2) value += shuffle(value, lane_index() ^ step);
+  return uniform(value);
+}
+OW_FN bool some_lane_may(bool) { return true; }  // emulated warps must all make the same calls
+template <class T> OW_FN T copied(T value) { return value; }
 
 constexpr float LOG2_E = 1.44269504f, LOWEST = -3.40282347e38f;
 OW_FN float no_score() { return float_of_bits(0xff800000u); }  // -inf
 
-// A row's largest score, and its sum of exp(score - top).
+// A row's largest score, or where TOP_MAY_LAG one a little below it, and its sum of exp(score - top).
 struct Statistics { float top, total; };
 
 // What some of a row's keys give for one vector of its columns. Under a softmax, a key weighs share(score - top).
@@ -1208,33 +1216,38 @@ template <class Op> struct ChainShare {
     return {total == total || top == -no_score() ? own.top : total, own.total};  // `larger` drops a NaN
   }
 
-  // In scratch, each part of a row has its sums, then its top and its total.
+  // A record in scratch has the sums of one part of a row, then its top and its total.
   static constexpr int PADDED = VECTORS * WIDTH;
-  OW_FN static float* record(const Args& args, int batch, int row, int part) {
-    return Op::partials(args) + ((i64(batch) * Op::rows(args) + row) * Op::parts(args) + part) * (PADDED + 4);
+  OW_FN static float* record(const Args& args, int number) { return Op::partials(args) + i64(number) * (PADDED + 8); }
+  OW_FN void write(const Args& args, int number, int place) const {
+    float* const to = record(args, number);
+    store<4>(to + place, sums);
+    if (place == 0) to[PADDED] = top, to[PADDED + 1] = total;
   }
-  OW_FN void write(float* record, int place) const {
-    store<4>(record + place, sums);
-    if (place == 0) record[PADDED] = top, record[PADDED + 1] = total;
+  OW_FN static ChainShare read(const Args& args, int number, int place) {
+    const float* const from = record(args, number);
+    return {from[PADDED], from[PADDED + 1], load<WIDTH, 4>(from + place)};
   }
-  OW_FN static ChainShare read(const float* record, int place) { return {record[PADDED], record[PADDED + 1], load<WIDTH, 4>(record + place)}; }
 };
 
-// Hands a chain's work to blocks. A turn is a tile of ROWS rows at one batch point, and one part of the keys that they use.
+// A turn is a tile of ROWS rows at one batch point, with all the keys that they use or with a part of those.
 template <class Op, class Config> struct ChainTiles {
   using Share = ChainShare<Op>;
-  static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, FAR = 0x7fffffff;
+  static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, FAR = 0x7fffffff, WHOLE = -1;
   struct Span { int first, last; };
+  struct Rows { int segment, first, last; };  // `last` ends the rows that share their keys
+  // A turn before its keys are known. It takes their slabs from `from / of` to `to / of`, and `of` is at most 65536.
+  struct Job { int batch; Rows rows; int record; u32 from, to, of; };
   struct Turn {
     typename Op::Tile tile;
-    int batch, first_row, last_row, part;  // `last_row` ends the rows that share its keys
+    int batch, first_row, last_row;
+    int record;  // its first row's in scratch, or WHOLE
+    bool runs_prologue;  // the first part does even without keys, so that someone does
     Span any, all;  // the keys of some row, and those of every row
     int start, slabs;
     OW_FN int key(int slab) const { return start + slab * KEYS; }
     OW_FN bool spans(int key) const { return any.first <= key && key < any.last; }
     OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && key(slab + 1) <= all.last; }
-    // The first part of each tile runs the prologue even without keys, so that someone does.
-    OW_FN bool runs_prologue() const { return part == 0 || slabs > 0; }
   };
 
   OW_FN static typename Op::Row row(const Args& args, const Turn& turn, int i) {
@@ -1253,54 +1266,37 @@ template <class Op, class Config> struct ChainTiles {
     return false;
   }
 
-  OW_FN static float* record(const Args& args, const Turn& turn, int i) { return Share::record(args, turn.batch, turn.first_row + i, turn.part); }
-
-  // Stores row i's result, or leaves it for `ChainMerge`.
+  // Stores row i's result, or leaves it for a later kernel to merge.
   OW_FN static void deliver(const Args& args, const Turn& turn, int i, const typename Op::Row& row, int place, Share share) {
-    if (Op::parts(args) > 1) share.write(record(args, turn, i), place);
-    else share.finish(args, turn.tile, row, place);
+    if (turn.record == WHOLE) share.finish(args, turn.tile, row, place);
+    else share.write(args, turn.record + i, place);
   }
 
-  // Later rows tend to have more keys, so they go first, and every other wave runs backwards. The tiles of a band of
-  // batch points go together, so that their keys stay in the L2. The last parts are often empty. Whole warps call this.
-  template <class Body> OW_FN static void for_each(const Args& args, Body body) {
-    const u32 batches = Op::batches(args), band = Op::band(args), blocks = block_count();
-    const u32 tiles = tile_count(args), items = uniform(batches * tiles * Op::parts(args));
-    if (items == 0) wait_for_previous_kernel();
-#pragma unroll 1
-    for (u32 before = 0, own = block_index(); before + own < items; before += blocks, own = blocks - 1 - own) {
-      const u32 part = (before + own) / (batches * tiles), whole = before + own - part * batches * tiles, first_batch = whole / (band * tiles) * band;
-      const u32 width = minimum(band, batches - first_batch), within = whole - first_batch * tiles;
-      const int batch = first_batch + within % width;
-      if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
-      const Rows rows = rows_of(args, tiles - 1 - within / width);
-      if (Op::SEGMENTED && rows.first >= rows.last) continue;
-      Turn turn{Op::tile(args, batch, rows.segment), batch, rows.first, rows.last, int(part)};
-      find_keys(args, turn);
-      turn.slabs = uniform(turn.slabs);
-      body(turn);
-    }
+  // Cuts the rows into runs of `height`. A segment's are numbered from its first row / height + its index. That needs no
+  // sum over the segments ahead of it, and leaves at most one number unused behind each.
+  OW_FN static u32 run_count(const Args& args, u32 height) {
+    if constexpr (Op::SEGMENTED) return u32(Op::rows(args)) / height + Op::segments(args);
+    else return maximum<u32>(ceil_div<u32>(Op::rows(args), height), Op::HAS_PROLOGUE);
   }
-
-  // A segment's tiles are numbered from its first row / ROWS + its index. That needs no sum over the segments ahead of
-  // it, and leaves at most one number unused behind each.
-  OW_FN static u32 tile_count(const Args& args) {
-    if constexpr (Op::SEGMENTED) return u32(Op::rows(args)) / ROWS + Op::segments(args);
-    else return maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE);
-  }
-  struct Rows { int segment, first, last; };
-  OW_FN static Rows rows_of(const Args& args, u32 tile) {
+  struct Run : Rows { bool is_first; };
+  OW_FN static Run run_of(const Args& args, u32 number, u32 height) {
     if constexpr (Op::SEGMENTED) {
       const u32 each = Op::rows_of_a_position(args);
-      const auto segment = Op::segment(args, [&](int index, u32 last) { return tile <= last * each / ROWS + index; });
-      const u32 first = segment.first * each, last = segment.last * each, own = tile - (first / ROWS + segment.index);
-      if (segment.index < 0 || own >= ceil_div(last - first, ROWS)) return {};
-      return {segment.index, int(first + own * ROWS), int(last)};
-    } else return {0, int(tile * ROWS), Op::rows(args)};
+      const auto segment = Op::segment(args, [&](int index, u32 last) { return number <= last * each / height + index; });
+      const u32 first = segment.first * each, last = segment.last * each, own = number - (first / height + segment.index);
+      if (segment.index < 0 || own >= ceil_div(last - first, height)) return {};
+      return {Rows{segment.index, int(first + own * height), int(last)}, own == 0};
+    } else return {Rows{0, int(number * height), Op::rows(args)}, number == 0};
   }
 
-  OW_FN static void find_keys(const Args& args, Turn& turn) {
+  // From a multiple of KEYS, a row's slabs do not depend on the other rows. From that of a box, none crosses a page.
+  OW_FN static int start_of(Span keys) { return keys.first & -Config::START_STEP; }
+  OW_FN static u32 slabs_of(Span keys) { return keys.first < keys.last ? ceil_div(u32(keys.last) - start_of(keys), KEYS) : 0; }
+
+  // Whole warps call this.
+  OW_FN static Turn turn_of(const Args& args, const Job& job) {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
+    Turn turn{Op::tile(args, job.batch, job.rows.segment), job.batch, job.rows.first, job.rows.last, job.record};
     Span any{FAR, -FAR}, all{-FAR, FAR};
 #pragma unroll 1
     for (int first = 0; first < ROWS; first += LANES) {
@@ -1312,23 +1308,73 @@ template <class Op, class Config> struct ChainTiles {
       any = {warp_minimum(any.first), -warp_minimum(-any.last)};
       all = {-warp_minimum(-all.first), warp_minimum(all.last)};
     }
-    if (any.first >= any.last) return;
-    // From a multiple of KEYS, a row's slabs do not depend on the other rows. From that of a box, none crosses a page.
-    const int start = any.first & -Config::START_STEP;
-    const u32 length = u32(any.last) - start, slabs = ceil_div(length, KEYS);
-    const u32 wanted = maximum<u32>(Op::filling_parts(args), ceil_div(length, Config::LONG_PART));
-    const int each = ceil_div(slabs, minimum<u32>(wanted, Op::parts(args))), skipped = minimum<u32>(turn.part * each, slabs);
-    turn.any = any, turn.all = all, turn.start = start + skipped * KEYS, turn.slabs = minimum<int>(each, slabs - skipped);
+    const u32 slabs = slabs_of(any), each = slabs / job.of, rest = slabs - each * job.of;
+    const u32 skipped = each * job.from + rest * job.from / job.of;
+    turn.any = any, turn.all = all, turn.start = start_of(any) + skipped * KEYS;
+    turn.slabs = uniform(each * job.to + rest * job.to / job.of - skipped);
+    turn.runs_prologue = job.from == 0 || turn.slabs > 0;
+    return turn;
   }
 };
 
+// Hands out tiles by the sizes alone, each with its keys in the same number of parts. The tiles of a band of batch points
+// go together, so that their keys stay in the L2. Later rows tend to have more keys. So the last band starts with them,
+// every other band runs backwards, and so does every other wave.
+template <class Op, class Config> struct ChainWaves {
+  using Walk = ChainTiles<Op, Config>;
+  u32 before = 0, own = block_index();
+
+  OW_FN bool next(const Args& args, typename Walk::Job& job) {
+    const u32 batches = Op::batches(args), band = Op::band(args), parts = Op::parts(args), tiles = Walk::run_count(args, Config::ROWS);
+    const u32 item = before + own;
+    if (item >= uniform(batches * tiles * parts)) {
+      if (item == 0) wait_for_previous_kernel();
+      return false;
+    }
+    before += block_count(), own = block_count() - 1 - own;
+    const u32 part = item / (batches * tiles), whole = item - part * batches * tiles, own_band = whole / (band * tiles);
+    const u32 width = minimum(band, batches - own_band * band), within = whole - own_band * band * tiles;
+    const u32 place = within / width, tile = ((batches - 1) / band - own_band) % 2 ? place : tiles - 1 - place;
+    const int batch = own_band * band + within % width;
+    if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
+    const auto rows = Walk::run_of(args, tile, Config::ROWS);
+    job = {batch, rows, parts > 1 ? int((batch * parts + part) * Op::rows(args) + rows.first) : Walk::WHOLE, part, part + 1, parts};
+    return true;
+  }
+};
+
+template <class Op, class Config> struct ChainPieces;
+
+// Calls body(turn) for a block's turns. Whole warps call this. Where they are more than one, all have the same turns.
+// draw(counter) counts once for all of them, and one of their threads `is_first`.
+template <class Op, class Config, class Draw, class Body> OW_FN void for_each_turn(const Args& args, bool is_first, Draw draw, Body body) {
+  using Walk = ChainTiles<Op, Config>;
+  auto take_all = [&](auto next) {
+#pragma unroll 1
+    for (typename Walk::Job job; next(job);)
+      if (job.rows.first < job.rows.last || Op::HAS_PROLOGUE) body(Walk::turn_of(args, job));
+  };
+  ChainWaves<Op, Config> waves;
+  if constexpr (Op::MAY_POUR) {
+    const bool pours = Op::SEGMENTED || Op::pourers(args) > 0;
+    ChainPieces<Op, Config> pieces;
+    if (pours) pieces.start(args, is_first);
+    take_all([&](auto& job) { return pours ? pieces.next(args, job, is_first, draw) : waves.next(args, job); });
+  } else take_all([&](auto& job) { return waves.next(args, job); });
+}
+
 // The two rows that a lane has in a tensor core's results, with their running softmax. Element 4j + 2h + e of such
-// results is row h's, at key or column 8j + 2 (lane % 4) + e.
-template <class Op, class Config> struct ChainRows {
+// results is row h's, at key or column 8j + 2 (lane % 4) + e. A warp has OWN keys of each slab.
+template <class Op, class Config, int OWN> struct ChainRows {
   using Walk = ChainTiles<Op, Config>;
   using Share = ChainShare<Op>;
+  // Any top near the largest score gives the same softmax. One that may lag seldom moves, and the sums stay as they are.
+  static constexpr float LAG = !Op::TOP_MAY_LAG ? 0 : Op::ONLY_SCALES ? 8 : 5, MOST_WEIGHTS = 1024;
+  static constexpr int N = OWN / 2;
   typename Op::Row row[2];
-  float top[2] = {LOWEST, LOWEST}, total[2] = {}, kept[2] = {1, 1};  // `kept` of the sums before the last slab
+  typename Op::Key keys[(OWN + 31) / 32];
+  int first_key;
+  float top[2] = {LOWEST, LOWEST}, total[2] = {}, kept[2] = {1, 1};  // `kept` of the sums, when the top last moved
   float scale = 1;
   bool negates = false;
 
@@ -1337,47 +1383,83 @@ template <class Op, class Config> struct ChainRows {
     if constexpr (Op::ONLY_SCALES) scale = Share::scale_of(Op::factor(args, turn.tile)), negates = Op::factor(args, turn.tile) < 0;
   }
 
-  // Turns dots into weights. They are those of a slab's keys from `offset` on.
-  template <int N> OW_FN void weigh(const Args& args, const typename Walk::Turn& turn, int slab, int offset, float (&dots)[N]) {
-    const int first_key = turn.key(slab) + offset + lane_index() % 4 * 2;
+  // Starts the loads for a slab's keys from `offset` on.
+  OW_FN void look_at(const Args& args, const typename Walk::Turn& turn, int slab, int offset) {
+    const int first = turn.key(slab) + offset;
+    first_key = first + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < OWN; i += 32) keys[i / 32] = Op::key(args, turn.tile, first + i + lane_index(), i + lane_index() < OWN && turn.spans(first + i + lane_index()));
+  }
+  OW_FN static int step(int i) { return i / 4 * 8 + i % 2; }
+  // Calls body(i, what was loaded for its key) for each element.
+  template <class Body> OW_FN void for_each(Body body) const {
+#pragma unroll
+    for (int j = 0; j < N / 2; ++j) {
+      const int i = j / 2 * 4 + j % 2;
+      const auto loaded = Op::key_of_lane(keys[step(i) / 32], step(i) % 32 + lane_index() % 4 * 2);
+      body(i, loaded), body(i + 2, loaded);
+    }
+  }
+  OW_FN bool has(int i) const { return row[i / 2 % 2].first - first_key <= step(i) && step(i) < row[i / 2 % 2].last - first_key; }
+
+  // Turns dots into scores, which still lack `scale`.
+  OW_FN void score(const Args& args, const typename Walk::Turn& turn, int slab, float (&dots)[N]) const {
     const bool needs_no_mask = turn.needs_no_mask(slab);
-    auto step = [](int i) { return i / 4 * 8 + i % 2; };
-    auto has = [&](int i) { return row[i / 2 % 2].first - first_key <= step(i) && step(i) < row[i / 2 % 2].last - first_key; };
     if constexpr (Op::ONLY_SCALES) {
       if (negates || !needs_no_mask)
 #pragma unroll
         for (int i = 0; i < N; ++i) dots[i] = has(i) ? dots[i] * (negates ? -1.f : 1.f) : no_score();
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
+    } else
+      for_each([&](int i, const auto& loaded) {
         const bool live = needs_no_mask || has(i);
-        const float score = Op::score(args, turn.tile, row[i / 2 % 2], first_key + step(i), live, dots[i]);
+        const float score = Op::score(args, turn.tile, row[i / 2 % 2], loaded, first_key + step(i), live, dots[i]);
         dots[i] = live ? score : Op::SOFTMAX ? no_score() : 0.f;
-      }
-    }
-    if constexpr (Op::SOFTMAX) normalize(dots);
-    else total[0] = total[1] = 1;
+      });
   }
 
-  template <int N> OW_FN void normalize(float (&scores)[N]) {
+  OW_FN void scale_values(const Args& args, const typename Walk::Turn& turn, float (&weights)[N]) const {
+    if constexpr (Op::SCALES_VALUES)
+      for_each([&](int i, const auto& loaded) { weights[i] = has(i) ? weights[i] * Op::value_scale(args, turn.tile, loaded, first_key + step(i), has(i)) : 0.f; });
+  }
+
+  // Turns scores into weights, and says whether the warp must `rescale` its sums.
+  OW_FN bool weigh(float (&scores)[N]) {
+    if constexpr (!Op::SOFTMAX) return total[0] = total[1] = 1, false;
     float highest[2] = {no_score(), no_score()};
 #pragma unroll
     for (int i = 0; i < N; ++i) highest[i / 2 % 2] = larger(highest[i / 2 % 2], scores[i]);
+    auto is_passed = [&](int h) { return highest[h] * scale > top[h] + LAG; };
+    const bool moves = some_lane_may(is_passed(0) || is_passed(1));
+    if (moves)
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
+      for (int h = 0; h < 2; ++h) {
 #pragma unroll
-      for (int other = 1; other < 4; other *= 2) highest[h] = larger(highest[h], shuffle(highest[h], lane_index() ^ other));
-      const float raised = larger(highest[h] * scale, top[h]);
-      kept[h] = Share::share(top[h] - raised), top[h] = raised, total[h] *= kept[h];
+        for (int other = 1; other < 4; other *= 2) highest[h] = larger(highest[h], shuffle(highest[h], lane_index() ^ other));
+        const float raised = is_passed(h) ? highest[h] * scale : top[h];
+        kept[h] = Share::share(top[h] - raised), top[h] = raised, total[h] *= kept[h];
+      }
+#pragma unroll
+    for (int i = 0; i < N; ++i) total[i / 2 % 2] += scores[i] = weight(scores[i], i / 2 % 2);
+    return moves;
+  }
+  OW_FN float weight(float score, int h) const { return Share::share(score * scale - top[h]); }
+
+  // Weighs by the tops as they are, without a look for the largest score, and calls put(i, weight i, the next). If some
+  // weight of the warp comes out too large, it has counted none of them, and says so.
+  template <class Put> OW_FN bool tries_to_weigh(const float (&scores)[N], Put put) {
+    float added[2] = {};
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      const float one = weight(scores[i], i / 2 % 2), next = weight(scores[i + 1], i / 2 % 2);
+      added[i / 2 % 2] += one + next, put(i, one, next);
     }
-#pragma unroll
-    for (int i = 0; i < N; ++i) total[i / 2 % 2] += scores[i] = Share::share(scores[i] * scale - top[i / 2 % 2]);
+    if (some_lane_may(!(added[0] + added[1] <= MOST_WEIGHTS))) return false;
+    return total[0] += added[0], total[1] += added[1], true;
   }
 
-  template <int N> OW_FN void rescale(float (&sums)[N]) const {
-    if constexpr (Op::SOFTMAX)
+  template <int COUNT> OW_FN void rescale(float (&sums)[COUNT]) const {
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] *= kept[i / 2 % 2];
+    for (int i = 0; i < COUNT; ++i) sums[i] *= kept[i / 2 % 2];
   }
 
   // Until now, each of a row's four lanes has counted only its own keys.
@@ -1390,12 +1472,47 @@ template <class Op, class Config> struct ChainRows {
 // decode.h defines it, where a program has codes.
 template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Pack<Code, V>& bytes);
 
+// A warp's copy of LINES lines to shared memory. One lane finds where a line starts, which may take a load of its own.
+template <class T, int LINES> struct ChainLines {
+  static constexpr int VECTOR = 16 / sizeof(T);
+  const T* starts[(LINES + 31) / 32];  // null for a line of zeros
+
+  template <class Find> OW_FN void find(Find start_of) {
+#pragma unroll
+    for (int first = 0; first < LINES; first += 32) starts[first / 32] = start_of(minimum(first + lane_index(), LINES - 1));
+  }
+
+  // Each has LENGTH elements and then zeros, and goes to the slab's lines from `first` on. A slab's swizzle repeats after
+  // 8 lines and after 128 bytes of a line, so most addresses are a constant away from another.
+  template <int LENGTH, int PADDED, bool ONCE, bool UNROLLS, class Slab> OW_FN void copy_to(Slab& slab, int first) const {
+    constexpr int TEAM = LINES < 4 ? 32 / LINES : PADDED <= 4 * VECTOR && LINES % 8 == 0 ? 4 : 8, AT_ONCE = 32 / TEAM;
+    const u32 own_line = u32(lane_index()) / TEAM, own_place = u32(lane_index()) % TEAM * VECTOR;
+    auto copy_eight = [&](const T* own_start, int eight) {
+#pragma unroll
+      for (int line = 0; line < minimum(LINES, 8); line += AT_ONCE) {
+        const T* const start = reinterpret_cast<const T*>(shuffle(reinterpret_cast<i64>(own_start), eight % 32 + line + own_line));
+        T* const to = slab.at(first + line + own_line, own_place) + eight * Slab::PITCH;
+#pragma unroll
+        for (int place = 0; place < PADDED; place += TEAM * VECTOR) {
+          const int count = place + TEAM * VECTOR <= LENGTH ? VECTOR : LENGTH - place - int(own_place);
+          if (place + TEAM * VECTOR <= PADDED || place + own_place < PADDED)
+            copy_async<ONCE>(to + place / (8 * VECTOR) * Slab::ROUND_PITCH, Source<T>{start + own_place + place, start ? count : 0});
+        }
+      }
+    };
+#pragma unroll
+    for (int base = 0; base < LINES; base += 32)
+#pragma unroll (UNROLLS && false ? 4 : 1)
+      for (int eight = base; eight < minimum(LINES, base + 32); eight += 8) copy_eight(starts[base / 32], eight);
+  }
+};
+
 // One operand's slab in shared memory: a line of LENGTH elements for each key. As the right operand, 2 or 4 neighbouring
 // keys are read at once, and as values 8. Neither may meet in a bank.
 template <class Stored, int KEYS, int LENGTH, bool IS_RIGHT, bool IS_VALUE> struct ChainSlab {
   static constexpr int VECTOR = sizeof(Stored) == 1 ? 16 : 8, ROUND = 8 * VECTOR;  // the elements of one copy, and of all banks
   static constexpr bool SWIZZLES = sizeof(Stored) == 1 || (sizeof(Stored) == 2 && IS_RIGHT && IS_VALUE);
-  static constexpr int PITCH = SWIZZLES ? (LENGTH + ROUND - 1) / ROUND * ROUND : LENGTH + 8 * IS_VALUE;
+  static constexpr int PITCH = SWIZZLES ? (LENGTH + ROUND - 1) / ROUND * ROUND : LENGTH + 8 * IS_VALUE, ROUND_PITCH = ROUND;
   alignas(16) Stored lines[KEYS * PITCH];
 
   OW_FN static int offset(int key, int place) {
@@ -1448,7 +1565,7 @@ template <class Op, class Config> struct ChainWarps {
   using T = typename Op::Operand;
   using Walk = ChainTiles<Op, Config>;
   using Share = ChainShare<Op>;
-  using Rows = ChainRows<Op, Config>;
+  using Rows = ChainRows<Op, Config, Config::KEYS / Config::KEY_WARPS>;
   using Turn = typename Walk::Turn;
   static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, STAGES = Config::STAGES, THREADS = Config::THREADS;
   static constexpr int KEY_WARPS = Config::KEY_WARPS, OWN = KEYS / KEY_WARPS, ALIGN = 16 / sizeof(T);
@@ -1462,32 +1579,51 @@ template <class Op, class Config> struct ChainWarps {
   struct Apart { Rights rights; Values values; };
   union Together { Rights rights; Values values; };
   using Stage = typename Choose<SHARES, Together, Apart>::type;
-  struct Ring { Stage stages[STAGES]; };
+  struct Slabs { Stage stages[STAGES]; };
+  struct SlabsAndLeft : Slabs { alignas(16) T left[ROWS][DEPTH]; };
+  using Ring = typename Choose<Config::STAGES_LEFT, SlabsAndLeft, Slabs>::type;
   struct RingWithDots : Ring { float dots[THREADS / 32][OWN / 2][32]; };
   struct Results { alignas(16) float sums[KEY_WARPS][ROWS][PITCH]; float top[KEY_WARPS][ROWS], total[KEY_WARPS][ROWS]; };
-  union Shared { typename Choose<COLUMN_WARPS == 1, Ring, RingWithDots>::type ring; Results results; };
+  struct Shared {
+    union { typename Choose<COLUMN_WARPS == 1, Ring, RingWithDots>::type ring; Results results; };
+    int ticket;
+  };
+  static constexpr int LINES = KEYS / (THREADS / 32);  // of a slab, that one warp copies
+  struct Lines { ChainLines<typename Op::StoredRight, LINES> rights; ChainLines<typename Op::StoredValue, LINES> values; };
 
   OW_FN static void run(const Args& args, Shared& shared) {
-    Walk::for_each(args, [&](const Turn& turn) { run_turn(args, shared, turn); });
+    auto draw = [&](int* counter) {
+      barrier();
+      if (thread_index() == 0) shared.ticket = atomic_next(counter);
+      barrier();
+      return shared.ticket;
+    };
+    for_each_turn<Op, Config>(args, thread_index() == 0, draw, [&](const Turn& turn) { run_turn(args, shared, turn); });
   }
 
   OW_FN static void run_turn(const Args& args, Shared& shared, const Turn& turn) {
     int filled = 0;
+    Lines lines;
+    auto find_next = [&] {
+      if (filled < turn.slabs) find(args, turn, lines, turn.key(filled));
+    };
     auto fill_next = [&] {
-      if (filled < turn.slabs) fill(args, turn, shared.ring.stages[filled % STAGES], turn.key(filled));
+      if (filled < turn.slabs) fill(args, turn, lines, shared.ring.stages[filled % STAGES], turn.key(filled));
       commit_copies();
       ++filled;
     };
     if constexpr (Op::HAS_PROLOGUE) {
       const int written = turn.slabs ? Op::first_written_key(args, turn.tile) : 0;
 #pragma unroll 1
-      while (filled < minimum(STAGES - 1, turn.slabs) && turn.key(filled + 1) <= written) fill_next();
-      if (turn.runs_prologue()) Op::prologue(args, turn.batch);
+      while (filled < minimum(STAGES - 1, turn.slabs) && turn.key(filled + 1) <= written) find_next(), fill_next();
+      stage_left(args, turn, shared.ring);
+      if (turn.runs_prologue) Op::prologue(args, turn.batch);
       barrier();
     }
     if (!turn.tile.live) return;
 #pragma unroll 1
-    while (filled < STAGES - 1) fill_next();
+    while (filled < STAGES - 1) find_next(), fill_next();
+    if constexpr (Config::STAGES_LEFT && !Op::HAS_PROLOGUE) stage_left(args, turn, shared.ring), barrier();
 
     const int first_row = warp_index() / COLUMN_WARPS / KEY_WARPS * 16, own_row = first_row + lane_index() / 4;
     const int key_warp = warp_index() / COLUMN_WARPS % KEY_WARPS, column_warp = warp_index() % COLUMN_WARPS;
@@ -1497,10 +1633,18 @@ template <class Op, class Config> struct ChainWarps {
     Rows rows(args, turn, own_row);
     Pack<T, 8> left[2][OWN_RUNS];
 #pragma unroll
-    for (int i = 0; i < 2 * OWN_RUNS; ++i) left[i % 2][i / 2] = Op::left(args, turn.tile, rows.row[i % 2], own_run(i / 2) * 32 + lane_index() % 4 * 8);
+    for (int i = 0; i < 2 * OWN_RUNS; ++i) {
+      const int place = own_run(i / 2) * 32 + lane_index() % 4 * 8, line = own_row + i % 2 * 8;
+      if constexpr (Config::STAGES_LEFT) left[i % 2][i / 2] = load_if<8, ALIGN>(rows.row[i % 2].live && place < DEPTH, &shared.ring.left[line][0] + place);
+      else left[i % 2][i / 2] = Op::left(args, turn.tile, rows.row[i % 2], place);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * OWN_RUNS; ++i) left[i % 2][i / 2] = copied(left[i % 2][i / 2]);  // a matrix step mixes the two rows' words
     float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
     for (int slab = 0; slab < turn.slabs; ++slab) {
+      find_next();
+      rows.look_at(args, turn, slab, key_warp * OWN);
       if constexpr (STAGES > 1) wait_for_copies<STAGES - 2>();
       barrier();
       fill_next();
@@ -1512,8 +1656,9 @@ template <class Op, class Config> struct ChainWarps {
         for (int i = 0; i < OWN_RUNS; ++i) add_dots(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
       if constexpr (COLUMN_WARPS > 1) join_dots(shared.ring, dots);
       if (!has_rows) continue;
-      rows.weigh(args, turn, slab, key_warp * OWN, dots);
-      rows.rescale(sums);
+      rows.score(args, turn, slab, dots);
+      if (rows.weigh(dots)) rows.rescale(sums);
+      rows.scale_values(args, turn, dots);
       add_values(stage.values, key_warp * OWN, first_column, dots, sums);
     }
     rows.share_totals();
@@ -1529,19 +1674,38 @@ template <class Op, class Config> struct ChainWarps {
     barrier();
   }
 
-  OW_FN static void fill(const Args& args, const Turn& turn, Stage& stage, int first) {
-    Rights::template for_own_vectors<THREADS>([&](int i, int place) {
-      auto* const to = stage.rights.at(i, place);
-      const bool live = SHARES ? Walk::uses(args, turn, first + i) : turn.spans(first + i);
-      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::right_source(args, turn.tile, first + i, live, place));
-      else store<ALIGN>(to, Op::right(args, turn.tile, first + i, live, place));
-    });
-    if constexpr (!SHARES)
+  // A left operand that several warps need is computed once. The last threads start, since a prologue takes the first.
+  OW_FN static void stage_left(const Args& args, const Turn& turn, Ring& ring) {
+    if constexpr (Config::STAGES_LEFT)
+#pragma unroll 1
+      for (int at = THREADS - 1 - thread_index(); at < minimum(ROWS, Walk::count(args, turn)) * (DEPTH / 8); at += THREADS) {
+        const int i = at / (DEPTH / 8), place = at % (DEPTH / 8) * 8;
+        store<ALIGN>(&ring.left[i][place], Op::left(args, turn.tile, Walk::row(args, turn, i), place));
+      }
+  }
+
+  OW_FN static bool has_right(const Args& args, const Turn& turn, int key) { return SHARES ? Walk::uses(args, turn, key) : turn.spans(key); }
+
+  OW_FN static void find(const Args& args, const Turn& turn, Lines& lines, int first) {
+    first += warp_index() * LINES;
+    if constexpr (Op::RIGHT_COPIES) lines.rights.find([&](int i) { return Op::right_line(args, turn.tile, first + i, has_right(args, turn, first + i)); });
+    if constexpr (Op::VALUE_COPIES && !SHARES)
+      lines.values.find([&](int i) { return Op::value_line(args, turn.tile, first + i, Walk::uses(args, turn, first + i)); });
+  }
+
+  OW_FN static void fill(const Args& args, const Turn& turn, const Lines& lines, Stage& stage, int first) {
+    constexpr bool ONCE = Config::READS_KEYS_ONCE;
+    const int own = warp_index() * LINES;
+    if constexpr (Op::RIGHT_COPIES) lines.rights.template copy_to<Op::DEPTH, DEPTH, ONCE, true>(stage.rights, own);
+    else
+      Rights::template for_own_vectors<THREADS>([&](int i, int place) {
+        store<ALIGN>(stage.rights.at(i, place), Op::right(args, turn.tile, first + i, has_right(args, turn, first + i), place));
+      });
+    if constexpr (SHARES) return;
+    else if constexpr (Op::VALUE_COPIES) lines.values.template copy_to<Op::COLUMNS, COLUMNS, ONCE, true>(stage.values, own);
+    else
       Values::template for_own_vectors<THREADS>([&](int i, int place) {
-        auto* const to = stage.values.at(i, place);
-        const bool live = Walk::uses(args, turn, first + i);
-        if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, live, place));
-        else store<ALIGN>(to, Op::value(args, turn.tile, first + i, live, place));
+        store<ALIGN>(stage.values.at(i, place), Op::value(args, turn.tile, first + i, Walk::uses(args, turn, first + i), place));
       });
   }
 
@@ -1601,49 +1765,270 @@ template <class Op, class Config> struct ChainWarps {
   }
 };
 
-// Merges the parts of a chain's keys in a fixed order. TEAM neighbouring lanes share the parts of one vector of a row.
-template <class Op, class Config> struct ChainMerge {
+// Where the data decide how many keys a tile has, work is shared out in lots. A lot's members are a stack of row tiles
+// at each of GANG neighbouring batch points. They run side by side, each in a block, since they read the same keys or
+// neighbouring ones. A lot's weight estimates a member's time, in slabs; any weights give right results.
+template <class Op, class Config> struct ChainLots {
+  using Walk = ChainTiles<Op, Config>;
+  static constexpr u32 GANG = Config::GANG, TURN = Config::TURN_WEIGHT, MOST_WEIGHT = 65535;
+
+  // A turn that has only some of its tile's keys. A ticket has two: one that goes on with a lot, and one that begins one.
+  struct alignas(16) Entry {
+    int batch, segment, first_row, rows;  // without rows it is unused
+    u32 position, weight;  // its lot's, on the line
+    u32 length, pieces;  // the line's
+  };
+  // In scratch: the count of tickets drawn, the entries, and then each segmented lot's weight and whether it is alone.
+  OW_FN static int* counter(const Args& args) { return Op::ledger(args); }
+  OW_FN static Entry* entries(const Args& args) { return reinterpret_cast<Entry*>(Op::ledger(args)) + 1; }
+  OW_FN static u32* weights(const Args& args) { return reinterpret_cast<u32*>(entries(args) + 2 * Op::pourers(args)); }
+  OW_FN static int record(const Args& args, u32 entry) { return entry * minimum(Walk::ROWS, Op::rows(args)); }
+
+  OW_FN static u32 members(const Args& args) { return GANG * Op::stack(args); }
+  OW_FN static u32 height(const Args& args) { return Walk::ROWS * Op::stack(args); }
+  OW_FN static u32 stacks(const Args& args) { return Op::SEGMENTED ? Walk::run_count(args, height(args)) : 1; }
+  OW_FN static u32 gangs(const Args& args) { return Op::batches(args) / GANG; }
+  OW_FN static u32 count(const Args& args) { return gangs(args) * stacks(args); }
+
+  // From its first row and its last. All weights together fit 31 bits.
+  OW_FN static u32 weigh(const Args& args, u32 gang, const typename Walk::Rows& rows) {
+    const auto tile = Op::tile(args, gang * GANG, rows.segment);
+    const auto first = Op::row(args, tile, rows.first, tile.live);
+    const auto last = Op::row(args, tile, rows.first + minimum<u32>(rows.last - rows.first, height(args)) - 1, tile.live);
+    const u32 slabs = Walk::slabs_of({minimum(first.first, last.first), maximum(first.last, last.last)});
+    return minimum(TURN + slabs, minimum(MOST_WEIGHT, Walk::FAR / count(args)));
+  }
+
+  struct Lot { u32 weight; bool is_alone; };  // if no other lot reads its keys
+  OW_FN static Lot lot(const Args& args, u32 number) {
+    const u32 inside = minimum(number, count(args) - 1);
+    u32 word;
+    if constexpr (Op::SEGMENTED) word = weights(args)[inside];
+    else word = 2 * weigh(args, inside, {0, 0, Op::rows(args)}) + 1;
+    return {number == inside ? word / 2 : 0, word % 2 == 1};
+  }
+
+  // With all its keys. It may have no rows.
+  OW_FN static typename Walk::Job job(const Args& args, u32 lot, u32 member) {
+    typename Walk::Rows rows = Walk::run_of(args, lot % stacks(args), height(args));
+    rows.first += minimum<u32>(member / GANG * Walk::ROWS, rows.last - rows.first);
+    return {int(lot / stacks(args) * GANG + member % GANG), rows, Walk::WHOLE, 0, 1, 1};
+  }
+};
+
+// Shares lots evenly among blocks, each of which works this out for itself. Lots that are alone with their keys, or too
+// heavy for one block, are poured: they lie end to end on a line, which is cut into equal pieces. The others are dealt
+// whole, the heavy ones first, so that those which share keys start together and find them in the L2.
+// A ticket is one member of a piece or of a dealt lot. A block starts with its own number, and then draws.
+template <class Op, class Config> struct ChainPieces {
+  using Lots = ChainLots<Op, Config>;
+  using Job = typename Lots::Walk::Job;
+  enum Kind { NONE, POURED, HEAVY, LIGHT };
+  static constexpr u32 UNCUT = Lots::TURN + Config::FEWEST_SLABS;  // the most weight that is not worth a cut
+  u32 share, dealt;  // a block's part of all weight, and the count of dealt lots
+  u32 length, pieces;  // of the line
+  u32 ticket, from, to;  // `from` moves through the ticket's piece
+  u32 lot, passed;  // where a search goes on, and the weight or the dealt lots ahead of that
+  bool is_used;  // the ticket
+
+  OW_FN Kind kind(typename Lots::Lot one) const {
+    if (one.weight == 0) return NONE;
+    if (one.is_alone || (one.weight > UNCUT && one.weight > share - share / 4)) return POURED;
+    return one.weight > share / 8 ? HEAVY : LIGHT;
+  }
+
+  template <class Body> OW_FN static void for_own_lots(const Args& args, Body body) {
+#pragma unroll 1
+    for (u32 first = 0; first < Lots::count(args); first += 32) body(Lots::lot(args, first + lane_index()));
+  }
+
+  OW_FN void start(const Args& args, bool is_first) {
+    const u32 most = Op::pourers(args) / Lots::members(args);
+    u32 poured = 0, heaviest = 0;
+    share = dealt = length = 0;
+    wait_for_previous_kernel();
+    if constexpr (Op::SEGMENTED) {
+      for_own_lots(args, [&](auto one) { share += one.weight; });
+      share = warp_sum(share) / most;
+    }
+    for_own_lots(args, [&](auto one) {
+      if (kind(one) == POURED) ++poured, length += one.weight, heaviest = maximum(heaviest, one.weight);
+      else dealt += one.weight > 0;
+    });
+    poured = warp_sum(poured), length = warp_sum(length), heaviest = -warp_minimum(-heaviest);
+    dealt = Op::SEGMENTED ? warp_sum(dealt) : 0;
+    pieces = minimum(most, maximum(poured, length / Config::FEWEST_SLABS));
+    if (poured && length == u64(poured) * heaviest) {  // a few pieces fewer may spare equal lots most cuts
+      const u32 fewer = poured <= pieces ? pieces / poured * poured : poured / ceil_div(poured, pieces);
+      if (fewer >= pieces - pieces / 16) pieces = fewer;
+    }
+    take(args, block_index(), is_first);
+    lot = passed = 0;
+  }
+
+  OW_FN void take(const Args& args, u32 number, bool is_first) {
+    ticket = number, from = to = 0, is_used = ticket < u32(Op::pourers(args));
+    if (!is_used) return;
+    if (is_first) Lots::entries(args)[2 * ticket].rows = Lots::entries(args)[2 * ticket + 1].rows = 0;
+    auto start_of = [&](u32 piece) { return piece * (length / pieces) + ceil_div(piece * (length % pieces), pieces); };
+    if (const u32 piece = ticket / Lots::members(args); piece < pieces) from = start_of(piece), to = start_of(piece + 1);
+  }
+
+  template <class Draw> OW_FN bool next(const Args& args, Job& job, bool is_first, Draw draw) {
+    const u32 pourers = Op::pourers(args);
+#pragma unroll 1
+    while (from >= to && is_used) {
+      if (ticket < pourers) lot = passed = 0;
+      take(args, block_count() + (dealt ? draw(Lots::counter(args)) : ticket), is_first);
+    }
+    const bool pours = from < to;
+    if (!pours && (ticket - pourers) / Lots::members(args) >= dealt) return false;
+    u32 weight = 0;
+    const u32 found = pours || !Op::SEGMENTED ? find_poured(args, weight) : find_dealt(args, (ticket - pourers) / Lots::members(args));
+    job = Lots::job(args, found, ticket % Lots::members(args));
+    is_used = true;
+    if (pours) cut(args, job, weight, is_first);
+    return true;
+  }
+
+  // The lot that `from` lies in. `passed` is then its position.
+  OW_FN u32 find_poured(const Args& args, u32& weight) {
+#pragma unroll 1
+    for (;; lot += 32) {
+      const auto one = Lots::lot(args, lot + lane_index());
+      const u32 own = kind(one) == POURED ? one.weight : 0;
+      if (const u32 all = warp_sum(own); passed + all <= from) {
+        passed += all;
+        continue;
+      }
+      u32 end = own;
+#pragma unroll 1
+      for (int step = 1; step < 32; step *= 2) {
+        const u32 before = shuffle(end, maximum(lane_index() - step, 0));
+        end += lane_index() >= step ? before : 0;
+      }
+      const int lane = lowest_bit(lanes_where(passed + end > from));
+      weight = shuffle(own, lane), passed += shuffle(end, lane) - weight;
+      return lot += lane;
+    }
+  }
+
+  // Leaves the job those of its lot's keys that lie in the piece, and moves on. A light lot goes where it begins.
+  OW_FN void cut(const Args& args, Job& job, u32 weight, bool is_first) {
+    const u32 position = passed, end = position + weight;
+    const bool begins = from == position;
+    if (weight <= UNCUT) job.rows.last = begins ? job.rows.last : job.rows.first;
+    else if (!begins || to < end) {
+      const u32 keys = position + Lots::TURN, entry = 2 * ticket + begins;
+      job.from = maximum(from, keys) - keys, job.to = maximum(minimum(to, end), keys) - keys, job.of = end - keys;
+      job.record = Lots::record(args, entry);
+      const int rows = minimum(Lots::Walk::ROWS, job.rows.last - job.rows.first);
+      if (is_first) Lots::entries(args)[entry] = {job.batch, job.rows.segment, job.rows.first, rows, position, weight, length, pieces};
+    }
+    from = passed = end, ++lot;
+  }
+
+  // It goes through the lots twice, backwards: later rows tend to have more keys. Tickets only grow.
+  OW_FN u32 find_dealt(const Args& args, u32 rank) {
+    const u32 count = Lots::count(args);
+    auto number = [&](u32 at) { return (at < count ? count : 2 * count) - 1 - at; };
+#pragma unroll 1
+    for (;; lot += 32) {
+      const u32 at = lot + lane_index();
+      const u32 lanes = lanes_where(kind(Lots::lot(args, number(at))) == (at < count ? HEAVY : LIGHT));
+      if (rank < passed + popcount(lanes))
+        return number(lot + lowest_bit(lanes_where(passed + popcount(lanes << (31 - lane_index())) > rank)));
+      passed += popcount(lanes);
+    }
+  }
+};
+
+// One vector of a row, from all parts of its keys, in a fixed order. A team of neighbouring lanes shares the parts.
+template <class Op, class Record> OW_FN ChainShare<Op> merged(const Args& args, int parts, int team, int place, Record record) {
   using Share = ChainShare<Op>;
-  static constexpr int TEAM = Config::TEAM, TEAMS = Config::THREADS / TEAM, SLOTS = Config::SLOTS;  // a row's vectors, or a few more
+  auto read = [&](int part) { return part < parts ? Share::read(args, record(part), place) : Share{}; };
+  Share share;
+#pragma unroll 1
+  for (int part = thread_index() & (team - 1); part < parts; part += 2 * team) {
+    const Share one = read(part), next = read(part + team);
+    share.absorb(one), share.absorb(next);
+  }
+  for (int step = 1; step < team; step *= 2) {
+    Share other{shuffle(share.top, lane_index() ^ step), shuffle(share.total, lane_index() ^ step)};
+#pragma unroll
+    for (int i = 0; i < Op::WIDTH; ++i) other.sums.set(i, shuffle(share.sums[i], lane_index() ^ step));
+    share.absorb(other);
+  }
+  return share;
+}
+
+// The largest that leaves each member two parts, and each of `points` a team among `threads`.
+OW_FN int merging_team(int parts, u32 points, u32 threads) {
+  int team = 1;
+  while (team < 32 && 2 * team < parts && points <= threads / (2 * team)) team *= 2;
+  return team;
+}
+
+// Merges the parts that `ChainWaves` makes of every tile.
+template <class Op, class Config> struct ChainMerge {
+  static constexpr int THREADS = Config::THREADS, VECTORS = ChainShare<Op>::VECTORS;
   struct Shared {};
 
   OW_FN static void run(const Args& args, Shared&) {
-    const u32 rows = Op::rows(args), points = Op::batches(args) * rows * SLOTS;
-    const int parts = Op::parts(args), member = thread_index() % TEAM;
-    for (u32 first = block_index() * TEAMS; first < points; first += block_count() * TEAMS) {
-      const u32 wanted = first + thread_index() / TEAM, point = minimum(wanted, points - 1);
-      const int batch = point / SLOTS / rows, index = point / SLOTS % rows, place = point % SLOTS * Op::WIDTH;
+    const u32 rows = Op::rows(args), points = Op::batches(args) * rows * VECTORS;
+    const int parts = Op::parts(args), team = merging_team(parts, points, block_count() * THREADS), teams = THREADS / team;
+    for (u32 first = block_index() * teams; first < points; first += block_count() * teams) {
+      const u32 wanted = first + thread_index() / team, point = minimum(wanted, points - 1);
+      const int batch = point / VECTORS / rows, index = point / VECTORS % rows, place = point % VECTORS * Op::WIDTH;
       const int segment = segment_of_row(args, index);
       if (segment < 0) continue;
       const auto tile = Op::tile(args, batch, segment);
-      const auto row = Op::row(args, tile, index, tile.live && (SLOTS == Share::VECTORS || place < Op::COLUMNS));
-      auto read = [&](int part) { return part < parts ? Share::read(Share::record(args, batch, index, part), place) : Share{}; };
+      const auto row = Op::row(args, tile, index, tile.live);
       if (row.live) wait_for_previous_kernel();  // the chain writes nothing that a tile or a row loads
-      Share share;
-#pragma unroll 1
-      for (int part = member; row.live && part < parts; part += 2 * TEAM) {
-        const Share one = read(part), next = read(part + TEAM);
-        share.absorb(one), share.absorb(next);
-      }
-      if constexpr (TEAM > 1)
-#pragma unroll
-        for (int step = 1; step < TEAM; step *= 2) {
-          Share other{shuffle(share.top, lane_index() ^ step), shuffle(share.total, lane_index() ^ step)};
-#pragma unroll
-          for (int i = 0; i < Op::WIDTH; ++i) other.sums.set(i, shuffle(share.sums[i], lane_index() ^ step));
-          share.absorb(other);
-        }
-      if (member == 0 && wanted < points && row.live) share.finish(args, tile, row, place);
+      auto share = merged<Op>(args, row.live ? parts : 0, team, place, [&](int part) { return (batch * parts + part) * rows + index; });
+      if (thread_index() % team == 0 && wanted < points && row.live) share.finish(args, tile, row, place);
     }
     wait_for_previous_kernel();
   }
 
   OW_FN static int segment_of_row(const Args& args, int index) {
     if constexpr (Op::SEGMENTED) {
+      static_assert(THREADS == 1, "on a GPU, segments are poured");
       const u32 position = index / Op::rows_of_a_position(args);
       const auto segment = Op::segment(args, [&](int, u32 last) { return position < last; });
       return u32(segment.first) <= position ? segment.index : -1;
     } else return 0;
+  }
+};
+
+// Merges the tiles that `ChainPieces` has cut. Each part has SPREAD blocks, and all of a tile's blocks share its
+// vectors, so that each reads the same amount however many parts there are.
+template <class Op, class Config> struct ChainJoin {
+  using Lots = ChainLots<Op, Config>;
+  static constexpr int THREADS = Config::THREADS, SPREAD = Config::SPREAD, VECTORS = ChainShare<Op>::VECTORS;
+  struct Shared {};
+
+  OW_FN static void run(const Args& args, Shared&) {
+    const int members = Lots::members(args);
+    wait_for_previous_kernel();
+    for (int at = block_index(); at < 2 * Op::pourers(args) * SPREAD; at += block_count()) {
+      const auto entry = Lots::entries(args)[at / SPREAD];
+      if (entry.rows == 0) continue;
+      const auto tile = Op::tile(args, entry.batch, entry.segment);
+      auto piece_of = [&](u32 position) { return int(u64(position) * entry.pieces / entry.length); };
+      const int first_piece = piece_of(entry.position), parts = piece_of(entry.position + entry.weight - 1) - first_piece + 1;
+      const int ticket = at / SPREAD / 2, own = ticket / members - first_piece, first_ticket = ticket - own * members;
+      const int points = entry.rows * VECTORS, each = ceil_div(points, parts * SPREAD);
+      const int begin = (own * SPREAD + at % SPREAD) * each, end = minimum(begin + each, points);
+      const int team = merging_team(parts, each, THREADS);
+      for (int first = begin; first < end; first += THREADS / team) {
+        const int wanted = first + thread_index() / team, point = minimum(wanted, end - 1);
+        const int i = point / VECTORS, place = point % VECTORS * Op::WIDTH;
+        auto share = merged<Op>(args, parts, team, place, [&](int part) { return Lots::record(args, 2 * (first_ticket + part * members) + (part == 0)) + i; });
+        const auto row = Op::row(args, tile, entry.first_row + i, tile.live);
+        if (thread_index() % team == 0 && wanted < end && row.live) share.finish(args, tile, row, place);
+      }
+    }
   }
 };
 

@@ -1,10 +1,15 @@
 // The two rows that a lane has in a tensor core's results, with their running softmax. Element 4j + 2h + e of such
-// results is row h's, at key or column 8j + 2 (lane % 4) + e.
-template <class Op, class Config> struct ChainRows {
+// results is row h's, at key or column 8j + 2 (lane % 4) + e. A warp has OWN keys of each slab.
+template <class Op, class Config, int OWN> struct ChainRows {
   using Walk = ChainTiles<Op, Config>;
   using Share = ChainShare<Op>;
+  // Any top near the largest score gives the same softmax. One that may lag seldom moves, and the sums stay as they are.
+  static constexpr float LAG = !Op::TOP_MAY_LAG ? 0 : Op::ONLY_SCALES ? 8 : 5, MOST_WEIGHTS = 1024;
+  static constexpr int N = OWN / 2;
   typename Op::Row row[2];
-  float top[2] = {LOWEST, LOWEST}, total[2] = {}, kept[2] = {1, 1};  // `kept` of the sums before the last slab
+  typename Op::Key keys[(OWN + 31) / 32];
+  int first_key;
+  float top[2] = {LOWEST, LOWEST}, total[2] = {}, kept[2] = {1, 1};  // `kept` of the sums, when the top last moved
   float scale = 1;
   bool negates = false;
 
@@ -13,47 +18,83 @@ template <class Op, class Config> struct ChainRows {
     if constexpr (Op::ONLY_SCALES) scale = Share::scale_of(Op::factor(args, turn.tile)), negates = Op::factor(args, turn.tile) < 0;
   }
 
-  // Turns dots into weights. They are those of a slab's keys from `offset` on.
-  template <int N> OW_FN void weigh(const Args& args, const typename Walk::Turn& turn, int slab, int offset, float (&dots)[N]) {
-    const int first_key = turn.key(slab) + offset + lane_index() % 4 * 2;
+  // Starts the loads for a slab's keys from `offset` on.
+  OW_FN void look_at(const Args& args, const typename Walk::Turn& turn, int slab, int offset) {
+    const int first = turn.key(slab) + offset;
+    first_key = first + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < OWN; i += 32) keys[i / 32] = Op::key(args, turn.tile, first + i + lane_index(), i + lane_index() < OWN && turn.spans(first + i + lane_index()));
+  }
+  OW_FN static int step(int i) { return i / 4 * 8 + i % 2; }
+  // Calls body(i, what was loaded for its key) for each element.
+  template <class Body> OW_FN void for_each(Body body) const {
+#pragma unroll
+    for (int j = 0; j < N / 2; ++j) {
+      const int i = j / 2 * 4 + j % 2;
+      const auto loaded = Op::key_of_lane(keys[step(i) / 32], step(i) % 32 + lane_index() % 4 * 2);
+      body(i, loaded), body(i + 2, loaded);
+    }
+  }
+  OW_FN bool has(int i) const { return row[i / 2 % 2].first - first_key <= step(i) && step(i) < row[i / 2 % 2].last - first_key; }
+
+  // Turns dots into scores, which still lack `scale`.
+  OW_FN void score(const Args& args, const typename Walk::Turn& turn, int slab, float (&dots)[N]) const {
     const bool needs_no_mask = turn.needs_no_mask(slab);
-    auto step = [](int i) { return i / 4 * 8 + i % 2; };
-    auto has = [&](int i) { return row[i / 2 % 2].first - first_key <= step(i) && step(i) < row[i / 2 % 2].last - first_key; };
     if constexpr (Op::ONLY_SCALES) {
       if (negates || !needs_no_mask)
 #pragma unroll
         for (int i = 0; i < N; ++i) dots[i] = has(i) ? dots[i] * (negates ? -1.f : 1.f) : no_score();
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
+    } else
+      for_each([&](int i, const auto& loaded) {
         const bool live = needs_no_mask || has(i);
-        const float score = Op::score(args, turn.tile, row[i / 2 % 2], first_key + step(i), live, dots[i]);
+        const float score = Op::score(args, turn.tile, row[i / 2 % 2], loaded, first_key + step(i), live, dots[i]);
         dots[i] = live ? score : Op::SOFTMAX ? no_score() : 0.f;
-      }
-    }
-    if constexpr (Op::SOFTMAX) normalize(dots);
-    else total[0] = total[1] = 1;
+      });
   }
 
-  template <int N> OW_FN void normalize(float (&scores)[N]) {
+  OW_FN void scale_values(const Args& args, const typename Walk::Turn& turn, float (&weights)[N]) const {
+    if constexpr (Op::SCALES_VALUES)
+      for_each([&](int i, const auto& loaded) { weights[i] = has(i) ? weights[i] * Op::value_scale(args, turn.tile, loaded, first_key + step(i), has(i)) : 0.f; });
+  }
+
+  // Turns scores into weights, and says whether the warp must `rescale` its sums.
+  OW_FN bool weigh(float (&scores)[N]) {
+    if constexpr (!Op::SOFTMAX) return total[0] = total[1] = 1, false;
     float highest[2] = {no_score(), no_score()};
 #pragma unroll
     for (int i = 0; i < N; ++i) highest[i / 2 % 2] = larger(highest[i / 2 % 2], scores[i]);
+    auto is_passed = [&](int h) { return highest[h] * scale > top[h] + LAG; };
+    const bool moves = some_lane_may(is_passed(0) || is_passed(1));
+    if (moves)
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
+      for (int h = 0; h < 2; ++h) {
 #pragma unroll
-      for (int other = 1; other < 4; other *= 2) highest[h] = larger(highest[h], shuffle(highest[h], lane_index() ^ other));
-      const float raised = larger(highest[h] * scale, top[h]);
-      kept[h] = Share::share(top[h] - raised), top[h] = raised, total[h] *= kept[h];
+        for (int other = 1; other < 4; other *= 2) highest[h] = larger(highest[h], shuffle(highest[h], lane_index() ^ other));
+        const float raised = is_passed(h) ? highest[h] * scale : top[h];
+        kept[h] = Share::share(top[h] - raised), top[h] = raised, total[h] *= kept[h];
+      }
+#pragma unroll
+    for (int i = 0; i < N; ++i) total[i / 2 % 2] += scores[i] = weight(scores[i], i / 2 % 2);
+    return moves;
+  }
+  OW_FN float weight(float score, int h) const { return Share::share(score * scale - top[h]); }
+
+  // Weighs by the tops as they are, without a look for the largest score, and calls put(i, weight i, the next). If some
+  // weight of the warp comes out too large, it has counted none of them, and says so.
+  template <class Put> OW_FN bool tries_to_weigh(const float (&scores)[N], Put put) {
+    float added[2] = {};
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      const float one = weight(scores[i], i / 2 % 2), next = weight(scores[i + 1], i / 2 % 2);
+      added[i / 2 % 2] += one + next, put(i, one, next);
     }
-#pragma unroll
-    for (int i = 0; i < N; ++i) total[i / 2 % 2] += scores[i] = Share::share(scores[i] * scale - top[i / 2 % 2]);
+    if (some_lane_may(!(added[0] + added[1] <= MOST_WEIGHTS))) return false;
+    return total[0] += added[0], total[1] += added[1], true;
   }
 
-  template <int N> OW_FN void rescale(float (&sums)[N]) const {
-    if constexpr (Op::SOFTMAX)
+  template <int COUNT> OW_FN void rescale(float (&sums)[COUNT]) const {
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums[i] *= kept[i / 2 % 2];
+    for (int i = 0; i < COUNT; ++i) sums[i] *= kept[i / 2 % 2];
   }
 
   // Until now, each of a row's four lanes has counted only its own keys.

@@ -1,7 +1,7 @@
 constexpr float LOG2_E = 1.44269504f, LOWEST = -3.40282347e38f;
 OW_FN float no_score() { return float_of_bits(0xff800000u); }  // -inf
 
-// A row's largest score, and its sum of exp(score - top).
+// A row's largest score, or where TOP_MAY_LAG one a little below it, and its sum of exp(score - top).
 struct Statistics { float top, total; };
 
 // What some of a row's keys give for one vector of its columns. Under a softmax, a key weighs share(score - top).
@@ -51,14 +51,16 @@ template <class Op> struct ChainShare {
     return {total == total || top == -no_score() ? own.top : total, own.total};  // `larger` drops a NaN
   }
 
-  // In scratch, each part of a row has its sums, then its top and its total.
+  // A record in scratch has the sums of one part of a row, then its top and its total.
   static constexpr int PADDED = VECTORS * WIDTH;
-  OW_FN static float* record(const Args& args, int batch, int row, int part) {
-    return Op::partials(args) + ((i64(batch) * Op::rows(args) + row) * Op::parts(args) + part) * (PADDED + 4);
+  OW_FN static float* record(const Args& args, int number) { return Op::partials(args) + i64(number) * (PADDED + 8); }
+  OW_FN void write(const Args& args, int number, int place) const {
+    float* const to = record(args, number);
+    store<4>(to + place, sums);
+    if (place == 0) to[PADDED] = top, to[PADDED + 1] = total;
   }
-  OW_FN void write(float* record, int place) const {
-    store<4>(record + place, sums);
-    if (place == 0) record[PADDED] = top, record[PADDED + 1] = total;
+  OW_FN static ChainShare read(const Args& args, int number, int place) {
+    const float* const from = record(args, number);
+    return {from[PADDED], from[PADDED + 1], load<WIDTH, 4>(from + place)};
   }
-  OW_FN static ChainShare read(const float* record, int place) { return {record[PADDED], record[PADDED + 1], load<WIDTH, 4>(record + place)}; }
 };

@@ -1,12 +1,9 @@
-// decode.h defines it, where a program has codes.
-template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Pack<Code, V>& bytes);
-
 // One operand's slab in shared memory: a line of LENGTH elements for each key. As the right operand, 2 or 4 neighbouring
 // keys are read at once, and as values 8. Neither may meet in a bank.
 template <class Stored, int KEYS, int LENGTH, bool IS_RIGHT, bool IS_VALUE> struct ChainSlab {
   static constexpr int VECTOR = sizeof(Stored) == 1 ? 16 : 8, ROUND = 8 * VECTOR;  // the elements of one copy, and of all banks
   static constexpr bool SWIZZLES = sizeof(Stored) == 1 || (sizeof(Stored) == 2 && IS_RIGHT && IS_VALUE);
-  static constexpr int PITCH = SWIZZLES ? (LENGTH + ROUND - 1) / ROUND * ROUND : LENGTH + 8 * IS_VALUE;
+  static constexpr int PITCH = SWIZZLES ? (LENGTH + ROUND - 1) / ROUND * ROUND : LENGTH + 8 * IS_VALUE, ROUND_PITCH = ROUND;
   alignas(16) Stored lines[KEYS * PITCH];
 
   OW_FN static int offset(int key, int place) {

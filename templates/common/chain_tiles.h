@@ -1,18 +1,21 @@
-// Hands a chain's work to blocks. A turn is a tile of ROWS rows at one batch point, and one part of the keys that they use.
+// A turn is a tile of ROWS rows at one batch point, with all the keys that they use or with a part of those.
 template <class Op, class Config> struct ChainTiles {
   using Share = ChainShare<Op>;
-  static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, FAR = 0x7fffffff;
+  static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, FAR = 0x7fffffff, WHOLE = -1;
   struct Span { int first, last; };
+  struct Rows { int segment, first, last; };  // `last` ends the rows that share their keys
+  // A turn before its keys are known. It takes their slabs from `from / of` to `to / of`, and `of` is at most 65536.
+  struct Job { int batch; Rows rows; int record; u32 from, to, of; };
   struct Turn {
     typename Op::Tile tile;
-    int batch, first_row, last_row, part;  // `last_row` ends the rows that share its keys
+    int batch, first_row, last_row;
+    int record;  // its first row's in scratch, or WHOLE
+    bool runs_prologue;  // the first part does even without keys, so that someone does
     Span any, all;  // the keys of some row, and those of every row
     int start, slabs;
     OW_FN int key(int slab) const { return start + slab * KEYS; }
     OW_FN bool spans(int key) const { return any.first <= key && key < any.last; }
     OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && key(slab + 1) <= all.last; }
-    // The first part of each tile runs the prologue even without keys, so that someone does.
-    OW_FN bool runs_prologue() const { return part == 0 || slabs > 0; }
   };
 
   OW_FN static typename Op::Row row(const Args& args, const Turn& turn, int i) {
@@ -31,54 +34,37 @@ template <class Op, class Config> struct ChainTiles {
     return false;
   }
 
-  OW_FN static float* record(const Args& args, const Turn& turn, int i) { return Share::record(args, turn.batch, turn.first_row + i, turn.part); }
-
-  // Stores row i's result, or leaves it for `ChainMerge`.
+  // Stores row i's result, or leaves it for a later kernel to merge.
   OW_FN static void deliver(const Args& args, const Turn& turn, int i, const typename Op::Row& row, int place, Share share) {
-    if (Op::parts(args) > 1) share.write(record(args, turn, i), place);
-    else share.finish(args, turn.tile, row, place);
+    if (turn.record == WHOLE) share.finish(args, turn.tile, row, place);
+    else share.write(args, turn.record + i, place);
   }
 
-  // Later rows tend to have more keys, so they go first, and every other wave runs backwards. The tiles of a band of
-  // batch points go together, so that their keys stay in the L2. The last parts are often empty. Whole warps call this.
-  template <class Body> OW_FN static void for_each(const Args& args, Body body) {
-    const u32 batches = Op::batches(args), band = Op::band(args), blocks = block_count();
-    const u32 tiles = tile_count(args), items = uniform(batches * tiles * Op::parts(args));
-    if (items == 0) wait_for_previous_kernel();
-#pragma unroll 1
-    for (u32 before = 0, own = block_index(); before + own < items; before += blocks, own = blocks - 1 - own) {
-      const u32 part = (before + own) / (batches * tiles), whole = before + own - part * batches * tiles, first_batch = whole / (band * tiles) * band;
-      const u32 width = minimum(band, batches - first_batch), within = whole - first_batch * tiles;
-      const int batch = first_batch + within % width;
-      if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
-      const Rows rows = rows_of(args, tiles - 1 - within / width);
-      if (Op::SEGMENTED && rows.first >= rows.last) continue;
-      Turn turn{Op::tile(args, batch, rows.segment), batch, rows.first, rows.last, int(part)};
-      find_keys(args, turn);
-      turn.slabs = uniform(turn.slabs);
-      body(turn);
-    }
+  // Cuts the rows into runs of `height`. A segment's are numbered from its first row / height + its index. That needs no
+  // sum over the segments ahead of it, and leaves at most one number unused behind each.
+  OW_FN static u32 run_count(const Args& args, u32 height) {
+    if constexpr (Op::SEGMENTED) return u32(Op::rows(args)) / height + Op::segments(args);
+    else return maximum<u32>(ceil_div<u32>(Op::rows(args), height), Op::HAS_PROLOGUE);
   }
-
-  // A segment's tiles are numbered from its first row / ROWS + its index. That needs no sum over the segments ahead of
-  // it, and leaves at most one number unused behind each.
-  OW_FN static u32 tile_count(const Args& args) {
-    if constexpr (Op::SEGMENTED) return u32(Op::rows(args)) / ROWS + Op::segments(args);
-    else return maximum<u32>(ceil_div<u32>(Op::rows(args), ROWS), Op::HAS_PROLOGUE);
-  }
-  struct Rows { int segment, first, last; };
-  OW_FN static Rows rows_of(const Args& args, u32 tile) {
+  struct Run : Rows { bool is_first; };
+  OW_FN static Run run_of(const Args& args, u32 number, u32 height) {
     if constexpr (Op::SEGMENTED) {
       const u32 each = Op::rows_of_a_position(args);
-      const auto segment = Op::segment(args, [&](int index, u32 last) { return tile <= last * each / ROWS + index; });
-      const u32 first = segment.first * each, last = segment.last * each, own = tile - (first / ROWS + segment.index);
-      if (segment.index < 0 || own >= ceil_div(last - first, ROWS)) return {};
-      return {segment.index, int(first + own * ROWS), int(last)};
-    } else return {0, int(tile * ROWS), Op::rows(args)};
+      const auto segment = Op::segment(args, [&](int index, u32 last) { return number <= last * each / height + index; });
+      const u32 first = segment.first * each, last = segment.last * each, own = number - (first / height + segment.index);
+      if (segment.index < 0 || own >= ceil_div(last - first, height)) return {};
+      return {Rows{segment.index, int(first + own * height), int(last)}, own == 0};
+    } else return {Rows{0, int(number * height), Op::rows(args)}, number == 0};
   }
 
-  OW_FN static void find_keys(const Args& args, Turn& turn) {
+  // From a multiple of KEYS, a row's slabs do not depend on the other rows. From that of a box, none crosses a page.
+  OW_FN static int start_of(Span keys) { return keys.first & -Config::START_STEP; }
+  OW_FN static u32 slabs_of(Span keys) { return keys.first < keys.last ? ceil_div(u32(keys.last) - start_of(keys), KEYS) : 0; }
+
+  // Whole warps call this.
+  OW_FN static Turn turn_of(const Args& args, const Job& job) {
     constexpr int LANES = Config::THREADS > 1 ? 32 : 1;
+    Turn turn{Op::tile(args, job.batch, job.rows.segment), job.batch, job.rows.first, job.rows.last, job.record};
     Span any{FAR, -FAR}, all{-FAR, FAR};
 #pragma unroll 1
     for (int first = 0; first < ROWS; first += LANES) {
@@ -90,12 +76,11 @@ template <class Op, class Config> struct ChainTiles {
       any = {warp_minimum(any.first), -warp_minimum(-any.last)};
       all = {-warp_minimum(-all.first), warp_minimum(all.last)};
     }
-    if (any.first >= any.last) return;
-    // From a multiple of KEYS, a row's slabs do not depend on the other rows. From that of a box, none crosses a page.
-    const int start = any.first & -Config::START_STEP;
-    const u32 length = u32(any.last) - start, slabs = ceil_div(length, KEYS);
-    const u32 wanted = maximum<u32>(Op::filling_parts(args), ceil_div(length, Config::LONG_PART));
-    const int each = ceil_div(slabs, minimum<u32>(wanted, Op::parts(args))), skipped = minimum<u32>(turn.part * each, slabs);
-    turn.any = any, turn.all = all, turn.start = start + skipped * KEYS, turn.slabs = minimum<int>(each, slabs - skipped);
+    const u32 slabs = slabs_of(any), each = slabs / job.of, rest = slabs - each * job.of;
+    const u32 skipped = each * job.from + rest * job.from / job.of;
+    turn.any = any, turn.all = all, turn.start = start_of(any) + skipped * KEYS;
+    turn.slabs = uniform(each * job.to + rest * job.to / job.of - skipped);
+    turn.runs_prologue = job.from == 0 || turn.slabs > 0;
+    return turn;
   }
 };

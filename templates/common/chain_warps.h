@@ -5,7 +5,7 @@ template <class Op, class Config> struct ChainWarps {
   using T = typename Op::Operand;
   using Walk = ChainTiles<Op, Config>;
   using Share = ChainShare<Op>;
-  using Rows = ChainRows<Op, Config>;
+  using Rows = ChainRows<Op, Config, Config::KEYS / Config::KEY_WARPS>;
   using Turn = typename Walk::Turn;
   static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, STAGES = Config::STAGES, THREADS = Config::THREADS;
   static constexpr int KEY_WARPS = Config::KEY_WARPS, OWN = KEYS / KEY_WARPS, ALIGN = 16 / sizeof(T);
@@ -19,32 +19,51 @@ template <class Op, class Config> struct ChainWarps {
   struct Apart { Rights rights; Values values; };
   union Together { Rights rights; Values values; };
   using Stage = typename Choose<SHARES, Together, Apart>::type;
-  struct Ring { Stage stages[STAGES]; };
+  struct Slabs { Stage stages[STAGES]; };
+  struct SlabsAndLeft : Slabs { alignas(16) T left[ROWS][DEPTH]; };
+  using Ring = typename Choose<Config::STAGES_LEFT, SlabsAndLeft, Slabs>::type;
   struct RingWithDots : Ring { float dots[THREADS / 32][OWN / 2][32]; };
   struct Results { alignas(16) float sums[KEY_WARPS][ROWS][PITCH]; float top[KEY_WARPS][ROWS], total[KEY_WARPS][ROWS]; };
-  union Shared { typename Choose<COLUMN_WARPS == 1, Ring, RingWithDots>::type ring; Results results; };
+  struct Shared {
+    union { typename Choose<COLUMN_WARPS == 1, Ring, RingWithDots>::type ring; Results results; };
+    int ticket;
+  };
+  static constexpr int LINES = KEYS / (THREADS / 32);  // of a slab, that one warp copies
+  struct Lines { ChainLines<typename Op::StoredRight, LINES> rights; ChainLines<typename Op::StoredValue, LINES> values; };
 
   OW_FN static void run(const Args& args, Shared& shared) {
-    Walk::for_each(args, [&](const Turn& turn) { run_turn(args, shared, turn); });
+    auto draw = [&](int* counter) {
+      barrier();
+      if (thread_index() == 0) shared.ticket = atomic_next(counter);
+      barrier();
+      return shared.ticket;
+    };
+    for_each_turn<Op, Config>(args, thread_index() == 0, draw, [&](const Turn& turn) { run_turn(args, shared, turn); });
   }
 
   OW_FN static void run_turn(const Args& args, Shared& shared, const Turn& turn) {
     int filled = 0;
+    Lines lines;
+    auto find_next = [&] {
+      if (filled < turn.slabs) find(args, turn, lines, turn.key(filled));
+    };
     auto fill_next = [&] {
-      if (filled < turn.slabs) fill(args, turn, shared.ring.stages[filled % STAGES], turn.key(filled));
+      if (filled < turn.slabs) fill(args, turn, lines, shared.ring.stages[filled % STAGES], turn.key(filled));
       commit_copies();
       ++filled;
     };
     if constexpr (Op::HAS_PROLOGUE) {
       const int written = turn.slabs ? Op::first_written_key(args, turn.tile) : 0;
 #pragma unroll 1
-      while (filled < minimum(STAGES - 1, turn.slabs) && turn.key(filled + 1) <= written) fill_next();
-      if (turn.runs_prologue()) Op::prologue(args, turn.batch);
+      while (filled < minimum(STAGES - 1, turn.slabs) && turn.key(filled + 1) <= written) find_next(), fill_next();
+      stage_left(args, turn, shared.ring);
+      if (turn.runs_prologue) Op::prologue(args, turn.batch);
       barrier();
     }
     if (!turn.tile.live) return;
 #pragma unroll 1
-    while (filled < STAGES - 1) fill_next();
+    while (filled < STAGES - 1) find_next(), fill_next();
+    if constexpr (Config::STAGES_LEFT && !Op::HAS_PROLOGUE) stage_left(args, turn, shared.ring), barrier();
 
     const int first_row = warp_index() / COLUMN_WARPS / KEY_WARPS * 16, own_row = first_row + lane_index() / 4;
     const int key_warp = warp_index() / COLUMN_WARPS % KEY_WARPS, column_warp = warp_index() % COLUMN_WARPS;
@@ -54,10 +73,18 @@ template <class Op, class Config> struct ChainWarps {
     Rows rows(args, turn, own_row);
     Pack<T, 8> left[2][OWN_RUNS];
 #pragma unroll
-    for (int i = 0; i < 2 * OWN_RUNS; ++i) left[i % 2][i / 2] = Op::left(args, turn.tile, rows.row[i % 2], own_run(i / 2) * 32 + lane_index() % 4 * 8);
+    for (int i = 0; i < 2 * OWN_RUNS; ++i) {
+      const int place = own_run(i / 2) * 32 + lane_index() % 4 * 8, line = own_row + i % 2 * 8;
+      if constexpr (Config::STAGES_LEFT) left[i % 2][i / 2] = load_if<8, ALIGN>(rows.row[i % 2].live && place < DEPTH, &shared.ring.left[line][0] + place);
+      else left[i % 2][i / 2] = Op::left(args, turn.tile, rows.row[i % 2], place);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * OWN_RUNS; ++i) left[i % 2][i / 2] = copied(left[i % 2][i / 2]);  // a matrix step mixes the two rows' words
     float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
     for (int slab = 0; slab < turn.slabs; ++slab) {
+      find_next();
+      rows.look_at(args, turn, slab, key_warp * OWN);
       if constexpr (STAGES > 1) wait_for_copies<STAGES - 2>();
       barrier();
       fill_next();
@@ -69,8 +96,9 @@ template <class Op, class Config> struct ChainWarps {
         for (int i = 0; i < OWN_RUNS; ++i) add_dots(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
       if constexpr (COLUMN_WARPS > 1) join_dots(shared.ring, dots);
       if (!has_rows) continue;
-      rows.weigh(args, turn, slab, key_warp * OWN, dots);
-      rows.rescale(sums);
+      rows.score(args, turn, slab, dots);
+      if (rows.weigh(dots)) rows.rescale(sums);
+      rows.scale_values(args, turn, dots);
       add_values(stage.values, key_warp * OWN, first_column, dots, sums);
     }
     rows.share_totals();
@@ -86,19 +114,38 @@ template <class Op, class Config> struct ChainWarps {
     barrier();
   }
 
-  OW_FN static void fill(const Args& args, const Turn& turn, Stage& stage, int first) {
-    Rights::template for_own_vectors<THREADS>([&](int i, int place) {
-      auto* const to = stage.rights.at(i, place);
-      const bool live = SHARES ? Walk::uses(args, turn, first + i) : turn.spans(first + i);
-      if constexpr (Op::RIGHT_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::right_source(args, turn.tile, first + i, live, place));
-      else store<ALIGN>(to, Op::right(args, turn.tile, first + i, live, place));
-    });
-    if constexpr (!SHARES)
+  // A left operand that several warps need is computed once. The last threads start, since a prologue takes the first.
+  OW_FN static void stage_left(const Args& args, const Turn& turn, Ring& ring) {
+    if constexpr (Config::STAGES_LEFT)
+#pragma unroll 1
+      for (int at = THREADS - 1 - thread_index(); at < minimum(ROWS, Walk::count(args, turn)) * (DEPTH / 8); at += THREADS) {
+        const int i = at / (DEPTH / 8), place = at % (DEPTH / 8) * 8;
+        store<ALIGN>(&ring.left[i][place], Op::left(args, turn.tile, Walk::row(args, turn, i), place));
+      }
+  }
+
+  OW_FN static bool has_right(const Args& args, const Turn& turn, int key) { return SHARES ? Walk::uses(args, turn, key) : turn.spans(key); }
+
+  OW_FN static void find(const Args& args, const Turn& turn, Lines& lines, int first) {
+    first += warp_index() * LINES;
+    if constexpr (Op::RIGHT_COPIES) lines.rights.find([&](int i) { return Op::right_line(args, turn.tile, first + i, has_right(args, turn, first + i)); });
+    if constexpr (Op::VALUE_COPIES && !SHARES)
+      lines.values.find([&](int i) { return Op::value_line(args, turn.tile, first + i, Walk::uses(args, turn, first + i)); });
+  }
+
+  OW_FN static void fill(const Args& args, const Turn& turn, const Lines& lines, Stage& stage, int first) {
+    constexpr bool ONCE = Config::READS_KEYS_ONCE;
+    const int own = warp_index() * LINES;
+    if constexpr (Op::RIGHT_COPIES) lines.rights.template copy_to<Op::DEPTH, DEPTH, ONCE, true>(stage.rights, own);
+    else
+      Rights::template for_own_vectors<THREADS>([&](int i, int place) {
+        store<ALIGN>(stage.rights.at(i, place), Op::right(args, turn.tile, first + i, has_right(args, turn, first + i), place));
+      });
+    if constexpr (SHARES) return;
+    else if constexpr (Op::VALUE_COPIES) lines.values.template copy_to<Op::COLUMNS, COLUMNS, ONCE, true>(stage.values, own);
+    else
       Values::template for_own_vectors<THREADS>([&](int i, int place) {
-        auto* const to = stage.values.at(i, place);
-        const bool live = Walk::uses(args, turn, first + i);
-        if constexpr (Op::VALUE_COPIES) copy_async<Config::READS_KEYS_ONCE>(to, Op::value_source(args, turn.tile, first + i, live, place));
-        else store<ALIGN>(to, Op::value(args, turn.tile, first + i, live, place));
+        store<ALIGN>(stage.values.at(i, place), Op::value(args, turn.tile, first + i, Walk::uses(args, turn, first + i), place));
       });
   }
 

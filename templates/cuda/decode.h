@@ -145,7 +145,11 @@ template <class T, class Code, int V> OW_FN Pack<T, V> decoded(const Pack<Code, 
   if constexpr (is_same<Code, e4m3>) {
     Pack<f16, V> pack;
 #pragma unroll
-    for (int i = 0; i < V; i += 2) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pack.words[i / 2]) : "h"(u16(bytes.words[i / 4] >> i % 4 * 8)));
+    for (int i = 0; i < V; i += 2) {
+      u16 halves[2];  // the conversion can pick either half, and would not after a shift
+      asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes.words[i / 4]));
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pack.words[i / 2]) : "h"(halves[i / 2 % 2]));
+    }
     if constexpr (is_same<T, f16>) return pack;
     else return narrow<T>(widen(pack));
   } else

@@ -15,9 +15,9 @@ template <class Op, class Config> struct ChainCpu {
   };
 
   OW_FN static void run(const Args& args, Shared&) {
-    Walk::for_each(args, [&](const Turn& turn) {
+    for_each_turn<Op, Config>(args, true, atomic_next, [&](const Turn& turn) {
       if constexpr (Op::HAS_PROLOGUE)
-        if (turn.runs_prologue()) Op::prologue(args, turn.batch);
+        if (turn.runs_prologue) Op::prologue(args, turn.batch);
       if (turn.tile.live) run_turn(args, turn);
     });
   }
@@ -76,7 +76,8 @@ template <class Op, class Config> struct ChainCpu {
     if constexpr (Op::ONLY_SCALES) scale = Share::scale_of(Op::factor(args, turn.tile)), sign = Op::factor(args, turn.tile) < 0 ? -1 : 1;
     else
 #pragma nounroll
-      for (int i = maximum(first, 0); i < minimum(last, KEYS); ++i) row.weights[i] = Op::score(args, turn.tile, row.place, start + i, true, row.weights[i]);
+      for (int i = maximum(first, 0); i < minimum(last, KEYS); ++i)
+        row.weights[i] = Op::score(args, turn.tile, row.place, Op::key(args, turn.tile, start + i, true), start + i, true, row.weights[i]);
     const Vector<int, 16> lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const Floats outside = Op::SOFTMAX ? no_score() : 0.f;
     Floats highest = LOWEST, total = 0.f;
@@ -101,6 +102,10 @@ template <class Op, class Config> struct ChainCpu {
       }
       row.total += across(total.lo + total.hi);
     } else row.total = 1;
+    if constexpr (Op::SCALES_VALUES)
+#pragma nounroll
+      for (int i = maximum(first, 0); i < minimum(last, KEYS); ++i)
+        row.weights[i] *= Op::value_scale(args, turn.tile, Op::key(args, turn.tile, start + i, true), start + i, true);
   }
 
   OW_FN static void add_values(const Args& args, const Turn& turn, Row* block, const bool* used, int start, int first, int last) {

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from chains import GIVEN, WARP_CONFIGS, WARPGROUP_CONFIGS, banded, perceptron, quantized_cache
+from chains import GIVEN, WARP_CONFIGS, WARPGROUP_CONFIGS, banded, perceptron, quantized_cache, scaled_by_token
 from opweave.codegen.target import TARGETS
 from opweave.ops.built_in import BUILT_IN
 from opweave.runtime import nvrtc, spirv
@@ -27,6 +27,9 @@ CASES = [
     ("sm_90a", Case(paged_attention)),
     ("sm_90a", Case(BUILT_IN["paged_attention"], T=2048, cu_seqlens_q="given", sinks="given", return_lse=True)),
     ("sm_90a", Case(BUILT_IN["latent_attention"])),
+    ("sm_90a", Case(BUILT_IN["paged_attention"], T=2048, cu_seqlens_q="given", CACHE="e4m3")),
+    ("sm_90a", Case(BUILT_IN["dense_attention"], S=2048, D=64, DV=64)),
+    ("sm_90a", Case(scaled_by_token, K=128, N=128)),
     ("sm_80", Case(BUILT_IN["paged_attention"], CACHE="e4m3")),
     ("sm_80", Case(ATTENTION, **GIVEN, S=512)),
     ("sm_80", Case(ATTENTION, **EVERYTHING, F="f32", D=64, PAIRS=32)),
@@ -55,5 +58,5 @@ def test_a_config_compiles(config):
 def test_sycl_compiles_for_xpu():
     program = program_for(ATTENTION, Case(ATTENTION, **GIVEN, F="f32", D=256).arguments("meta"), TARGETS["xpu"])
     modules = b"".join(spirv.build(program.source()))
-    assert [kernel.skeleton.name for kernel in program.sources] == ["ChainWarps", "ChainMerge"]
+    assert [kernel.skeleton.name for kernel in program.sources] == ["ChainWarps", "ChainMerge", "ChainJoin"]
     assert all(f"__sycl_kernel_{kernel.name}".encode() in modules for kernel in program.sources)

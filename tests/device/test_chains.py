@@ -13,8 +13,10 @@ from chains import (
     WARP_CONFIGS,
     WARPGROUP_CONFIGS,
     banded,
+    listed_keys,
     perceptron,
     quantized_cache,
+    scaled_by_token,
 )
 from helpers import ROOT, assert_exact, indices, integers
 from opweave import tune
@@ -48,6 +50,27 @@ def test_other_softmaxes(any_form, op, dtype):
     check(op, *Case(op, F=dtype, M=19, J=90).arguments(any_form))
 
 
+@pytest.mark.parametrize(("code", "dtype"), [("i8", "bf16"), pytest.param("e4m3", "f16", marks=pytest.mark.slow)])
+def test_a_cache_with_a_scale_for_each_token(any_form, code, dtype):
+    check(scaled_by_token, *Case(scaled_by_token, CODE=code, F=dtype, K=48, N=32).arguments(any_form))
+
+
+@pytest.mark.parametrize(("code", "columns"), [("i8", 64), ("e4m3", 320)])
+def test_such_a_cache_on_warpgroups(hopper, code, columns):
+    check(scaled_by_token, *Case(scaled_by_token, CODE=code, HEADS=70, K=64, N=columns, SLOTS=30).arguments(hopper))
+
+
+def test_the_scale_of_an_unused_token_has_no_effect(any_form):
+    given = Case(scaled_by_token, B=1, K=48, N=32).arguments(any_form)
+    scales, table, lengths = given[3], given[5], given[6]
+    table[0], lengths[0], scales[1, 4:] = torch.arange(6), 20, torch.nan
+    assert scaled_by_token(*given).isfinite().all()
+
+
+def test_keys_in_one_list(any_form):
+    check(listed_keys, *Case(listed_keys, J=2100).arguments(any_form))
+
+
 def test_a_value_between_the_rows_keys_has_no_effect(any_form):
     rows = 200 if any_form == "cuda" else 4
     q, keys, values = (torch.randn(shape).half() for shape in ((rows, 40), (300, 40), (300, 24)))
@@ -79,7 +102,8 @@ def test_paged_attention_with_alibi(any_form):
 
 def assert_right_with(config, device, lengths, tokens, **options):
     call = make_call(lengths, tokens, heads=6, dtype=torch.bfloat16, **options)
-    with overriding(choice=Choice(0, ((2, config),))):
+    stage = 1003 if options.get("pairs") else 2  # on a GPU a pass moves the queries' rotation into the chain
+    with overriding(choice=Choice(0, ((stage, config),))):
         assert_agree(call.run(device, share_buffer=True), oracle(call, share_buffer=True))
 
 
@@ -95,7 +119,9 @@ def test_small_warp_configs(device, config):
 
 
 @pytest.mark.parametrize("config", [*WARP_CONFIGS, *WARPGROUP_CONFIGS], ids=named)
-@pytest.mark.parametrize("options", [{"size": 128}, {"size": 72, "softcap": 2.0, "local_window_size": 333}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"size": 128, "pairs": 64}, {"size": 72, "softcap": 2.0, "local_window_size": 333}], ids=str
+)
 def test_gpu_configs(few_processors, config, options):
     assert_right_with(config, few_processors, [1000, 201, 90], 201, **options)
 

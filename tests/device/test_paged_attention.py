@@ -80,9 +80,9 @@ def test_blocks_that_take_many_tiles(few_processors):
     assert_right(Paged(few_processors, [300, 1, 0, 129] * 2, [700, 900, 7, 129] * 2, 16, 8, 2, 64), window=500)
 
 
-@pytest.mark.parametrize("new", [[1, 1], [200, 3]], ids=str)
-def test_fp8_on_tensor_cores(cuda, new):
-    assert_right(Paged(cuda, new, [9000, 77], 16, 8, 2, 128, stored=FP8), k_scale=0.5, v_scale=4)
+@pytest.mark.parametrize(("new", "size"), [([1, 1], 128), ([200, 3], 128), ([200, 3], 80), ([200, 3], 256)], ids=str)
+def test_fp8_on_tensor_cores(cuda, new, size):
+    assert_right(Paged(cuda, new, [9000, 77], 16, 8, 2, size, stored=FP8), k_scale=0.5, v_scale=4)
 
 
 def test_keys_before_a_window_have_no_effect(device):
@@ -110,10 +110,11 @@ def test_deepseeks_sizes(any_form, stored):
     assert_latent_right(Paged(any_form, [2, 1], [37, 3], 64, 5, 0, 576, stored=stored), 512, stored and 0.5)
 
 
+@pytest.mark.parametrize("stored", [None, FP8], ids=str)
 @pytest.mark.parametrize(("heads", "new"), [(16, [1, 1, 1]), (128, [1, 1, 1]), (16, [70, 1, 2])], ids=str)
-def test_latent_attention_on_tensor_cores(cuda, heads, new):
+def test_latent_attention_on_tensor_cores(cuda, heads, new, stored):
     with ow.strict():
-        assert_latent_right(Paged(cuda, new, [3000, 1, 200], 64, heads, 0, 576), 512)
+        assert_latent_right(Paged(cuda, new, [3000, 1, 200], 64, heads, 0, 576, stored=stored), 512, stored and 0.5)
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, FP8], ids=str)

@@ -41,6 +41,38 @@ def test_a_window_counts_the_tokens_own_key(device):
     assert_exact(out[0, :, 0, 0], torch.tensor([0, 0.5, 1.5, 2.5]))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("tokens", "sizes"), [(1, (64, 64)), (150, (64, 64)), (30, (320, 320))], ids=str)
+def test_scores_that_creep_up_or_leap_from_slab_to_slab(cuda, tokens, sizes, dtype):
+    query, key, value = operands(cuda, 3, tokens, keys=1500, sizes=sizes, dtype=dtype)
+    query[..., 0], at = torch.tensor([1, -1, 0.25, 0, 2, 1], device=cuda), torch.arange(1500, device=cuda)[:, None]
+    key[0, ..., 0], key[1, ..., 0], key[2, ..., 0] = at / 4, at // 300 * 1500 - 3000, (at == 1200) * 60
+    got, expected = (
+        attention(query, key, value, scale=0.125, return_lse=True),
+        in_a_batch((query, key, value), scale=0.125),
+    )
+    assert_attends(got[0], expected)
+    torch.testing.assert_close(got[1].cpu().double(), expected[1], rtol=1e-4, atol=1e-3)
+
+
+def test_a_nan_key_spoils_only_the_rows_that_see_it(cuda):
+    query, key, value = operands(cuda, 1, 600, sizes=(64, 64))
+    expected = attention(query, key, value, causal=True)
+    key[0, 300, 0, 5] = torch.nan
+    got = attention(query, key, value, causal=True)
+    assert got[0, 300:, :3].isnan().all()
+    torch.testing.assert_close(got[0, :300], expected[0, :300])
+    assert_exact(got[0, :, 3:].isnan(), torch.zeros(600, 3, 64, dtype=torch.bool))
+
+
+@pytest.mark.parametrize("sizes", [(512, 512), (192, 264), (576, 384)], ids=str)
+def test_values_wider_than_a_warpgroup_holds(cuda, sizes):
+    given = operands(cuda, 2, 70, keys=333, sizes=sizes)
+    assert_attends(
+        attention(*given, causal=True, window=250, return_lse=True), in_a_batch(given, causal=True, window=250)
+    )
+
+
 def test_sequences_end_to_end(device):
     given, counts = operands(device, 60), [1, 0, 37, 22]
     for options in OPTIONS:

@@ -216,6 +216,7 @@ def _keys(w):
         lambda: (f"t - {window}, t + 2", False),
         far,
         far,
+        lambda: ("{0}[t], {0}[t + 1]".format(w.argument("edges", "offsets(U)", "T + 1")), True),
         *[lambda: (f"{w.argument('counts', 'extent(U)', 'G')}[g]{w.pick('', ' - t % 3')}", True)]
         * 5
         * ("g" in w.loops),
@@ -227,9 +228,24 @@ def attention(w):
     pairs, pair = str(-(-heads // sharing)), f"h // {sharing}" if sharing > 1 else "h"
     keys, values = (w.argument("kv", w.dtype, pairs, "U", size, role="InOut") for size in "KD")
     columns, values = w.pick(*[("D", values)] * 3, ("K", keys))
-    out = w.target("T", str(heads), columns)
+    out, queries = w.target("T", str(heads), columns), w.floats("T", str(heads), "K")
+    if w.one_in(3):  # as queries are rotated
+        given, queries = queries, w.target("T", str(heads), "K", dtype=w.dtype, ways=["temp"]).name
+        with w.grid(t="T", h=str(heads), k="K"):
+            factor = w.some(lambda: f"{w.floats('K')}[k]", lambda: w.real(1))
+            w.line(f"{queries}[t, h, k] = {given}[t, h, k] * {factor}")
+    code = w.pick(*[None] * 3, "i8", "e4m3")
+    if code:
+        keys, values = (w.argument("codes", code, pairs, "U", size) for size in ("K", columns))
+
+    def cached(cache, at, along):
+        if not code and not w.one_in(6):
+            return f"{cache}[{pair}, {at}, {along}]"
+        scale = w.some(lambda: f"{w.floats('U')}[{at}]", lambda: w.scalar(0.03125), lambda: "0.015625")
+        return w.pick("({})", f"ow.cast(ow.{w.dtype}, {{}})").format(f"{cache}[{pair}, {at}, {along}] * {scale}")
+
     with w.grid(h=str(heads)), ExitStack() as stack:
-        if sharing == 1 and w.one_in(3):  # as a cache is appended to
+        if sharing == 1 and not code and w.one_in(3):  # as a cache is appended to
             with w.grid(t="T", k="K"), w.maybe_guarded():
                 at = w.some(lambda: f"{w.refined('index(U)')}", lambda: f"(t + {w.scalar(1)}) % U", lambda: "t")
                 with w.block("with ow.when(t < U)"):
@@ -242,7 +258,7 @@ def attention(w):
             lambda: f"{w.argument('table', 'index(U)', 'U')}[{'j' if is_inside else 'j % U'}]",
             *[lambda: f"{w.argument('pages', 'index(U)', 'G', 'U')}[g, j % U]"] * 3 * ("g" in w.loops),
         )
-        score = f"ow.sum({w.floats('T', str(heads), 'K')}[t, h, k] * {keys}[{pair}, {at}, k] for k in ow.span(K))"
+        score = f"ow.sum({queries}[t, h, k] * {cached(keys, at, 'k')} for k in ow.span(K))"
         score = w.some(
             lambda: f"{score} * 0.125",
             lambda: f"{score} * {w.scalar(-0.25)}",
@@ -257,7 +273,7 @@ def attention(w):
             w.line(f"weights = lambda: ow.softmax(lambda j: {score}, {bounds}{sink})")
         with w.grid(d=columns), w.maybe_guarded(8):
             weight = w.pick(f"ow.cast(ow.{w.dtype}, p)", "p", f"ow.cast(ow.{w.dtype}, p)", "(p + 1)", "2 * p")
-            total = f"ow.sum({weight} * {values}[{pair}, {at}, d] for j, p in weights())"
+            total = f"ow.sum({weight} * {cached(values, at, 'd')} for j, p in weights())"
             w.line(f"{out.name}[t, h, d] = {_epilogue(w, total)}")
     w.finish(out)
 

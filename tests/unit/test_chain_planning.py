@@ -3,7 +3,7 @@
 import pytest
 
 import opweave as ow
-from chains import GIVEN, F, J, K, M, N, banded
+from chains import GIVEN, F, J, K, M, N, banded, listed_keys, scaled_by_token
 from opweave.cli import warm
 from opweave.codegen.target import TARGETS
 from opweave.ir.nodes import evaluate
@@ -28,9 +28,10 @@ def launched(case, arch="sm_90a"):
     [
         ("sm_90a", {"B": 1}, ["ChainWarps", "ChainMerge"]),
         ("sm_90a", {"B": 128}, ["ChainWarps"]),
-        ("sm_90a", {"B": 128, "C": 32768, "POSITIONS": 32768}, ["ChainWarps", "ChainMerge"]),
-        ("sm_90a", {"S": 1024}, ["Loops"] * 2 + ["ChainWarpgroups"]),
-        ("sm_80", {"S": 1024}, ["Loops"] * 2 + ["ChainWarps"]),
+        ("sm_90a", {"B": 128, "C": 32768, "POSITIONS": 32768}, ["ChainWarps", "ChainJoin"]),
+        ("sm_90a", {"B": 1, "C": 32768, "POSITIONS": 32768}, ["ChainWarps", "ChainMerge"]),
+        ("sm_90a", {"S": 1024}, ["Loops", "ChainWarpgroups"]),
+        ("sm_80", {"S": 1024}, ["Loops", "ChainWarps"]),
         ("cpu", {}, ["ChainCpu"]),
     ],
 )
@@ -63,21 +64,65 @@ def test_query_heads_that_share_keys_are_rows_of_one_tile():
         ({"T": 2048, "B": 4}, "ChainWarpgroups"),
         ({"T": 600, "B": 256}, "ChainWarpgroups"),
         ({"T": 256, "B": 256}, "ChainWarps"),
-        ({"T": 2048, "B": 4, "PAGE": 4}, "ChainWarps"),
+        ({"T": 2048, "B": 4, "PAGE": 4}, "ChainWarpgroups"),
+        ({"T": 2048, "B": 4, "CACHE": "e4m3"}, "ChainWarpgroups"),
     ],
     ids=str,
 )
 def test_a_sequences_tokens_share_their_pages_and_its_logsumexp_needs_no_kernel(settings, skeleton):
     case = Case(BUILT_IN["paged_attention"], cu_seqlens_q="given", return_lse=True, **settings)
-    assert launched(case)[0] == skeleton and set(launched(case)[1:]) <= {"ChainMerge"}
-    assert "rows grouped by cu_seqlens_q" in program_for(case.op, case.arguments("meta"), H100).kernels[0].details[0]
+    assert launched(case) == ["ChainWeights", skeleton, "ChainJoin"]
+    assert "rows grouped by cu_seqlens_q" in program_for(case.op, case.arguments("meta"), H100).kernels[1].details[0]
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 @pytest.mark.parametrize("stored", ["bf16", "e4m3"])
-def test_a_latent_row_is_copied_once_as_it_is_stored(stored):
+def test_a_latent_row_is_copied_once_as_it_is_stored(stored, arch):
     case = Case(BUILT_IN["latent_attention"], CACHE=stored, return_lse=True)
-    chain, _ = program_for(case.op, case.arguments("meta"), H100).sources
-    assert chain.constants["VALUES_ARE_KEYS"] and f"Source<{stored}> right_source" in chain.hooks
+    chain = program_for(case.op, case.arguments("meta"), TARGETS[arch]).sources[0]
+    assert chain.constants["VALUES_ARE_KEYS"] and "Pack<Operand, WIDTH> right(" not in chain.hooks
+
+
+def test_scratch_does_not_grow_with_the_keys():
+    def floats(table):
+        case = Case(BUILT_IN["paged_attention"], T=64, B=64, TABLE=table)
+        sizes, program = bind(case.op._spec, given := case.arguments("meta")).sizes, program_for(case.op, given, H100)
+        return sum(evaluate(tensor.shape[0], sizes) for tensor in program.kernels[0].scratch)
+
+    assert floats(2**8) == floats(2**16) < 2**19
+
+
+@pytest.mark.parametrize(("dtype", "scales_weights"), [("bf16", True), ("f16", False)])
+def test_scales_leave_the_codes_unless_a_weight_could_underflow(dtype, scales_weights):
+    case = Case(scaled_by_token, F=dtype, CODE="i8", K=64, N=64)
+    hooks = program_for(case.op, case.arguments("meta"), H100).sources[0].hooks
+    assert f"using Operand = {dtype};" in hooks and "const i8* right_line(" in hooks
+    assert ("const i8* value_line(" in hooks) == scales_weights
+
+
+def test_sequences_with_keys_in_one_list_share_no_tile():
+    details = program_for(listed_keys, Case(listed_keys).arguments("meta"), H100).kernels[0].details
+    assert details[0].startswith("rows h,") and "batch b" in details[0]
+
+
+@pytest.mark.parametrize(("use", "kernels"), [("left", 0), ("left and value", 1), ("shared by heads", 1), ("stale", 2)])
+def test_a_temp_that_is_only_the_left_operand_is_computed_in_the_chain(use, kernels):
+    @ow.op
+    def attend(q: ow.InOut = F[M, K], gain: ow.In = F[K], keys: ow.In = F[2, M, K]):
+        out, scaled = ow.empty(F[2, M, K]), ow.temp(F[M, K])
+        for m, k in ow.grid(M, K):
+            scaled[m, k] = q[m, k] * gain[k]
+        if use == "stale":
+            for k, m in ow.grid(K, M):
+                q[M - 1 - m, k] = 0
+        for h, m, n in ((h, m, n) for h in (ow.span(2) if use == "shared by heads" else [0]) for m, n in ow.grid(M, K)):
+            weights = ow.softmax(lambda j: ow.sum(scaled[m, k] * keys[h, j, k] for k in ow.span(K)), M)
+            values = ((p, scaled[j, n] if use == "left and value" else keys[h, j, n]) for j, p in weights)
+            out[h, m, n] = ow.sum(ow.cast(F, p) * value for p, value in values)
+        return out
+
+    program = program_for(attend, Case(attend, M=4096).arguments("meta"), H100)
+    assert [kernel.schedule for kernel in program.kernels].count("loops") == kernels
 
 
 def test_a_mask_on_the_dots_keeps_the_tensor_cores():

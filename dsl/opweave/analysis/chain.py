@@ -21,12 +21,13 @@ from ..ir import nodes
 from ..ir.dtypes import BF16, F16, F32
 from ..ir.nodes import ONE, TRUE, ZERO, Node, add, all_of, anonymous, const, find, flatten, make, mul, substitute, walk
 from ..ir.program import Loop, Store
-from ..ir.softmax import Softmax, as_softmax
+from ..ir.softmax import LEAST_TOP, Softmax, as_softmax
 from ..ir.text import text
 from .axes import divides, group_lengths, split
 from .bounds import Facts
+from .chain_scales import without_scales
 from .conflicts import colliding_loops
-from .exactness import holds
+from .exactness import holds, stored_dtype
 from .gather import masks_and_factors
 from .keys import numbered, within_masks
 from .limits import MOST_SIZE
@@ -50,6 +51,7 @@ class Chain(Product):
     most_keys: Node | None  # a ceiling of `last`
     reach: tuple[Node, ...]  # see `Keys`
     value: Node
+    value_scale: Node | None  # of a key's value. Its weight takes that on before it is rounded
     dot: Node  # stands for the first sum in `score`
     score: Node
     is_softmax: bool
@@ -91,10 +93,25 @@ class Chain(Product):
         return bool(self.first.free & rows) and any(load.free & rows for load in find("load", self.first, self.last))
 
     @property
+    def looks_up_keys(self) -> bool:
+        """Whether it takes a load to find where a key lies, as in a table of pages."""
+        return any(self.key in inner.free for load in find("load", self.right) for inner in find("load", *load.args))
+
+    @property
     def values_are_keys(self) -> bool:
         """Whether each value is the start of its key's row, so that one load serves both."""
         is_short = self.column.extent.payload <= self.depth.extent.payload
         return is_short and substitute(self.value, {self.column.var: self.depth.var}) is self.right
+
+    @property
+    def top_may_lag(self) -> bool:
+        """Whether a softmax's statistics serve at most a logsumexp, which any shift of the scores gives."""
+        shifted = add(make("max", self.top, LEAST_TOP), make("log", self.total))
+        whole = make("where", make("eq", self.top, const(math.inf)), self.top, shifted)
+        rest = [
+            substitute(store.value, {whole: _NOTHING, shifted: _NOTHING}) for store in (self.store, *self.statistics)
+        ]
+        return self.is_softmax and not any(value.free & {self.top, self.total} for value in rest)
 
     @property
     def factor(self) -> Node | None:
@@ -147,6 +164,8 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
     first, last, score = within_masks(counted, score, _NO_SCORE if softmax else _NOTHING, unbounded)
     product, left, right = _first_product(score, key)
     depth, dot = Loop(*product.args[:2]), nodes.var("dot", "float")
+    (left, left_scales), (right, right_scales) = (without_scales(one, {depth.var}) for one in (left, right))
+    value, of_keys, of_all = _value_and_scales(value, weight, key, column)
     if not has_values:
         longest = _LONGEST_SCORE if nodes.is_fixed(keys.extent) else MOST_LENGTH
         if depth.extent.payload > longest or not left.free & own - right.free:
@@ -154,7 +173,8 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
         column, value = Loop(column.var, depth.extent), substitute(right, {depth.var: column.var})
 
     box, box_guards = boxed([loop for loop in in_storage_order(store) if loop is not column], store)
-    batch, rows = _batch_and_rows(box, right.free | value.free, first.free | last.free, segments)
+    of_operands = right.free.union(*(one.free for one in (value, *of_keys)))
+    batch, rows = _batch_and_rows(box, of_operands | _listed_apart(first), first.free | last.free, segments)
     facts = Facts().within(*box, column, depth)
     most_keys = facts.ceiling(counted.last)
     if most_keys and most_keys.op == "const":
@@ -167,7 +187,7 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
     if find("reduce", *checks) and not owns_output:
         raise NoMatch("an operand is gathered along the keys, so every key needs a check before the store")
     guards += [check for check in checks if not find("reduce", check)]
-    score = substitute(score, {product: dot})
+    score, outside = substitute(score, {product: mul(*left_scales, *right_scales, dot)}), [*outside, *of_all]
     if softmax and (has_values or shares in epilogue.free):
         score = _without_divisions(score, dot, key)
     summed = make("where", make("lt", first, last), mul(*outside, result), _NOTHING) if outside else result
@@ -184,6 +204,7 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
         left=left,
         right=right,
         value=value,
+        value_scale=mul(*of_keys) if of_keys else None,
         dot=dot,
         score=score,
         is_softmax=bool(softmax),
@@ -203,6 +224,24 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
         facts=facts,
         segments=segments,
     )
+
+
+def _value_and_scales(value: Node, weight: Node, key: Node, column: Loop) -> tuple[Node, list[Node], list[Node]]:
+    """With the scales that vary from key to key, and those that do not."""
+    bare, scales = without_scales(value, {key, column.var})
+    of_keys = [scale for scale in scales if key in scale.free]
+    # A small scale would take an f16 weight below its range.
+    if stored_dtype(weight) not in ((BF16,) if of_keys else (BF16, F16)):
+        return value, [], []
+    return bare, of_keys, [scale for scale in scales if key not in scale.free]
+
+
+def _listed_apart(first: Node) -> frozenset[Node]:
+    """The loops whose iterations each have a run of keys to themselves, between neighbouring offsets."""
+    loads = [
+        load for load in find("load", first) if load.payload.refinement and load.payload.refinement.kind == "offsets"
+    ]
+    return frozenset(index for load in loads for index in load.args if index.op == "var")
 
 
 def _batch_and_rows(

@@ -1,7 +1,9 @@
 """Turns a store's loops into a box that a grid can cover."""
 
+from collections.abc import Sequence
+
 from ..ir.nodes import ZERO, Node, make
-from ..ir.program import Loop, Stage, Store
+from ..ir.program import Loop, Stage, Store, written_by
 from ..ir.text import text
 from .bounds import Facts
 from .polynomial import Polynomial
@@ -45,3 +47,9 @@ def covers(store: Stage | None) -> bool:
     whole = [Loop(index, size) for index, size in zip(store.indices, store.tensor.shape)]
     is_never_empty = all(loop in whole or Facts().proves(make("lt", ZERO, loop.extent)) for loop in store.loops)
     return len(set(store.indices)) == len(store.indices) and set(whole) <= set(store.loops) and is_never_empty
+
+
+def owns_output(stages: Sequence[Stage], at: int) -> bool:
+    """Whether the elements that a stage does not store may hold anything."""
+    earlier = written_by(stages[:at])
+    return all(tensor.role in ("out", "temp") and tensor not in earlier for tensor in stages[at].written)

@@ -30,7 +30,8 @@ def can_run_first(stores: Sequence[Store], pattern: Chain) -> bool:
             return False
     # What a tile or a row loads for itself, it loads before these stores have run.
     inner = {pattern.key, pattern.depth.var, pattern.column.var}
-    roots = pattern.first, pattern.last, pattern.left, pattern.right, pattern.value, pattern.score, pattern.sink or ZERO
+    roots: tuple[Node, ...] = pattern.first, pattern.last, pattern.left, pattern.right, pattern.value, pattern.score
+    roots += pattern.sink or ZERO, pattern.value_scale or ZERO
     reads = [node for node in find("load", *roots, *pattern.store.inputs) if node.payload in written]
     return all(load.free & inner and not load.payload.refinement for load in reads)
 

@@ -82,11 +82,11 @@ def _report(title: str, rows: Sequence[Row], ratios: Mapping[str, tuple[str, str
 def _with_flash(bench: Bench) -> list[tuple[str, Maker]]:
     library = bench.peers.flash_attention
     theirs = [("FA3", partial(ways.flash_3, library, splits)) for splits in _FLASH_SPLITS if library]
-    return [*theirs, ("opweave", ways.ours)]
+    return [*theirs, ("opweave", ways.ours), ("FP8", lambda layer: ways.ours(layer.in_fp8()))]
 
 
 def decode(bench: Bench) -> Report:
-    makers = [*_with_flash(bench), ("FP8", lambda layer: ways.ours(layer.in_fp8()))]
+    makers = _with_flash(bench)
     rows = [_row(bench, one, makers) for one in bench.track(_ON_CPU[:1] if bench.device.type == "cpu" else _DECODE)]
     ratios = {"Speed-up": ("FA3", "opweave"), "FP8's gain": ("opweave", "FP8")}
     return _report(f"paged_attention in decode, with pages of {PAGE}", rows, ratios)

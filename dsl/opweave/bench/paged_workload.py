@@ -16,6 +16,7 @@ from ..attention import latent_attention, paged_attention
 from .attention_workload import GROUPS, HEADS, SIZE, Run
 
 PAGE, LATENT_PAGE, LATENT, LATENT_VALUES = 16, 64, 576, 512
+_CONTEXT = 2**17
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,12 @@ class Layer:
 
     @staticmethod
     def of_a_model(sequences: Sequences, device: torch.device, latent_heads: int = 0) -> Iterator[Layer]:
-        """Any number of them, which share the table. That is as wide as the longest sequence."""
+        """Any number of them, which share the table. As in a server, that is as wide as the longest context."""
         heads, *row = (latent_heads, LATENT_PAGE, 1, LATENT) if latent_heads else (HEADS, PAGE, GROUPS, SIZE)
         counts = [-(-length // row[0]) for length in sequences.lengths]
         pages = torch.randperm(sum(counts), dtype=torch.int32, device=device).split(counts)
         table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+        table = torch.nn.functional.pad(table, (0, _CONTEXT // row[0] - table.shape[1]))
         whole = partial(torch.tensor, dtype=torch.int32, device=device)
         indices = table, whole(sequences.lengths), whole([0, *itertools.accumulate(sequences.new)])
         randn = partial(torch.randn, dtype=torch.bfloat16, device=device)

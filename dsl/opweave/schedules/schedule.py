@@ -11,7 +11,7 @@ from ..analysis.pattern import NoMatch
 from ..codegen.row_hooks import RowGroups
 from ..codegen.target import Target
 from ..ir.nodes import ZERO, Node
-from ..ir.program import Numbered, Stage, Store, Tensor, touched, written_by
+from ..ir.program import Numbered, Stage, Store, Tensor, touched
 from .choices import Config, Overrides
 from .forms import Form, P
 from .kernel import Kernel
@@ -142,9 +142,3 @@ def store_at(stages: Sequence[Stage], at: int) -> Store:
     if not isinstance(stage := stages[at], Store):
         raise NoMatch("it is no store")
     return stage
-
-
-def owns_output(stages: Sequence[Stage], at: int) -> bool:
-    """Whether the elements that a stage does not store may hold anything."""
-    tensor = store_at(stages, at).tensor
-    return tensor.role in ("out", "temp") and tensor not in written_by(stages[:at])

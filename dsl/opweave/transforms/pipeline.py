@@ -14,6 +14,7 @@ from .collisions import separate_collisions
 from .epilogues import inline_products, reduce_in_epilogues
 from .fills import fold_fills
 from .groups import split_at_groups, sum_groups
+from .left_operands import inline_left_operands
 from .long_sums import split_long_reductions
 from .merged_loops import merge_loops
 from .merged_tensors import merge_tensor_axes
@@ -36,6 +37,7 @@ PASSES: tuple[Pass, ...] = (
     inline_products,
     reduce_in_epilogues,
     store_reductions,
+    inline_left_operands,
     merge_loops,
     merge_tensor_axes,
     split_long_reductions,

@@ -12,7 +12,9 @@ from ...codegen.module import KernelSource, Launch, Skeleton
 from ...codegen.target import Target
 from ...ir.nodes import const
 from ..choices import Config
-from .problem import CHAIN_HEADERS, ChainForm, ChainPlacement, ChainProblem, Tiling
+from .form import CHAIN_HEADERS, ChainForm, ChainPlacement
+from .problem import ChainProblem
+from .sharing import Tiling
 
 _FEWEST_KEYS = 1024  # of a part: the merge is one more launch
 _L1_BYTES = 32 * 1024

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from ...analysis.access import run_along
 from ...analysis.bounds import Facts
 from ...analysis.boxes import Box
 from ...analysis.chain import Chain
+from ...analysis.polynomial import Polynomial
 from ...analysis.prologue import first_written_key
 from ...analysis.specialize import VECTOR_BYTES
 from ...codegen.arguments import Arguments
@@ -17,8 +19,8 @@ from ...codegen.names import Names, c_type
 from ...codegen.row_hooks import simple_hook, unflatten
 from ...codegen.structs import corner_of, declared, name_of, outermost_loads, struct
 from ...codegen.vectors import VectorCode, lanes_of, write_element
-from ...ir.dtypes import FP8, DType
-from ...ir.nodes import ONE, Node, add, make
+from ...ir.dtypes import FP8, I8, U8, DType
+from ...ir.nodes import ONE, ZERO, Node, add, make
 from ...ir.program import Loop, Tensor
 from ..loops.nest_hooks import write_point
 from ..loops.nests import Nest
@@ -32,12 +34,11 @@ class ChainShape:
 
     dtype: DType
     width: int
-    filling_parts: Node  # into which a tile's keys are split, unless they are long
-    parts: Node
-    band: Node  # batch points whose tiles take turns
-    partials: Tensor
-    boxes: Mapping[str, Box]  # of the operands that come through tensor maps
+    counts: Mapping[str, Node]  # see `Sharing`
+    scratch: Mapping[str, Tensor]
     codes: Mapping[str, Node]  # see `ChainForm.staged_codes`
+    boxes: Mapping[str, Box] = field(default_factory=dict)  # of the operands that come through tensor maps
+    prefetches_left: bool = False
     prologue: Sequence[Nest] = ()
     threads: int = 1
 
@@ -51,30 +52,48 @@ def operands_of(pattern: Chain) -> dict[str, tuple[Node, Loop]]:
     }
 
 
-def is_copyable(operand: Node, loop: Loop, dtype: DType) -> bool:
-    """Whether it is a tensor's own 16-bit elements, in aligned runs of 16 bytes."""
-    is_own = operand.op == "load" and operand.payload.dtype == dtype and dtype.size == 2
-    return is_own and _has_aligned_runs(operand, loop)
+def is_copyable(operand: Node, loop: Loop, pattern: Chain) -> bool:
+    """Whether it is a tensor's own 16-bit elements, in aligned lines."""
+    is_own = operand.op == "load" and operand.payload.dtype == pattern.dtype and pattern.dtype.size == 2
+    return is_own and _is_line(operand, loop, pattern)
 
 
-def codes_of(operand: Node, loop: Loop, dtype: DType) -> Node | None:
-    """Its load, if it is just a tensor's one-byte floats in such runs, and a 16-bit dtype holds those."""
-    load = operand.args[0] if operand.op == "cast" and operand.payload == dtype else operand
-    is_code = load.op == "load" and load.payload.element in FP8 and dtype.size == 2
-    return load if is_code and _has_aligned_runs(load, loop) else None
+@lru_cache(64)
+def stored_codes(pattern: Chain) -> Mapping[str, Node]:
+    """Those of the keys and the values that can wait in shared memory as their stored bytes, with their loads."""
+    found = {name: _codes_of(*operands_of(pattern)[name], pattern) for name in ("right", "value")}
+    return {name: load for name, load in found.items() if load}
 
 
-def _has_aligned_runs(load: Node, loop: Loop) -> bool:
+def _codes_of(operand: Node, loop: Loop, pattern: Chain) -> Node | None:
+    """Its load, if it is just a tensor's one-byte codes in such lines, and a 16-bit dtype holds those."""
+    load = operand.args[0] if operand.op == "cast" and operand.payload == pattern.dtype else operand
+    load = load.args[0] if load.op == "float" else load
+    is_code = (
+        load.op == "load"
+        and load.payload.element in (*FP8, I8, U8)
+        and not load.payload.refinement
+        and pattern.dtype.size == 2
+    )
+    return load if is_code and _is_line(load, loop, pattern) else None
+
+
+def _is_line(load: Node, loop: Loop, pattern: Chain) -> bool:
+    """Whether the loop reads consecutive elements from an aligned one, all inside the tensor if that one is."""
     run, width = run_along(load, loop.var), VECTOR_BYTES // load.payload.element.size
-    return bool(run and run.contiguous and run.alignment(load.payload, loop.var, width) == width)
+    if not (run and run.contiguous and run.alignment(load.payload, loop.var, width) == width):
+        return False
+    is_straight = Polynomial.of(run.position).slope(loop.var) == 1 and sum(loop.var in at.free for at in load.args) == 1
+    inside = make("le", ZERO, run.position), make("lt", run.position, run.room)
+    return is_straight and all(map(pattern.facts.proves, inside))
 
 
-def chain_hooks(pattern: Chain, arguments: Arguments, shape: ChainShape, *, only_merges: bool = False) -> str:
+def chain_hooks(pattern: Chain, arguments: Arguments, shape: ChainShape, *, has_operands: bool = True) -> str:
     hooks = _Hooks(pattern, arguments, shape)
     sections = [hooks.head(), hooks.segments(), hooks.tile(), hooks.row()]
-    if not only_merges:
-        sections += [*map(hooks.operand, operands_of(pattern)), hooks.prologue()]
-    if pattern.factor or not only_merges:
+    if has_operands:
+        sections += [*map(hooks.operand, operands_of(pattern)), hooks.prologue(), hooks.key()]
+    if pattern.factor or has_operands:
         sections.append(hooks.score())
     return "\n\n".join(filter(None, map("\n".join, [*sections, hooks.epilogue()])))
 
@@ -88,7 +107,7 @@ class _Hooks:
         self.row_guards = [guard for guard in guards if guard.free <= row_vars and not guard.free <= tile_vars]
         self.lane_guards = [guard for guard in guards if not guard.free <= row_vars]
         later = [pattern.left, pattern.right, pattern.value, pattern.score, pattern.store.value, *pattern.store.indices]
-        later += [*self.lane_guards, *filter(None, [pattern.sink])]
+        later += [*self.lane_guards, *filter(None, [pattern.sink, pattern.value_scale])]
         tile_loads = outermost_loads([*later, *self.row_guards, pattern.first, pattern.last], tile_vars)
         row_loads = [node for node in outermost_loads(later, row_vars) if not node.free <= tile_vars]
         names = Names()
@@ -98,15 +117,20 @@ class _Hooks:
         self.row_fields = {
             node: names.fresh(name_of(node)) for node in (*(one.var for one in pattern.rows), *row_loads)
         }
+        of_keys = outermost_loads([pattern.score, pattern.value_scale or ZERO], tile_vars | {pattern.key})
+        self.key_fields = {node: names.fresh(name_of(node)) for node in of_keys if pattern.key in node.free}
 
     def head(self) -> Iterator[str]:
         pattern, shape, arguments = self.pattern, self.shape, self.arguments
         flags = {
             "SOFTMAX": pattern.is_softmax,
             "ONLY_SCALES": bool(pattern.factor),
+            "TOP_MAY_LAG": pattern.top_may_lag,
+            "SCALES_VALUES": bool(pattern.value_scale),
             "HAS_SINK": bool(pattern.sink),
             "HAS_PROLOGUE": bool(shape.prologue),
             "SEGMENTED": bool(pattern.segments),
+            "MAY_POUR": "pourers" in shape.counts,
             "MAY_LEAVE_GAPS": pattern.may_leave_gaps,
             **{f"{name.upper()}_COPIES": bool(self._copied(name)) for name in operands_of(pattern)},
         }
@@ -117,15 +141,17 @@ class _Hooks:
             yield f"using Stored{name.title()} = {stored};"
         yield f"static constexpr int DEPTH = {depth}, COLUMNS = {columns}, WIDTH = {shape.width};"
         yield from (f"static constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items())
-        counts = {"batches": pattern.batch_count, "rows": pattern.row_count, "band": shape.band}
-        counts |= {"parts": shape.parts, "filling_parts": shape.filling_parts}
+        counts = {"batches": pattern.batch_count, "rows": pattern.row_count, **shape.counts}
         yield from (simple_hook(arguments, f"int {name}", count) for name, count in counts.items())
-        yield f"OW_FN static float* partials(const Args& args) {{ return {arguments.field(shape.partials)}; }}"
+        for name, tensor in shape.scratch.items():
+            address = arguments.field(tensor)
+            yield f"OW_FN static {c_type(tensor.element)}* {name}(const Args& args) {{ return {address}; }}"
 
     def _copied(self, name: str) -> Node | None:
         """The load that an asynchronous copy can stand for."""
         operand, loop = operands_of(self.pattern)[name]
-        return operand if is_copyable(operand, loop, self.shape.dtype) else self.shape.codes.get(name)
+        is_plain = self.shape.dtype == self.pattern.dtype and is_copyable(operand, loop, self.pattern)
+        return operand if is_plain else self.shape.codes.get(name)
 
     def segments(self) -> Iterator[str]:
         if not (segments := self.pattern.segments):
@@ -171,10 +197,10 @@ class _Hooks:
     def _function(self, *, has_row: bool = False, has_key: bool = False, is_live: bool = True) -> Function:
         """A dead tile has no live rows and no keys, so only `row` has to bear one."""
         function = Function(self.arguments, self.pattern.facts.given(self.tile_guards * is_live))
-        for node, field in self.tile_fields.items():
-            function.know(node, f"tile.{field}")
-        for node, field in self.row_fields.items() if has_row else ():
-            function.know(node, f"row.{field}", "row.live" if node.op == "var" else None)
+        for node, name in self.tile_fields.items():
+            function.know(node, f"tile.{name}")
+        for node, name in self.row_fields.items() if has_row else ():
+            function.know(node, f"row.{name}", "row.live" if node.op == "var" else None)
         if has_key:
             function.know(self.pattern.key, "key", "live")
         return function
@@ -185,41 +211,66 @@ class _Hooks:
     def operand(self, name: str) -> Iterator[str]:
         """It is zero past its end, and for a row or a key that is not live."""
         (operand, loop), dtype, is_left = operands_of(self.pattern)[name], self.shape.dtype, name == "left"
+        parameters = f"{_COMMON}, {'const Row& row' if is_left else 'int key, bool live'}"
+        function = self._function(has_row=is_left, has_key=not is_left)
         if box := self.shape.boxes.get(name):
-            function = self._function(has_key=True)
+            yield self._corner(function, name, box)
+        elif load := self._copied(name):
+            address = lanes_of(function, loop, self.shape.width, "0").address(load)
+            function.line(f"return {'row.' * is_left}live ? {address} : nullptr;")
+            yield function.render(f"const {c_type(load.payload.element)}* {name}_line({parameters})")
+        if name not in self.shape.boxes and (is_left or not self._copied(name)):
+            code = self._vector_code(self._function(has_row=is_left, has_key=not is_left), loop)
+            packs = code.fetch_all(operand)
+            is_plain = operand in packs and operand.payload.dtype == dtype and code.count(operand) == self.shape.width
+            value = packs[operand] if is_plain else code.computed(operand, dtype, packs)
+            is_guarded = operand.op == "load" and operand in packs and code.lanes.whole
+            is_guarded &= bool(operand.free & {self.pattern.key, *self.row_fields})
+            count = f"{'row.' * is_left}live ? {loop.extent.payload} - place : 0"
+            code.function.line(f"return {value if is_guarded else f'keep({value}, {count})'};")
+            yield code.function.render(f"Pack<Operand, WIDTH> {name}({parameters}, int place)")
+        if is_left and self.shape.prefetches_left and not self._copied(name):
+            code = self._vector_code(function, loop)
+            for load in code.runs(operand):
+                function.line(f"prefetch_address({code.address(load)});")
+            yield function.render(f"void prefetch_left({parameters}, int place)")
+
+    def _corner(self, function: Function, name: str, box: Box) -> str:
+        for loop in self.pattern.depth, self.pattern.column:
             function.know(loop.var, "place")
-            if box.page:  # a box may start past the last key that there can be, and its page must not be looked up
-                low, high = (function.value(end) for end in self.pattern.facts.ranges[self.pattern.key])
-                function.line(f"const bool live = {low} <= key && key <= {high};")
-            function.line(f"return {corner_of(function, box)};")
-            yield function.render(f"Corner<{len(box.axes)}> {name}_corner({_COMMON}, int key, int place)")
-            return
-        code = self._vector_code(self._function(has_row=is_left, has_key=not is_left), loop)
-        parameters = f"{_COMMON}, {'const Row& row' if is_left else 'int key, bool live'}, int place"
-        count = f"{'row.' * is_left}live ? {loop.extent.payload} - place : 0"
-        packs = code.fetch_all(operand)
-        is_plain = operand in packs and operand.payload.dtype == dtype and code.count(operand) == self.shape.width
-        value = packs[operand] if is_plain else code.computed(operand, dtype, packs)
-        is_guarded = operand.op == "load" and operand in packs and code.lanes.whole
-        is_guarded &= bool(operand.free & {self.pattern.key, *self.row_fields})
-        code.function.line(f"return {value if is_guarded else f'keep({value}, {count})'};")
-        yield code.function.render(f"Pack<Operand, WIDTH> {name}({parameters})")
-        if load := self._copied(name):
-            function, element = self._function(has_row=is_left, has_key=not is_left), load.payload.element
-            code = lanes_of(function, loop, max(self.shape.width, VECTOR_BYTES // element.size), "place")
-            function.line(f"return {code.source(load, count)};")
-            yield function.render(f"Source<{c_type(element)}> {name}_source({parameters})")
+        if box.page:  # a box may start past the last key that there can be, and its page must not be looked up
+            low, high = (function.value(end) for end in self.pattern.facts.ranges[self.pattern.key])
+            function.line(f"const bool live = {low} <= key && key <= {high};")
+        function.line(f"return {corner_of(function, box)};")
+        return function.render(f"Corner<{len(box.axes)}> {name}_corner({_COMMON}, int key, int place)")
+
+    def key(self) -> Iterator[str]:
+        function = self._function(has_key=True)
+        function.line(f"return {{{', '.join(_values(function, self.key_fields))}}};")
+        yield "// What all rows load for a key. One lane loads it, and passes it on."
+        yield struct("Key", declared(self.key_fields, function.type_of))
+        yield function.render(f"Key key({_COMMON}, int key, bool live)")
+        passed = ", ".join(f"shuffle(own.{name}, lane)" for name in self.key_fields.values())
+        yield f"OW_FN static Key key_of_lane(const Key& own, int lane) {{ return {{{passed}}}; }}"
+        if scale := self.pattern.value_scale:
+            signature = f"float value_scale({_COMMON}, const Key& loaded, int key, bool live)"
+            yield _returning(self._with_loaded_key(has_row=False), scale, signature)
+
+    def _with_loaded_key(self, *, has_row: bool) -> Function:
+        function = self._function(has_row=has_row, has_key=True)
+        for node, name in self.key_fields.items():
+            function.know(node, f"loaded.{name}")
+        return function
 
     def score(self) -> Iterator[str]:
         pattern = self.pattern
         if pattern.factor:
             yield _returning(self._function(), pattern.factor, f"float factor({_COMMON})")
         else:
-            function = self._function(has_row=True, has_key=True)
+            function = self._with_loaded_key(has_row=True)
             function.know(pattern.dot, "dot")
-            yield _returning(
-                function, pattern.score, f"float score({_COMMON}, const Row& row, int key, bool live, float dot)"
-            )
+            signature = f"float score({_COMMON}, const Row& row, const Key& loaded, int key, bool live, float dot)"
+            yield _returning(function, pattern.score, signature)
 
     def prologue(self) -> Iterator[str]:
         """Each store starts at a warp of its own, so that their loads are in flight together."""

@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from math import prod
 from typing import cast
 
 from ...analysis.bounds import Facts
 from ...analysis.chain import Chain, as_chain, describe, with_statistics
+from ...analysis.nests import owns_output
 from ...analysis.prologue import can_run_first
 from ...codegen.arguments import Arguments
 from ...codegen.module import KernelSource
-from ...ir.dtypes import F32
-from ...ir.nodes import ONE, Node, Symbol, find
+from ...ir.dtypes import F32, I32
+from ...ir.nodes import ONE, ZERO, Node, Symbol, find
 from ...ir.program import Layout, Stage, Store, Tensor, sizes_in, tensors_read
 from ..kernel import Kernel
 from ..loops.nests import nest_of
-from ..schedule import Region, Schedule, Site, owns_output, store_at
+from ..schedule import Region, Schedule, Site, store_at
 from ..selection import Selection
 from .cpu import ChainCpu
-from .problem import ChainForm, ChainPlacement, ChainProblem
+from .form import ChainForm, ChainPlacement
+from .problem import ChainProblem
 from .warpgroups import ChainWarpgroups
 from .warps import ChainWarps
+from .wide import ChainWide
 
 _MOST_PROLOGUE_ROWS, _MOST_PROLOGUE_ELEMENTS = 32, 65536  # every block of a batch point repeats its prologue
 
 
 class Chains(Schedule[Chain]):
     names = ("chain",)
-    forms = (ChainWarpgroups(), ChainWarps(), ChainCpu())
+    forms = (ChainWarpgroups(), ChainWide(), ChainWarps(), ChainCpu())
 
     def match(self, stages: Sequence[Stage], at: int) -> Chain:
         store = store_at(stages, at)
@@ -97,25 +100,34 @@ def _kernels(
 ) -> list[Kernel]:
     problem, form, config = selection.problem, selection.form, selection.config
     assert isinstance(form, ChainForm)
-    stores, number = [*ahead, *own], own[0].number
-    partials = Tensor(f"partials{number}", F32, (form.partial_floats(problem, config),), "temp", layout=Layout(0, 4))
+    stores, number, sharing = (*ahead, *own), own[0].number, form.sharing(problem, config)
+    lengths = {"partials": (F32, form.partial_floats(problem, config))}
+    lengths |= {"ledger": (I32, sharing.ledger_words)} if sharing.pourers is not ZERO else {}
+    scratch = {
+        name: Tensor(f"{name}{number}", dtype, (length,), "temp", layout=Layout(0, 4))
+        for name, (dtype, length) in lengths.items()
+    }
     prologue = [nest_of(store, problem.pattern.tile_vars, _width(store, problem)) for store in ahead]
 
-    def render(is_merge: bool, name: str, arguments: Arguments) -> KernelSource:
-        place = ChainPlacement(name, arguments, partials, prologue)
-        return (form.render_merge if is_merge else form.render)(problem, config, place)
+    def placed(render: Callable[..., KernelSource]) -> Callable[[str, Arguments], KernelSource]:
+        return lambda name, arguments: render(problem, config, ChainPlacement(name, arguments, scratch, prologue))
+
+    def small(is_needed: bool, render: Callable[..., KernelSource], what: str) -> list[Kernel]:
+        return [Kernel("chain", stores, placed(render), details=[what])] * is_needed
 
     details = [describe(problem.pattern), *form.describe_accesses(problem)]
     details += ["its blocks run the stores ahead of it first"] * bool(prologue)
-    filling_parts, parts = form.parts(problem, config)
-    derived = {Symbol("filling_parts"): filling_parts, Symbol("parts"): parts, Symbol("band"): problem.band}
+    derived = {Symbol(name): count for name, count in sharing.counts.items()}
     main = Kernel(
-        "chain", tuple(stores), partial(render, False), selection.microseconds, number, selection, details, refusals,
-        scratch=(partials,), derived=derived, reach=problem.pattern.reach,
+        "chain", stores, placed(form.render), selection.microseconds, number, selection, details, refusals,
+        scratch=tuple(scratch.values()), derived=derived, reach=problem.pattern.reach,
     )  # fmt: skip
-    if parts is ONE:
-        return [main]
-    return [main, Kernel("chain", tuple(stores), partial(render, True), details=["merges the keys' parts, if any"])]
+    return [
+        *small(sharing.always_pours, form.render_weights, "counts each tile's keys, for an even share of the work"),
+        main,
+        *small(sharing.parts is not ONE, form.render_merge, "merges the keys' parts, if the sizes leave few tiles"),
+        *small(sharing.pourers is not ZERO, form.render_join, "merges the tiles that an even share has cut, if any"),
+    ]
 
 
 def _width(store: Store, problem: ChainProblem) -> int:

@@ -1,121 +1,89 @@
-"""The form of `chain` for sm_90a: blocks that stay, with tensor copies and warpgroup products."""
+"""The form of `chain` for sm_90a in which each warpgroup has rows of its own."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
-from math import ceil, gcd
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil
 from types import MappingProxyType
 
-from ...analysis.boxes import PANEL, Box, paged_box_of
 from ...analysis.pattern import NoMatch
-from ...codegen.module import KernelSource, Launch, Skeleton, TensorMap
-from ...codegen.names import c_type
-from ...codegen.target import Target
-from ...ir.nodes import const
-from ..choices import Config
-from .hooks import operands_of
-from .problem import GPU_HEADERS, ChainForm, ChainPlacement, ChainProblem, Tiling
+from ...codegen.module import KernelSource
+from .fed import Block, FedConfig, FedForm, in_panels
+from .form import ChainPlacement
+from .problem import EXPECTED_KEYS, ChainProblem
 
-_HEADERS = (*GPU_HEADERS, "cuda/warpgroup.h", "cuda/narrow_steps.h", "cuda/chain_warpgroups.h")
-_SKELETON = Skeleton("ChainWarpgroups", _HEADERS, "ChainMaps", ("right", "value"))
-_ROWS, _THREADS, _MOST_COLUMNS = 128, 384, 256
-_MOST_OPERAND_REGISTERS = 184  # of the 232 that a multiplying thread has
-# Estimates, counted from the code and not fitted.
-_START_MICROSECONDS, _SLAB_MICROSECONDS, _LOSS_WITHOUT_ALTERNATING = 4.0, 0.15, 1.05
+MOST_COLUMNS = 256
+_OTHER_REGISTERS = 32  # of a multiplying thread, beside its operands and sums
+# Estimates, counted from the code and adjusted to a few timings.
+_START_MICROSECONDS, _SLAB_MICROSECONDS, _LOSS_WITHOUT_ALTERNATING = 4.0, 0.15, 1.15
+_WEIGHING_MICROSECONDS = 0.0055  # for each key
+_IDLE_TILES = 0.5  # of a processor, in the last wave
 
 
 @dataclass(frozen=True)
-class ChainWarpgroupsConfig(Config):
-    keys: int  # of a slab
-    stages: int
+class ChainWarpgroupsConfig(FedConfig):
     left_stages: int  # with two, the next tile's left operand comes early
-    alternates: bool  # the two warpgroups start their products in turns
+    alternates: bool  # the warpgroups start their products in turns
+    groups: int = 2  # of 64 rows each
 
     FORM = "chain_warpgroups"
-    SPACE = MappingProxyType(
-        {"keys": (64, 96, 128, 160), "stages": (2, 3, 4), "left_stages": (1, 2), "alternates": (False, True)}
-    )
+    OPTIONAL = MappingProxyType({"groups": 2})
+    SPACE = MappingProxyType({
+        "keys": (64, 96, 128, 160), "stages": (2, 3, 4), "left_stages": (1, 2), "alternates": (False, True),
+        "groups": (2, 3),
+    })  # fmt: skip
 
 
-class ChainWarpgroups(ChainForm[ChainWarpgroupsConfig]):
+class ChainWarpgroups(FedForm[ChainWarpgroupsConfig]):
     config_type = ChainWarpgroupsConfig
-    runs_prologue = False
 
     @property
     def title(self) -> str:
         return "chain on warpgroups"
 
-    def is_for(self, target: Target) -> bool:
-        return target.has_warpgroups
-
     def match(self, problem: ChainProblem, *, forced: bool) -> None:
         super().match(problem, forced=forced)
-        if problem.pattern.dtype.size != 2:
-            raise NoMatch("tensor cores take f16 or bf16, and the spec does not round all four operands to one")
-        if problem.columns > _MOST_COLUMNS:
-            raise NoMatch(f"a warpgroup's registers hold at most {_MOST_COLUMNS} columns")
-        if len(_boxes(problem)) < 2:
-            raise NoMatch(
-                "a tensor copy takes keys as they are stored, in aligned rows, and consecutive or in pages of 8n"
-            )
-        if problem.is_invariant:
-            raise NoMatch("under batch_invariant(), few rows and many must take the same form")
+        if problem.columns > MOST_COLUMNS:
+            raise NoMatch(f"a warpgroup's registers hold at most {MOST_COLUMNS} columns")
         if not forced and problem.rows <= 32:
             raise NoMatch("too few rows share their keys to fill a tile")
 
+    def block(self, problem: ChainProblem, config: ChainWarpgroupsConfig) -> Block:
+        own_columns = ceil(problem.columns / 32) * 32
+        return Block(64 * config.groups, config.groups, in_panels(problem.columns), own_columns, config.left_stages)
+
     def fits(self, problem: ChainProblem, config: ChainWarpgroupsConfig) -> bool:
-        registers = ceil(problem.columns / PANEL) * PANEL // 2 + config.keys * 3 // 4
-        return registers <= _MOST_OPERAND_REGISTERS and _shared_bytes(problem, config) <= problem.target.shared_bytes
+        return super().fits(problem, config) and self._spare_registers(problem, config) >= 0
 
     def plausible(self, problem: ChainProblem) -> Iterator[ChainWarpgroupsConfig]:
         """Slabs that are powers of two meet a causal bound only once."""
         choices = itertools.product((64, 128), (2, 3), (2, 1), (True, False))
-        return itertools.starmap(ChainWarpgroupsConfig, choices)
+        yield from itertools.starmap(ChainWarpgroupsConfig, choices)
+        yield ChainWarpgroupsConfig(96, 4, 2, True, 3)
 
     def microseconds(self, problem: ChainProblem, config: ChainWarpgroupsConfig) -> float:
-        operations = 2 * _ROWS * config.keys * (problem.depth + ceil(problem.columns / PANEL) * PANEL)
-        slab = _SLAB_MICROSECONDS + operations * problem.target.processors / problem.target.operations_per_microsecond
-        slab *= 1 if config.alternates else _LOSS_WITHOUT_ALTERNATING
-        return _START_MICROSECONDS / config.left_stages + problem.expected_slabs(_ROWS, config.keys) * slab
-
-    def summing_order(self, config: ChainWarpgroupsConfig) -> Hashable:
-        return config.keys
-
-    def tiling(self, problem: ChainProblem, config: ChainWarpgroupsConfig) -> Tiling:
-        return Tiling(_ROWS, config.keys, problem.target.processors, 4 * config.keys)
-
-    def describe_accesses(self, problem: ChainProblem) -> list[str]:
-        copied = {box.load.payload.name for box in _boxes(problem).values()}
-        others = [line for line in super().describe_accesses(problem) if line.split(":")[0] not in copied]
-        return [*(f"{name}: tensor copies" for name in sorted(copied)), *others]
+        block = self.block(problem, config)
+        operations = 2 * block.rows * config.keys * (problem.depth + block.own_columns)
+        products = operations * problem.target.processors / problem.target.operations_per_microsecond
+        # A warpgroup weighs during the others' products, and waits for its own.
+        one_group = products / config.groups + config.keys * _WEIGHING_MICROSECONDS
+        slab = (_SLAB_MICROSECONDS + max(products, one_group)) * (1 if config.alternates else _LOSS_WITHOUT_ALTERNATING)
+        slabs = problem.expected_slabs(block.rows, config.keys) + EXPECTED_KEYS / config.keys * _IDLE_TILES
+        return _START_MICROSECONDS / config.left_stages + slabs * slab
 
     def render(self, problem: ChainProblem, config: ChainWarpgroupsConfig, place: ChainPlacement) -> KernelSource:
-        boxes = _boxes(problem)
-        pages = [box.page for box in boxes.values()]
-        lines = gcd(config.keys & -config.keys, *pages) if any(pages) else config.keys
-        maps = {name: TensorMap(box.load.payload, box.axes, (PANEL, lines)) for name, box in boxes.items()}
-        launch = Launch(const(problem.target.processors), _THREADS, _shared_bytes(problem, config), maps=maps)
-        columns, operand = ceil(problem.columns / PANEL) * PANEL, c_type(problem.pattern.dtype)
-        steps = (config.keys, operand, False, False), (columns, operand, True, True)
-        return self._source(
-            replace(_SKELETON, narrow_steps=steps), problem, config, place, launch, boxes,
-            COLUMNS=columns, STAGES=config.stages, LEFT_STAGES=config.left_stages,
-            ALTERNATES=config.alternates, BOX_LINES=lines, START_STEP=lines if any(pages) else 1,
+        return self._fed_source(
+            "ChainWarpgroups", "cuda/chain_warpgroups.h", problem, config, place,
+            ALTERNATES=config.alternates, GUESSES_TOP=self._guesses_top(problem, config),
         )  # fmt: skip
 
+    def _guesses_top(self, problem: ChainProblem, config: ChainWarpgroupsConfig) -> bool:
+        """That keeps the scores beside two slabs' weights. Scores with a bias often rise from slab to slab."""
+        is_steady = bool(problem.pattern.factor) and problem.pattern.top_may_lag and not problem.pattern.value_scale
+        return is_steady and self._spare_registers(problem, config) >= config.keys // 4
 
-def _boxes(problem: ChainProblem) -> dict[str, Box]:
-    pattern = problem.pattern
-    found = {
-        name: paged_box_of(operand, pattern.dtype, loop.var, pattern.key, [loop])
-        for name, (operand, loop) in operands_of(pattern).items()
-        if name != "left"
-    }
-    return {name: box for name, box in found.items() if box}
-
-
-def _shared_bytes(problem: ChainProblem, config: ChainWarpgroupsConfig) -> int:
-    depth, columns = (ceil(length / PANEL) for length in (problem.depth, problem.columns))
-    return 128 * (config.left_stages * _ROWS * depth + config.stages * config.keys * (depth + columns)) + 1024
+    def _spare_registers(self, problem: ChainProblem, config: ChainWarpgroupsConfig) -> int:
+        operands = self.block(problem, config).own_columns // 2 + config.keys * 3 // 4
+        return self.registers(problem, config)[0] - _OTHER_REGISTERS - operands

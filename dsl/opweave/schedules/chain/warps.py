@@ -12,18 +12,22 @@ from types import MappingProxyType
 from ...codegen.module import KernelSource, Launch, Skeleton
 from ...codegen.target import Target
 from ...ir.nodes import Node, const
+from ...ir.program import tensors_read
 from ..choices import Config
 from ..costs import resident_blocks, slowest
-from .hooks import codes_of, operands_of
-from .problem import GPU_HEADERS, ChainForm, ChainPlacement, ChainProblem, Tiling
+from .form import GPU_HEADERS, ChainForm, ChainPlacement
+from .hooks import stored_codes
+from .problem import ChainProblem
+from .sharing import Tiling
 
 _SKELETON = Skeleton("ChainWarps", (*GPU_HEADERS, "common/chain_slab.h", "common/chain_warps.h"))
 _LONGEST_FOR_A_WARP, _SHARE_OF_LONGER = 256, 160  # of the depth and of the columns, with tensor cores
-_BANKS_BYTES = 128
+_BANKS_BYTES, _TICKET_BYTES = 128, 16
 # Estimates for one processor of an H100, counted from the code and adjusted to a few timings of decode.
 _OPERATIONS_PER_MICROSECOND = {2: 3.5e6, 4: 0.03e6}  # by an operand's bytes
 _SHARED_BYTES_PER_MICROSECOND, _L2_BYTES_PER_MICROSECOND, _MEMORY_BYTES_PER_MICROSECOND = 220e3, 45e3, 23e3
 _LATENCY_MICROSECONDS, _SLAB_MICROSECONDS, _STEP_MICROSECONDS = 3.5, 0.15, 0.012
+_LOOK_UP_MICROSECONDS, _FIRST_LOOK_UPS_MICROSECONDS, _DECODING_MICROSECONDS = 1.6, 4.0, 0.04
 _START_MICROSECONDS, _PART_MICROSECONDS, _WARP_MICROSECONDS = 2.0, 0.8, 0.2
 
 
@@ -48,13 +52,6 @@ class ChainWarpsConfig(Config):
         return 32 * self.row_warps * self.key_warps * self.column_warps
 
 
-@lru_cache(64)
-def _staged_codes(problem: ChainProblem) -> Mapping[str, Node]:
-    operands = operands_of(problem.pattern)
-    found = {name: codes_of(*operands[name], problem.pattern.dtype) for name in ("right", "value")}
-    return {name: load for name, load in found.items() if load}
-
-
 @dataclass(frozen=True)
 class _Slabs:
     """What a key takes in shared memory; see `ChainSlab`."""
@@ -68,7 +65,7 @@ class _Slabs:
     @staticmethod
     @lru_cache(256)
     def of(problem: ChainProblem, column_warps: int) -> _Slabs:
-        codes, plain = _staged_codes(problem), problem.pattern.dtype.size
+        codes, plain = stored_codes(problem.pattern), problem.pattern.dtype.size
         right, value = (1 if name in codes else plain for name in ("right", "value"))
         depth, columns = _up(problem.depth, 32), _up(problem.columns, (32 if value == 1 else 16) * column_warps)
         if problem.pattern.values_are_keys and columns <= depth and right == value:
@@ -118,8 +115,11 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
         length = problem.depth + problem.columns
         own_length = length / config.column_warps
         intake = _MEMORY_BYTES_PER_MICROSECOND if problem.rows <= rows else _L2_BYTES_PER_MICROSECOND
-        in_one_warp = _SLAB_MICROSECONDS + config.keys / config.key_warps * own_length / 128 * _STEP_MICROSECONDS
-        waiting = _LATENCY_MICROSECONDS / max(config.stages - 1, 0.5)
+        looks_up, has_codes = problem.pattern.looks_up_keys, bool(stored_codes(problem.pattern))
+        step = _STEP_MICROSECONDS + _DECODING_MICROSECONDS * has_codes
+        in_one_warp = _SLAB_MICROSECONDS + config.keys / config.key_warps * own_length / 128 * step
+        in_one_warp += _LOOK_UP_MICROSECONDS * looks_up
+        waiting = (_LATENCY_MICROSECONDS + _LOOK_UP_MICROSECONDS * looks_up) / max(config.stages - 1, 0.5)
         slab = slowest(
             2 * rows * config.keys * length / _OPERATIONS_PER_MICROSECOND[problem.pattern.dtype.size],
             (1 + config.row_warps) * slab_bytes / _SHARED_BYTES_PER_MICROSECOND,
@@ -128,6 +128,7 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
         )
         warps = max(4, config.row_warps * config.key_warps)
         start = _START_MICROSECONDS + in_one_warp + _WARP_MICROSECONDS * warps + _PART_MICROSECONDS * config.crowd
+        start += _FIRST_LOOK_UPS_MICROSECONDS * looks_up * (1 + has_codes) / config.crowd  # other blocks hide them
         return start + problem.expected_slabs(rows, config.keys) * slab
 
     def summing_order(self, config: ChainWarpsConfig) -> Hashable:
@@ -143,15 +144,17 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
         )
         launch = Launch(most_blocks, config.threads, self._shared_bytes(problem, config), resident=resident)
         slabs, rows = _Slabs.of(problem, config.column_warps), 16 * config.row_warps
+        written = {nest.store.tensor for nest in place.prologue}
+        stages_left = bool(self._left_bytes(problem, config)) and written.isdisjoint(tensors_read(problem.pattern.left))
         return self._source(
             _SKELETON, problem, config, place, launch, KEY_WARPS=config.key_warps, STAGES=config.stages,
             COLUMN_WARPS=config.column_warps, DEPTH=slabs.depth, COLUMNS=slabs.columns,
-            VALUES_ARE_KEYS=slabs.values_are_keys, READS_KEYS_ONCE=problem.rows <= rows,
+            VALUES_ARE_KEYS=slabs.values_are_keys, READS_KEYS_ONCE=problem.rows <= rows, STAGES_LEFT=stages_left,
             SKIPS_IDLE_WARPS=bool(problem.pattern.segments) and rows > 16 and not problem.target.emulates_warps,
         )  # fmt: skip
 
     def staged_codes(self, problem: ChainProblem) -> Mapping[str, Node]:
-        return _staged_codes(problem)
+        return stored_codes(problem.pattern)
 
     def _column_warps(self, problem: ChainProblem) -> int:
         """More than one only where a warp's left operand and sums would take much of its registers."""
@@ -166,7 +169,13 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
         slabs = _Slabs.of(problem, config.column_warps)
         dots = config.threads * (config.keys // config.key_warps // 2) * 4 if config.column_warps > 1 else 0
         results = 16 * config.row_warps * config.key_warps * (slabs.columns + 10) * 4
-        return max(config.stages * config.keys * slabs.held_bytes + dots, results)
+        ring = config.stages * config.keys * slabs.held_bytes + self._left_bytes(problem, config) + dots
+        return max(ring, results) + _TICKET_BYTES
+
+    def _left_bytes(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
+        """In shared memory, for a left operand that each of several warps would otherwise compute."""
+        is_repeated = config.key_warps > 1 and problem.pattern.left.op != "load"
+        return 16 * config.row_warps * _up(problem.depth, 32) * problem.pattern.dtype.size * is_repeated
 
     def _registers(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
         slabs = _Slabs.of(problem, config.column_warps)

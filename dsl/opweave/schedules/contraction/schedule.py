@@ -10,6 +10,7 @@ from itertools import dropwhile
 from ...analysis.contraction import Contraction, as_contraction, describe
 from ...analysis.dense import dense_product
 from ...analysis.followers import with_followers, without_temp
+from ...analysis.nests import owns_output
 from ...analysis.pattern import NoMatch
 from ...analysis.twins import paired
 from ...codegen.arguments import Arguments
@@ -22,7 +23,7 @@ from ...ir.nodes import ZERO, Node, substitute
 from ...ir.program import Grouping, Layout, Stage, Store, Tensor, tensors_read, written_by
 from ..choices import Misfit
 from ..kernel import Kernel
-from ..schedule import Draft, Refused, Region, Schedule, Site, owns_output, store_at
+from ..schedule import Draft, Refused, Region, Schedule, Site, store_at
 from ..selection import Selection
 from . import library
 from .estimates import Counts
