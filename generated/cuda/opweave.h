@@ -1793,6 +1793,8 @@ template <class Op, class Config> struct Ring {
   static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
   static constexpr bool PAIRED = Config::PAIRED, ONLY_BOXES = LEFT_BOXED && RIGHT_BOXED && !Op::ROW_SCALES;
   static constexpr int LINE = 128 / sizeof(T);
+  // Where threads write what lanes have read, racecheck does not see that one lane speaks for its warp.
+  static constexpr bool EACH_LANE_RELEASES = Op::ROW_SCALES || (Config::DECODES && Config::RING_SIDE_DEPTH > 0);
 
   // Panels of swizzled lines, each 128 bytes long.
   template <int LINES, int LENGTH> struct Slab {
@@ -1890,7 +1892,7 @@ template <class Op, class Config> struct Ring {
   OW_FN void start(int loader, const TensorMaps& maps, int readers) {
     if (loader < STAGES) {
       signals.full[loader].start((LEFT_BOXED || RIGHT_BOXED) + LOADERS * (!(LEFT_BOXED && RIGHT_BOXED) + Op::ROW_SCALES));
-      signals.empty[loader].start(readers * (PEERS + 32 * Op::ROW_SCALES));
+      signals.empty[loader].start(readers * (PEERS + 32 * EACH_LANE_RELEASES));
     }
     if (loader == 0 && LEFT_BOXED) prefetch_map(maps.left);
     if constexpr (Config::DECODES) {
@@ -2003,7 +2005,7 @@ template <class Op, class Config> struct Ring {
   // Tells each block that writes to a stage that this warp has read it.
   OW_FN void release(int stage) {
     const int lane = lane_index();
-    if constexpr (Op::ROW_SCALES) signals.empty[stage].arrive();  // racecheck does not see that one lane speaks for its warp's reads
+    if constexpr (EACH_LANE_RELEASES) signals.empty[stage].arrive();
     if constexpr (PEERS == 1) {
       if (lane == 0) signals.empty[stage].arrive();
     } else if (lane < PEERS)

@@ -120,10 +120,15 @@ def test_small_warp_configs(device, config):
 
 @pytest.mark.parametrize("config", [*WARP_CONFIGS, *WARPGROUP_CONFIGS], ids=named)
 @pytest.mark.parametrize(
-    "options", [{"size": 128, "pairs": 64}, {"size": 72, "softcap": 2.0, "local_window_size": 333}], ids=str
+    "options", [{"size": 128, "pairs": 64}, {"size": 80, "softcap": 2.0, "local_window_size": 333}], ids=str
 )
 def test_gpu_configs(few_processors, config, options):
     assert_right_with(config, few_processors, [1000, 201, 90], 201, **options)
+
+
+@pytest.mark.parametrize("config", [one for one in WARPGROUP_CONFIGS if one.groups == 2], ids=named)
+def test_rows_that_come_line_by_line(few_processors, config):
+    assert_right_with(config, few_processors, [1000, 201, 90], 201, size=72, local_window_size=333)
 
 
 @pytest.mark.parametrize("config", [WARP_CONFIGS[0], WARPGROUP_CONFIGS[0]], ids=named)

@@ -1,5 +1,6 @@
 """What holds for the LoRA layers of both hosts."""
 
+import gc
 import json
 from functools import partial
 
@@ -118,17 +119,22 @@ def test_a_graph_follows_batches_and_swaps(host, block, tokens, quantized):
 
 @pytest.mark.usefixtures("gpu")
 def test_no_weight_is_copied(host):
+    def in_use():
+        """As asked for: the allocator may give a block up to 1 MB more, if an earlier test left one."""
+        gc.collect()
+        return torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+
     block, grown = Block(hidden=1024, inner=2048), {}
     adapter = block.adapter(64)
     servers = []
     for ours in (False, False, True):  # the first also pays for the block's weights and cuBLAS
-        before = torch.cuda.memory_allocated()
+        before = in_use()
         servers.append(host.Server(block, slots=8, rank=64, ours=ours))
         servers[-1].select([(adapter, 4)])
         for name, layer in servers[-1].layers[0].items() if ours else ():
             layer(block.inputs(name, 4))
         torch.nn.functional.linear(*block.inputs("o_proj", 8).chunk(2))
-        grown[ours] = torch.cuda.memory_allocated() - before
+        grown[ours] = in_use() - before
     assert grown[True] - grown[False] < 64 * 1024 < min(a.nbytes for a, _ in servers[-1].pools("o_proj"))
 
 

@@ -24,6 +24,7 @@ from .sharing import Tiling
 _HEADERS = (*GPU_HEADERS, "cuda/warpgroup.h", "cuda/narrow_steps.h", "cuda/chain_feed.h", "cuda/chain_products.h")
 # Those of a multiplying thread, of a feeding one and of one that copies lines, by the warpgroups that multiply.
 _REGISTERS_WITH_BOXES, _REGISTERS_WITH_LINES = {2: (232, 40), 3: (160, 32)}, {2: (216, 32, 48)}
+_SECTOR = 16  # elements. TMA is slow on rows that end inside one
 _NOTES_BYTES = 1024  # the mbarriers and the turns
 
 
@@ -61,8 +62,7 @@ class FedForm(ChainForm[F]):
         pattern = problem.pattern
         if pattern.dtype.size != 2:
             raise NoMatch("tensor cores take f16 or bf16, and the spec does not round all four operands to one")
-        are_lines = all(is_copyable(*operands_of(pattern)[name], pattern) for name in ("right", "value"))
-        if not (_boxes(problem, False) or are_lines or self.staged_codes(problem)):
+        if not (_boxes(problem, False) or _are_lines(problem) or self.staged_codes(problem)):
             raise NoMatch(
                 "its copies take keys and values as they are stored, in aligned rows of 16-bit floats or 8-bit codes"
             )
@@ -133,10 +133,16 @@ def in_panels(length: int, count: int = 1) -> int:
     return ceil(length / PANEL / count) * PANEL * count
 
 
+def _are_lines(problem: ChainProblem) -> bool:
+    return all(is_copyable(*operands_of(problem.pattern)[name], problem.pattern) for name in ("right", "value"))
+
+
 @lru_cache(64)
 def _boxes(problem: ChainProblem, values_are_keys: bool) -> Mapping[str, Box]:
     """Of keys and values, or of neither: then they come line by line."""
     pattern, operands = problem.pattern, operands_of(problem.pattern)
+    if (problem.depth % _SECTOR or problem.columns % _SECTOR) and _are_lines(problem):
+        return {}
     right, value = (
         paged_box_of(operand, pattern.dtype, loop.var, pattern.key, [loop])
         for operand, loop in (operands["right"], operands["right" if values_are_keys else "value"])
