@@ -5,6 +5,7 @@ import re
 import pytest
 
 from opweave.codegen import function
+from opweave.gradients.rules import RULES
 from opweave.testing import MismatchError
 from specs.search import search
 from specs.statements import STATEMENTS, integers
@@ -23,6 +24,24 @@ def test_a_few_generated_specs_agree_with_plain_python(device):
 @pytest.mark.parametrize("statement", STATEMENTS, ids=by_name)
 def test_generated_specs_agree_with_plain_python(device, statement):
     assert search(device, 40, 40, shrink=False, statements=(statement,))["passed"] >= 6
+
+
+@pytest.mark.slow
+def test_the_gradients_of_generated_specs_agree_with_finite_differences(cpu):
+    assert search(cpu, 40, 80, shrink=False, forms=("gradients",))["differentiated"] >= 15
+
+
+def test_a_wrong_rule_for_a_gradient_is_found(cpu, monkeypatch):
+    trial = Trial("""
+@ow.op
+def spec(x: ow.In = ow.f32[N], y: ow.InOut = ow.f32[N]):
+    for n in ow.span(N):
+        y[n] = y[n] * x[n]
+""", sizes={"N": 8})  # fmt: skip
+    assert trial.run(("gradients",))["differentiated"]
+    monkeypatch.setitem(RULES, "mul", RULES["add"])
+    with pytest.raises(MismatchError, match="the gradient of x"):
+        trial.run(("gradients",))
 
 
 def test_a_miscompile_shrinks_to_a_trial_that_can_be_pasted(cpu, monkeypatch):

@@ -19,7 +19,8 @@ def run_round(options, seed):
     """The outcome for each source, and the report of a failure."""
     with tempfile.TemporaryDirectory() as folder:
         journal = Path(folder, "journal")
-        code = f"from specs.search import search; search{options.device, seed, _ROUND, options.shrink, str(journal)}"
+        given = options.device, seed, _ROUND, options.shrink, str(journal)
+        code = f"from specs.search import search; search(*{given}, forms={('gradients',) * options.gradients})"
         settings = {"OMP_NUM_THREADS": "1", "OPWEAVE_CACHE_DIR": folder}
         run = subprocess.run(
             [sys.executable, "-c", code], env=settings | dict(os.environ), capture_output=True, text=True
@@ -36,6 +37,7 @@ def main():
     parser.add_argument("--specs", type=int, default=sys.maxsize, help="stop once so many different specs have passed")
     parser.add_argument("--minutes", type=float, default=10, help="start no round after this")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--gradients", action="store_true", help="check each spec's derived backward, on the CPU")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of the first round")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--no-shrink", dest="shrink", action="store_false")

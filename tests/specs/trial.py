@@ -23,6 +23,7 @@ from opweave.transforms.pipeline import PASSES
 
 from .arithmetic import Real, Undecided
 from .plain import Array, OutOfRange, TooLong, Type, plain_function
+from .slopes import check_gradients
 
 RUNTIME_SIZES, FIXED_SIZES = ("T", "U"), ("N", "K", "G", "D")
 FORMS = {"cpu": ("passes", "cpu", "emulated", "compiled"), "cuda": ("cuda",)}
@@ -103,6 +104,8 @@ class Trial:
         values = list(arguments.values())
         if form == "passes":
             return Counter() if wanted is None else _check_passes(op, values, wanted)
+        if form == "gradients":
+            return Counter(["differentiated"] if wanted and check_gradients(op, arguments, self.seed) else [])
         target = TARGETS["sm_90a"] if form == "compiled" else target_on(torch.device(device), current_overrides())
         with (
             forcing(self._schedule_that_fits(op, values, target), gpu_forms=form == "emulated"),

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from math import prod
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -29,8 +28,7 @@ from .sorted_rows import SortedRows
 
 Repeat = Callable[[torch.Tensor, SortedRows], torch.Tensor]
 _SCRATCH_ALIGNMENT = 256
-_increment_version, _is_grad_enabled = torch._C._increment_version, torch.is_grad_enabled
-_requires_grad = attrgetter("requires_grad")
+_increment_version = torch._C._increment_version
 # os.environ encodes its key at each look-up, which costs a tenth of a launch.
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 
@@ -116,10 +114,11 @@ class Call:
             (at, other, -spans[other], spans[at]) for at in self._written for other in range(len(flat)) if other != at
         ]
 
+    def refusal_of_gradients(self, tensors: Sequence[torch.Tensor]) -> ArgumentError:
+        return checks.refuse_gradient(self._spec.name, self._names[[one.requires_grad for one in tensors].index(True)])
+
     def run(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor], values: list[Any]) -> Any:
         """`values` starts as the tensors' addresses, and grows into the head of the argument struct."""
-        if _is_grad_enabled() and any(map(_requires_grad, tensors)):
-            raise checks.refuse_gradient(self._spec.name, self._names[[*map(_requires_grad, tensors)].index(True)])
         for at in self._may_be_negated:
             if tensors[at].is_neg():
                 bind(self._spec, arguments)  # which refuses it

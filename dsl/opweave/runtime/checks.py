@@ -62,7 +62,8 @@ def check_elements_apart(op: str, name: str, output: torch.Tensor) -> None:
 
 def refuse_gradient(op: str, name: str) -> ArgumentError:
     return ArgumentError(
-        f"{op}: {name} requires a gradient, and this op has no backward. Use torch.no_grad() or detach()"
+        f"{op}: {name} requires a gradient, and only an eager call of your own op has a backward. "
+        "Use torch.no_grad() or detach()"
     )
 
 

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from math import gcd
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
@@ -25,6 +26,7 @@ from ..lang.spec import Spec
 from ..lang.views import View
 from ..planner.program import Program
 from ..schedules.choices import NO_OVERRIDES, Overrides
+from .autograd import Gradients
 from .backend import backend_for
 from .binding import bind
 from .call import Call
@@ -35,6 +37,7 @@ from .variants import Variants
 _MOST_CALLS = 4096  # prepared, per op
 _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 _misalignment = (VECTOR_BYTES - 1).__and__
+_is_grad_enabled, _requires_grad = torch.is_grad_enabled, attrgetter("requires_grad")
 _is_compiling, _dispatch_modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_stack
 _overrides: ContextVar[Overrides | None] = ContextVar("opweave_overrides", default=None)
 current_overrides = _overrides.get
@@ -70,6 +73,8 @@ class Op:
         self._spec, self._variants = spec, Variants(spec)
         self._torch_op = TorchOp(spec, lambda arguments: self._run(tuple(arguments), dispatched=True))
         self._calls: dict[tuple[Any, ...], Call] = {}
+        # The built-in ops' backwards lack their fast kernels, and their callers do not keep what a backward needs.
+        self._gradients = None if spec.module.startswith("opweave.") else Gradients(spec, self, Op)
         self._kinds: dict[tuple[type, ...], ArgumentKinds] = {}
         self._defaults = {parameter.name: parameter.default for parameter in spec.parameters}
         self._is_scalar = [isinstance(parameter, ScalarParameter) for parameter in spec.parameters]
@@ -167,7 +172,13 @@ class Op:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
             call = self._calls[signature] = self._prepare(arguments)
-        return call.run(arguments, tensors, addresses) if runs else call
+        if not runs:
+            return call
+        if _is_grad_enabled() and any(map(_requires_grad, tensors)):
+            if dispatched or not self._gradients:
+                raise call.refusal_of_gradients(tensors)
+            return self._gradients.call(arguments)
+        return call.run(arguments, tensors, addresses)
 
     def _dispatch(self, arguments: Sequence[Any]) -> Any:
         bind(self._spec, arguments)  # for our messages in place of the schema's

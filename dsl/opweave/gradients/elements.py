@@ -1,0 +1,54 @@
+"""Turns a load's gradient into a sum for each element of its tensor, by solving its indices for the loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..analysis.bounds import Facts
+from ..analysis.polynomial import Polynomial
+from ..ir import nodes
+from ..ir.nodes import ZERO, Node, add, make, mul, substitute
+from ..ir.program import Loop
+from .flows import Flow
+
+
+def at_each_element(indices: Sequence[Node], flow: Flow, axes: Sequence[Loop]) -> Node | None:
+    """In terms of the axes' variables. Without a solution, as for an index from the data, it takes a `+=`."""
+    loops, solved, tests = list(flow.loops), dict[Node, Node](), list[Node]()
+    for index, axis in sorted(zip(indices, axes), key=lambda pair: (pair[0].op != "var", len(pair[0].free))):
+        index = substitute(index, solved)
+        unknown = [loop for loop in loops if loop.var in index.free]
+        if not unknown:
+            tests.append(make("eq", axis.var, index))
+        elif solution := _solution(index, axis, unknown):
+            loop, value, rest = solution
+            loops = [*rest, *(one for one in loops if one is not loop)]
+            solved = {variable: substitute(known, {loop.var: value}) for variable, known in solved.items()}
+            solved[loop.var] = value
+            tests += make("le", ZERO, loop.var), make("lt", loop.var, loop.extent)
+        else:
+            return None
+    summed = [Loop(loop.var, substitute(loop.extent, solved)) for loop in loops]
+    if any(later.var in loop.extent.free for at, loop in enumerate(summed) for later in summed[at:]):
+        return None
+    facts = Facts().within(*axes, *summed)
+    open_tests = (substitute(test, solved) for test in (*tests, *flow.tests))
+    kept = tuple(test for test in dict.fromkeys(open_tests) if not facts.proves(test))
+    whole = Flow((*axes, *summed), kept, substitute(flow.value, solved))
+    return whole.summed_to(frozenset(axis.var for axis in axes)).masked
+
+
+def _solution(index: Node, axis: Loop, unknown: Sequence[Loop]) -> tuple[Loop, Node, list[Loop]] | None:
+    """A loop, its variable in terms of the axis, and the loops that are new."""
+    if index.op == "floordiv" and index.args[0] is unknown[0].var and index.args[1].op in ("size", "const"):
+        if index.args[1].op == "const" and index.args[1].payload < 1:
+            return None
+        member = Loop(nodes.var("member"), index.args[1])
+        return unknown[0], add(mul(axis.var, member.extent), member.var), [member]
+    position = Polynomial.of(index)
+    steps = [loop for loop in unknown if position.slope(loop.var) == 1]
+    # The others are summed over, with a test that most of their points fail if they stride or the data place them.
+    if len(steps) < len(unknown) or (len(unknown) > 1 and not index.is_data_free):
+        return None
+    loop = next((loop for loop in steps if loop.extent is axis.extent), steps[0])
+    return loop, (Polynomial.of(axis.var) - position.split(loop.var)[1]).node(), []

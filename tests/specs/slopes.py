@@ -1,0 +1,68 @@
+"""A derived backward against finite differences of the spec in float64, and its kernels against its own spec."""
+
+import torch
+
+from opweave.gradients.spec import has_gradient
+from opweave.reference.arithmetic import Bounded
+from opweave.reference.evaluator import Evaluator
+from opweave.runtime.binding import bind
+from opweave.testing import MismatchError, check, evaluate
+
+_STEP, _MOST_ERROR = 1e-7, 1e-4
+
+
+def check_gradients(op, arguments, seed):
+    """Returns how many arguments' gradients it could compare."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def noise(like):
+        return torch.randn(like.shape, generator=generator, dtype=torch.float64)
+
+    wanted = [name for name, one in arguments.items() if _has_slope(one)]
+    for name in wanted:  # away from ties and kinks
+        arguments[name].add_(noise(arguments[name]) / 4)
+    binding = bind(op._spec, list(arguments.values()))
+    written = (one for one in binding.body.tensors if one.role in ("inout", "out"))
+    results = {one.name: binding.dtype(one.dtype).torch for one in written if has_gradient(one)}
+    if not wanted or not results:
+        return 0
+    has_one = tuple(one.name in results for one in binding.body.outputs)
+    spec, backward = op._gradients.backward(binding.statics, has_one, tuple(wanted))
+
+    start = _evaluated(binding, {})
+    known = {name: start[name].slack.isfinite().expand_as(start[name].value) for name in results if name in start}
+    if known.keys() < results.keys() or not all(start[name].value[known[name]].isfinite().all() for name in known):
+        return 0
+    upstream = {name: (noise(start[name].value) * known[name]).to(dtype) for name, dtype in results.items()}
+    given = [*arguments.values(), *(upstream[name] for name in spec.takes_gradient_of)]
+    given += [upstream[one.name] for one in binding.body.outputs if one.name in results]
+    gradients = evaluate(backward, *given)
+    check(backward, *given)
+
+    def slope(name, step):
+        moved = _evaluated(binding, {name: arguments[name].double() + step})
+        changes = ((moved[one].value - start[one].value) * upstream[one].double() for one in results)
+        return sum(float(change[known[one]].sum()) for one, change in zip(results, changes)) / _STEP
+
+    compared = 0
+    largest = max([1.0, *(float(start[name].value[known[name]].abs().sum()) for name in known)])
+    for name, output in zip(wanted, spec.sample_body.outputs):
+        direction = noise(arguments[name])
+        terms = gradients[output.name].value * direction
+        after, before = slope(name, direction * _STEP), -slope(name, direction * -_STEP)
+        room = _MOST_ERROR * max(abs(after), float(terms.nan_to_num(0, 0, 0).abs().sum())) + largest * 1e-15 / _STEP
+        if abs(after - before) <= room:  # or else it lies on a kink
+            compared += 1
+            if not abs(float(terms.sum()) - (after + before) / 2) <= room:
+                raise MismatchError(f"the gradient of {name} gives a slope of {float(terms.sum())}, expected {after}")
+    return compared
+
+
+def _has_slope(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.element_size() > 1
+
+
+def _evaluated(binding, moved):
+    given = binding.logical_tensors() | moved
+    results = Evaluator(binding.body, binding.sizes, binding.dtypes, given, binding.scalars, binding.device).run()
+    return {name: Bounded(one.double()) for name, one in given.items()} | results
