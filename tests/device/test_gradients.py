@@ -51,21 +51,32 @@ def test_a_sum_into_an_argument_with_an_adapter_for_each_row(device):
     assert_same_gradients(ours, lambda y, *rest: adapted_in_torch(y * 2, *rest), given)
 
 
-def test_an_update_in_place_that_needs_the_values_it_overwrites(device):
-    @ow.op
-    def add_and_scale(y: ow.InOut = F[T, K], x: ow.In = F[T, K]):
-        norms = ow.empty(F[T])
-        for t, k in grid(T, K):
-            y[t, k] = ow.sin(y[t, k]) * x[t, k]
-        for t in span(T):
-            norms[t] = ow.sum(y[t, k] * y[t, k] for k in span(K))
-        return norms
+@ow.op
+def scaled_in_place(y: ow.InOut = F[T, K], x: ow.In = F[T, K]):
+    norms = ow.empty(F[T])
+    for t, k in grid(T, K):
+        y[t, k] = ow.sin(y[t, k]) * x[t, k]
+    for t in span(T):
+        norms[t] = ow.sum(y[t, k] * y[t, k] for k in span(K))
+    return norms
 
+
+@pytest.mark.parametrize("passed", [lambda y: y, lambda y: y[:]], ids=["whole", "a view"])
+def test_an_update_in_place_that_needs_the_values_it_overwrites(device, passed):
     assert_same_gradients(
-        lambda y, x: (add_and_scale(y := y * 1, x), y),
+        lambda y, x: (scaled_in_place(passed(y := y * 1), x), y),
         lambda y, x: ((y := y.sin() * x).square().sum(1), y),
-        drawn(add_and_scale, device),
+        drawn(scaled_in_place, device),
     )
+
+
+def test_a_leaf_is_not_written(cpu):
+    y, x = drawn(scaled_in_place, cpu)
+    before = y.detach().clone()
+    for passed in y, y[:]:
+        with pytest.raises(ArgumentError, match="y is written, and is a leaf"):
+            scaled_in_place(passed, x)
+    assert_exact(y.detach(), before)
 
 
 def test_only_what_needs_a_gradient_gets_one(device):

@@ -42,7 +42,13 @@ class Gradients:
 
     def call(self, arguments: Sequence[Any]) -> Any:
         call = _Call(self, arguments)
-        results = _apply(call, *call.take_tensors())[: self.spec.output_count]
+        tensors = call.take_tensors()
+        # Autograd cannot follow a write into a view beside other results, but it follows a copy.
+        views = {at: tensors[at] for at in call.written if tensors[at]._is_view()}
+        tensors = [one.clone() if at in views else one for at, one in enumerate(tensors)]
+        results = _apply(call, *tensors)[: self.spec.output_count]
+        for at, view in views.items():
+            view.copy_(tensors[at])
         return results[0] if len(results) == 1 else results or None
 
 
@@ -62,6 +68,12 @@ class _Call:
         self.statics, self.wanted = binding.statics, tuple(dict.fromkeys(self.parameter(one).name for one in needing))
         if codes := [self.parameter(one).name for one in needing if BY_TORCH[self._at(one).dtype].is_narrow]:
             raise ArgumentError(f"{self.spec.name}: {codes[0]} holds 8-bit codes, which cannot have a gradient")
+        for place in needing:
+            owner = self._at(place)._base if self._at(place)._is_view() else self._at(place)
+            if (parameter := self.parameter(place)).written and owner.is_leaf:
+                raise ArgumentError(
+                    f"{self.spec.name}: {parameter.name} is written, and is a leaf with a gradient. Pass a clone"
+                )
         self.written = [at for at, place in enumerate(self.places) if self.parameter(place).written]
         # Derived now, so that what cannot be is refused before anything is written.
         backward, _ = gradients.backward(self.statics, tuple(map(has_gradient, binding.body.outputs)), self.wanted)
