@@ -74,7 +74,7 @@ class Op:
         self._torch_op = TorchOp(spec, lambda arguments: self._run(tuple(arguments), dispatched=True))
         self._calls: dict[tuple[Any, ...], Call] = {}
         # The built-in ops' backwards lack their fast kernels, and their callers do not keep what a backward needs.
-        self._gradients = None if spec.module.startswith("opweave.") else Gradients(spec, self, Op)
+        self._gradients = None if (spec.module or "").startswith("opweave.") else Gradients(spec, self, Op)
         self._kinds: dict[tuple[type, ...], ArgumentKinds] = {}
         self._defaults = {parameter.name: parameter.default for parameter in spec.parameters}
         self._is_scalar = [isinstance(parameter, ScalarParameter) for parameter in spec.parameters]
