@@ -73,8 +73,7 @@ class Op:
         self._spec, self._variants = spec, Variants(spec)
         self._torch_op = TorchOp(spec, lambda arguments: self._run(tuple(arguments), dispatched=True))
         self._calls: dict[tuple[Any, ...], Call] = {}
-        # The built-in ops' backwards lack their fast kernels, and their callers do not keep what a backward needs.
-        self._gradients = None if (spec.module or "").startswith("opweave.") else Gradients(spec, self, Op)
+        self._gradients = Gradients(spec, self, Op)
         self._kinds: dict[tuple[type, ...], ArgumentKinds] = {}
         self._defaults = {parameter.name: parameter.default for parameter in spec.parameters}
         self._is_scalar = [isinstance(parameter, ScalarParameter) for parameter in spec.parameters]
@@ -175,7 +174,7 @@ class Op:
         if not runs:
             return call
         if _is_grad_enabled() and any(map(_requires_grad, tensors)):
-            if dispatched or not self._gradients:
+            if dispatched:
                 raise call.refusal_of_gradients(tensors)
             return self._gradients.call(arguments)
         return call.run(arguments, tensors, addresses)
