@@ -6,7 +6,7 @@ from opweave.gradients.spec import has_gradient
 from opweave.reference.arithmetic import Bounded
 from opweave.reference.evaluator import Evaluator
 from opweave.runtime.binding import bind
-from opweave.testing import MismatchError, check, evaluate
+from opweave.testing import MismatchError, check
 
 _STEP, _MOST_ERROR = 1e-7, 1e-4
 
@@ -27,17 +27,24 @@ def check_gradients(op, arguments, seed):
     if not wanted or not results:
         return 0
     has_one = tuple(one.name in results for one in binding.body.outputs)
-    spec, backward = op._gradients.backward(binding.statics, has_one, tuple(wanted))
+    trained = op._gradients.trained(binding.statics, tuple(wanted))
+    spec, backward = trained.backward(has_one)
 
     start = _evaluated(binding, {})
     known = {name: start[name].slack.isfinite().expand_as(start[name].value) for name in results if name in start}
     if known.keys() < results.keys() or not all(start[name].value[known[name]].isfinite().all() for name in known):
         return 0
     upstream = {name: (noise(start[name].value) * known[name]).to(dtype) for name, dtype in results.items()}
-    given = [*arguments.values(), *(upstream[name] for name in spec.takes_gradient_of)]
+    given = [upstream[name] for name in spec.takes_gradient_of]
     given += [upstream[one.name] for one in binding.body.outputs if one.name in results]
-    gradients = evaluate(backward, *given)
+    saving = bind(trained.derivation.saving, list(arguments.values()))
+    left, saved = _evaluated(saving, {}), [saving.body.outputs[at] for at in trained.derivation.saved]
+    exact = {one.name: left[one.name].value for one in saved}
+    given = [*arguments.values(), *(exact[one.name].to(saving.dtype(one.dtype).torch) for one in saved), *given]
+    gradients = _evaluated(bind(spec, given), exact)
     check(backward, *given)
+    if saved:
+        check(trained.forward, *(one.clone() if isinstance(one, torch.Tensor) else one for one in arguments.values()))
 
     def slope(name, step):
         moved = _evaluated(binding, {name: arguments[name].double() + step})

@@ -30,6 +30,7 @@ from .factors import hoist_factors
 from .limits import declared_range
 from .nests import boxed, ceiling_of, in_storage_order
 from .pattern import NoMatch, Product
+from .reach import tests_before
 from .row_keys import CombinedKey, RowKey, combined_key, follows_from, plain_keys
 from .safety import checked_key, store_validity
 from .teams import Group
@@ -209,7 +210,7 @@ def _beside(value: Node, total: Node, side: Contraction) -> tuple[Node, Contract
     if key and facts.given([side.needed]).proves(make("le", ZERO, key.var)):
         key, facts = replace(key, stores_unkeyed=False), facts.ranging(key.var, ZERO, facts.ranges[key.var][1])
     # A test that varies within one of its tiles could leave a row the main sum alone.
-    tests = _tests_before(side.store.value, side.result)
+    tests = tests_before(side.store.value, side.result)
     is_uniform = all(test.free <= side.tile_vars or (key and follows_from(key, test)) for test in tests)
     return substitute(value, {casts[0] if is_rounded else total: stand_in}), replace(
         side,
@@ -232,7 +233,7 @@ def _added_to(main: Node, value: Node, side: Contraction) -> Contraction:
         return nodes.add(nodes.var("total", "float"), *map(rewrite, rest)) if is_pair else None
 
     rewrite = rewriter(rule)
-    merged = rewrite(substitute(value, dict.fromkeys(_tests_before(value, side.result), TRUE)))
+    merged = rewrite(substitute(value, dict.fromkeys(tests_before(value, side.result), TRUE)))
     return replace(side, is_added=side.is_added and not merged.free & {main, side.result})
 
 
@@ -312,7 +313,7 @@ def _with_roles(
         facts = facts if stores_unkeyed else facts.ranging(variable, ZERO, highest)
         checked = checked_key(key, row)
         row_key = RowKey(variable, key, checked, Facts().ceiling(make("add", highest, ONE)) or ZERO, stores_unkeyed)
-    tests = _tests_before(store.value, total)
+    tests = tests_before(store.value, total)
     if combined and row_key:
         row_key = replace(row_key, implied=tuple(make("le", ZERO, index) for index in combined.digits))
         tests += [make("le", ZERO, combined.var)] * any(follows_from(row_key, test) for test in tests)
@@ -369,19 +370,6 @@ def _exact_depth(left: Node, right: Node, depth: Loop, facts: Facts) -> int:
         return 0
     terms = min(4096, _EXACT_SUM // (most[0] * most[1]))
     return 1 << terms.bit_length() - 1 if terms >= _SHORTEST_EXACT_DEPTH else 0
-
-
-def _tests_before(root: Node, target: Node) -> list[Node]:
-    """The conditions of `where` that hold wherever `root` uses `target`."""
-    tests: dict[Node, list[Node]] = {target: []}
-    for node in walk(root):
-        branch_tests = (
-            [[], [node.args[0]], [make("not", node.args[0])]] if node.op == "where" else [[]] * len(node.args)
-        )
-        paths = [tests[arg] + extra for arg, extra in zip(node.args, branch_tests) if arg in tests]
-        if paths and node is not target:
-            tests[node] = [test for test in paths[0] if all(test in path for path in paths)]
-    return [test for test in tests[root] if target not in walk(test)]
 
 
 def describe(pattern: Contraction) -> str:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import reduce
 
-from ..ir.nodes import Node, all_of, make
+from ..ir.nodes import Node, all_of, make, walk
 from ..ir.program import Loop
 
 Tests = tuple[Node, ...]
@@ -25,6 +25,19 @@ def loads_reached(root: Node, seen: frozenset[Node] = frozenset()) -> Iterator[t
             covered = seen.union(other for other in ways if any(set(way) <= set(tests) for way in ways[other]))
             for load, steps in loads_reached(node.args[2], covered):
                 yield load, (*tests, Loop(*node.args[:2]), *steps)
+
+
+def tests_before(root: Node, target: Node) -> list[Node]:
+    """The conditions of `where` that hold wherever `root` uses `target`."""
+    tests: dict[Node, list[Node]] = {target: []}
+    for node in walk(root):
+        branch_tests = (
+            [[], [node.args[0]], [make("not", node.args[0])]] if node.op == "where" else [[]] * len(node.args)
+        )
+        paths = [tests[arg] + extra for arg, extra in zip(node.args, branch_tests) if arg in tests]
+        if paths and node is not target:
+            tests[node] = [test for test in paths[0] if all(test in path for path in paths)]
+    return [test for test in tests[root] if target not in walk(test)]
 
 
 def _operands(node: Node) -> list[tuple[Node, Tests]]:

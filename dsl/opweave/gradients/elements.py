@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from ..analysis.bounds import Facts
 from ..analysis.polynomial import Polynomial
@@ -15,8 +16,8 @@ from .flows import Flow
 def at_each_element(indices: Sequence[Node], flow: Flow, axes: Sequence[Loop]) -> Node | None:
     """In terms of the axes' variables. Without a solution, as for an index from the data, it takes a `+=`."""
     loops, solved, tests = list(flow.loops), dict[Node, Node](), list[Node]()
-    for index, axis in sorted(zip(indices, axes), key=lambda pair: (pair[0].op != "var", len(pair[0].free))):
-        index = substitute(index, solved)
+    for given, axis in sorted(zip(indices, axes), key=lambda pair: (pair[0].op != "var", len(pair[0].free))):
+        index = substitute(given, solved)
         unknown = [loop for loop in loops if loop.var in index.free]
         if not unknown:
             tests.append(make("eq", axis.var, index))
@@ -24,8 +25,10 @@ def at_each_element(indices: Sequence[Node], flow: Flow, axes: Sequence[Loop]) -
             loop, value, rest = solution
             loops = [*rest, *(one for one in loops if one is not loop)]
             solved = {variable: substitute(known, {loop.var: value}) for variable, known in solved.items()}
+            solved |= {given: axis.var} if index.op == "segment" else {}
             solved[loop.var] = value
-            tests += make("le", ZERO, loop.var), make("lt", loop.var, loop.extent)
+            is_inside = index.op == "segment" and loop.extent is nodes.const(sum(index.payload))
+            tests += () if is_inside else (make("le", ZERO, loop.var), make("lt", loop.var, loop.extent))
         else:
             return None
     summed = [Loop(loop.var, substitute(loop.extent, solved)) for loop in loops]
@@ -45,6 +48,13 @@ def _solution(index: Node, axis: Loop, unknown: Sequence[Loop]) -> tuple[Loop, N
             return None
         member = Loop(nodes.var("member"), index.args[1])
         return unknown[0], add(mul(axis.var, member.extent), member.var), [member]
+    if index.op == "segment" and isinstance(index.payload, tuple) and index.args[0] is unknown[0].var:
+        count = nodes.const(len(index.payload))
+        own = make("min", axis.var, make("sub", count, nodes.ONE))
+        width = make("where", make("lt", axis.var, count), make("lookup", own, payload=index.payload), ZERO)
+        first = make("lookup", own, payload=(0, *accumulate(index.payload[:-1])))
+        member = Loop(nodes.var(unknown[0].var.payload.name), width)
+        return unknown[0], add(first, member.var), [member]
     position = Polynomial.of(index)
     steps = [loop for loop in unknown if position.slope(loop.var) == 1]
     # The others are summed over, with a test that most of their points fail if they stride or the data place them.

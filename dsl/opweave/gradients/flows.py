@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
+from itertools import combinations
 
 from ..analysis.softmax import exponent_of
 from ..ir import nodes
@@ -29,6 +30,9 @@ class Flow:
     @property
     def masked(self) -> Node:
         return make("where", all_of(self.tests), self.value, NOTHING)
+
+    def map(self, rewrite: Callable[[Node], Node]) -> Flow:
+        return Flow(self.loops, tuple(map(rewrite, self.tests)), rewrite(self.value))
 
     def passing(self, value: Node, test: Node | None = None, loop: Loop | None = None) -> Flow:
         tests = dict.fromkeys([*self.tests, *(flatten(test, "and") if test else ())])
@@ -66,9 +70,16 @@ def activity(tensors: Container[Tensor]) -> Callable[[Node], bool]:
 
 
 def flows_to_loads(
-    root: Node, seed: Flow, is_active: Callable[[Node], bool], at_a_sum: Callable[[Node, Flow], Flow]
+    root: Node,
+    seed: Flow,
+    is_active: Callable[[Node], bool],
+    at_a_sum: Callable[[Node, Flow], Flow],
+    recalled: Callable[[Node], Node],
 ) -> Iterator[tuple[Node, Flow]]:
-    """Each node is visited once, after all its users. `at_a_sum` may put another flow in the place of a sum's."""
+    """Each node is visited once, after all its users. `at_a_sum` may put another flow in the place of a sum's.
+
+    `recalled` puts loads in the place of the forward's values that are stored.
+    """
     waiting: dict[Node, list[Flow]] = {root: [seed]} if is_active(root) else {}
     while waiting:
         node = max(waiting, key=lambda node: node.depth)
@@ -80,7 +91,7 @@ def flows_to_loads(
         shares = _sigmoid(node, flow) or _softmax(node, flow) or _logsumexp(node, flow) or _by_op(node, flow)
         for operand, share in shares:
             if is_active(operand):
-                waiting.setdefault(operand, []).append(share)
+                waiting.setdefault(operand, []).append(share.map(recalled))
 
 
 def _arrived(flow: Flow, node: Node) -> Flow:
@@ -95,11 +106,25 @@ def _arrived(flow: Flow, node: Node) -> Flow:
 
 
 def _joined(flows: Sequence[Flow]) -> Flow:
+    for one, other in combinations(flows, 2):
+        if both := _either(one, other) or _either(other, one):
+            return _joined([both, *(flow for flow in flows if flow is not one and flow is not other)])
     common = tuple(test for test in flows[0].tests if all(test in flow.tests for flow in flows))
     own = [all_of(test for test in flow.tests if test not in common) for flow in flows]
     value = add(*(make("where", test, flow.value, NOTHING) for test, flow in zip(own, flows)))
     some = reduce(lambda one, other: make("or", one, other), own)
     return Flow(flows[0].loops, common, value).passing(value, None if some is nodes.TRUE else some)
+
+
+def _either(one: Flow, other: Flow) -> Flow | None:
+    """If they come from the two sides of a `where`."""
+    common = tuple(test for test in one.tests if test in other.tests)
+    own, opposite = ([test for test in flow.tests if test not in common] for flow in (one, other))
+    if len(opposite) != 1:
+        return None
+    negated = opposite[0].args[0] if opposite[0].op == "not" else make("not", opposite[0])
+    is_opposite = set(own) == set(flatten(negated, "and")).difference(common)
+    return Flow(one.loops, common, make("where", negated, one.value, other.value)) if is_opposite else None
 
 
 Shares = list[tuple[Node, Flow]]
@@ -153,7 +178,9 @@ def _softmax(node: Node, flow: Flow) -> Shares:
 
 
 def _logsumexp(node: Node, flow: Flow) -> Shares:
-    """shift + log(sum(exp(score - shift))) does not move with the shift."""
+    """shift + log(sum(exp(score - shift))) does not move with the shift. At a score of inf its gradient is NaN."""
+    if node.op == "where" and node.args[0] is make("eq", node.args[1], const(math.inf)):
+        return _logsumexp(node.args[2], flow)
     for shift, other in (node.args, node.args[::-1]) if node.op == "add" else ():
         summed = other.args[0] if other.op == "log" else ZERO
         if (summed.op, summed.payload) == ("reduce", "sum") and summed.args[2].op == "exp":

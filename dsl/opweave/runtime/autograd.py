@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import ArgumentError
-from ..gradients.spec import BackwardSpec, has_gradient
+from ..gradients.spec import BackwardSpec, Derivation, has_gradient
 from ..ir.dtypes import BY_TORCH
 from ..ir.parameters import TensorParameter
 from ..lang.spec import Spec
@@ -25,19 +25,32 @@ class _Place(NamedTuple):
     part: int | None  # of a tuple
 
 
+class Trained:
+    """The ops of one derivation."""
+
+    def __init__(self, derivation: Derivation, forward: Run, make: Callable[[Spec], Run]) -> None:
+        self.derivation, self.forward, self._make = derivation, forward, make
+        self._backwards: dict[tuple[bool, ...] | None, tuple[BackwardSpec, Run]] = {}
+
+    def backward(self, results: tuple[bool, ...] | None = None) -> tuple[BackwardSpec, Run]:
+        if results not in self._backwards:
+            spec = self.derivation.backward(results)
+            self._backwards[results] = spec, self._make(spec)
+        return self._backwards[results]
+
+
 class Gradients:
     """An op's backwards. `make` turns a spec into an op."""
 
     def __init__(self, spec: Spec, forward: Run, make: Callable[[Spec], Run]) -> None:
-        self.spec, self.forward, self._make = spec, forward, make
-        self._known: dict[tuple[Any, ...], tuple[BackwardSpec, Run]] = {}
+        self.spec, self._forward, self._make = spec, forward, make
+        self._known: dict[tuple[Any, ...], Trained] = {}
 
-    def backward(
-        self, statics: tuple[Any, ...], results: tuple[bool, ...], wanted: tuple[str, ...]
-    ) -> tuple[BackwardSpec, Run]:
-        if (key := (statics, results, wanted)) not in self._known:
-            spec = BackwardSpec(self.spec, *key)
-            self._known[key] = spec, self._make(spec)
+    def trained(self, statics: tuple[Any, ...], wanted: tuple[str, ...]) -> Trained:
+        if (key := (statics, wanted)) not in self._known:
+            derivation = Derivation(self.spec, *key)
+            forward = self._forward if derivation.saving is self.spec else self._make(derivation.saving)
+            self._known[key] = Trained(derivation, forward, self._make)
         return self._known[key]
 
     def call(self, arguments: Sequence[Any]) -> Any:
@@ -56,7 +69,7 @@ class _Call:
     """It keeps no tensor, so that autograd decides how long they live, and sees when they change."""
 
     def __init__(self, gradients: Gradients, arguments: Sequence[Any]) -> None:
-        self.gradients, self.spec, self.context = gradients, gradients.spec, contextvars.copy_context()
+        self.spec, self.context = gradients.spec, contextvars.copy_context()
         self._arguments = [[*one] if isinstance(one, tuple | list) else one for one in arguments]
         self.places = [
             _Place(at, part)
@@ -76,7 +89,8 @@ class _Call:
                 )
         self.written = [at for at, place in enumerate(self.places) if self.parameter(place).written]
         # Derived now, so that what cannot be is refused before anything is written.
-        backward, _ = gradients.backward(self.statics, tuple(map(has_gradient, binding.body.outputs)), self.wanted)
+        self.trained = gradients.trained(self.statics, self.wanted)
+        backward, _ = self.trained.backward(tuple(map(has_gradient, binding.body.outputs)))
         self.copied = [at for at in self.written if self.parameter(self.places[at]).name in backward.reads]
 
     def parameter(self, place: _Place) -> TensorParameter:
@@ -115,23 +129,23 @@ class _Derived(torch.autograd.Function):
         saved: list[torch.Tensor | None] = [*tensors]
         for at in call.written:
             saved[at] = tensors[at].clone() if at in call.copied else None
-        returned = call.gradients.forward(*call.arguments(tensors))
+        returned = call.trained.forward(*call.arguments(tensors))
         results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
         written = [tensors[at] for at in call.written]
         context.call, context.kinds = call, [(one.shape, one.dtype, one.device) for one in tensors]
-        context.save_for_backward(*saved)
+        context.save_for_backward(*saved, *(results[at] for at in call.trained.derivation.saved))
         context.mark_dirty(*written)
         context.set_materialize_grads(False)
-        return *results, *written
+        return *results[: call.spec.output_count], *written
 
     @staticmethod
     def backward(context: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         call: _Call = context.call
         if torch.is_grad_enabled():
             raise ArgumentError(f"{call.spec.name}: a second derivative cannot be derived; leave out create_graph")
-        tensors, count = list(context.saved_tensors), call.spec.output_count
-        spec, run = call.gradients.backward(call.statics, tuple(one is not None for one in given[:count]), call.wanted)
-        upstream = []
+        kept, count = list(context.saved_tensors), call.spec.output_count
+        tensors, upstream = kept[: len(call.places)], kept[len(call.places) :]
+        spec, run = call.trained.backward(tuple(one is not None for one in given[:count]))
         for at, gradient in zip(call.written, given[count:]):
             shape, dtype, device = context.kinds[at]
             gradient = torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient.contiguous()

@@ -1,0 +1,84 @@
+"""Keeps the gradients of a matrix product matrix products, by storing their operands and results as the spec's are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..analysis.exactness import stored_dtype
+from ..ir import nodes
+from ..ir.dtypes import DType, choices
+from ..ir.nodes import Node, all_of, find, flatten, make, substitute
+from ..ir.program import Loop, Store, sizes_in
+from ..transforms.editing import box_of, over
+from .flows import Flow
+from .rules import NOTHING
+from .stages import Stages
+
+
+@dataclass(frozen=True)
+class Products:
+    stages: Stages
+
+    def as_an_operand(self, store: Store, total: Node, flow: Flow) -> Flow:
+        """A product's gradient is an operand of further products, so it is rounded as its own operands are."""
+        if flow.value.op == "load" or not (dtype := operands_dtype(total)):
+            return flow
+        stored = self._stored(store, "d_product", dtype, flow.loops, flow.masked)
+        return replace(flow, value=stored or make("cast", flow.value, payload=dtype))
+
+    def by_key(self, store: Store, flow: Flow) -> Flow:
+        """Of sum(sum(d[t, j, n] * w[ids[t, j], n, k] for n) for j), the inner sums are a product with rows (t, j)."""
+        indices = find("load", *(index for load in find("load", flow.value) for index in load.args))
+        keys = frozenset[Node]().union(*(index.free for index in indices if _is_key(index)))
+        inner, outer, tests = flow.value, list[Loop](), [*flow.tests]
+        while (inner.op == "where" and inner.args[2] is NOTHING) or (inner.op == "reduce" and inner.args[0] in keys):
+            if inner.op == "where":
+                tests, inner = [*tests, inner.args[0]], inner.args[1]
+            else:
+                outer, inner = [*outer, Loop(*inner.args[:2])], inner.args[2]
+        if not (outer and (inner.op, inner.payload) == ("reduce", "sum") and (dtype := operands_dtype(inner))):
+            return flow
+        rows, columns = ([loop for loop in flow.loops if (loop.var in keys) == side] for side in (True, False))
+        stored = self._stored(store, "d_rows", dtype, (*rows, *outer, *columns), inner, tests, outer)
+        return replace(flow, value=substitute(flow.value, {inner: stored})) if stored else flow
+
+    def _stored(
+        self, store: Store, name: str, dtype: DType, loops: Sequence[Loop], value: Node,
+        guards: Sequence[Node] = (), summed: Sequence[Loop] = (),
+    ) -> Node | None:  # fmt: skip
+        """As in `store_reductions`, scratch grows with the store's own run-time sizes, or with one other."""
+        box = [Loop(loop.var, size) for loop, size in zip(loops, box_of(loops)) if size]
+        growing = {loop.var for loop in box if any(size.runtime for size in sizes_in(loop.extent))}
+        is_quadratic = len(growing) > 1 and not growing <= {loop.var for loop in store.loops}
+        if is_quadratic or len(box) < len(loops) or growing.intersection(loop.var for loop in summed):
+            return None
+        inside = all_of(make("lt", loop.var, loop.extent) for loop in loops if not nodes.is_fixed(loop.extent))
+        temp = self.stages.temp(name, dtype, [loop.extent for loop in box])
+        self.stages.add(storing := over(store, box, make("where", inside, value, NOTHING), temp, guards))
+        return storing.target
+
+
+def operands_dtype(total: Node) -> DType | None:
+    """Of a sum that is a matrix product, if both operands have one that is no code."""
+    term = total.args[2]
+    while (term.op, term.payload) == ("reduce", "sum"):
+        term = term.args[2]
+    factors = flatten(term, "mul")
+    if len(factors) != 2 or any(direct_variables(total) <= direct_variables(factor) for factor in factors):
+        return None
+    left, right = map(stored_dtype, factors)
+    return left if left and left == right and not any(one.is_narrow for one in choices(left)) else None
+
+
+def direct_variables(root: Node) -> frozenset[Node]:
+    """Those that it depends on other than through an index from the data, as w[ids[t], n, k] does on n and k."""
+    found: dict[Node, frozenset[Node]] = {}
+    for node in nodes.walk(root):
+        below = frozenset[Node]().union(*(found[arg] for arg in node.args))
+        found[node] = frozenset() if _is_key(node) else node.free if node.op == "var" else below & node.free
+    return found[root]
+
+
+def _is_key(node: Node) -> bool:
+    return node.op == "segment" or (node.op == "load" and node.kind == "int" and bool(node.payload.refinement))
