@@ -51,6 +51,7 @@ template <class Op, class Config> struct GroupRows {
       barrier();
       for (int first = begin; first < minimum(end, rows); first += THREADS) place_rows(groups, shared, first, rows - first, stored(first + thread));
     }
+    if (block_index() == 0 && thread == 0) groups.starts()[groups.slots] = totals[HEIGHTS];
 #pragma unroll
     for (int h = 0; h < HEIGHTS; ++h)
       for (int tile = block_index() * THREADS + thread; is_listed(h) && tile < groups.most_tiles(h); tile += block_count() * THREADS)
@@ -89,6 +90,7 @@ template <class Op, class Config> struct GroupRows {
       }
     for (int key = first; key < last; ++key) {
       const int size = shared.ahead[key] + shared.others[key];
+      if (block_index() == 0) groups.starts()[low + key] = next[HEIGHTS];
       if (size == 0) continue;
       const int turn = u32(block_index() + key) % u32(block_count());
 #pragma unroll

@@ -17,6 +17,7 @@ struct Groups {
   }
   OW_FN int* keys() const { return reinterpret_cast<int*>(tiles(HEIGHTS)); }
   OW_FN int* order() const { return keys() + capacity; }
+  OW_FN int* starts() const { return order() + capacity; }
   OW_FN int key(int row) const { return row < capacity ? keys()[row] : NO_KEY; }
 
   // Writes every `step`-th tile of a group, from `turn` on. They share its rows evenly, in units of `unit(h)`.

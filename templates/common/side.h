@@ -9,7 +9,7 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
   using Rows = typename Walk::Rows;
   static constexpr int ROWS = Config::ROWS, CHUNKS = COLUMNS / Product::COLUMNS;
   static constexpr int TEAM = {{ "1" if target.emulates_warps else "WARPS" }};{{ "  // emulated warps cannot go separate ways" if target.emulates_warps }}
-  struct Shared { alignas(16) typename Side::Sum sums[ROWS * COLUMNS]; };
+  struct Shared { alignas(16) typename Side::Kept sums[ROWS * COLUMNS]; };
   // Swizzled, they are panels of 64 columns, as the copy engine has them.
   OW_FN static int at(int place, int column) {
     return Shape::SWIZZLED ? (column / 64 * ROWS + place) * 64 + (column % 64 ^ place % 8 * 8) : place * COLUMNS + column;
@@ -100,7 +100,7 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
       }
 #pragma unroll
       for (int i = 0; i < 2 * Product::GROUPS; ++i) {
-        const auto sum = narrow<typename Side::Sum>(product.result(i / 2, i % 2));
+        const auto sum = narrow<typename Side::Kept>(product.result(i / 2, i % 2));
         if (own[i % 2].live) store<alignment(2 * Product::BLOCKS)>(&shared.sums[at(own[i % 2].place, offset + Product::column_of(i / 2))], sum);
       }
     });
@@ -113,5 +113,5 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
     Op::finish(args, tile, row, column, sum, widen(side), raw);
   }
 
-  OW_FN static constexpr int alignment(int width) { return width * sizeof(typename Side::Sum) > 16 ? 4 : width; }
+  OW_FN static constexpr int alignment(int width) { return width * sizeof(typename Side::Kept) > 16 ? 4 : width; }
 };

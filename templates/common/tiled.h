@@ -8,7 +8,7 @@ template <class Op, class Config> struct Tiled {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, DEPTH = Config::DEPTH, STAGES = Config::STAGES;
   static constexpr int THREADS = Config::THREADS, SPLIT = Config::SPLIT;
   static constexpr int WARP_ROWS = ROWS / Config::ROW_WARPS, WARP_COLUMNS = COLUMNS / Config::COLUMN_WARPS;
-  static constexpr bool ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
+  static constexpr bool ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH, ALONG_ROWS = Op::LEFT_ALONG_ROWS;
 
   // LINES x LENGTH elements, moved 8 at a time. The padding spreads a fragment's rows over all banks.
   template <int LINES, int LENGTH> struct Slab {
@@ -19,7 +19,7 @@ template <class Op, class Config> struct Tiled {
     OW_FN static bool has(int turn) { return VECTORS % THREADS == 0 || line(turn) < LINES; }
     OW_FN T* vector(int turn) { return elements + line(turn) * PITCH + place(); }
   };
-  using Left = Slab<ROWS, DEPTH>;
+  using Left = Slab<ALONG_ROWS ? DEPTH : ROWS, ALONG_ROWS ? ROWS : DEPTH>;
   using Right = Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>;
   using WarpSums = StepSums<typename Op::Total>[WARP_ROWS / 16][WARP_COLUMNS / 8];
   struct Stage { Left left; Right right; };
@@ -33,12 +33,13 @@ template <class Op, class Config> struct Tiled {
     const Args& args;
     const Tile& tile;
     int base;
-    typename Op::Row row[Left::TURNS];
+    typename Choose<ALONG_ROWS, int, typename Op::Row>::type row[Left::TURNS];
     typename Op::LeftRaw left[Left::TURNS];
     typename Op::RightRaw right[Right::TURNS];
 
     OW_FN int column(int turn) const { return base + (ALONG_DEPTH ? Right::line(turn) : Right::place()); }
     OW_FN static int depth(int turn) { return ALONG_DEPTH ? Right::place() : Right::line(turn); }
+    OW_FN static int left_depth(int turn) { return ALONG_ROWS ? Left::line(turn) : Left::place(); }
 
     OW_FN void begin(Stage& stage, int k) {
 #pragma unroll
@@ -52,8 +53,8 @@ template <class Op, class Config> struct Tiled {
       for (int turn = 0; turn < Left::TURNS; ++turn) {
         if (!Left::has(turn)) continue;
         if constexpr (Op::LEFT_COPIES) copy_async(stage.left.vector(turn), Op::left_source(args, tile, row[turn],
-            k + Left::place()));
-        else left[turn] = Op::fetch_left(args, tile, row[turn], k + Left::place());
+            k + left_depth(turn)));
+        else left[turn] = Op::fetch_left(args, tile, row[turn], k + left_depth(turn));
       }
     }
     OW_FN void end(Stage& stage, int k) {
@@ -64,7 +65,7 @@ template <class Op, class Config> struct Tiled {
 #pragma unroll
       for (int turn = 0; turn < Left::TURNS; ++turn)
         if (!Op::LEFT_COPIES && Left::has(turn))
-          store<8>(stage.left.vector(turn), Op::decode_left(args, tile, row[turn], k + Left::place(), left[turn]));
+          store<8>(stage.left.vector(turn), Op::decode_left(args, tile, row[turn], k + left_depth(turn), left[turn]));
     }
   };
 
@@ -84,7 +85,10 @@ template <class Op, class Config> struct Tiled {
     const int first_row = warp / Config::COLUMN_WARPS * WARP_ROWS, first_column = warp % Config::COLUMN_WARPS * WARP_COLUMNS;
     Loader loader{args, tile, base};
 #pragma unroll
-    for (int turn = 0; turn < Left::TURNS; ++turn) loader.row[turn] = Walk::row(args, tile, rows, Left::line(turn));
+    for (int turn = 0; turn < Left::TURNS; ++turn) {
+      if constexpr (ALONG_ROWS) loader.row[turn] = rows.first + Left::place();
+      else loader.row[turn] = Walk::row(args, tile, rows, Left::line(turn));
+    }
     Sums merge;
     Sums::Side::prefetch(args, rows, tile, base, warp);
     if constexpr (Config::FETCH_OUT_FIRST) merge.fetch(args, rows, tile, base);
@@ -139,8 +143,10 @@ template <class Op, class Config> struct Tiled {
       Pack<T, 8> left[WARP_ROWS / 16];
 #pragma unroll
       for (int i = 0; i < WARP_ROWS / 16; ++i)
-        left[i] = load_fragments<false>(stage.left.elements,
-            (first_row + 16 * i + lane % 16) * Left::PITCH + k + lane / 16 * 8);
+        left[i] = load_fragments<ALONG_ROWS>(
+            stage.left.elements,
+            ALONG_ROWS ? (k + lane / 16 * 8 + lane % 8) * Left::PITCH + first_row + 16 * i + lane % 16 / 8 * 8
+                       : (first_row + 16 * i + lane % 16) * Left::PITCH + k + lane / 16 * 8);
 #pragma unroll
       for (int j = 0; j < WARP_COLUMNS / 16; ++j) {
         const int column = first_column + 16 * j + lane / 16 * 8;

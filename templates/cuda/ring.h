@@ -1,9 +1,10 @@
 // The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
 // tensor comes by the copy engine, as do the stored tensors of one that `NarrowProducts` decodes. Any other comes through
-// the hooks, or by cp.async if it is LEFT_ASYNC. If PAIRED, the right operand has a twin. The second warpgroup multiplies
+// the hooks, or by cp.async if it is LEFT_ASYNC or the left one lies along its rows. If PAIRED, the right operand has a twin. The second warpgroup multiplies
 // that, or with TWIN_PANELS each one's second panel does.
 // In a cluster, SHARE blocks have the same rows and STACK blocks the same columns. Each copies its piece of their common operand to all of them.
 template <class Op, class Config> struct ScoutedTiles;
+template <class Op, class Config> struct LineCopies;
 template <class Op, class Config> using WalkOf = typename Choose<Op::KEYED, ScoutedTiles<Op, Config>, Tiles<Op, Config>>::type;
 template <class Op, class Config> struct Ring {
   using T = typename Op::Operand;
@@ -15,6 +16,7 @@ template <class Op, class Config> struct Ring {
   static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
   static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
   static constexpr bool PAIRED = Config::PAIRED, ONLY_BOXES = LEFT_BOXED && RIGHT_BOXED && !Op::ROW_SCALES;
+  static constexpr bool ALONG_ROWS = Op::LEFT_ALONG_ROWS, COPIES_LINES = ALONG_ROWS && !ONLY_BOXES;
   static constexpr int LINE = 128 / sizeof(T);
   // Where threads write what lanes have read, racecheck does not see that one lane speaks for its warp.
   static constexpr bool EACH_LANE_RELEASES = Op::ROW_SCALES || (Config::DECODES && Config::RING_SIDE_DEPTH > 0);
@@ -42,7 +44,7 @@ template <class Op, class Config> struct Ring {
       }
     }
   };
-  using Left = Slab<ROWS, DEPTH>;
+  using Left = Slab<ALONG_ROWS ? DEPTH : ROWS, !ALONG_ROWS ? DEPTH : ROWS < LINE ? LINE : ROWS>;
   using Twin = typename Choose<PAIRED, typename Op::Twin, Op>::type;  // its hooks
   template <class Hooks>
   using RightOf = typename Choose<Config::DECODES, typename Hooks::Staged, Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>>::type;
@@ -106,10 +108,11 @@ template <class Op, class Config> struct Ring {
   OW_FN void advance() {
     if (++current == STAGES) current = 0, parity ^= 1;
   }
+  OW_FN static int first_slab(const Tile& tile, int of_part = part()) { return of_part * ceil_div(ceil_div(tile.depth, DEPTH), PARTS); }
   template <class Body> OW_FN void for_each_slab(const Tile& tile, Body body) {
-    const int all = ceil_div(tile.depth, DEPTH), each = ceil_div(all, PARTS), end = minimum(all, (part() + 1) * each);
+    const int end = minimum<int>(ceil_div(tile.depth, DEPTH), first_slab(tile, part() + 1));
 #pragma unroll 1
-    for (int slab = part() * each; slab < end; ++slab, advance()) body(stages[current], slab * DEPTH);
+    for (int slab = first_slab(tile); slab < end; ++slab, advance()) body(stages[current], slab * DEPTH);
   }
 
   OW_FN void start(int loader, const TensorMaps& maps, int readers) {
@@ -125,6 +128,11 @@ template <class Op, class Config> struct Ring {
   }
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
+    if constexpr (COPIES_LINES) LineCopies<Op, Config>::load(args, maps, *this, rows.first, tile, base, loader);
+    else load_slabs(args, maps, rows, tile, base, loader);
+  }
+
+  OW_FN void load_slabs(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
     int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
     if (ONLY_BOXES && loader > 0) return;
     Gathered gathered;
@@ -216,10 +224,10 @@ template <class Op, class Config> struct Ring {
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
     if constexpr (LEFT_BOXED) {
-      const int line = across() * (ROWS / SHARE);
+      const int line = across() * ((ALONG_ROWS ? DEPTH : ROWS) / SHARE);
 #pragma unroll
       for (int panel = 0; panel < Left::PANELS; ++panel) {
-        const auto corner = Op::left_corner(args, tile, first_row + line, k + LINE * panel);
+        const auto corner = Op::left_corner(args, tile, first_row + (ALONG_ROWS ? LINE * panel : line), k + (ALONG_ROWS ? line : LINE * panel));
         copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, signals.full[current], cache_policy<false>(), same_rows);
       }
     }
@@ -243,7 +251,7 @@ template <class Op, class Config> struct Ring {
     pin(sums);
     for_each_slab(tile, [&](Stage& stage, int) {
       signals.full[current].wait(parity);
-      if constexpr (Config::LEFT_ASYNC) publish_to_async_units();
+      if constexpr (Config::LEFT_ASYNC || COPIES_LINES) publish_to_async_units();
       const u32 left = shared_address(stage.left.lines);
       const u32 right = shared_address(ALONG_DEPTH ? stage.right.lines[0][first_column] : stage.right.lines[first_column / 64][0]) + is_twin * sizeof(Right);
       begin_products();
@@ -253,7 +261,8 @@ template <class Op, class Config> struct Ring {
         for (int panel = 0; panel < PANELS; ++panel) {
           const int own = Config::TWIN_PANELS ? 0 : panel, twin_at = (panel - own) * sizeof(Right) / sizeof(T);
           const int right_at = twin_at + (ALONG_DEPTH ? (k / 64 * COLUMNS + 64 * own) * 64 + k % 64 : (own * DEPTH + k) * 64);
-          warpgroup_step<T, !ALONG_DEPTH>(first_of<USED / 2>(sums[panel]), swizzled_lines(right, right_at), swizzled_lines(left, k / 64 * ROWS * 64 + k % 64));
+          const i64 rows = ALONG_ROWS ? swizzled_lines<128 * DEPTH>(left, k * 64) : swizzled_lines(left, k / 64 * ROWS * 64 + k % 64);
+          warpgroup_step<T, !ALONG_DEPTH, ALONG_ROWS>(first_of<USED / 2>(sums[panel]), swizzled_lines(right, right_at), rows);
         }
       commit_products();
       wait_for_products<LAGS>();

@@ -87,7 +87,7 @@ template <class Op, class Config> struct TiledWarpgroups {
       else if (scouts) for_each_turn<true>(args, shared, [](const Turn&) {});
       else for_each_turn(args, shared, help_tile);
     }
-    if constexpr (Config::LEFT_ASYNC || Op::COPIES_SCALES) commit_copies(), wait_for_copies<0>();
+    if constexpr (Config::LEFT_ASYNC || Slabs::COPIES_LINES || Op::COPIES_SCALES) commit_copies(), wait_for_copies<0>();
     Walk::end();
     if constexpr (Slabs::PEERS > 1 && PARTS == 1) cluster_barrier();  // others may still signal this block
   }

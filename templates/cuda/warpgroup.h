@@ -108,8 +108,9 @@ template <class T> OW_FN void store_matrices(u32 address, const Pack<T, 8>& pack
 }
 
 // Describes lines of 128 bytes in which 16-byte vector v of line i lies at v ^ (i % 8), from a multiple of 1024 bytes.
-OW_FN i64 swizzled_lines(u32 address, int elements_on) {
-  return i64(64 | 1u << 30) << 32 | ((address >> 4 & 0x3fff | 1 << 16) + elements_on / 8);
+// Where the lines are depths, a panel of the next 64 elements starts PANEL_BYTES on.
+template <int PANEL_BYTES = 16> OW_FN i64 swizzled_lines(u32 address, int elements_on) {
+  return i64(64 | 1u << 30) << 32 | ((address >> 4 & 0x3fff | PANEL_BYTES / 16 << 16) + elements_on / 8);
 }
 OW_FN void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 OW_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -126,20 +127,20 @@ template <int COUNT, class T, int N> OW_FN auto& first_of(T (&sums)[N]) { return
 {% endraw %}
 
 // Four warps add a 64 x 16 by 16 x N product to their sums. Lane l of warp w holds, as sums[4j + 2h + e], line
-// 16w + l / 4 + 8h of `tall` by line 8j + 2 (l % 4) + e of `wide`. If TRANSPOSED, the lines of `tall` are its depths.
+// 16w + l / 4 + 8h of `tall` by line 8j + 2 (l % 4) + e of `wide`. The lines of a TRANSPOSED one are its depths.
 {% for rows in warpgroup_rows %}
 {% set count = rows // 2 %}
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[{{ count }}], i64 tall, i64 wide) {
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[{{ count }}], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n{{ rows }}k16.f32." TYPE "." TYPE " {" \
 {% for line in range(count) | batch(16) %}
                "%{{ line | join(", %") }}{{ ", " if not loop.last }}" \
 {% endfor %}
-               "}, %{{ count }}, %{{ count + 1 }}, 1, 1, 1, %{{ count + 2 }}, 0;" \
+               "}, %{{ count }}, %{{ count + 1 }}, 1, 1, 1, %{{ count + 2 }}, %{{ count + 3 }};" \
 {% for line in range(count) | batch(8) %}
                {{ ":" if loop.first else " " }} "+f"(sums[{{ line | join(']), "+f"(sums[') }}]){{ "," if not loop.last }} \
 {% endfor %}
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA

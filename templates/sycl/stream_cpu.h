@@ -123,7 +123,7 @@ template <class Op, class Config> struct StreamCpu {
         } else total.lanes += x[j] * right(column, k + j);
       }
     }
-    return widen(narrow<typename Side::Sum>(total));
+    return widen(narrow<typename Side::Kept>(total));
   }
 
   // Left to itself, the compiler rounds another product first when ROWS is 1, and a row's bits would follow its neighbours.

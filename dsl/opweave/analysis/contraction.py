@@ -8,6 +8,8 @@ share the right operand, so they are grouped by it; columns that share a segment
 The epilogue may use a second, shorter sum over the same rows and columns. That side sum has its own depth and key.
 A second sum with the same left operand may run as a twin instead, and both may have a side sum added to them.
 Further stores may follow from the same sums.
+
+If the depth has a key instead, that is a batch axis, and a tile's depth is the items that have it.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ..ir import nodes
@@ -23,8 +26,10 @@ from ..ir.groups import NO_KEY
 from ..ir.nodes import ONE, TRUE, ZERO, Node, all_of, find, flatten, make, mul, neutral, rewriter, substitute, walk
 from ..ir.program import Loop, Store, Tensor
 from ..ir.text import text
+from .access import run_along
 from .bounds import Facts
 from .conflicts import colliding_loops
+from .depth_keys import DepthKey, with_depth_key
 from .exactness import holds, magnitude, reads_codes
 from .factors import hoist_factors
 from .limits import declared_range
@@ -37,6 +42,8 @@ from .teams import Group
 
 _EXACT_SUM = 2**23  # tensor cores add whole numbers in f32 exactly up to here
 _SHORTEST_EXACT_DEPTH = 128
+_FULL_COLUMNS = 64
+LONGEST_MASKED = 256  # of a depth whose parts have lengths from the data
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ class Contraction(Product):
     side: Contraction | None = None  # its `result` is in this one's `store`
     sum_dtype: DType = F32  # narrower for a side sum that the spec rounds before any use
     is_added: bool = False  # a side sum that, in the tiles that need it, is used only added to the main one
-
+    depth_key: DepthKey | None = None
     twin: Twin | None = None
     followers: tuple[Follower, ...] = ()
     is_stored: bool = True  # otherwise only the followers use the value of `store`
@@ -120,6 +127,25 @@ class Contraction(Product):
 
 
 def as_contraction(store: Store) -> Contraction:
+    reductions = find("reduce", *store.inputs)
+    if len(reductions) == 1 and reductions[0].payload == "sum" and (found := with_depth_key(store, reductions[0])):
+        with suppress(NoMatch):
+            return _by_groups(
+                _as_product(replace(store, value=substitute(store.value, {reductions[0]: found[1]}))), found[0]
+            )
+    return _as_product(store)
+
+
+def _by_groups(pattern: Contraction, key: DepthKey) -> Contraction:
+    if pattern.key or pattern.exact_depth or not set(key.groups) <= set(pattern.batch):
+        raise NoMatch("the key of its depth is no batch axis")
+    member, item = key.members()
+    left, right = (substitute(operand, {pattern.depth.var: item}) for operand in (pattern.left, pattern.right))
+    facts = pattern.facts.within(member)
+    return replace(pattern, depth=member, left=left, right=right, facts=facts, depth_key=key, byte_dtype=None)
+
+
+def _as_product(store: Store) -> Contraction:
     store = store.map(rewriter(hoist_factors))
     reductions = find("reduce", *store.inputs)
     if len(reductions) not in (1, 2, 4):
@@ -136,13 +162,22 @@ def as_contraction(store: Store) -> Contraction:
     loops = in_storage_order(store)[::-1]
     pairs = [(row, column) for column, row in itertools.permutations(loops, 2) if nodes.is_data_free(row.extent)]
     # Token counts make the best rows: kernels are specialized on their columns.
-    pairs.sort(key=lambda pair: pair[0].extent.op == "const")
+    pairs.sort(key=lambda pair: (pair[0].extent.op == "const", _is_narrow(pair[0], pair[1], reductions[0])))
     for combines, (row, column) in itertools.product((False, True), pairs):
         for segment in [None, *(node for node in find("segment", *reductions) if node.args[0] is column.var)]:
             patterns = [_pattern_of(store, total, row, column, segment, combines) for total in reductions]
             if found := all(patterns) and _joined(*filter(None, patterns)):
                 return found
     raise NoMatch(_why_no_product(reductions, loops))
+
+
+def _is_narrow(row: Loop, column: Loop, total: Node) -> bool:
+    """Where both operands lie across the depth, either may be the left one, and tiles come lower than narrow."""
+    if any(loop.extent.op != "const" for loop in (row, column)) or column.extent.payload >= _FULL_COLUMNS:
+        return False
+    loads = [load for load in find("load", total) if load.kind == "float" and total.args[0] in load.free]
+    is_across = not any((run := run_along(load, total.args[0])) and run.contiguous for load in loads)
+    return is_across and bool(row.extent.payload >= _FULL_COLUMNS)
 
 
 def _why_no_product(reductions: list[Node], loops: list[Loop]) -> str:
@@ -300,7 +335,7 @@ def _with_roles(
     if combined:
         facts = facts.ranging(combined.var, nodes.const(NO_KEY), make("sub", combined.slots, ONE))
     guards = [leaf for guard in store.guards for leaf in flatten(guard, "and")] + store_validity(store, facts)
-    if find("reduce", *guards):
+    if not all(map(_checks_few_extents, find("reduce", *guards))):
         raise NoMatch("an operand is gathered along the summed axis, so every term needs a check")
 
     row_key = None
@@ -364,6 +399,13 @@ def _with_roles(
     )
 
 
+def _checks_few_extents(check: Node) -> bool:
+    """As those of a mask along a short depth, which a tile or a row can go through."""
+    varying = [load.payload.refinement for load in find("load", check) if check.args[0] in load.free]
+    is_short = check.args[1].op == "const" and check.args[1].payload <= LONGEST_MASKED
+    return is_short and bool(varying) and all(promise and promise.kind == "extent" for promise in varying)
+
+
 def _exact_depth(left: Node, right: Node, depth: Loop, facts: Facts) -> int:
     most = magnitude(left, facts), magnitude(right, facts), magnitude(depth.extent, facts)
     if not (most[0] and most[1] and most[2]) or most[0] * most[1] * most[2] >= 2**31:
@@ -376,6 +418,7 @@ def describe(pattern: Contraction) -> str:
     roles = [f"rows {text(pattern.row.var)}", f"columns {text(pattern.column.var)}", f"depth {text(pattern.depth.var)}"]
     roles += [f"batch {text(loop.var)}" for loop in pattern.batch]
     roles += [f"rows grouped by {text(pattern.key.source)}"] if pattern.key else []
+    roles += [f"depth grouped by {text(pattern.depth_key.source)}"] if pattern.depth_key else []
     roles += ["columns in segments"] if pattern.segments else []
     names = " or ".join(dtype.name for dtype in (pattern.byte_dtype, pattern.dtype) if dtype)
     roles += ["a twin product with the same left operand"] if pattern.twin else []

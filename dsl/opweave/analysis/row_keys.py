@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..ir import nodes
@@ -61,17 +62,21 @@ def combined_key(total: Node, row: Loop, column: Loop, store: Store) -> Combined
         return None
     if (masks := _masks_of(total, list(sizes))) is None:
         return None
-    axes, number = [Loop(index, size) for index, size in sizes.items()], ZERO
-    for index, size in sizes.items():
-        number = nodes.add(mul(number, size), index)
-    inside = all_of(
-        test for index, size in sizes.items() for test in (make("le", ZERO, index), make("lt", index, size))
-    )
-    key = nodes.var("key")
+    axes, key = [Loop(index, size) for index, size in sizes.items()], nodes.var("key")
+    number, inside = numbered(axes)
     parts = digits(axes, key) | dict.fromkeys(masks, make("le", ZERO, key))
     return CombinedKey(
         key, make("where", inside, number, nodes.const(NO_KEY)), mul(*sizes.values()), digits(axes, key), parts
     )
+
+
+def numbered(axes: Sequence[Loop]) -> tuple[Node, Node]:
+    """The number whose digits these indices are, and whether each is in range."""
+    number = ZERO
+    for axis in axes:
+        number = nodes.add(mul(number, axis.extent), axis.var)
+    tests = (test for axis in axes for test in (make("le", ZERO, axis.var), make("lt", axis.var, axis.extent)))
+    return number, all_of(tests)
 
 
 def _masks_of(total: Node, indices: list[Node]) -> list[Node] | None:

@@ -23,6 +23,8 @@ from ..bench import (
     peers,
     plot,
     quant,
+    training,
+    training_rows,
     untuned,
 )
 from ..bench.gallery_workload import IN_ORDER
@@ -70,6 +72,9 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "lsh-extremes": lsh.extremes,
     "adapters": _adapters,
     "adapters-moe": partial(_adapters, on_experts=True),
+    "training": lambda bench: training.grid(bench.device),
+    "training-moe": lambda bench: training.experts(bench.device),
+    "training-rows": lambda bench: training_rows.against_peers(bench.device),
     "matmul": lambda bench: matmul.against_torch(bench.device),
     "gallery": lambda bench: gallery.against_torch(bench.device),
     "gallery-ordered": lambda bench: gallery.against_torch(bench.device, IN_ORDER),

@@ -1,8 +1,10 @@
 """The one struct that all kernels of a call take: addresses, then scalars, then strides and run-time sizes."""
 
+import copy
 import struct
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
+from typing import Self
 
 from ..ir.nodes import Node, Symbol, evaluate
 from ..ir.program import Tensor
@@ -29,9 +31,16 @@ class Arguments:
             *self.derived.values(),
         ]
         self._names = {thing: names.fresh(thing.name) for thing in things}
+        self._others: Mapping[Tensor | Symbol, str] = {}
 
     def field(self, thing: Tensor | Symbol) -> str:
-        return f"args.{self._names[thing]}"
+        return self._others.get(thing) or f"args.{self._names[thing]}"
+
+    def with_pointers(self, others: Mapping[Tensor | Symbol, str]) -> Self:
+        """To arrays that lie inside another argument."""
+        wider = copy.copy(self)
+        wider._others = others
+        return wider
 
     def place(self, tensor: Tensor) -> int:
         """Among the addresses."""

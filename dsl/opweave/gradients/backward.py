@@ -112,7 +112,9 @@ class _Backward:
         stored = {as_it_was(node): load for node, load in self._recalls[store].items()}
         at_a_sum, recalled = partial(self._products.as_an_operand, seen), partial(substitute, replacements=stored)
         for load, flow in flows_to_loads(value, seed, is_active, at_a_sum, recalled):
-            self._uses[originals.get(load.payload, load.payload)].append((load.args, self._products.by_key(seen, flow)))
+            self._uses[originals.get(load.payload, load.payload)].append(
+                (load.args, self._products.by_key(seen, load, flow))
+            )
 
     def _changes(self, tensor: Tensor, at: int) -> bool:
         return tensor in written_by(self._forward.stages[at:])

@@ -35,10 +35,16 @@ def at_each_element(indices: Sequence[Node], flow: Flow, axes: Sequence[Loop]) -
     if any(later.var in loop.extent.free for at, loop in enumerate(summed) for later in summed[at:]):
         return None
     facts = Facts().within(*axes, *summed)
-    open_tests = (substitute(test, solved) for test in (*tests, *flow.tests))
+    open_tests = (substitute(test, solved) for test in (*_guarding(flow.tests, tests), *tests, *flow.tests))
     kept = tuple(test for test in dict.fromkeys(open_tests) if not facts.proves(test))
     whole = Flow((*axes, *summed), kept, substitute(flow.value, solved))
     return whole.summed_to(frozenset(axis.var for axis in axes)).masked
+
+
+def _guarding(tests: Sequence[Node], bounds: Sequence[Node]) -> list[Node]:
+    """The tests under which a loop's bound was read from the data, as l >= 0 is for `span(ranks[l])`."""
+    read = [bound.args[0] for bound in bounds if bound.op == "lt" and not bound.is_data_free]
+    return [test for test in tests if read and not test.free.intersection(read)]
 
 
 def _solution(index: Node, axis: Loop, unknown: Sequence[Loop]) -> tuple[Loop, Node, list[Loop]] | None:

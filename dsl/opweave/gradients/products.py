@@ -24,12 +24,12 @@ class Products:
         """A product's gradient is an operand of further products, so it is rounded as its own operands are."""
         if flow.value.op == "load" or not (dtype := operands_dtype(total)):
             return flow
-        stored = self._stored(store, "d_product", dtype, flow.loops, flow.masked)
+        stored = self._stored(store, "d_product", dtype, flow.loops, flow.value, flow.tests)
         return replace(flow, value=stored or make("cast", flow.value, payload=dtype))
 
-    def by_key(self, store: Store, flow: Flow) -> Flow:
+    def by_key(self, store: Store, load: Node, flow: Flow) -> Flow:
         """Of sum(sum(d[t, j, n] * w[ids[t, j], n, k] for n) for j), the inner sums are a product with rows (t, j)."""
-        indices = find("load", *(index for load in find("load", flow.value) for index in load.args))
+        indices = find("load", *(index for one in find("load", flow.value) for index in one.args))
         keys = frozenset[Node]().union(*(index.free for index in indices if _is_key(index)))
         inner, outer, tests = flow.value, list[Loop](), [*flow.tests]
         while (inner.op == "where" and inner.args[2] is NOTHING) or (inner.op == "reduce" and inner.args[0] in keys):
@@ -37,15 +37,18 @@ class Products:
                 tests, inner = [*tests, inner.args[0]], inner.args[1]
             else:
                 outer, inner = [*outer, Loop(*inner.args[:2])], inner.args[2]
-        if not (outer and (inner.op, inner.payload) == ("reduce", "sum") and (dtype := operands_dtype(inner))):
+        if not (keys and (inner.op, inner.payload) == ("reduce", "sum") and (dtype := operands_dtype(inner))):
             return flow
+        if not outer:  # rounded, it can wait in shared memory beside a longer product
+            rounded = make("cast", inner, payload=dtype) if dtype == load.payload.dtype else inner
+            return replace(flow, value=substitute(flow.value, {inner: rounded}))
         rows, columns = ([loop for loop in flow.loops if (loop.var in keys) == side] for side in (True, False))
-        stored = self._stored(store, "d_rows", dtype, (*rows, *outer, *columns), inner, tests, outer)
+        stored = self._stored(store, "d_rows", dtype, (*rows, *outer, *columns), inner, guards=tests, summed=outer)
         return replace(flow, value=substitute(flow.value, {inner: stored})) if stored else flow
 
     def _stored(
         self, store: Store, name: str, dtype: DType, loops: Sequence[Loop], value: Node,
-        guards: Sequence[Node] = (), summed: Sequence[Loop] = (),
+        masks: Sequence[Node] = (), guards: Sequence[Node] = (), summed: Sequence[Loop] = (),
     ) -> Node | None:  # fmt: skip
         """As in `store_reductions`, scratch grows with the store's own run-time sizes, or with one other."""
         box = [Loop(loop.var, size) for loop, size in zip(loops, box_of(loops)) if size]
@@ -53,7 +56,9 @@ class Products:
         is_quadratic = len(growing) > 1 and not growing <= {loop.var for loop in store.loops}
         if is_quadratic or len(box) < len(loops) or growing.intersection(loop.var for loop in summed):
             return None
-        inside = all_of(make("lt", loop.var, loop.extent) for loop in loops if not nodes.is_fixed(loop.extent))
+        varying = {loop.var: loop.extent for loop in loops if not nodes.is_fixed(loop.extent)}
+        outer = (test for test in masks if not test.free.intersection(varying))
+        inside = all_of([*outer, *(make("lt", *pair) for pair in varying.items()), *masks])
         temp = self.stages.temp(name, dtype, [loop.extent for loop in box])
         self.stages.add(storing := over(store, box, make("where", inside, value, NOTHING), temp, guards))
         return storing.target

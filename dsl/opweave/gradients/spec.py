@@ -11,6 +11,7 @@ from ..ir.parameters import Parameter, TensorParameter, TensorType
 from ..ir.program import Body, Tensor
 from ..lang.spec import Spec, Statics
 from .backward import Backward, backward_of
+from .decoding import with_decoded_operands
 from .saving import read_by, saving_bodies
 from .stages import Stages
 from .statistics import with_statistics
@@ -48,14 +49,14 @@ class Derivation:
         """`results` says which of the forward's have a gradient; by default, all that can."""
         results = self._whole if results is None else tuple(results)
         backward = self._backwards.get(results) or self._derived(results)
-        inputs = *self._saved, *backward.given
+        inputs, body = (*self._saved, *backward.given), backward.body(self._saved)
         added = (TensorParameter(one.name, TensorType(one.dtype, one.shape), False) for one in inputs)
         spec = BackwardSpec(
             self._forward,
             "backward",
             f"The gradients of {', '.join(self._wanted)} in {self._forward.name}.",
             (*map(_as_read, self._forward.parameters), *added),
-            (backward.body(self._saved),),
+            [body, *filter(None, [with_decoded_operands(body)])],
         )
         spec.takes_gradient_of = tuple(one.name for one in self._written)
         return spec

@@ -3,6 +3,7 @@
 tiles    for each height: (key, first place in `order`, rows, the number of tiles) per tile
 keys     each row's key
 order    the rows that have a key, sorted by it, stably
+starts   each key's first place in `order`, and then the end of the last
 """
 
 from .nodes import Node, add, const, make, mul
@@ -24,4 +25,4 @@ def keys_offset(capacity: Node, slots: Node) -> Node:
 
 
 def buffer_words(capacity: Node, slots: Node) -> Node:
-    return add(keys_offset(capacity, slots), mul(capacity, const(2)))
+    return add(keys_offset(capacity, slots), mul(capacity, const(2)), slots, const(1))

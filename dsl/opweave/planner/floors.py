@@ -61,4 +61,5 @@ def _operations(kernel: Kernel, sizes: Mapping[Symbol, int]) -> int:
     if not isinstance(pattern, Contraction) and kernel.schedule != "library":
         return 0
     terms = sum(_count(stores[0], total.free | {total.args[0]}, sizes) for total in find("reduce", stores[0].value))
+    terms //= max(1, evaluate(pattern.depth_key.slots, sizes)) if pattern and pattern.depth_key else 1
     return terms * (1 if pattern and (pattern.byte_dtype or block_scales(pattern)) else 2)

@@ -181,6 +181,9 @@ class Expressions:
         first = self._value(args[0], place)
         if op == "segment":
             return Bounded(self._segment_of(node.payload, first.value))
+        if op == "lookup":
+            table = torch.tensor(node.payload, device=self._device)
+            return Bounded(table[first.value.clamp(0, len(table) - 1)])
         if op == "standing":
             return standings.standing(first, self._value(args[1], place).value)
         if op == "place":

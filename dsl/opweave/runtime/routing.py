@@ -75,7 +75,7 @@ def route(indices: torch.Tensor, num_slots: int, capacity: int | None = None, *,
     _check_indices("route", indices, capacity)
     # More than the layout needs, in arithmetic that torch.compile can trace.
     tiles = sum(num_slots + capacity // height for height in groups.TILE_HEIGHTS)
-    buffer = torch.empty(4 * tiles + 2 * capacity, dtype=torch.int32, device=indices.device)
+    buffer = torch.empty(4 * tiles + 2 * capacity + num_slots + 1, dtype=torch.int32, device=indices.device)
     plan = Plan(buffer, num_slots, capacity, bool(padded), 0)
     plan.update(indices)
     return plan

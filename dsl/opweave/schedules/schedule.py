@@ -32,7 +32,7 @@ class Draft:
     """A program's kernels so far."""
 
     kernels: list[Kernel] = field(default_factory=list)
-    sorted_by: dict[tuple[Node, Node], RowGroups] = field(default_factory=dict)
+    sorted_by: dict[tuple[Node, ...], RowGroups] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from ..analysis.access import run_along
 from ..analysis.axes import can_merge, flattened, merged, rejoined
+from ..analysis.bounds import Facts
 from ..analysis.chain import has_nested_reductions
 from ..analysis.conflicts import colliding_loops
-from ..analysis.contraction import Contraction, as_contraction
+from ..analysis.contraction import LONGEST_MASKED, Contraction, as_contraction
 from ..analysis.exactness import reads_codes
 from ..analysis.nests import in_storage_order
 from ..analysis.pattern import NoMatch
 from ..analysis.polynomial import Polynomial
 from ..analysis.twins import paired
 from ..codegen.target import Target
-from ..ir.nodes import Node, find, make, rewriter, substitute
+from ..ir.nodes import ONE, ZERO, Node, find, is_fixed, make, neutral, rewriter, substitute
 from ..ir.program import Body, Loop, Store, Tensor, tensors_read
 from .editing import Editor, each_store
 from .merged_tensors import merge_tensor_axes, merged_indices
@@ -67,7 +69,7 @@ def as_one_product(store: Store) -> tuple[Store, Contraction] | None:
         return None
     pattern = _pattern_of(store)
     if pattern is None:
-        store = with_one_depth(store)
+        store = with_one_depth(store.map(rewriter(partial(_boxed_sum, Facts().within(*store.all_loops)))))
         store = _merging(store, _loops_of_keys(store))
         pattern = _pattern_of(store)
     for role in ("right", "left"):
@@ -75,6 +77,20 @@ def as_one_product(store: Store) -> tuple[Store, Contraction] | None:
         if pattern and wider is not store and (found := _pattern_of(wider)) and _gains(pattern, found, role):
             store, pattern = wider, found
     return (store, pattern) if pattern else None
+
+
+def _boxed_sum(facts: Facts, node: Node, args: tuple[Node, ...]) -> Node | None:
+    """A sum of short sums whose lengths the data give can be one depth, if those are masked at their longest."""
+    inner = args[2] if (node.op, node.payload) == ("reduce", "sum") else None
+    if not inner or (inner.op, inner.payload) != ("reduce", "sum") or is_fixed(inner.args[1]):
+        return None
+    if args[1] is ONE:
+        return substitute(inner, {args[0]: ZERO})
+    (variable, extent, term), most = inner.args, facts.ceiling_of_extent(inner.args[1])
+    if not (most and most.op == "const" and 0 < most.payload <= LONGEST_MASKED):
+        return None
+    masked = make("where", make("lt", variable, extent), term, neutral("sum", term.kind))
+    return make("reduce", *args[:2], make("reduce", variable, most, masked, payload="sum"), payload="sum")
 
 
 def final_pattern(store: Store, target: Target) -> Contraction | None:

@@ -11,9 +11,11 @@ from ..ir.program import Body, Numbered
 from .block_sums import join_block_sums
 from .codes import multiply_codes
 from .collisions import separate_collisions
+from .copies import skip_copies
 from .epilogues import inline_products, reduce_in_epilogues
 from .fills import fold_fills
 from .groups import split_at_groups, sum_groups
+from .keyed_sums import sum_by_key
 from .left_operands import inline_left_operands
 from .long_sums import split_long_reductions
 from .merged_loops import merge_loops
@@ -29,7 +31,9 @@ PASSES: tuple[Pass, ...] = (
     drop_unread_temps,
     store_ahead_of_steps,
     sum_groups,
+    sum_by_key,
     fold_fills,
+    skip_copies,
     spell_softmax,
     share_reductions,
     split_at_groups,

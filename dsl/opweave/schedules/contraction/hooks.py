@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from textwrap import indent
 
-from ...analysis.access import padding_of
 from ...analysis.async_left import async_left, is_copyable
 from ...analysis.blocks import BlockScales
 from ...analysis.boxes import Box, StagedBox
@@ -28,6 +27,7 @@ from ...ir.nodes import ZERO, Node, make
 from ...ir.program import Tensor
 from .async_left import async_left_hooks
 from .decoding import decoded
+from .line_hooks import line_hooks, source_of
 from .scale_hooks import scale_hook, scale_hooks
 from .staged_hooks import is_early, staged_names, staged_reads, staged_struct, write_copies
 
@@ -44,6 +44,8 @@ class Widths:
     right_along_depth: bool
     copies: bool = False  # the skeleton copies plain operands asynchronously
     copies_rows: bool = False  # it copies the left one as `AsyncLeft` has it
+    left_along_rows: bool = False
+    copies_lines: bool = False  # it copies both as `line_hooks` has them
     stages_output: bool = False  # it asks for results, and stores them itself
     prefetches: bool = False  # it asks the L2 for the right operand ahead of time
     # It asks for no operand past a depth, or outside columns, that these divide.
@@ -78,6 +80,8 @@ def contraction_hooks(
 
     `staged` has the tensors that it moves so for a right operand that is decoded afterwards, and for its twin.
     """
+    if key := pattern.depth_key:
+        arguments = arguments.with_pointers({key.order: "groups(args).order()", key.starts: "groups(args).starts()"})
     hooks = _Hooks(pattern, arguments, widths)
     lines = [
         *hooks.head(groups),
@@ -102,7 +106,9 @@ def contraction_hooks(
 
 def _side_struct(pattern: Contraction, arguments: Arguments, side: SideHooks) -> str:
     hooks = _Hooks(pattern, arguments, side.widths)
-    return _nested("Side", [f"using Sum = {c_type(pattern.sum_dtype)};", *hooks.head(side.groups), *hooks.operands({})])
+    return _nested(
+        "Side", [f"using Kept = {c_type(pattern.sum_dtype)};", *hooks.head(side.groups), *hooks.operands({})]
+    )
 
 
 def _nested(name: str, members: Sequence[str]) -> str:
@@ -134,14 +140,15 @@ class _Hooks:
         ]
         self.tile_fields = {node: names.fresh(name_of(node)) for node in tile_values}
         self.row_fields = {node: names.fresh(name_of(node)) for node in (pattern.row.var, *row_loads)}
-        self.column, self.depth = (
-            names.fresh(loop.var.payload.name or "i") for loop in (pattern.column, pattern.depth)
+        self.column, self.depth, self.row = (
+            names.fresh(loop.var.payload.name or "i") for loop in (pattern.column, pattern.depth, pattern.row)
         )
 
     def head(self, groups: RowGroups | None) -> Iterable[str]:
         pattern, widths = self.pattern, self.widths
         flags = {
             "RIGHT_ALONG_DEPTH": widths.right_along_depth,
+            "LEFT_ALONG_ROWS": widths.left_along_rows,
             "SEGMENTED": bool(pattern.segments),
             "KEYED": bool(pattern.key),
             "STORES_UNKEYED": bool(pattern.key and pattern.key.stores_unkeyed),
@@ -166,18 +173,22 @@ class _Hooks:
         pattern, widths = self.pattern, self.widths
         right_lane = pattern.depth.var if widths.right_along_depth else pattern.column.var
         return [
-            ("left", pattern.left, pattern.depth.var, widths.left),
+            ("left", pattern.left, (pattern.row if widths.left_along_rows else pattern.depth).var, widths.left),
             ("right", pattern.right, right_lane, widths.right),
         ]
 
     def operands(self, boxed: Mapping[str, Box], staged: Sequence[StagedBox] = ()) -> Iterable[str]:
         yield from ("", *self._tile(), "", *self._row())
+        copied = {}
         for role, operand, lane, width in self._operands:
-            yield ""
             if role in boxed:
-                yield self._corner(role, boxed[role])
+                yield from ("", self._corner(role, boxed[role]))
+            elif self.widths.copies_lines:
+                copied[role] = partial(self._vector_code, lane, width, has_row=False)
             else:
-                yield from self._operand(role, operand, lane, width, staged if role == "right" else ())
+                yield from ("", *self._operand(role, operand, lane, width, staged if role == "right" else ()))
+        if copied:
+            yield from ("", *line_hooks(self.pattern, copied, self.function(has_row=False), _COMMON, self.depth))
 
     def twin(self, operand: Node, box: Box | None, staged: Sequence[Sequence[StagedBox]]) -> list[str]:
         if box:
@@ -249,7 +260,7 @@ class _Hooks:
     def function(self, *, has_row: bool) -> Function:
         """Skeletons call the later hooks only for live tiles."""
         function = Function(self.arguments, self.pattern.facts.given(self.tile_guards))
-        for name in (self.column, self.depth):
+        for name in (self.column, self.depth, *[self.row] * self.widths.left_along_rows):
             function.names.fresh(name)
         for node, field in self.tile_fields.items():
             function.know(node, f"tile.{field}")
@@ -283,6 +294,8 @@ class _Hooks:
         if variable is pattern.depth.var:
             whole = _is_multiple(pattern.depth.extent, width)
             return Lanes(variable, width, self.depth, "tile.depth", whole=whole, always_live=self._stays_in_depth)
+        if variable is pattern.row.var:
+            return Lanes(variable, width, self.row, "rows(args)", whole=_is_multiple(pattern.row.extent, width))
         step, first = self.widths.column_step, "tile.first" if pattern.segments else "0"
         stays = is_operand and bool(step) and pattern.is_decoded and self._divides_columns(step)
         return Lanes(variable, width, self.column, "tile.last", first, self._divides_columns(width), stays)
@@ -342,9 +355,13 @@ class _Hooks:
         self, role: str, operand: Node, lane: Node, width: int, staged: Sequence[StagedBox], first_map: int = 0
     ) -> list[str]:
         def start() -> VectorCode:
-            return self._vector_code(lane, width, has_row=role == "left")
+            return self._vector_code(lane, width, has_row=has_row)
 
-        parameters = f"{_COMMON}, {'const Row& row' if role == 'left' else f'int {self.column}'}, int {self.depth}"
+        has_row, across = (
+            role == "left" and not self.widths.left_along_rows,
+            self.row if role == "left" else self.column,
+        )
+        parameters = f"{_COMMON}, {'const Row& row' if has_row else f'int {across}'}, int {self.depth}"
         if role == "left" and self.widths.copies_rows and (left := async_left(self.pattern)):
             return [*async_left_hooks(left, start, _COMMON, self.depth)]
         code, names, dtype = start(), staged_names(staged), self.pattern.dtype
@@ -378,9 +395,7 @@ class _Hooks:
             hooks.append(code.function.render(f"auto right_address({parameters})"))
         if self.widths.copies and is_copyable(operand, lane, self.pattern):
             code = start()
-            (mask, load), count = padding_of(operand), inside_depth if along_depth else str(width)
-            count = count if mask is nodes.TRUE else f"{code.function.value(code.at_base(mask))} ? {count} : 0"
-            code.function.line(f"return {code.source(load, count)};")
+            code.function.line(f"return {source_of(code, operand, inside_depth if along_depth else str(width))};")
             hooks.append(code.function.render(f"Source<Operand> {role}_source({parameters})"))
         return hooks
 

@@ -39,6 +39,7 @@ class Placement:
     groups: RowGroups | None
     side_groups: RowGroups | None
     wait: Wait
+    items: RowGroups | None = None  # of the depth, sorted by its key
 
 
 class MatrixForm(Form[MatrixProblem, C]):
@@ -82,7 +83,7 @@ class MatrixForm(Form[MatrixProblem, C]):
     def describe_accesses(self, problem: MatrixProblem, config: C) -> list[str]:
         pattern, widths = problem.pattern, self.widths(problem, config)
         accesses = [
-            (pattern.left, pattern.depth.var, widths.left),
+            (pattern.left, (pattern.row if widths.left_along_rows else pattern.depth).var, widths.left),
             (pattern.right, problem.right_lane, widths.right),
             (pattern.store.target, pattern.column.var, widths.store),
         ]
@@ -148,7 +149,7 @@ class MatrixForm(Form[MatrixProblem, C]):
                 place.arguments,
                 widths,
                 parts,
-                place.groups,
+                place.groups or place.items,
                 side_hooks,
                 boxed,
                 staged,

@@ -33,6 +33,7 @@ class Blocks(NamedTuple):
 class MatrixProblem(Problem):
     pattern: Contraction
     slots: int = 1  # to expect in the pool that a key chooses from
+    length: int = 0  # to expect of a run-time depth that the operands lie across, with all its groups
     traffic: Traffic | None = None  # for an estimate alone. No kernel depends on it
     ahead: Contraction | None = None  # the kernel before it, if the two run at the same time
     behind: Contraction | None = None  # likewise the one after it
@@ -66,7 +67,12 @@ class MatrixProblem(Problem):
 
     @cached_property
     def depth(self) -> int:
-        return expected(self.pattern.depth_ceiling)
+        """Of one group, where it has a key."""
+        return max(1, (self.length or expected(self.pattern.depth_ceiling)) // self._depth_groups)
+
+    @property
+    def _depth_groups(self) -> int:
+        return self.slots if self.pattern.depth_key else 1
 
     @cached_property
     def extremes(self) -> dict[MatrixProblem, float]:
@@ -81,6 +87,8 @@ class MatrixProblem(Problem):
     @property
     def is_routed(self) -> bool:
         """Whether a router spreads its rows: over slots whose number is fixed, or that are a part of its key."""
+        if depth_key := self.pattern.depth_key:
+            return any(loop.extent.op == "const" for loop in depth_key.groups)
         return bool((key := self.pattern.key) and (key.slots.op == "const" or key.implied))
 
     @property
@@ -102,7 +110,9 @@ class MatrixProblem(Problem):
 
     @cached_property
     def batches(self) -> int:
-        return prod(expected(loop.extent, PLAIN_BATCH) for loop in self.pattern.batch)
+        groups = self.pattern.depth_key.groups if self.pattern.depth_key else ()
+        others = (loop for loop in self.pattern.batch if loop not in groups)
+        return self._depth_groups * prod(expected(loop.extent, PLAIN_BATCH) for loop in others)
 
     @property
     def products(self) -> int:
@@ -182,6 +192,16 @@ class MatrixProblem(Problem):
         return depth >= column
 
     @property
+    def left_along_rows(self) -> bool:
+        return lies_along_rows(self.pattern)
+
+    @property
+    def fills_transposed_tiles(self) -> bool:
+        """Whether it has enough such rows, in 16 bits, for vectors along them."""
+        is_tall = self.rows > (8 if self.pattern.row.extent.op == "const" else 32)
+        return self.left_along_rows and self.pattern.dtype.size == 2 and is_tall
+
+    @property
     def right_lane(self) -> Node:
         return self.pattern.depth.var if self.right_along_depth else self.pattern.column.var
 
@@ -220,6 +240,16 @@ class MatrixProblem(Problem):
 # Cost models ask these of a thousand configs.
 is_certain = lru_cache(256)(nodes.is_data_free)
 reads_codes = lru_cache(256)(exactness.reads_codes)
+
+
+@lru_cache(256)
+def lies_along_rows(pattern: Contraction) -> bool:
+    """Whether the left operand is better loaded along the rows than along the depth."""
+    row, depth = pattern.row.var, pattern.depth.var
+    loads = [load for load in loads_along(pattern.left, row, depth) if load.kind == "float"]
+    if pattern.key or pattern.side or pattern.twin or reads_codes(pattern.left) or not loads:
+        return False
+    return all(_contiguous_bytes(load, row) and not _contiguous_bytes(load, depth) for load in loads)
 
 
 def _is_look_up(load: Node, *variables: Node) -> bool:

@@ -9,9 +9,11 @@ from itertools import dropwhile
 
 from ...analysis.contraction import Contraction, as_contraction, describe
 from ...analysis.dense import dense_product
+from ...analysis.depth_keys import DepthKey
 from ...analysis.followers import with_followers, without_temp
 from ...analysis.nests import owns_output
 from ...analysis.pattern import NoMatch
+from ...analysis.row_keys import RowKey
 from ...analysis.twins import paired
 from ...codegen.arguments import Arguments
 from ...codegen.module import KernelSource
@@ -20,7 +22,7 @@ from ...ir import nodes
 from ...ir.dtypes import I32
 from ...ir.groups import TILE_HEIGHTS, buffer_words
 from ...ir.nodes import ZERO, Node, substitute
-from ...ir.program import Grouping, Layout, Stage, Store, Tensor, tensors_read, written_by
+from ...ir.program import Grouping, Layout, Loop, Stage, Store, Tensor, tensors_read, written_by
 from ..choices import Misfit
 from ..kernel import Kernel
 from ..schedule import Draft, Refused, Region, Schedule, Site, store_at
@@ -31,11 +33,12 @@ from .grouping import Sort, listing
 from .keyed import KeyedWarpgroups
 from .matrix import MatrixForm, Placement, RowOrder, Wait
 from .overlap import may_be_written, safe_waits
-from .problem import MatrixProblem
+from .problem import MatrixProblem, lies_along_rows
 from .stream import Stream
 from .stream_cpu import StreamCpu
 from .tiled import Tiled
 from .traffic import Traffic
+from .transposed import TransposedWarpgroups
 from .warpgroups import TiledWarpgroups
 
 _FEW_ROWS = 32  # up to here, grouping inside a kernel costs less than a kernel that sorts
@@ -60,7 +63,7 @@ class Groupings(Schedule[Grouping]):
 
 class Contractions(Schedule[Contraction]):
     names = ("tiled", "stream")
-    forms = (TiledWarpgroups(), KeyedWarpgroups(), Tiled(), Stream(), StreamCpu())
+    forms = (TransposedWarpgroups(), TiledWarpgroups(), KeyedWarpgroups(), Tiled(), Stream(), StreamCpu())
 
     def match(self, stages: Sequence[Stage], at: int) -> Contraction:
         store = store_at(stages, at)
@@ -70,12 +73,18 @@ class Contractions(Schedule[Contraction]):
         return pattern.row.extent
 
     def slot_count(self, pattern: Contraction) -> Node:
-        return next((one.key.slots for one in (pattern, pattern.side) if one and one.key), ZERO)
+        keys = pattern.depth_key, pattern.key, pattern.side and pattern.side.key
+        return next((key.slots for key in keys if key), ZERO)
+
+    def length(self, pattern: Contraction) -> Node:
+        return (pattern.depth_ceiling or ZERO) if pattern.depth_key or lies_along_rows(pattern) else ZERO
 
     def region(self, pattern: Contraction, site: Site) -> Region:
         store = site.store
         ahead, behind = _beside(site, site.at - 1)[0] if site.at else None, _beside(site, site.at)[1]
-        problem = MatrixProblem(pattern, site.slots, ahead=ahead, behind=behind, target=site.target, rows=site.points)
+        problem = MatrixProblem(
+            pattern, site.slots, site.length, ahead=ahead, behind=behind, target=site.target, rows=site.points
+        )
         refusals = {"chain": "it is a single contraction"} if site.overrides.schedule == "chain" else {}
         if store.by_library and (product := dense_product(store)):
             try:
@@ -147,10 +156,13 @@ class _Placing:
         side_groups = None
         if side and side.key and not side.key.stores_unkeyed and form.reads_side_groups(problem, config):
             side_groups = self._groups(draft, side, TILE_HEIGHTS[0], may_sort=not has_few_rows)
-        wait = self._wait(draft.kernels, form.waits(problem), groups, side_groups)
+        wait: Wait = (
+            "AT_START" if pattern.depth_key else self._wait(draft.kernels, form.waits(problem), groups, side_groups)
+        )
+        items = self._items(draft, pattern.depth_key) if pattern.depth_key else None
 
         def render(name: str, arguments: Arguments) -> KernelSource:
-            source = form.render(problem, config, Placement(name, arguments, order, groups, side_groups, wait))
+            source = form.render(problem, config, Placement(name, arguments, order, groups, side_groups, wait, items))
             return replace(source, citations=list(dict.fromkeys(store.line.text for store in self.stores)))
 
         def counts(traffic: Traffic, slots: int) -> Counts:
@@ -176,27 +188,39 @@ class _Placing:
         return next((wait for wait in wanted if wait in safe), "AT_START")
 
     def _groups(self, draft: Draft, pattern: Contraction, height: int, *, may_sort: bool) -> RowGroups | None:
+        if not pattern.key or not (may_sort or _plan_of(pattern.row, pattern.key)):
+            return None
+        groups = self._sorted(draft, pattern.row, pattern.key, self.selection.problem.rows, bool(pattern.side))
+        draft.kernels[:] = (listing(kernel, groups, [height]) for kernel in draft.kernels)
+        return groups
+
+    def _items(self, draft: Draft, key: DepthKey) -> RowGroups:
+        problem = self.selection.problem
+        return self._sorted(draft, key.items, key, problem.depth * problem.slots, has_side=False)
+
+    def _sorted(self, draft: Draft, row: Loop, key: RowKey | DepthKey, rows: int, has_side: bool) -> RowGroups:
         """The rows sorted by their key: the caller's plan, an earlier kernel's work, or that of a new one."""
-        if not pattern.key:
-            return None
-        row, source, slots = pattern.row, pattern.key.source, pattern.key.slots
-        if source.op == "load" and source.payload.plan_capacity and source.args == (row.var,):
-            return RowGroups(source.payload, source.payload.plan_capacity, slots)
-        if not may_sort:
-            return None
-        identity = substitute(source, {row.var: _ANY_ROW}), row.extent
+        if plan := _plan_of(row, key):
+            return plan
+        source, slots = key.source, key.slots
+        identity = substitute(source, {row.var: _ANY_ROW}), row.extent, slots
         if identity not in draft.sorted_by or _is_stale(draft.kernels, draft.sorted_by[identity], source):
             words = buffer_words(row.extent, slots)
             buffer = Tensor(f"groups{len(draft.kernels)}", I32, (words,), "temp", layout=Layout(0, 4))
             draft.sorted_by[identity] = RowGroups(buffer, row.extent, slots)
-            stage = Grouping(row, source, slots, row.extent, buffer, pattern.store.line)
+            stage = Grouping(row, source, slots, row.extent, buffer, self.stores[0].line)
             # Behind the kernel that writes a side sum's operand, it would keep the main product waiting for that.
-            last = draft.kernels[-1:] if pattern.side else []
+            last = draft.kernels[-1:] if has_side else []
             is_ready = last and not written_by(last[0].stages).intersection(tensors_read(source))
-            at, problem = len(draft.kernels) - bool(is_ready), self.selection.problem
-            draft.kernels[at:at] = Sort(stage, problem.target, frozenset(), problem.rows).kernels
-        draft.kernels[:] = (listing(kernel, draft.sorted_by[identity], [height]) for kernel in draft.kernels)
+            at = len(draft.kernels) - bool(is_ready)
+            draft.kernels[at:at] = Sort(stage, self.selection.problem.target, frozenset(), rows).kernels
         return draft.sorted_by[identity]
+
+
+def _plan_of(row: Loop, key: RowKey | DepthKey) -> RowGroups | None:
+    source = key.source
+    is_plan = source.op == "load" and source.payload.plan_capacity and source.args == (row.var,)
+    return RowGroups(source.payload, source.payload.plan_capacity, key.slots) if is_plan else None
 
 
 def _is_stale(kernels: Sequence[Kernel], groups: RowGroups, key: Node) -> bool:

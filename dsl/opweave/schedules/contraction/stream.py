@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from math import log2
 
+from ...analysis.pattern import NoMatch
 from ...codegen.module import KernelSource, Launch
 from ...codegen.target import Target
 from ...ir.nodes import const
@@ -30,6 +31,11 @@ class Stream(MatrixForm[StreamConfig]):
 
     def is_for(self, target: Target) -> bool:
         return not target.is_cpu
+
+    def match(self, problem: MatrixProblem, *, forced: bool) -> None:
+        super().match(problem, forced=forced)
+        if problem.fills_transposed_tiles and not forced:
+            raise NoMatch("it would load the left operand one element at a time")
 
     def waits(self, problem: MatrixProblem) -> tuple[Wait, ...]:
         return "AT_SIDE", "AT_LEFT", "AT_ROWS"

@@ -65,7 +65,7 @@ class Tiled(MatrixForm[TiledConfig]):
         if problem.target.is_cpu:
             raise NoMatch("a CPU has no tensor cores")
         needs_16_bit_operands(problem)
-        if not forced and problem.rows <= min(512, 32 * problem.most_groups):
+        if not (forced or problem.fills_transposed_tiles) and problem.rows <= min(512, 32 * problem.most_groups):
             raise NoMatch("too few rows share a right operand to fill a tile")
 
     def fits(self, problem: MatrixProblem, config: TiledConfig) -> bool:
@@ -150,8 +150,9 @@ class Tiled(MatrixForm[TiledConfig]):
     def widths(self, problem: MatrixProblem, config: TiledConfig) -> Widths:
         store = min(8, problem.store_bytes // problem.pattern.store.tensor.element.size)
         return Widths(
-            8, 8, store, problem.right_along_depth, copies=True, depth_step=config.depth, column_step=config.columns
-        )
+            8, 8, store, problem.right_along_depth, copies=True, left_along_rows=problem.left_along_rows,
+            depth_step=config.depth, column_step=config.columns,
+        )  # fmt: skip
 
     def render(self, problem: MatrixProblem, config: TiledConfig, place: Placement) -> KernelSource:
         resident = self._resident(problem, config)
@@ -179,8 +180,9 @@ class Tiled(MatrixForm[TiledConfig]):
         right = (
             config.columns * (config.depth + 8) if problem.right_along_depth else config.depth * (config.columns + 8)
         )
+        left = config.depth * (config.rows + 8) if problem.left_along_rows else config.rows * (config.depth + 8)
         partials, inbox = merge_bytes(config.rows, config.columns, 1, config.split, self._side(problem, config))
-        return max(2 * config.stages * (config.rows * (config.depth + 8) + right), partials) + inbox
+        return max(2 * config.stages * (left + right), partials) + inbox
 
     def _registers(self, problem: MatrixProblem, config: TiledConfig) -> int:
         pattern, widths = problem.pattern, self.widths(problem, config)
@@ -191,7 +193,7 @@ class Tiled(MatrixForm[TiledConfig]):
         )
         staged = 0.0
         for operand, lane, lines in (
-            (pattern.left, pattern.depth.var, config.rows),
+            (pattern.left, (pattern.row if problem.left_along_rows else pattern.depth).var, config.rows),
             (pattern.right, problem.right_lane, config.columns),
         ):
             is_copied = _is_copyable(operand, lane, pattern)

@@ -126,7 +126,7 @@ def _staged(problem: MatrixProblem, columns: int, depth: int) -> tuple[StagedBox
 
 
 @lru_cache(64)
-def _output_box(problem: MatrixProblem) -> Box | None:
+def boxed_output(problem: MatrixProblem) -> Box | None:
     return output_box(problem.pattern, PANEL, may_store_anything=problem.owns_output)
 
 
@@ -140,7 +140,7 @@ class Block:
         # Beside four loading warps, one more to store would leave too few registers.
         has_helper = self.config.side_warps or self.loading_warps == 1
         is_staged = has_helper and self.config.split == 1 and self.config.rows >= FEWEST_STAGED_ROWS
-        return _output_box(self.problem) if is_staged else None
+        return boxed_output(self.problem) if is_staged else None
 
     @property
     def stages_output(self) -> bool:
@@ -166,12 +166,25 @@ class Block:
         return 128 * (self.config.columns + self.config.rows) * bool(self.ring_side_depth)
 
     @property
+    def copies_lines(self) -> bool:
+        return False
+
+    @property
     def scouted_bytes(self) -> int:
         return 0
 
     @property
+    def operand_boxes(self) -> dict[str, Box]:
+        return operand_boxes(self.problem)
+
+    @property
+    def left_lines(self) -> int:
+        """Of the box that a block copies."""
+        return self.config.rows // self.config.share
+
+    @property
     def boxes(self) -> dict[str, Box]:
-        return operand_boxes(self.problem) | ({"out": self.output_box} if self.output_box else {})
+        return self.operand_boxes | ({"out": self.output_box} if self.output_box else {})
 
     @cached_property
     def staged(self) -> tuple[tuple[StagedBox, ...], ...]:

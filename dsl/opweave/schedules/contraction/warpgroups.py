@@ -148,7 +148,7 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
         block = self._block(problem, config)
         problem = block.problem
         right_lines = (block.columns if problem.right_along_depth else config.depth) // config.stack
-        lines = {"left": config.rows // config.share, "right": right_lines, "twin": right_lines, "out": config.rows}
+        lines = {"left": block.left_lines, "right": right_lines, "twin": right_lines, "out": config.rows}
         maps = {role: _tensor_map(box, 128, lines[role], 128) for role, box in block.boxes.items()}
         if "twin" in maps:
             maps["codes[0]"] = maps.pop("twin")
@@ -191,6 +191,7 @@ def _skeleton(block: Block) -> Skeleton:
         "cuda/epilogues.h",
         "cuda/tiled_warpgroups.h",
     ]
+    headers += ["cuda/line_copies.h"] * block.copies_lines
     headers += ["cuda/added_side.h"] if block.added_depth else []
     headers += ["cuda/narrow_steps.h"] * bool(block.burst or block.ring_side_depth)
     headers += ["cuda/narrow_products.h"] * bool(block.burst) + ["cuda/rows_first.h"] * block.takes_rows_first
