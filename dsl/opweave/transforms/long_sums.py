@@ -7,15 +7,18 @@ from functools import partial
 from math import prod
 
 from ..analysis.access import is_across, is_contiguous
+from ..analysis.axes import flattened
 from ..analysis.bounds import Facts
+from ..analysis.column_sums import LONGEST_ROW, SHORTEST_ROW, Parts
 from ..analysis.conflicts import colliding_loops
 from ..analysis.nests import in_storage_order
 from ..analysis.safety import validity
 from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.nodes import Node, add, ceil_div, const, find, make, mul, substitute
-from ..ir.program import Body, Loop, Stage, Store, Tensor, tensors_read
+from ..ir.program import Body, Loop, Stage, Store, Tensor, tensors_read, touched, written_by
 from .editing import Editor, each_store
+from .merged_loops import with_one_depth
 from .reductions import has_schedule
 
 _THREADS, _BLOCKS = 2**18, 2**8  # that fill a large GPU
@@ -31,6 +34,7 @@ def split_long_reductions(body: Body, target: Target) -> Body:
 def _split(parts: set[Tensor], store: Store, editor: Editor) -> Store:
     if not all(nodes.is_fixed(loop.extent) for loop in store.loops) or colliding_loops(store):
         return store
+    store = _beside_a_team(store, editor, parts)
     for total in find("reduce", store.value):
         loops = [loop for loop in in_storage_order(store) if loop.var in total.free]
         if (count := _parts(total, loops)) and _stands_alone(total, loops, store) and not has_schedule(store):
@@ -39,6 +43,40 @@ def _split(parts: set[Tensor], store: Store, editor: Editor) -> Store:
             )
             _ahead_of_merges(editor.stages, parts)
     return store
+
+
+def _beside_a_team(store: Store, editor: Editor, parts: set[Tensor]) -> Store:
+    """If a stage just ahead reduces the rows whose columns it sums, the parts are those that its teams can carry."""
+    flat = with_one_depth(store)
+    totals, others = find("reduce", flat.value), [one for one in editor.stages if not parts & touched(one)]
+    if len(totals) != 1 or len(store.loops) != 1 or not others or not isinstance(team := others[-1], Store):
+        return store
+    (total,), (column,), (row, rows, term) = totals, store.loops, totals[0].args
+    is_sum = (total.payload, total.kind) == ("sum", "float") and _stands_alone(total, [column], flat)
+    if not (is_sum and is_across(total) and _reduces_rows(team, rows, column.extent)):
+        return store
+    at, read = editor.stages.index(team) + 1, set(tensors_read(total))
+    if read.isdisjoint(tensors_read(team.value)) or read & written_by(editor.stages[at - 1 :]):
+        return store
+    each, turn = Parts(rows, column.extent.payload), nodes.var("turn")
+    part = Loop(nodes.var("part"), each.count)
+    share = make("reduce", turn, each.turns(part.var), substitute(term, {row: each.row(part.var, turn)}), payload="sum")
+    load = editor.stored(store, "column_sums", [part, column], share)
+    editor.stages.insert(at, editor.stages.pop())
+    parts.add(load.payload)
+    return replace(
+        flat, value=substitute(flat.value, {total: make("reduce", part.var, part.extent, load, payload="sum")})
+    )
+
+
+def _reduces_rows(store: Store, rows: Node, length: Node) -> bool:
+    if length.op != "const" or not SHORTEST_ROW <= length.payload <= LONGEST_ROW or has_schedule(store):
+        return False
+    for total in find("reduce", store.value):
+        loops = [loop for loop in in_storage_order(store) if loop.var in total.free]
+        if loops and total.args[1] is length and is_contiguous(total) and flattened(loops)[0].extent is rows:
+            return True
+    return False
 
 
 def _parts(total: Node, loops: list[Loop]) -> int:

@@ -61,6 +61,11 @@ class LoopsPlan(ABC):
     def _takes(self, config: LoopsConfig) -> bool: ...
 
     @property
+    def all_stores(self) -> Sequence[Store]:
+        """With any that keep loops of their own."""
+        return self.stores
+
+    @property
     def config(self) -> LoopsConfig:
         return self.given or self.usual
 
@@ -74,12 +79,12 @@ class LoopsPlan(ABC):
 
     @property
     def microseconds(self) -> float:
-        return microseconds(self.site, self.stores, self.private)
+        return microseconds(self.site, self.all_stores, self.private)
 
     def _source(
         self, name: str, hooks: Sequence[str], points: Node, skeleton: Skeleton, registers: int
     ) -> KernelSource:
-        return team_source(name, self.config, self.site.target, self.stores, hooks, points, skeleton, registers)
+        return team_source(name, self.config, self.site.target, self.all_stores, hooks, points, skeleton, registers)
 
 
 def team_source(

@@ -18,6 +18,7 @@ from ...ir.program import Loop, Store
 from ..choices import Misfit
 from ..kernel import Kernel
 from ..schedule import Region, Site
+from .carrying import with_column_sums
 from .config import LoopsConfig
 from .fusion import aligned
 from .map_plan import MapPlan
@@ -42,7 +43,8 @@ def loops_region(site: Site) -> Region:
     if plan is None:
         assert site.config
         raise Misfit(f"{site.config.FORM} with {site.config} does not fit")
-    own, details = tuple(stores[: len(plan.stores)]), list(dict.fromkeys(plan.details()))
+    plan = with_column_sums(plan, stores[len(plan.stores) :]) if isinstance(plan, TeamPlan) else plan
+    own, details = tuple(stores[: len(plan.all_stores)]), list(dict.fromkeys(plan.details()))
     details += [f"{tensor.name} never reaches memory" for tensor in plan.private]
     kernel = Kernel(
         "loops", own, plan.render, plan.microseconds, site.store.number, plan, details, site.refusals, (), plan.private

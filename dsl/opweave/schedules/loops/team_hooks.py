@@ -40,16 +40,19 @@ class TeamWriter:
             in_registers = {load for load in step.runs if self.residence.turns(step) and version(load) in self.arrays}
             runs = set(step.runs)
             self._touch([(load, load in runs) for load in find("load", *step.roots) if load not in in_registers])
-            if isinstance(step, Defining):
-                self._define(step.result, step.value)
-            elif isinstance(step, Reducing):
-                self._reduce(step, version)
-            elif isinstance(step, Looping):
-                self._loop(step)
-            elif isinstance(step, Storing):
-                self._store_row(step, version) if step.position else self._store_element(step)
+            self._take(step, version)
             if isinstance(step, Storing | Looping):
                 self.function.forget(step.store.tensor)
+
+    def _take(self, step: Step, version: Callable[[Node], Version]) -> None:
+        if isinstance(step, Defining):
+            self._define(step.result, step.value)
+        elif isinstance(step, Reducing):
+            self._reduce(step, version)
+        elif isinstance(step, Looping):
+            self._loop(step)
+        elif isinstance(step, Storing):
+            self._store_row(step, version) if step.position else self._store_element(step)
 
     def _start_loads(self) -> None:
         """All that is known to be needed, so that its latencies overlap."""

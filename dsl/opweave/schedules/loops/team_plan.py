@@ -14,7 +14,7 @@ from ...analysis.nests import boxed, in_storage_order
 from ...analysis.teams import takes_groups
 from ...codegen.arguments import Arguments
 from ...codegen.function import Function
-from ...codegen.module import KernelSource
+from ...codegen.module import KernelSource, Skeleton
 from ...codegen.row_hooks import unflatten
 from ...ir.nodes import Node, find, mul
 from ...ir.program import Loop, Store, Tensor
@@ -211,9 +211,12 @@ class TeamPlan(LoopsPlan):
         function, points = Function(arguments, Facts().within(*self.outer)), mul(*(loop.extent for loop in self.outer))
         unflatten(function, self.outer, "point")
         TeamWriter(function, residence, self.private, config.team < config.threads).write()
-        is_online = any(isinstance(step, Reducing) and step.total for step in residence.steps)
-        skeleton = SKELETON.including(
-            *["{}/softmax.h", "common/online_sum.h"] * is_online, *["cuda/cluster_team.h"] * (config.cluster > 1)
-        )
         registers = 64 if sum(residence.held().values()) <= _FEW_WORDS else 128
-        return self._source(name, run_hooks(arguments, points, function), points, skeleton, registers)
+        return self._source(name, run_hooks(arguments, points, function), points, self._skeleton, registers)
+
+    @property
+    def _skeleton(self) -> Skeleton:
+        is_online = any(isinstance(step, Reducing) and step.total for step in self.residence.steps)
+        return SKELETON.including(
+            *["{}/softmax.h", "common/online_sum.h"] * is_online, *["cuda/cluster_team.h"] * (self.config.cluster > 1)
+        )
