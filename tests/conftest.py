@@ -1,13 +1,16 @@
 import os
 import platform
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from helpers import UPSTREAM
 from opweave.runtime.backend import backend_for
-from opweave.testing import forcing
+from opweave.runtime.binding import bind
+from opweave.runtime.op import Op
+from opweave.testing import evaluate, forcing
 
 SYCL = pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's SYCL runtime is for x86-64")
 CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
@@ -84,3 +87,26 @@ def gpu_form(request):
     """A GPU, or the CPU running the GPU forms."""
     with forcing(gpu_forms=request.param == "cpu"):
         yield request.param
+
+
+@pytest.fixture(params=["evaluator", pytest.param("cuda", marks=CUDA)])
+def evaluated(request, monkeypatch):
+    """A GPU, or the CPU with the float64 evaluator in the place of new kernels, which take seconds to compile."""
+    used = set()
+
+    def prepare(op, _):
+        def run(arguments, *_):
+            results, binding = evaluate(op, *arguments), bind(op._spec, arguments)
+            for tensor in (one for one in binding.body.tensors if one.role == "inout"):
+                binding.views[tensor.name][0].logical().copy_(results[tensor.name].value)
+            outputs = [results[one.name].value.to(binding.dtype(one.dtype).torch) for one in binding.body.outputs]
+            return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+        used.add(op)
+        return SimpleNamespace(run=run)
+
+    if request.param == "evaluator":
+        monkeypatch.setattr(Op, "_prepare", prepare)
+    yield "cuda" if request.param == "cuda" else "cpu"
+    for op in used:
+        op._calls.clear()

@@ -4,11 +4,34 @@ import torch
 
 import opweave as ow
 from opweave import In, InOut, grid, span
+from opweave.testing import Case
 
 T, B = ow.Size(runtime=True, example=7), ow.Size(runtime=True, example=3)
 N, K, G, Q = ow.Size(example=20), ow.Size(example=24), ow.Size(example=2), ow.Size(example=3)
 F, functional = ow.DType(), torch.nn.functional
 IN_TORCH = {}
+
+
+def leaves(device, *shapes):
+    return [(torch.randn(shape, device=device) / 3).requires_grad_() for shape in shapes]
+
+
+def drawn(op, device, dtype=torch.float32, **sizes):
+    given = Case(op, F="f32", **sizes).arguments("cpu")
+    floats = ((torch.randn(one.shape) / 2).to(dtype) if one.is_floating_point() else one for one in given)
+    return [one.to(device).requires_grad_(one.is_floating_point()) for one in floats]
+
+
+def assert_same_gradients(ours, theirs, given, most_error=2e-5):
+    exact = [one.detach().cpu().double().requires_grad_() if one.requires_grad else one.cpu() for one in given]
+    exact = [one.double() if one.is_floating_point() else one for one in exact]
+    results = [one if isinstance(one, tuple) else (one,) for one in (ours(*given), theirs(*exact))]
+    upstream = [torch.randn_like(one) for one in results[0]]
+    got = torch.autograd.grad(results[0], [one for one in given if one.requires_grad], upstream)
+    wanted = [one for one in exact if one.requires_grad]
+    expected = torch.autograd.grad(results[1], wanted, [one.cpu().double() for one in upstream])
+    for one, other in zip(got, expected, strict=True):
+        assert one.shape == other.shape and (one.cpu() - other).norm() <= most_error * other.norm()
 
 
 def also(in_torch):
@@ -161,3 +184,13 @@ def adapted(
                 h[t, r] = ow.sum(x[t, k] * a[slot[t], r, k] for k in span(K))
             for n in span(N):
                 y[t, n] += ow.sum(h[t, r] * b[slot[t], n, r] for r in span(Q))
+
+
+@ow.op
+def scaled_in_place(y: InOut = F[T, K], x: In = F[T, K]):
+    norms = ow.empty(F[T])
+    for t, k in grid(T, K):
+        y[t, k] = ow.sin(y[t, k]) * x[t, k]
+    for t in span(T):
+        norms[t] = ow.sum(y[t, k] * y[t, k] for k in span(K))
+    return norms

@@ -4,30 +4,26 @@ import pytest
 import torch
 
 import opweave as ow
-from differentiated import IN_TORCH, F, K, N, T, adapted, adapted_in_torch, attention, cross_entropy, layer_norm, swiglu
+from differentiated import (
+    IN_TORCH,
+    F,
+    K,
+    N,
+    T,
+    adapted,
+    adapted_in_torch,
+    assert_same_gradients,
+    attention,
+    cross_entropy,
+    drawn,
+    layer_norm,
+    scaled_in_place,
+    swiglu,
+)
 from helpers import assert_exact, indices
 from opweave import ArgumentError, SpecError, grid, span
-from opweave.testing import Case
 
 pytestmark = pytest.mark.filterwarnings("ignore::opweave.SlowKernelWarning")
-
-
-def drawn(op, device, dtype=torch.float32, **sizes):
-    given = Case(op, F="f32", **sizes).arguments("cpu")
-    floats = ((torch.randn(one.shape) / 2).to(dtype) if one.is_floating_point() else one for one in given)
-    return [one.to(device).requires_grad_(one.is_floating_point()) for one in floats]
-
-
-def assert_same_gradients(ours, theirs, given, most_error=2e-5):
-    exact = [one.detach().cpu().double().requires_grad_() if one.requires_grad else one.cpu() for one in given]
-    exact = [one.double() if one.is_floating_point() else one for one in exact]
-    results = [one if isinstance(one, tuple) else (one,) for one in (ours(*given), theirs(*exact))]
-    upstream = [torch.randn_like(one) for one in results[0]]
-    got = torch.autograd.grad(results[0], [one for one in given if one.requires_grad], upstream)
-    wanted = [one for one in exact if one.requires_grad]
-    expected = torch.autograd.grad(results[1], wanted, [one.cpu().double() for one in upstream])
-    for one, other in zip(got, expected, strict=True):
-        assert one.shape == other.shape and (one.cpu() - other).norm() <= most_error * other.norm()
 
 
 @pytest.mark.parametrize("op", IN_TORCH, ids=lambda op: op.__name__)
@@ -49,16 +45,6 @@ def test_a_sum_into_an_argument_with_an_adapter_for_each_row(device):
     given = drawn(adapted, device)
     given[4] = indices([2, -1, 0, 2, 2, -1, 0], device)
     assert_same_gradients(ours, lambda y, *rest: adapted_in_torch(y * 2, *rest), given)
-
-
-@ow.op
-def scaled_in_place(y: ow.InOut = F[T, K], x: ow.In = F[T, K]):
-    norms = ow.empty(F[T])
-    for t, k in grid(T, K):
-        y[t, k] = ow.sin(y[t, k]) * x[t, k]
-    for t in span(T):
-        norms[t] = ow.sum(y[t, k] * y[t, k] for k in span(K))
-    return norms
 
 
 @pytest.mark.parametrize("passed", [lambda y: y, lambda y: y[:]], ids=["whole", "a view"])

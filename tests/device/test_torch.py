@@ -28,15 +28,15 @@ def test_a_gradient_is_never_dropped(device):
     y, x, a, b = lora_inputs(device)
     slots, b = indices(SLOTS, device), torch.nn.Parameter(b)
     expected = add_lora_oracle(y, x, a, b.detach(), slots)
-    with torch.no_grad():
-        lora.add_lora(y, x, a, b, slots)
-    with pytest.raises(ArgumentError, match="b requires a gradient"):
-        lora.add_lora(y, x, a, b, slots)
-    with pytest.raises(ArgumentError, match="b requires a gradient"):
-        BUILT_IN["add_lora"].torch_op(y, x, [a], [b], slots, [], [256], None, None)
-    with pytest.raises(Exception, match="b requires a gradient"):
-        torch.compile(lora.add_lora, fullgraph=True)(y, x, a, b, slots)
-    assert_exact(y, expected)
+    for call in (
+        lambda y: lora.add_lora(y, x, a, b, slots),
+        lambda y: BUILT_IN["add_lora"].torch_op(y, x, [a], [b], slots, [], [256], None, None),
+    ):
+        for is_enabled in False, True:
+            with torch.set_grad_enabled(is_enabled):
+                call(written := y.clone())
+            assert written.requires_grad == is_enabled
+            assert_exact(written.detach(), expected)
 
 
 def test_inference_mode(device):

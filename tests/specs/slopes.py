@@ -6,6 +6,7 @@ from opweave.gradients.spec import has_gradient
 from opweave.reference.arithmetic import Bounded
 from opweave.reference.evaluator import Evaluator
 from opweave.runtime.binding import bind
+from opweave.runtime.training import constants
 from opweave.testing import MismatchError, check
 
 _STEP, _MOST_ERROR = 1e-7, 1e-4
@@ -26,9 +27,8 @@ def check_gradients(op, arguments, seed):
     results = {one.name: binding.dtype(one.dtype).torch for one in written if has_gradient(one)}
     if not wanted or not results:
         return 0
-    has_one = tuple(one.name in results for one in binding.body.outputs)
-    trained = op._gradients.trained(binding.statics, tuple(wanted))
-    spec, backward = trained.backward(has_one)
+    trained = op._training.trained(binding.statics, wanted)
+    spec, backward = trained.backward()
 
     start = _evaluated(binding, {})
     known = {name: start[name].slack.isfinite().expand_as(start[name].value) for name in results if name in start}
@@ -36,13 +36,17 @@ def check_gradients(op, arguments, seed):
         return 0
     upstream = {name: (noise(start[name].value) * known[name]).to(dtype) for name, dtype in results.items()}
     given = [upstream[name] for name in spec.takes_gradient_of]
-    given += [upstream[one.name] for one in binding.body.outputs if one.name in results]
+    given += [upstream.get(one.name) for one in binding.body.outputs]
     saving = bind(trained.derivation.saving, list(arguments.values()))
     left, saved = _evaluated(saving, {}), [saving.body.outputs[at] for at in trained.derivation.saved]
     exact = {one.name: left[one.name].value for one in saved}
-    given = [*arguments.values(), *(exact[one.name].to(saving.dtype(one.dtype).torch) for one in saved), *given]
-    gradients = _evaluated(bind(spec, given), exact)
-    check(backward, *given)
+    rounded = (exact[one.name].to(saving.dtype(one.dtype).torch) for one in saved)
+    offered = [*arguments.values(), *constants(op._spec, binding), *rounded, *given]
+    taken = [offered[at] for at in spec.takes]
+    found = _evaluated(bind(spec, taken), exact)
+    gradients = [*(found[one.name].value for one in spec.sample_body.outputs), *given]
+    if spec.output_count:
+        check(backward, *taken)
     if saved:
         check(trained.forward, *(one.clone() if isinstance(one, torch.Tensor) else one for one in arguments.values()))
 
@@ -53,9 +57,9 @@ def check_gradients(op, arguments, seed):
 
     compared = 0
     largest = max([1.0, *(float(start[name].value[known[name]].abs().sum()) for name in known)])
-    for name, output in zip(wanted, spec.sample_body.outputs):
+    for name, at in zip(wanted, spec.gives):
         direction = noise(arguments[name])
-        terms = gradients[output.name].value * direction
+        terms = gradients[at] * direction
         after, before = slope(name, direction * _STEP), -slope(name, direction * -_STEP)
         room = _MOST_ERROR * max(abs(after), float(terms.nan_to_num(0, 0, 0).abs().sum())) + largest * 1e-15 / _STEP
         if abs(after - before) <= room:  # or else it lies on a kink

@@ -10,11 +10,12 @@ from itertools import combinations
 
 from ..analysis.conflicts import addend, colliding_loops, never_meet, sum_collisions
 from ..ir.dtypes import F32, choices
-from ..ir.nodes import Node, add, make, substitute
+from ..ir.nodes import Node, add, find, make, substitute
 from ..ir.program import Body, Line, Recurrence, Stage, Store, Tensor, tensors_read, written_by
 from .elements import at_each_element
 from .flows import Flow, activity, flows_to_loads
 from .products import Products
+from .quantized import without_quantization
 from .rules import NOTHING
 from .saving import needed_for, read_by, reading, savable, with_other_tensors
 from .stages import Stages, axes_of
@@ -108,8 +109,11 @@ class _Backward:
             rest = self._stages.filled(f"{gradient.name}_before", gradient.dtype, gradient, store.line)
             self._wholes[tensor] = rest
             self._stages.add(replace(seen, tensor=rest, value=NOTHING, by_library=False))
-        value = as_it_was(term) if term else seen.value
-        stored = {as_it_was(node): load for node, load in self._recalls[store].items()}
+        smooth = without_quantization(self._forward, at, self._wanted)
+        value = as_it_was(smooth(term or store.value))
+        # A slope that depends on a sum takes it as the forward computed it.
+        sums = {one: self._recalls[store].get(one) or as_it_was(one) for one in find("reduce", store.value)}
+        stored = {key: total for one, total in sums.items() if (key := as_it_was(smooth(one))) is not total}
         at_a_sum, recalled = partial(self._products.as_an_operand, seen), partial(substitute, replacements=stored)
         for load, flow in flows_to_loads(value, seed, is_active, at_a_sum, recalled):
             self._uses[originals.get(load.payload, load.payload)].append(

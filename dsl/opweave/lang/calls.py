@@ -59,6 +59,7 @@ class _Call:
             raise mistake(f"{self._spec.name} takes whole tensors, so call it outside all loops and conditions")
         body = self._spec.bodies(tuple(map(self._take, self._spec.parameters, arguments)))[0]
         self._solve()
+        trace.calls |= {**self._spec.calls, self._spec: here()}
         for tensor in body.tensors:
             if tensor.role in ("temp", "out"):
                 self._tensors[tensor] = self._new(tensor)

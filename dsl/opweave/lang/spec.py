@@ -7,6 +7,8 @@ import inspect
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -18,6 +20,7 @@ from ..ir.fingerprint import fingerprint
 from ..ir.nodes import Symbol
 from ..ir.parameters import (
     DTypeParameter,
+    Parameter,
     ScalarParameter,
     SizeParameter,
     TensorParameter,
@@ -26,9 +29,10 @@ from ..ir.parameters import (
     size_expressions,
 )
 from ..ir.program import Body, Line, Recurrence, Stage, Store, Tensor, by_ordered_loop, sizes_in
+from .backward import BackwardFunction
 from .captured import Captured
 from .declaration import Declaration, definition_line, name_symbols, sample_static, seen_argument
-from .tensors import TensorValue, unstored
+from .tensors import TensorValue, unstored, zeros
 from .trace import Trace, active, mistake
 from .views import Splice, View
 
@@ -43,6 +47,7 @@ class Spec:
         self._captured = [Captured(function)]
         self.line = self._declared.line
         self._splices: dict[str, Splice] = {}
+        self.own_backward: BackwardFunction | None = None
         self._analyse()
 
     def _analyse(self) -> None:
@@ -55,6 +60,7 @@ class Spec:
         self.dtype_variables = list(dict.fromkeys(self._name_dtype_variables()))
         self._bodies: dict[Statics, tuple[Body, ...]] = {}
         self.output_count: int | None = None
+        self.calls: dict[Spec, Line] = {}  # the ops that it takes in
         # Traced now, so that mistakes show where the op is declared.
         self.sample_body = self.sample_bodies[0]
 
@@ -99,11 +105,15 @@ class Spec:
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets the bodies traced so far, since it may not be able to import the functions."""
-        return vars(self) | {"functions": [], "_captured": [], "_splices": {}}
+        return vars(self) | {"functions": [], "_captured": [], "_splices": {}, "own_backward": None, "calls": {}}
+
+    @property
+    def sample_statics(self) -> Statics:
+        return tuple(map(sample_static, self.parameters))
 
     @property
     def sample_bodies(self) -> tuple[Body, ...]:
-        return self.bodies(tuple(map(sample_static, self.parameters)))
+        return self.bodies(self.sample_statics)
 
     def bodies(self, statics: Statics) -> tuple[Body, ...]:
         """Ways to compute one thing, of which the first is the op's own."""
@@ -131,7 +141,7 @@ class Spec:
         name_symbols(function.__globals__)
         self._check_unchanged()
         captured = [*self._captured, Captured(function)]
-        statics = tuple(map(sample_static, self.parameters))
+        statics = self.sample_statics
         self._bodies, self._captured = {statics: self._trace_all(captured, statics)}, captured
         self.functions.append(function)
 
@@ -175,25 +185,42 @@ class Spec:
 
     def _trace(self, function: Callable[..., Any], statics: Statics) -> Body:
         trace, start = Trace(), definition_line(function)
-        seen = {one.name: seen_argument(trace, one, static) for one, static in zip(self.parameters, statics)}
-        token = active.set(trace)
-        try:
-            seen |= {
-                name: splice.seen([seen[one.name] for one in splice.parameters])
-                for name, splice in self._splices.items()
-            }
-            returned = function(*(seen[parameter.name] for parameter in self._declared.parameters))
-        except OpweaveError:
-            raise
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            frame = next((frame for frame in reversed(frames) if frame.filename == start.file), None)
-            line = Line(frame.filename, frame.lineno or 0) if frame else start
-            raise line.error(f"{type(error).__name__}: {error}") from error
-        finally:
-            active.reset(token)
+        with _tracing(trace, start):
+            returned = function(*self._seen(trace, self.parameters, statics).values())
         outputs = self._outputs(trace, returned, start)
-        self._check(trace, start)
+        body = self._body(trace, outputs)
+        if not body.stages:
+            raise start.error("the spec stores nothing")
+        self.calls |= trace.calls
+        return body
+
+    def traced_backward(
+        self, statics: Statics, given: Sequence[Tensor], absent: Sequence[Tensor]
+    ) -> tuple[Body, dict[str, Tensor]]:
+        """The user's own, with the tensors of its gradients. It reads the `absent` gradients of results as zero."""
+        trace, backward = Trace(), self.own_backward
+        assert backward
+        with _tracing(trace, backward.line):
+            seen = self._seen(trace, [*map(_as_read, self.parameters)], statics)
+            arguments = [*trace.tensors]
+            left = [replace(one, role="in") for one in self.bodies(statics)[0].tensors if one.role in ("temp", "out")]
+            trace.tensors += *left, *given
+            seen |= {one.name: TensorValue(one) for one in (*left, *given)}
+            seen |= {one.name: TensorValue(one, nodes.ZERO) for one in absent if one.dtype.kind == "float"}
+            returned = backward.captured.function(*backward.arguments(seen))
+            if isinstance(returned, dict):
+                returned = {name: _stored_if_absent(value, absent) for name, value in returned.items()}
+        gradients = backward.gradients(returned, trace, arguments, given)
+        return self._body(trace, ()), gradients
+
+    def _seen(self, trace: Trace, parameters: Sequence[Parameter], statics: Statics) -> dict[str, Any]:
+        """What the function gets for each of its declared parameters."""
+        seen = {one.name: seen_argument(trace, one, static) for one, static in zip(parameters, statics)}
+        seen |= {name: one.seen([seen[own.name] for own in one.parameters]) for name, one in self._splices.items()}
+        return {parameter.name: seen[parameter.name] for parameter in self._declared.parameters}
+
+    def _body(self, trace: Trace, outputs: tuple[Tensor, ...]) -> Body:
+        self._check(trace)
         scalars = tuple(parameter.node for parameter in self.parameters if isinstance(parameter, ScalarParameter))
         return Body(
             tuple(trace.tensors), scalars, tuple(_with_recurrences(trace.stages)), outputs, tuple(trace.requirements)
@@ -214,14 +241,12 @@ class Spec:
         self.output_count = len(outputs)
         return tuple(outputs)
 
-    def _check(self, trace: Trace, start: Line) -> None:
+    def _check(self, trace: Trace) -> None:
         if line := trace.left_early or (trace.loops and trace.opened_at[trace.loops[0].var]):
             raise line.error("a loop's body is traced once, so it cannot be left early. Use when() to skip iterations")
         for tensor, line in trace.read_unstored:
             if tensor not in trace.writes:
                 raise unstored(tensor, line)
-        if not trace.stages:
-            raise start.error("the spec stores nothing")
         for node, line in trace.sizes_used.items():
             for symbol in sizes_in(node):
                 if symbol not in self.sizes:
@@ -237,6 +262,34 @@ class Spec:
             while tensor.name in names:
                 tensor.name += "2"
             names.add(tensor.name)
+
+
+@contextmanager
+def _tracing(trace: Trace, start: Line) -> Iterator[None]:
+    token = active.set(trace)
+    try:
+        yield
+    except OpweaveError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = next((frame for frame in reversed(frames) if frame.filename == start.file), None)
+        line = Line(frame.filename, frame.lineno or 0) if frame else start
+        raise line.error(f"{type(error).__name__}: {error}") from error
+    finally:
+        active.reset(token)
+
+
+def _as_read(parameter: Parameter) -> Parameter:
+    if not isinstance(parameter, TensorParameter):
+        return parameter
+    return TensorParameter(parameter.name, replace(parameter.type, frozen=False), written=False)
+
+
+def _stored_if_absent(value: object, absent: Sequence[Tensor]) -> object:
+    if isinstance(value, TensorValue) and value._tensor in absent:
+        return zeros(TensorType(value._tensor.dtype, value._tensor.shape))
+    return value
 
 
 def _with_recurrences(stages: Sequence[Stage]) -> Iterator[Stage]:

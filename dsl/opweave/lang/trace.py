@@ -16,6 +16,7 @@ from ..ir.nodes import ZERO, Node, make
 from ..ir.program import Line, Loop, Requirement, Stage, Store, Tensor
 
 if TYPE_CHECKING:
+    from .spec import Spec
     from .values import Value
 
 MOST_OPERATIONS = 20_000
@@ -64,6 +65,7 @@ class Trace:
     read_unstored: list[tuple[Tensor, Line]] = field(default_factory=list)  # a later line of a loop may store to it
     segments: set[Tensor] = field(default_factory=set)  # that `ragged` has read
     rankings: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
+    calls: dict[Spec, Line] = field(default_factory=dict)  # of other ops
     lifted: list[object] = field(default_factory=list)  # every operand so far, as Python gave it
     left_early: Line | None = None  # a loop that `break` or `return` cut short
     operations: int = 0

@@ -114,9 +114,6 @@ class Call:
             (at, other, -spans[other], spans[at]) for at in self._written for other in range(len(flat)) if other != at
         ]
 
-    def refusal_of_gradients(self, tensors: Sequence[torch.Tensor]) -> ArgumentError:
-        return checks.refuse_gradient(self._spec.name, self._names[[one.requires_grad for one in tensors].index(True)])
-
     def run(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor], values: list[Any]) -> Any:
         """`values` starts as the tensors' addresses, and grows into the head of the argument struct."""
         for at in self._may_be_negated:

@@ -60,13 +60,6 @@ def check_elements_apart(op: str, name: str, output: torch.Tensor) -> None:
         rest = rest[0, ...]
 
 
-def refuse_gradient(op: str, name: str) -> ArgumentError:
-    return ArgumentError(
-        f"{op}: {name} requires a gradient, and only an eager call of your own op has a backward. "
-        "Use torch.no_grad() or detach()"
-    )
-
-
 def check_values(
     op: str,
     sizes: Mapping[Symbol, int],

@@ -6,10 +6,11 @@ import importlib
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import cached_property
 from math import gcd
 from operator import attrgetter
 from types import MappingProxyType
@@ -20,18 +21,21 @@ import torch
 from ..analysis.specialize import VECTOR_BYTES
 from ..codegen.target import TARGETS, Target
 from ..errors import ArgumentError
+from ..gradients.spec import DerivedSpec
 from ..ir.parameters import REQUIRED, ScalarParameter
 from ..lang.calls import inlined, is_traced
 from ..lang.spec import Spec
 from ..lang.views import View
 from ..planner.program import Program
 from ..schedules.choices import NO_OVERRIDES, Overrides
-from .autograd import Gradients
+from .autocast import Autocast
+from .autograd import Layout
 from .backend import backend_for
 from .binding import bind
 from .call import Call
-from .signature import PLAIN_TENSORS, ArgumentKinds, tensor_facts
+from .signature import PLAIN_TENSORS, ArgumentKinds, tensor_facts, training_facts
 from .torch_op import TorchOp
+from .training import Training
 from .variants import Variants
 
 _MOST_CALLS = 4096  # prepared, per op
@@ -71,13 +75,21 @@ class Op:
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self._variants = spec, Variants(spec)
-        self._torch_op = TorchOp(spec, lambda arguments: self._run(tuple(arguments), dispatched=True))
         self._calls: dict[tuple[Any, ...], Call] = {}
-        self._gradients = Gradients(spec, self, Op)
+        self._training, self._autocast = Training(self, Op), Autocast(spec)
+        self._layouts: dict[Hashable, Layout] = {}
         self._kinds: dict[tuple[type, ...], ArgumentKinds] = {}
         self._defaults = {parameter.name: parameter.default for parameter in spec.parameters}
         self._is_scalar = [isinstance(parameter, ScalarParameter) for parameter in spec.parameters]
         self.__name__, self.__doc__ = spec.name, spec.doc
+        if not isinstance(spec, DerivedSpec):
+            self._torch_op = self._registered()
+
+    def _registered(self) -> TorchOp:
+        return TorchOp(self._training)
+
+    # A derived op runs under the name of its forward, and seldom needs one of its own.
+    _torch_op = cached_property(_registered)
 
     def __repr__(self) -> str:
         return f"<opweave op {self.__name__}({', '.join(self._defaults)})>"
@@ -108,7 +120,22 @@ class Op:
         """
         self._spec.add_body(function)
         self._forget_plans()
+        self._forget_gradients()
         return function
+
+    def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorate a spec that gives the op's gradients, in the place of the derived one.
+
+        It takes any of the op's parameters, results and temps by name, and `y_gradient` for a result or `InOut` y.
+        It returns a dict from the names of arguments to their gradients.
+        """
+        self._training.use_backward(function)
+        self._forget_gradients()
+        return function
+
+    def _forget_gradients(self) -> None:
+        self._training.forget()
+        self._layouts.clear()
 
     def with_views(self, name: str, /, **views: View) -> Op:
         """A new op, in which each named `In` tensor is replaced by its view's parameters."""
@@ -122,7 +149,9 @@ class Op:
             arguments = self._complete(arguments, keywords)
         # torch's dispatcher would add half a launch's time, so plain eager calls go around it.
         if _is_compiling() or _dispatch_modes():
-            return inlined(self._spec, arguments) if is_traced(arguments) else self._torch_op.call(arguments)
+            if is_traced(arguments):
+                return inlined(self._spec, arguments)
+            return self._torch_op.call(self._autocast.cast(arguments) or arguments)
         return self._run(arguments)
 
     def _complete(self, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
@@ -140,8 +169,9 @@ class Op:
                 raise ArgumentError(f"{self.__name__}: {name} is missing")
         return (*given, *rest)
 
-    def _prepared(self, arguments: Sequence[Any]) -> Call:
-        call: Call = self._run(arguments, runs=False)
+    def _prepared(self, arguments: Sequence[Any]) -> Call | None:
+        """None if the call runs on other tensors than these, as under autocast."""
+        call: Call | None = self._run(arguments, runs=False)
         return call
 
     def _run(self, arguments: Sequence[Any], dispatched: bool = False, runs: bool = True) -> Any:
@@ -155,6 +185,8 @@ class Op:
         tensors, values = (
             (kinds.tensors(arguments), kinds.values(arguments)) if kinds.is_flat else kinds.spread(arguments)
         )
+        if _is_grad_enabled() and any(map(_requires_grad, tensors)) and runs and not dispatched:
+            return self._trained(arguments, tensors, (kinds, values))
         try:
             addresses = list(map(_address, tensors))
             signature = (
@@ -166,20 +198,34 @@ class Op:
             raise
         call = self._calls.get(signature)
         if call is None:
+            if cast := not dispatched and self._autocast.cast(arguments):
+                return self._run(cast) if runs else None
             if any(tensor.is_meta or not (dispatched or type(tensor) in PLAIN_TENSORS) for tensor in tensors):
                 return self._dispatch(arguments)
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
             call = self._calls[signature] = self._prepare(arguments)
-        if not runs:
-            return call
-        if _is_grad_enabled() and any(map(_requires_grad, tensors)):
-            if dispatched:
-                raise call.refusal_of_gradients(tensors)
-            return self._gradients.call(arguments)
-        return call.run(arguments, tensors, addresses)
+        return call.run(arguments, tensors, addresses) if runs else call
+
+    def _trained(self, arguments: Sequence[Any], tensors: Sequence[torch.Tensor], others: Hashable) -> Any:
+        try:
+            signature = others, *map(training_facts, tensors)
+        except RuntimeError:  # a nested tensor has no shape
+            bind(self._spec, arguments)
+            raise
+        layout = self._layouts.get(signature)
+        if layout is None:
+            if cast := self._autocast.cast(arguments):
+                return self._run(cast)
+            if any(tensor.is_meta or type(tensor) not in PLAIN_TENSORS for tensor in tensors):
+                return self._dispatch(arguments)
+            if len(self._layouts) >= _MOST_CALLS:
+                self._layouts.clear()
+            layout = self._layouts[signature] = Layout(self._training, arguments)
+        return layout.call(arguments, tensors)
 
     def _dispatch(self, arguments: Sequence[Any]) -> Any:
+        arguments = self._autocast.cast(arguments) or arguments
         bind(self._spec, arguments)  # for our messages in place of the schema's
         return self._torch_op.call(arguments)
 

@@ -38,4 +38,5 @@ class Repeats(dict[Hashable, Repeat | None]):
         tensors, _ = ArgumentKinds(tuple(map(type, arguments)), op._is_scalar).spread(arguments)
         buffer = next(value._buffer for value in arguments if isinstance(value, SortedRows))
         plan_at = next(at for at, tensor in enumerate(tensors) if tensor is buffer)
-        self[key] = op._prepared(arguments).repeater([tensor.data_ptr() for tensor in tensors], plan_at, shape)
+        call = op._prepared(arguments)
+        self[key] = call.repeater([tensor.data_ptr() for tensor in tensors], plan_at, shape) if call else None

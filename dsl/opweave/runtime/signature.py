@@ -15,7 +15,8 @@ from .sorted_rows import SortedRows
 
 PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 tensor_facts = attrgetter("shape", "dtype", "device")
-_plan_facts = attrgetter("_num_slots", "_capacity", "_padded", "_length")
+training_facts = attrgetter("shape", "dtype", "device", "requires_grad")
+plan_facts = attrgetter("_num_slots", "_capacity", "_padded", "_length")
 _PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype)
 
 Reader = Callable[[Sequence[Any]], tuple[Any, ...]]
@@ -50,7 +51,7 @@ class ArgumentKinds:
                 tensors.append(value)
             elif isinstance(value, SortedRows):
                 tensors.append(value._buffer)
-                values.append(_plan_facts(value))
+                values.append(plan_facts(value))
             elif isinstance(value, (tuple, list)):
                 kinds = tuple(map(type, value))
                 are_tensors = all([issubclass(kind, torch.Tensor) for kind in kinds])

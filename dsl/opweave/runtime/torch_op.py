@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,52 +11,71 @@ import torch
 
 from ..codegen.names import ascii_name
 from ..ir.parameters import DTypeParameter, Parameter, ScalarParameter, SizeParameter, TensorParameter, WidthsParameter
-from ..lang.spec import Spec
-from .binding import bind
-from .checks import refuse_gradient
+from .autograd import Layout
+from .overloads import DerivedOverloads, empty_results
 from .sorted_rows import SortedRows
+from .training import Training
 
 _library = torch.library.Library("opweave", "FRAGMENT")
 _names: set[str] = set()
+_DEVICE_KEYS = frozenset((torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA, torch._C.DispatchKey.XPU))
 
 
 class TorchOp:
-    def __init__(self, spec: Spec, run: Callable[[Sequence[Any]], Any]) -> None:
-        self._spec, self._op_name = spec, spec.name
-        self._forms = [_form(parameter) for parameter in spec.parameters]
-        self._names = [parameter.name for parameter in spec.parameters]
+    """Its overload `decomposed` runs the op out of place, with a backward, and then copies what it writes."""
+
+    def __init__(self, training: Training) -> None:
+        spec = training.spec
+        self._spec, self._training, self._forms = spec, training, [_form(parameter) for parameter in spec.parameters]
         name = _free_name(ascii_name(spec.name))
         fields = ", ".join(_schema(parameter, at) for at, parameter in enumerate(spec.parameters))
         returns = "Tensor" if spec.output_count == 1 else f"({', '.join(['Tensor'] * (spec.output_count or 0))})"
         _library.define(f"{name}({fields}) -> {returns}")
-        _library.impl(name, lambda *flat: run(self._from_schema(flat)), "CompositeExplicitAutograd")
+        _library.impl(name, self._run, "CompositeExplicitAutograd")
+        _library.impl(name, self._with_autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(f"opweave::{name}", self._fake, lib=_library)
-        self.overload = getattr(torch.ops.opweave, name).default
+        _library.define(f"{name}.decomposed({fields}, str digest) -> {returns}")
+        _library.impl(f"{name}.decomposed", lambda *flat: self._decompose(flat[:-1]), "CompositeImplicitAutograd")
+        self._derived = DerivedOverloads(_library, name, training)
+        packet = getattr(torch.ops.opweave, name)
+        self.overload, self._decomposed = packet.default, packet.decomposed
 
     def call(self, arguments: Sequence[Any]) -> Any:
         """Dynamo traces this, so it keeps to plain Python."""
         flat: list[Any] = []
-        copies = []
-        for form, name, value in zip(self._forms, self._names, arguments):
+        is_decomposed = False
+        for form, value in zip(self._forms, arguments):
             for tensor in value if isinstance(value, (tuple, list)) else (value,):
                 if isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled():
-                    raise refuse_gradient(self._op_name, name)
+                    is_decomposed = True
+            # torch 2.13 gives a custom op the wrong offset for some views that it mutates.
+            if form == "written" and torch.compiler.is_compiling() and _is_partial_view(value):
+                is_decomposed = True
             if form == "split":
                 flat.append([] if value is None else list(value) if isinstance(value, (tuple, list)) else [value])
             elif form == "grouped" and isinstance(value, SortedRows):
                 flat += [value._buffer, [value._num_slots, value._capacity, int(value._padded), value._length]]
             elif form == "grouped":
                 flat += [value, []]
-            elif form == "written" and torch.compiler.is_compiling() and _is_partial_view(value):
-                # torch 2.13 gives a custom op the wrong offset for some views that it mutates.
-                copies.append((value, value.clone()))
-                flat.append(copies[-1][1])
             else:
                 flat.append(value)
-        result = self.overload(*flat)
-        for view, copy in copies:
-            view.copy_(copy)
-        return result
+        return self._decomposed(*flat, self._training.digest) if is_decomposed else self.overload(*flat)
+
+    def _run(self, *flat: Any) -> Any:
+        return self._training.op._run(tuple(self._from_schema(flat)), dispatched=True)
+
+    def _with_autograd(self, keys: torch._C.DispatchKeySet, *flat: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*flat):
+            return self._decompose(flat)
+        keys = keys & torch._C._after_autograd_keyset
+        if keys.highestPriorityTypeId() in _DEVICE_KEYS:  # a compiled graph's call saves a second pass into Python
+            return self._run(*flat)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload.redispatch(keys, *flat)
+
+    def _decompose(self, flat: Sequence[Any]) -> Any:
+        layout = Layout(self._training, arguments := self._from_schema(flat), self._derived)
+        return layout.call(arguments, layout.tensors_in(arguments))
 
     def _from_schema(self, flat: Sequence[Any]) -> list[Any]:
         values, arguments = iter(flat), []
@@ -70,12 +89,8 @@ class TorchOp:
         return arguments
 
     def _fake(self, *flat: Any) -> Any:
-        binding = bind(self._spec, self._from_schema(flat))
-        outputs = tuple(
-            torch.empty(binding.shape(tensor.shape), dtype=binding.dtype(tensor.dtype).torch, device=binding.device)
-            for tensor in binding.body.outputs
-        )
-        return outputs[0] if len(outputs) == 1 else outputs or None
+        outputs = empty_results(self._spec, self._from_schema(flat))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
 def _free_name(stem: str) -> str:
