@@ -22,7 +22,7 @@ CONFIGS = [
     TransposedConfig(16, 1, 1, 64, 6, 4, 1),
     TransposedConfig(32, 2, 1, 128, 4, 1, 1),
 ]
-MULTICAST = [TransposedConfig(256, 2, 1, 64, 4, 1, 2), TransposedConfig(128, 2, 2, 64, 4, 1, 1, stack=2)]
+MULTICAST = [TransposedConfig(256, 2, 1, 64, 3, 1, 2), TransposedConfig(128, 2, 2, 64, 3, 1, 1, stack=2)]
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=named)
@@ -120,7 +120,7 @@ def test_a_quantized_weight_along_its_other_axis(cuda, scheme, body):
     x, upstream = random(cuda, 300, 256).requires_grad_(), random(cuda, 300, 320)
     op = LINEAR[scheme]
     given = [x.detach(), *weight._stored.arguments, None, None, None, "none"]
-    _, backward = op._gradients.trained(bind(op._spec, given).statics, ("x",)).backward()
+    _, backward = op._training.trained(bind(op._spec, given).statics, ("x",)).backward()
     with overriding(choice=Choice(body)):
         got = backward(*given, upstream)
     expected = upstream.double() @ weight.dequantize(torch.bfloat16).double()

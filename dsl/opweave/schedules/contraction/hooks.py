@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from itertools import accumulate
 from textwrap import indent
 
+from ...analysis.access import padding_of
 from ...analysis.async_left import async_left, is_copyable
 from ...analysis.blocks import BlockScales
 from ...analysis.boxes import Box, StagedBox
@@ -27,7 +28,7 @@ from ...ir.nodes import ZERO, Node, make
 from ...ir.program import Tensor
 from .async_left import async_left_hooks
 from .decoding import decoded
-from .line_hooks import line_hooks, source_of
+from .line_hooks import line_hooks
 from .scale_hooks import scale_hook, scale_hooks
 from .staged_hooks import is_early, staged_names, staged_reads, staged_struct, write_copies
 
@@ -184,11 +185,14 @@ class _Hooks:
             if role in boxed:
                 yield from ("", self._corner(role, boxed[role]))
             elif self.widths.copies_lines:
-                copied[role] = partial(self._vector_code, lane, width, has_row=False)
+                copied[role] = lane
             else:
                 yield from ("", *self._operand(role, operand, lane, width, staged if role == "right" else ()))
         if copied:
-            yield from ("", *line_hooks(self.pattern, copied, self.function(has_row=False), _COMMON, self.depth))
+            yield from (
+                "",
+                *line_hooks(self.pattern, copied, partial(self.function, has_row=False), _COMMON),
+            )
 
     def twin(self, operand: Node, box: Box | None, staged: Sequence[Sequence[StagedBox]]) -> list[str]:
         if box:
@@ -395,7 +399,9 @@ class _Hooks:
             hooks.append(code.function.render(f"auto right_address({parameters})"))
         if self.widths.copies and is_copyable(operand, lane, self.pattern):
             code = start()
-            code.function.line(f"return {source_of(code, operand, inside_depth if along_depth else str(width))};")
+            (mask, load), count = padding_of(operand), inside_depth if along_depth else str(width)
+            count = count if mask is nodes.TRUE else f"{code.function.value(code.at_base(mask))} ? {count} : 0"
+            code.function.line(f"return {code.source(load, count)};")
             hooks.append(code.function.render(f"Source<Operand> {role}_source({parameters})"))
         return hooks
 

@@ -39,7 +39,8 @@ def keyed_counts(block: Block) -> Counts:
         "side_bytes": loop.blocks / config.split * side_slabs * 128 * config.columns / rate,
         "crowded": bool(side_slabs and not block.leaves_room(loop.at_once)),  # for the side sum's left operand's kernel
     }
-    return Counts(config.FORM, loop.limits((loop.slabs + side_slabs) / under_way), extras=extras)
+    limits = loop.limits((loop.slabs + side_slabs) / under_way) | {"memory": problem.moved_bytes / rate}
+    return Counts(config.FORM, limits, extras=extras)
 
 
 def _side_slabs(block: Block, rows: float, tiles_of_a_group: float) -> float:

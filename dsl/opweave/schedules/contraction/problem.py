@@ -173,14 +173,16 @@ class MatrixProblem(Problem):
         return 2 * self.rows * self._right_elements
 
     @cached_property
-    def floor(self) -> float:
-        """The microseconds that memory and the tensor cores take, whatever the schedule."""
+    def moved_bytes(self) -> int:
         store = self.pattern.store
         moved = self.right_bytes + self.output_bytes * (1 + (store.target in loads_along(store.value)))
-        moved += self.rows * self.depth * self.pattern.dtype.size + (self.side.right_bytes if self.side else 0)
-        return slowest(
-            moved / self.target.bytes_per_microsecond, self.operations / self.target.operations_per_microsecond
-        )
+        return moved + self.rows * self.depth * self.pattern.dtype.size + (self.side.right_bytes if self.side else 0)
+
+    @cached_property
+    def floor(self) -> float:
+        """The microseconds that memory and the tensor cores take, whatever the schedule."""
+        memory = self.moved_bytes / self.target.bytes_per_microsecond
+        return slowest(memory, self.operations / self.target.operations_per_microsecond)
 
     @cached_property
     def right_along_depth(self) -> bool:

@@ -43,6 +43,7 @@ from .warpgroups import TiledWarpgroups
 
 _FEW_ROWS = 32  # up to here, grouping inside a kernel costs less than a kernel that sorts
 _MOST_BESIDE_A_KEY = 512  # rows. With more, a product by key leaves no room on its processors
+_MOST_BESIDE = 2048  # likewise for any product. The one ahead then fills the device, and hides behind nothing
 _ANY_ROW = nodes.var()
 
 
@@ -131,7 +132,7 @@ def _beside(site: Site, first: int) -> tuple[Contraction | None, Contraction | N
     ahead, behind = [*site.patterns[first : first + 2], None, None][:2]
     if not (site.target.starts_early and isinstance(ahead, Contraction) and isinstance(behind, Contraction)):
         return None, None
-    if behind.key and site.points > _MOST_BESIDE_A_KEY:
+    if site.points > (_MOST_BESIDE_A_KEY if behind.key else _MOST_BESIDE):
         return None, None
     return (ahead, behind) if "AT_SIDE" in safe_waits([ahead.store.tensor].__contains__, behind) else (None, None)
 

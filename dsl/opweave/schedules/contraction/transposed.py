@@ -10,11 +10,11 @@ from math import ceil, prod
 from types import MappingProxyType
 from typing import Any
 
-from ...analysis.async_left import is_copyable
 from ...analysis.boxes import PANEL, Box, box_of
 from ...analysis.pattern import NoMatch
 from ..costs import slowest, usable_processors
 from .hooks import Widths
+from .line_hooks import has_straight_lines
 from .matrix import Placement, Wait
 from .problem import MatrixProblem
 from .tiled import needs_16_bit_operands
@@ -92,8 +92,10 @@ class TransposedWarpgroups(TiledWarpgroups):
             raise NoMatch("its left operand does not lie along its rows")
         needs_16_bit_operands(problem)
         boxes, is_along_columns = _operand_boxes(problem), not problem.right_along_depth
-        has_left = "left" in boxes or is_copyable(pattern.left, pattern.row.var, pattern)
-        has_right = "right" in boxes or (is_along_columns and is_copyable(pattern.right, pattern.column.var, pattern))
+        has_left = "left" in boxes or has_straight_lines(pattern.left, pattern.row.var, pattern)
+        has_right = "right" in boxes or (
+            is_along_columns and has_straight_lines(pattern.right, pattern.column.var, pattern)
+        )
         if not (has_left and has_right):
             raise NoMatch("an operand is not a tensor's aligned lines")
         if not forced and (problem.columns < PANEL or not problem.fills_transposed_tiles):

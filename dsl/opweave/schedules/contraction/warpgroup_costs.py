@@ -96,7 +96,7 @@ def warpgroup_counts(block: Block) -> Counts:
         work, keys, depth = side.work(config.rows), keys_in_a_run(side.problem, config.rows), side.problem.used_depth
         extras["helper"] = config.side_warps
         if depth <= block.added_depth and keys <= _MOST_ADDED_KEYS:
-            extras["added_side"] = waves * keys * sums * depth / 16
+            extras["added_side"] = waves * keys * sums * (3 + depth / 16) / 4
         else:
             steps = {"side_round": waves * work.rounds, "side_load": waves * work.loads, "side_kib": turns * work.kib}
             extras |= {
