@@ -10,6 +10,8 @@ from ..ir.groups import NO_KEY
 from ..ir.nodes import ONE, Node, add, all_of, find, flatten, make, mul, neutral, substitute
 from ..ir.program import Layout, Loop, Refinement, Store, Tensor
 from .bounds import Facts
+from .limits import declared_range
+from .polynomial import Polynomial
 from .row_keys import numbered
 
 
@@ -66,8 +68,9 @@ def with_depth_key(store: Store, total: Node) -> tuple[DepthKey, Node] | None:
 def _source(digits: list[Loop], tests: list[Node]) -> Node:
     """Spelled as the key of rows would be, so that one sort serves both."""
     index, size = digits[0].var, digits[0].extent
-    promise = index.payload.refinement if index.op == "load" else None
-    if len(digits) == 1 and not tests and promise and (promise.kind, promise.limit) == ("index", size):
+    is_key = index.op == "segment" or (index.op == "load" and index.payload.refinement)
+    ends = declared_range(index) if is_key and len(digits) == 1 and not tests else None
+    if ends and Polynomial.of(ends[1]) + 1 == Polynomial.of(size):
         return index
     number, inside = numbered(digits)
     return make("where", all_of([inside, *tests]), number, nodes.const(NO_KEY))

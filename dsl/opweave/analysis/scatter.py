@@ -23,6 +23,7 @@ class Scatter:
     sorting: Sorting
     adding: Gather
     storing: Gather | None  # in place of the stage ahead too, if that only fills the table with zeros
+    whole: Store  # of each bucket's sum
 
 
 def as_scatter(store: Store, ahead: Stage | None, name: str) -> Scatter:
@@ -71,7 +72,7 @@ def as_scatter(store: Store, ahead: Stage | None, name: str) -> Scatter:
     adding = replace(whole, guards=(*whole.guards, make("lt", first, last)), value=add(whole.target, whole.value))
     is_fill = isinstance(ahead, Store) and ahead.tensor is store.tensor and _is_zero(ahead.value)
     storing = as_gather(whole, needs_columns=False) if is_fill and covers(ahead) and covers(whole) else None
-    return Scatter(sorting, as_gather(adding, needs_columns=False), storing)
+    return Scatter(sorting, as_gather(adding, needs_columns=False), storing, whole)
 
 
 def _is_zero(value: Node) -> bool:

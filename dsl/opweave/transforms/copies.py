@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from ..analysis.conflicts import colliding_loops
 from ..analysis.nests import covers
+from ..analysis.pattern import NoMatch
+from ..analysis.scatter import as_scatter
 from ..codegen.target import Target
 from ..ir.dtypes import F32
-from ..ir.program import Body, Store, tensors_read, touched
+from ..ir.program import Body, Stage, Store, Tensor, tensors_read, touched
 
 
 def skip_copies(body: Body, target: Target) -> Body:
@@ -16,16 +20,31 @@ def skip_copies(body: Body, target: Target) -> Body:
         if not (isinstance(copy, Store) and copy in body.stages and _is_a_copy(copy)):
             continue
         source, at = copy.value.payload, body.stages.index(copy)
-        others = [stage for stage in body.stages if stage is not copy and source in touched(stage)]
-        stores = [one for one in body.stages[:at] if isinstance(one, Store) and one in others and _only_writes(one)]
-        if stores == others and not any(copy.tensor in touched(stage) for stage in body.stages[:at]):
-            moved = (
-                replace(one, tensor=copy.tensor) if isinstance(one, Store) and one in stores else one
-                for one in body.stages
-            )
-            tensors = tuple(tensor for tensor in body.tensors if tensor is not source)
-            body = replace(body, tensors=tensors, stages=tuple(stage for stage in moved if stage is not copy))
+        ahead, behind = body.stages[:at], body.stages[at + 1 :]
+        if any(source in touched(one) for one in behind) or any(copy.tensor in touched(one) for one in ahead):
+            continue
+        if moved := _moved([one for one in ahead if source in touched(one)], copy.tensor):
+            stages = [new for stage in ahead for new in moved.get(stage, [stage])]
+            sorts = [one for stage in stages for one in stage.written if one not in body.tensors]
+            tensors = *(tensor for tensor in body.tensors if tensor is not source), *sorts
+            body = replace(body, tensors=tensors, stages=(*stages, *behind))
     return body
+
+
+def _moved(users: Sequence[Stage], tensor: Tensor) -> dict[Stage, list[Stage]]:
+    """What takes each one's place. Sums of a scatter are whole before they are stored."""
+    stores = [one for one in users if isinstance(one, Store)]
+    if len(stores) < len(users):
+        return {}
+    if all(map(_only_writes, stores)):
+        return {one: [replace(one, tensor=tensor)] for one in stores}
+    with suppress(NoMatch):
+        if len(stores) == 2 and (scatter := as_scatter(stores[1], stores[0], f"_of_{tensor.name}")).storing:
+            is_whole = not scatter.storing.store.guards and _only_writes(scatter.whole)
+            return (
+                {stores[0]: [], stores[1]: [scatter.sorting, replace(scatter.whole, tensor=tensor)]} if is_whole else {}
+            )
+    return {}
 
 
 def _is_a_copy(store: Store) -> bool:

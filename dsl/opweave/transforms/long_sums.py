@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from ..analysis.access import is_across, is_contiguous
+from ..analysis.access import is_across, is_contiguous, run_along
 from ..analysis.axes import flattened
 from ..analysis.bounds import Facts
 from ..analysis.column_sums import LONGEST_ROW, SHORTEST_ROW, Parts
@@ -35,6 +35,10 @@ def _split(parts: set[Tensor], store: Store, editor: Editor) -> Store:
     if not all(nodes.is_fixed(loop.extent) for loop in store.loops) or colliding_loops(store):
         return store
     store = _beside_a_team(store, editor, parts)
+    flat = with_one_depth(store)
+    for total in find("reduce", flat.value) if flat.value is not store.value and not has_schedule(store) else ():
+        loops = [loop for loop in in_storage_order(flat) if loop.var in total.free]
+        store = flat if is_across(total) and _parts(total, loops) and _stands_alone(total, loops, flat) else store
     for total in find("reduce", store.value):
         loops = [loop for loop in in_storage_order(store) if loop.var in total.free]
         if (count := _parts(total, loops)) and _stands_alone(total, loops, store) and not has_schedule(store):
@@ -107,8 +111,15 @@ def _in_parts(total: Node, loops: list[Loop], count: int, store: Store, editor: 
     first = mul(part.var, length)
     own = make("min", length, make("sub", extent, first))
     share = make("reduce", step, own, substitute(term, {variable: add(first, step)}), payload=total.payload)
-    load = editor.stored(store, f"partial_{total.payload}", [part, *loops], share)
+    load = editor.stored(
+        store, f"partial_{total.payload}", [part, *sorted(loops, key=partial(_is_read_along, total))], share
+    )
     return make("reduce", part.var, part.extent, load, payload=total.payload)
+
+
+def _is_read_along(total: Node, loop: Loop) -> bool:
+    loads = [load for load in find("load", total) if {loop.var, total.args[0]} <= load.free]
+    return bool(loads) and all((run := run_along(load, loop.var)) and run.contiguous for load in loads)
 
 
 def _ahead_of_merges(stages: list[Stage], parts: set[Tensor]) -> None:

@@ -24,6 +24,7 @@ from ...ir.groups import TILE_HEIGHTS, buffer_words
 from ...ir.nodes import ZERO, Node, substitute
 from ...ir.program import Grouping, Layout, Loop, Stage, Store, Tensor, tensors_read, written_by
 from ..choices import Misfit
+from ..expected import expected
 from ..kernel import Kernel
 from ..schedule import Draft, Refused, Region, Schedule, Site, store_at
 from ..selection import Selection
@@ -83,8 +84,9 @@ class Contractions(Schedule[Contraction]):
     def region(self, pattern: Contraction, site: Site) -> Region:
         store = site.store
         ahead, behind = _beside(site, site.at - 1)[0] if site.at else None, _beside(site, site.at)[1]
+        rows = expected(pattern.row.extent) if _is_a_weight(pattern) else site.points
         problem = MatrixProblem(
-            pattern, site.slots, site.length, ahead=ahead, behind=behind, target=site.target, rows=site.points
+            pattern, site.slots, site.length, ahead=ahead, behind=behind, target=site.target, rows=rows
         )
         refusals = {"chain": "it is a single contraction"} if site.overrides.schedule == "chain" else {}
         if store.by_library and (product := dense_product(store)):
@@ -108,6 +110,11 @@ class Contractions(Schedule[Contraction]):
         private = (site.store.tensor,) * (site.store.tensor not in written)
         problem = replace(problem, owns_output=owns_output(site.stages, site.at + len(private)))
         return Region(stores, _Placing(stores, *self._select(problem, site, refusals), private).add_to)
+
+
+def _is_a_weight(pattern: Contraction) -> bool:
+    """Then its rows are no tokens, and need no bucket."""
+    return pattern.row.extent.op == "const" and lies_along_rows(pattern)
 
 
 def _ways(pattern: Contraction, site: Site) -> Iterator[Contraction]:
