@@ -135,3 +135,47 @@ def routed(w):
             weight = w.argument("x", w.dtype, "G", size, "N", "K")
             term = f"{w.floats('T', 'K')}[t, k] * {weight}[{w.pick(f'{slot}[t]', 0)}, {at}, n, k]"
             w.line(f"{w.target('T', 'N').name}[t, n] = ow.sum({term} for k in ow.span(K))")
+
+
+def across(w):
+    """A weight's gradient: operands that lie across their depth, which may have a key, and f32 sums that are copied."""
+    rows, columns, dtype = w.pick("16", "24", "N"), w.pick("16", "40", "K"), w.pick("f16", "bf16")
+    slot = w.argument("slot", w.pick("index(G)", "index(G, none=-1)"), "T")
+    key, groups = w.pick(
+        (f"{slot}[t]", "G"), (f"{slot}[t]", "G"), (f"{slot}[t] // 2", "G"), (f"({slot}[t] + t) % 3", "3")
+    )
+    tests = [f"{slot}[t] >= 0"] * ("none" in w.parameters[slot]) + w.pick([], [], ["t % 3 > 0"])
+    left, right = (w.argument("x", dtype, "T", size) for size in (rows, columns))
+    term, way = f"{left}[t, n] * {right}[{w.pick('t', 't', 't // 2')}, k]", w.pick("added", "added", "masked", "plain")
+    out = w.target(groups, rows, columns, dtype="f32", ways=["zeros", "InOut"] if way == "added" else ["temp", "empty"])
+    if way == "added":
+        with w.grid(t="T"), ExitStack() as stack:
+            for test in tests:
+                stack.enter_context(w.block(f"with ow.when({test})"))
+            count = w.some(lambda: rows, lambda: f"{w.argument('count', f'extent({rows})', groups)}[{key}]")
+            with w.block(f"for n in ow.span({count})", n=rows), w.grid(k=columns), w.maybe_guarded(10):
+                w.line(f"{out.name}[{key}, n, k] += {term}")
+        if out.name in w.returned and w.one_in(2):
+            w.returned.remove(out.name)
+    else:
+        mask = " & ".join(f"({test})" for test in (*tests, f"{key} == g"))
+        with w.grid(g=groups, n=rows, k=columns):
+            term = f"ow.where({mask}, {term}, 0)" if way == "masked" else term
+            w.line(f"{out.name}[g, n, k] = ow.sum({term} for t in ow.span(T))")
+    with w.grid(g=groups, n=rows, k=columns):
+        w.line(f"{w.target(groups, rows, columns).name}[g, n, k] = {out.name}[g, n, k]")
+
+
+def column_sums(w):
+    """Sums down the columns of rows that a stage ahead reduces, and may have overwritten."""
+    width = w.pick("1024", "1030")
+    x, y = w.argument("y", w.dtype, "T", width, role="InOut"), w.floats("T", width)
+    with w.grid(t="T"), w.maybe_guarded(8):
+        w.line(f"total = ow.sum({x}[t, k] * {y}[t, k] for k in ow.span({width}))")
+        out = w.some(*[lambda: w.target("T", width).name] * 3, lambda: x)
+        with w.grid(n=width):
+            w.line(f"{out}[t, n] = {x}[t, n] - total")
+    for _ in range(w.pick(1, 2)):
+        term = w.pick(f"{x}[t, n] * {y}[t, n]", f"{y}[t, n] * t", f"{x}[T - 1 - t, n]")
+        with w.grid(n=width):
+            w.line(f"{w.sum_target(width).name}[n] += ow.sum({term} for t in ow.span(T))")
