@@ -2,10 +2,12 @@
 
 import json
 import math
+import runpy
 import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -183,3 +185,21 @@ def test_a_sweeps_tensors_for_experts_stay_small_in_f16(device):
     arguments = case.arguments(device)
     assert 0 < case.op(*arguments).abs().max() < 1000
     check(case.op, *arguments)
+
+
+@pytest.mark.slow
+def test_a_training_call_uses_what_another_process_has_tuned(device, tables, tmp_path):
+    file = tmp_path / "spec.py"
+    file.write_text(SPEC.replace("2 * x[t, n]", "x[t, n] * ow.sum(x[t, k] for k in ow.span(N))"))
+    words = [f"{file}:double", "T=8", "--backward", "--device", device]
+    subprocess.run([sys.executable, "-m", "opweave", "tune", *words, "--width", "1"], check=True)
+    assert len([*tables.glob("*.json")]) == 2
+    op, origins, prepare = runpy.run_path(str(file))["double"], {}, ow.Op._prepare
+
+    def watched(op, arguments):
+        origins[op.__name__] = origin(op, device, arguments)
+        return prepare(op, arguments)
+
+    with mock.patch.object(ow.Op, "_prepare", watched):
+        op(torch.randn(8, 300, device=device, requires_grad=True)).sum().backward()
+    assert len(origins) == 2 and all(one.startswith(f"the tuning table {tables}") for one in origins.values())

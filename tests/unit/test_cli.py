@@ -166,3 +166,30 @@ def test_ctrl_c_stops_warm_without_waiting_for_the_compilers(device):
         finally:
             process.kill()
         assert process.stderr.read().endswith("interrupted; what is compiled stays in the cache\n")
+
+
+NORM = f"{ROOT}/tests/differentiated.py:layer_norm"
+
+
+def test_explain_and_gen_take_the_ops_of_a_training_call(command):
+    text = command("explain", "add_lora", "--backward", "--wrt", "x,y")
+    assert "add_lora_backward_" in text and "add_lora on cuda" in text
+    backward, saving = (command("gen", NORM, "--backward", *more) for more in ((), ["--saving"]))
+    assert "The gradients of x, gain, bias in layer_norm" in backward and "layer_norm_saving_" in saving
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["explain", "add_lora", "--wrt", "x"], "--wrt needs --backward"),
+        (["explain", "add_lora", "--backward", "--wrt", "plan"], "no float tensor 'plan'; it has y, x, a, b, scales"),
+        (["explain", "add_lora", "--backward", "--wrt", "scales"], "scales is absent"),
+        (["gen", "add_lora", "--backward", "--wrt", "y"], "this backward has no kernel"),
+        (["gen", "add_lora", "--saving"], "need --backward"),
+        (["explain", "hash_codes", "--backward"], "no result that can have a gradient"),
+        (["bench", "lora", "--backward"], "not with a suite"),
+        ([*WARM, "vllm", "--backward"], "a server does not train"),
+    ],
+)
+def test_a_backward_that_cannot_be_had(command, words, message):
+    assert message in command(*words)

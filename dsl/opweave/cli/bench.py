@@ -32,7 +32,7 @@ from ..bench.lora import Bench
 from ..bench.report import Report
 from ..errors import ArgumentError
 from ..runtime.backend import backend_for
-from .common import DeviceName, Settings, find_case, find_device, progress
+from .common import Backward, DeviceName, Settings, Wrt, cases_for, find_case, find_device, progress
 
 
 def _adapters(bench: Bench, *, on_experts: bool = False) -> Report:
@@ -99,6 +99,8 @@ def bench(
         "bench.png"
     ),
     yoso: Annotated[Path | None, typer.Option(exists=True, file_okay=False, help="A folder with YOSO's CUDA.")] = None,
+    backward: Backward = False,
+    wrt: Wrt = None,
 ) -> None:
     """Time ops beside their peers and the floor, and print Markdown tables."""
     chosen = find_device(device)
@@ -106,14 +108,17 @@ def bench(
     is_suite = set(names) <= _SUITES.keys()
     if is_suite and settings:
         raise ArgumentError(f"a suite has its own sizes; to give {settings[0]}, name an op")
+    if is_suite and (backward or wrt):
+        raise ArgumentError("--backward and --wrt go with an op, and not with a suite")
     if draws:
         _check_plot(names, output)
-    case = None if is_suite else find_case(what, settings)
+    cases = [] if is_suite else cases_for(find_case(what, settings), backward, wrt)
     threads = f", {torch.get_num_threads()} threads" * (chosen.type == "cpu")
     print(f"{backend_for(chosen).device_name}{threads}, torch {torch.__version__}\n")
     with torch.no_grad(), torch.accelerator.device_index(chosen.index):
-        if case:
-            print(any_op.against_copy(case, chosen).markdown())
+        if cases:
+            for case in cases:
+                print(any_op.against_copy(case, chosen).markdown())
             return
         found = _peers(names, vllm, sglang, yoso) if chosen.type == "cuda" else peers.Peers()
         reports = []

@@ -18,7 +18,7 @@ from ..codegen.target import TARGETS, Target
 from ..errors import ArgumentError, BackendError
 from ..ops.built_in import BUILT_IN
 from ..runtime.op import Op
-from ..testing import Case
+from ..testing import Case, training_cases
 
 OpName = Annotated[str, typer.Argument(metavar="OP", help="A built-in op, or file.py:name.")]
 Settings = Annotated[
@@ -40,6 +40,13 @@ ExpertParallel = Annotated[
     typer.Option("--expert-parallel", "--ep", min=1, help="With --config: the shards that the experts are dealt to."),
 ]
 Unfused = Annotated[bool, typer.Option("--unfused", help="With --config: transformers' own layers.")]
+Backward = Annotated[
+    bool, typer.Option("--backward", help="Take the ops of a training call: a forward that saves, and its backward.")
+]
+Wrt = Annotated[
+    str | None,
+    typer.Option("--wrt", help="With --backward: the arguments that need a gradient, as in x,a,b. By default, all."),
+]
 TargetName = Annotated[str | None, typer.Option("--target", help="cuda or sycl.")]
 ArchName = Annotated[
     str | None, typer.Option("--arch", help="sm_80, sm_90a (cuda's default), sm_100, sm_120, xpu (sycl's) or cpu.")
@@ -92,6 +99,17 @@ def read_settings(words: Sequence[str] | None) -> dict[str, Any]:
 
 def find_case(name: str, settings: Sequence[str] | None) -> Case:
     return Case(find_op(name), **read_settings(settings))
+
+
+def read_wanted(backward: bool, wrt: str | None) -> list[str] | None:
+    if wrt is not None and not backward:
+        raise ArgumentError("--wrt needs --backward")
+    return None if wrt is None else [name.strip() for name in wrt.split(",")]
+
+
+def cases_for(case: Case, backward: bool, wrt: str | None) -> list[Case]:
+    wanted = read_wanted(backward, wrt)
+    return training_cases(case, wanted) if backward else [case]
 
 
 def sizes_text(case: Case) -> str:

@@ -24,12 +24,15 @@ from ..testing import Case
 from ..testing.schedule import overrides_for
 from .common import (
     ArchName,
+    Backward,
     BatchInvariant,
     DeviceName,
     OpName,
     ScheduleName,
     Settings,
     TargetName,
+    Wrt,
+    cases_for,
     find_case,
     find_device,
     find_target,
@@ -75,16 +78,26 @@ def gen(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A file, or the samples' folder.")] = None,
     samples: Annotated[bool, typer.Option("--samples", help="Write the samples of kernels to generated/.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Fail if the samples in generated/ are not current.")] = False,
+    backward: Annotated[bool, typer.Option("--backward", help="Write the op's backward.")] = False,
+    saving: Annotated[bool, typer.Option("--saving", help="With --backward: write the forward that it needs.")] = False,
+    wrt: Wrt = None,
 ) -> None:
     """Write an op's self-contained source, with its launch recipe."""
     if (op is None) != (samples or check):
         raise ArgumentError("give either an OP, or --samples or --check")
+    if (saving and not backward) or (op is None and (backward or wrt)):
+        raise ArgumentError("--backward needs an OP, and --saving and --wrt need --backward")
     if op is None:
         keep_samples(output or Path("generated"), only_check=check)
-    elif output:
-        output.write_text(source_of(find_case(op, settings), find_target(target, arch), schedule))
+        return
+    cases = cases_for(find_case(op, settings), backward, wrt)
+    if backward and not (saving or cases[1:]):
+        raise ArgumentError("this backward has no kernel, since it only hands on the gradients that it gets")
+    source = source_of(cases[0 if saving else -1], find_target(target, arch), schedule)
+    if output:
+        output.write_text(source)
     else:
-        print(source_of(find_case(op, settings), find_target(target, arch), schedule), end="")
+        print(source, end="")
 
 
 def explain(
@@ -96,6 +109,8 @@ def explain(
     schedule: ScheduleName = None,
     batch_invariant: BatchInvariant = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail if the plan is slow.")] = False,
+    backward: Backward = False,
+    wrt: Wrt = None,
 ) -> None:
     """Show each kernel's schedule, config and vector widths, what chose them, and why other schedules were refused.
 
@@ -103,10 +118,19 @@ def explain(
     """
     if device and (target or arch):
         raise ArgumentError("give --device, or --target and --arch, not both")
-    case, chosen = (
-        find_case(op, settings),
-        backend_for(find_device(device)).target if device else find_target(target, arch),
-    )
+    cases = cases_for(find_case(op, settings), backward, wrt)
+    chosen, reports = backend_for(find_device(device)).target if device else find_target(target, arch), []
+    for case in cases:
+        print(end="\n" * bool(reports))
+        reports.append(_explained(case, chosen, schedule, batch_invariant))
+        if reports[-1] and not strict:
+            print(reports[-1])
+    if strict and any(reports):
+        raise ScheduleError("\n".join(filter(None, reports)))
+
+
+def _explained(case: Case, chosen: Target, schedule: str | None, batch_invariant: bool) -> str:
+    """Prints the plan, and returns what is slow in it."""
     program, bodies = _program(case, chosen, schedule, batch_invariant), len(case.op._spec.sample_bodies)
     print(f"{program.name} on {chosen.dialect} {chosen.arch}, with {sizes_text(case)}")
     print(f"body {program.body} of {bodies}, " * (bodies > 1) + f"chosen by {program.origin}")
@@ -125,7 +149,4 @@ def explain(
     temps = (tensor for tensor in program.arguments.tensors if tensor.role == "temp")
     scratch = sum(prod(evaluate(size, sizes) for size in one.shape) * one.element.size for one in temps)
     print(f"\nscratch: {scratch} bytes")
-    slow = report_of(program, slowness_of(program, sizes))
-    if slow and strict:
-        raise ScheduleError(slow)
-    print(slow, end="\n" * bool(slow))
+    return report_of(program, slowness_of(program, sizes))

@@ -19,7 +19,18 @@ from ..runtime.binding import bind
 from ..schedules.choices import NO_OVERRIDES
 from ..testing import Case
 from ..tune.cells import counts_for_each_bucket, rows_for_each
-from .common import DeviceName, ExpertParallel, Unfused, find_device, find_op, progress, read_settings
+from .common import (
+    Backward,
+    DeviceName,
+    ExpertParallel,
+    Unfused,
+    Wrt,
+    cases_for,
+    find_device,
+    find_op,
+    progress,
+    read_settings,
+)
 
 
 def tune(
@@ -39,6 +50,8 @@ def tune(
     width: Annotated[int, typer.Option(help="Candidates to try at each step of the search.")] = 6,
     jobs: Annotated[int | None, typer.Option(help="Compilers to run at once. By default, one a core.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds after which a candidate counts as hung.")] = 20,
+    backward: Backward = False,
+    wrt: Wrt = None,
 ) -> None:
     """Sweep schedules and configs, and store the fastest in a tuning table that later calls look up."""
     names = [word for word in words or () if "=" not in word]
@@ -63,7 +76,7 @@ def tune(
     else:
         raise ArgumentError("give one OP with its sizes, or a model's --config")
 
-    chosen = find_device(device)
+    cases, chosen = [one for case in cases for one in cases_for(case, backward, wrt)], find_device(device)
     try:
         with progress(f"tuning on {backend_for(chosen).device_name}", None) as steps:
             result = tuner.sweep(

@@ -3,7 +3,8 @@
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,7 +28,20 @@ from ..schedules.choices import TYPICAL_ROWS, TYPICAL_SLOTS, Overrides
 from ..testing.cases import Case, forms_of
 from ..tune import model_cases
 from ..tune.cells import rows_for_each
-from .common import BatchInvariant, DeviceName, ExpertParallel, Unfused, find_device, find_op, progress, read_settings
+from .common import (
+    Backward,
+    BatchInvariant,
+    DeviceName,
+    ExpertParallel,
+    Unfused,
+    Wrt,
+    cases_for,
+    find_device,
+    find_op,
+    progress,
+    read_settings,
+    read_wanted,
+)
 
 # A stage's rows may be a multiple of a size, and doubling that meets every bucket.
 _RUN_TIME_SIZES = [2**power for power in range(TYPICAL_ROWS[-1].bit_length())]
@@ -46,6 +60,8 @@ def warm(
     expert_parallel: ExpertParallel = None,
     fully_sharded: Annotated[bool, typer.Option("--fully-sharded", help="As vLLM's --fully-sharded-loras.")] = False,
     unfused: Unfused = False,
+    backward: Backward = False,
+    wrt: Wrt = None,
 ) -> None:
     """Compile an op, or a model's LoRA layers in vLLM or SGLang, into the disk cache, for every token count.
 
@@ -57,6 +73,8 @@ def warm(
     if bool(names) == bool(host):
         raise ArgumentError("give either an OP with its sizes, or --host with a model's --config")
     if host:
+        if read_wanted(backward, wrt) or backward:
+            raise ArgumentError("a server does not train, so --backward goes with an OP and not with --host")
         if config is None or rank is None:
             raise ArgumentError("--host needs the model's --config and the pool's --rank")
         if unfused:
@@ -78,7 +96,8 @@ def warm(
             )  # fmt: skip
             calls = [(case.op, _for_any_batch(case, settings)) for case in cases]
         overrides = Overrides(batch_invariant=batch_invariant)
-        sources = list(dict.fromkeys(source for call in calls for source in _sources(*call, target, overrides)))
+        cases_of = partial(cases_for, backward=backward, wrt=wrt)
+        sources = [*dict.fromkeys(source for call in calls for source in _sources(*call, cases_of, target, overrides))]
     try:
         with progress(f"compiling {name}", len(sources)) as steps:
             compile_units(sources, target, steps.advance)
@@ -93,8 +112,11 @@ def _for_any_batch(case: Case, given: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in case.settings.items() if name not in of_the_batch}
 
 
-def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overrides) -> Iterator[str]:
+def _sources(
+    op: Op, settings: dict[str, Any], cases_of: Callable[[Case], list[Case]], target: Target, overrides: Overrides
+) -> Iterator[str]:
     spec, refusals, has_a_form = op._spec, [], False
+    run_time = [symbol.name for symbol in spec.sizes if symbol.runtime]
     for index_dtype in ("i32", "i64"):
         options: dict[str, list[Any]] = {name: [value] for name, value in settings.items()}
         for parameter in spec.parameters:
@@ -104,7 +126,8 @@ def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overri
                 options.setdefault(parameter.name, list(parameter.choices))
         for values in itertools.product(*options.values()):
             try:
-                yield from _of_one_form(op, dict(zip(options, values)), target, overrides)
+                for case in cases_of(Case(op, **dict(zip(options, values)) | dict.fromkeys(run_time, 1))):
+                    yield from _of_one_form(case, target, overrides)
                 has_a_form = True
             except ArgumentError as refusal:  # as of an activation without a gate, at the widths of one with it
                 refusals.append(refusal)
@@ -115,12 +138,13 @@ def _sources(op: Op, settings: dict[str, Any], target: Target, overrides: Overri
         raise refusals[0]
 
 
-def _of_one_form(op: Op, settings: dict[str, Any], target: Target, overrides: Overrides) -> Iterator[str]:
+def _of_one_form(case: Case, target: Target, overrides: Overrides) -> Iterator[str]:
+    op = case.op
     names = [symbol.name for symbol in op._spec.sizes if symbol.runtime]
 
     def bound(rows: int, factor: int = 1) -> tuple[Binding, Variant]:
         sizes = {name: rows * factor if name == names[0] else min(rows, _RUN_TIME_SIZES[-1]) for name in names}
-        binding = bind(op._spec, Case(op, **settings | sizes).arguments("meta"))
+        binding = bind(op._spec, case._maker(**sizes)(op).arguments("meta"))
         return binding, op._variants.get(binding, target, overrides)
 
     multiple = rows_for_each(bound(1)[1], names[0]) if names else 1

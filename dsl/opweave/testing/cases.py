@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from ..ir.parameters import (
     Widths,
     WidthsParameter,
 )
+from ..lang.spec import Spec
 from ..runtime.binding import bind
 from ..runtime.checks import evaluator_for
 from ..runtime.op import Op
@@ -57,6 +59,19 @@ def forms_of(parameter: TensorParameter) -> list[str]:
         "i64": bool(kind.refinement),
     }
     return [form for form, is_allowed in allowed.items() if is_allowed]
+
+
+def poisoned(spec: Spec, made: list[Any]) -> list[Any]:
+    """These arguments, with NaN where the spec does not read them."""
+    binding = bind(spec, made)
+    for name, read in evaluator_for(binding).elements_read().items():
+        views, axis = binding.views.get(name, []), binding.split_axes.get(name)
+        is_input = any(tensor.name == name and tensor.role == "in" for tensor in binding.body.tensors)
+        masks = [read] if axis is None else read.split([view.shape[axis] for view in views], axis)
+        for view, mask in zip(views, masks):
+            if is_input and view.tensor.is_floating_point() and 0 not in view.strides:
+                fill_with_nan(view.logical(), ~mask)
+    return made
 
 
 class Case:
@@ -98,16 +113,11 @@ class Case:
             else self._value(parameter)
             for parameter in spec.parameters
         ]
-        if poison:
-            binding = bind(spec, made)
-            for name, read in evaluator_for(binding).elements_read().items():
-                views, axis = binding.views.get(name, []), binding.split_axes.get(name)
-                is_input = any(tensor.name == name and tensor.role == "in" for tensor in binding.body.tensors)
-                masks = [read] if axis is None else read.split([view.shape[axis] for view in views], axis)
-                for view, mask in zip(views, masks):
-                    if is_input and view.tensor.is_floating_point() and 0 not in view.strides:
-                        fill_with_nan(view.logical(), ~mask)
-        return made
+        return poisoned(spec, made) if poison else made
+
+    def _maker(self, **changes: Any) -> Callable[[Op], Case]:
+        """It gives these settings to another op with the same parameters, and can go to another process."""
+        return partial(type(self), **self.settings | changes)
 
     def _count(self, name: str, value: Any) -> int:
         if type(value) is not int or value < 0:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from math import inf
 from typing import Any
 
@@ -125,7 +124,7 @@ class Lane:
             if not self.worker.is_running:
                 self.worker.call(_OPENING_SECONDS, station.warm_up, self.device)
             with self.device_lock:
-                makers = [partial(type(case), **case.settings) for case in cell.cases]
+                makers = [case._maker() for case in cell.cases]
                 self.worker.call(_OPENING_SECONDS, station.open_cell, cell.op._spec, makers, self.device)
         except Failed as failure:
             raise BackendError(f"cannot set up {cell} on {self.device}: {failure}") from None
