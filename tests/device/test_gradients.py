@@ -17,6 +17,7 @@ from differentiated import (
     cross_entropy,
     drawn,
     layer_norm,
+    leaves,
     scaled_in_place,
     swiglu,
 )
@@ -135,29 +136,32 @@ def test_a_second_derivative_is_refused(cpu):
 
 
 @ow.op
-def running_sum(y: ow.InOut = F[T, K], x: ow.In = F[T, K], slot: ow.In = ow.index(T)[T]):
-    for k in span(K):
-        for t in ow.steps(1, T):
-            y[t, k] = y[t - 1, k] + x[t, k]
+def last_wins(y: ow.InOut = F[T, K], x: ow.In = F[T, K], slot: ow.In = ow.index(T)[T]):
+    for t, k in grid(T, K):
+        y[slot[t], k] = x[t, k] * x[t, k]
+
+
+def test_only_the_last_of_the_rows_for_one_slot_gets_a_gradient(any_form):
+    def ours(y, x, slot):
+        last_wins(y := y * 1, x, slot)
+        return y
+
+    def theirs(y, x, slot):
+        return torch.stack([x[3] ** 2, y[1], x[4] ** 2, y[3], x[1] ** 2])
+
+    given = [*leaves(any_form, (5, 24), (5, 24)), indices([2, 4, 2, 0, 2], any_form)]
+    assert_same_gradients(ours, theirs, given)
 
 
 @ow.op
-def last_wins(y: ow.InOut = F[T, K], x: ow.In = F[T, K], slot: ow.In = ow.index(T)[T]):
+def compounded(y: ow.InOut = F[T, K], x: ow.In = F[T, K], slot: ow.In = ow.index(T)[T]):
     for t, k in grid(T, K):
-        y[slot[t], k] = x[t, k]
+        y[slot[t], k] += y[slot[t], k] * x[t, k]
 
 
-@pytest.mark.parametrize(
-    ("op", "message"),
-    [
-        (running_sum, r"through steps\(\)\n.*\n +y\[t, k\] = y\[t - 1"),
-        (last_wins, r"wins an element\n.*\n +y\[slot"),
-    ],
-    ids=["steps", "last wins"],
-)
-def test_what_cannot_be_derived_is_refused_with_its_line_before_anything_is_written(cpu, op, message):
-    y, x, slot = drawn(op, cpu)
+def test_what_cannot_be_derived_is_refused_with_its_line_before_anything_is_written(cpu):
+    y, x, slot = drawn(compounded, cpu)
     before = y.detach().clone()
-    with pytest.raises(SpecError, match=message):
-        op(y.detach(), x, slot)
+    with pytest.raises(SpecError, match=r"read and replace an element\n.*\n +y\[slot"):
+        compounded(y.detach(), x, slot)
     assert_exact(y.detach(), before)

@@ -28,7 +28,7 @@ def check_gradients(op, arguments, seed):
     if not wanted or not results:
         return 0
     trained = op._training.trained(binding.statics, wanted)
-    spec, backward = trained.backward()
+    spec, backward = trained.backward(chunks=3 if seed % 3 == 2 else 1)
 
     start = _evaluated(binding, {})
     known = {name: start[name].slack.isfinite().expand_as(start[name].value) for name in results if name in start}

@@ -64,6 +64,5 @@ def fuzz(
             found, chosen, variants=variants, seed=seed, schedule=schedule, gpu_forms=gpu_forms,
             progress=steps.advance, backward=wanted or backward,
         )  # fmt: skip
-    print(
-        f"{'the training of ' * backward}{found.__name__} is right in {calls} calls on {backend_for(chosen).device_name}"
-    )
+    what = "the training of " * backward + found.__name__
+    print(f"{what} is right in {calls} calls on {backend_for(chosen).device_name}")

@@ -119,7 +119,7 @@ def explain(
     if device and (target or arch):
         raise ArgumentError("give --device, or --target and --arch, not both")
     cases = cases_for(find_case(op, settings), backward, wrt)
-    chosen, reports = backend_for(find_device(device)).target if device else find_target(target, arch), []
+    chosen, reports = backend_for(find_device(device)).target if device else find_target(target, arch), list[str]()
     for case in cases:
         print(end="\n" * bool(reports))
         reports.append(_explained(case, chosen, schedule, batch_invariant))

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 
 from ..analysis.conflicts import addend, colliding_loops, never_meet, sum_collisions
-from ..ir.dtypes import F32, choices
-from ..ir.nodes import Node, add, find, make, substitute
-from ..ir.program import Body, Line, Recurrence, Stage, Store, Tensor, tensors_read, written_by
+from ..ir.dtypes import F32, I32, choices
+from ..ir.nodes import ONE, ZERO, Node, add, find, make, substitute
+from ..ir.program import Body, Line, Loop, Recurrence, Stage, Store, Tensor, tensors_read, written_by
 from .elements import at_each_element
 from .flows import Flow, activity, flows_to_loads
 from .products import Products
 from .quantized import without_quantization
+from .recurrences import Reversal
 from .rules import NOTHING
 from .saving import needed_for, read_by, reading, savable, with_other_tensors
 from .stages import Stages, axes_of
@@ -33,6 +34,7 @@ class Backward:
     stages: tuple[Stage, ...]
     given: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    tapes: tuple[Tensor, ...]  # of recurrences, which more chunks would shorten
 
     @property
     def worth_saving(self) -> list[Tensor]:
@@ -59,12 +61,12 @@ class Backward:
         return Body(tensors, forward.scalars, tuple(stages), self.outputs, forward.requirements)
 
 
-def backward_of(forward: Statistics, given: Mapping[Tensor, Tensor], wanted: Sequence[Tensor]) -> Backward:
+def backward_of(forward: Statistics, given: Mapping[Tensor, Tensor], wanted: Sequence[Tensor], chunks: int) -> Backward:
     """`given` has an input with the gradient of some results and `InOut` arguments. It returns those of `wanted`.
 
-    Raises SpecError with the line that it cannot derive.
+    A recurrence goes back in so many `chunks` of its steps. Raises SpecError with the line that it cannot derive.
     """
-    return _Backward(forward, given, wanted).derived()
+    return _Backward(forward, given, wanted).derived(chunks)
 
 
 class _Backward:
@@ -76,16 +78,17 @@ class _Backward:
         self._uses: dict[Tensor, list[Use]] = defaultdict(list)  # since it was last written, going backwards
         self._wholes = dict(given)  # likewise, a tensor with the gradient of each element
 
-    def derived(self) -> Backward:
+    def derived(self, chunks: int) -> Backward:
         stages, active = self._forward.stages, [set(self._wanted)]  # ahead of each stage
         for stage in stages:
             moves = any(map(activity(active[-1]), (store.value for store in stage.stores)))
             active.append(active[-1] | {one for one in stage.written if moves and one.dtype.kind == "float"})
+        tapes: list[Tensor] = []
         for at, stage in reversed(list(enumerate(stages))):
             if not any(one in active[at + 1] and (one in self._wholes or self._uses[one]) for one in stage.written):
                 continue
             if isinstance(stage, Recurrence):
-                raise stage.line.error("no gradient can be derived through steps()")
+                tapes += self._pass_back_through_steps(at, stage, active[at], active[at + 1], chunks)
             if isinstance(stage, Store):
                 self._pass_back(at, stage, active[at])
         outputs = tuple(self._gathered(tensor, stages[0].line, role="out") for tensor in self._wanted)
@@ -93,17 +96,20 @@ class _Backward:
         for at, stage in enumerate(stages):
             ahead += [copy for (place, _), copy in self._copies.items() if place == at]
             ahead.append(replace(stage, by_library=False) if isinstance(stage, Store) else stage)
-        return Backward(self._forward, tuple(ahead), tuple(self._stages.all), tuple(self._given.values()), outputs)
+        return Backward(
+            self._forward, tuple(ahead), tuple(self._stages.all), tuple(self._given.values()), outputs, tuple(tapes)
+        )
 
     def _pass_back(self, at: int, store: Store, active: Set[Tensor]) -> None:
         tensor, term = store.tensor, addend(store)
-        if not term and colliding_loops(store):
-            raise store.line.error("no gradient can be derived where the last of several iterations wins an element")
+        if not term and colliding_loops(store) and store.target in store.loads:
+            raise store.line.error("no gradient can be derived where several iterations read and replace an element")
         self._wholes[tensor] = gradient = self._gathered(tensor, store.line)
         originals = {self._copy(at, one): one for one in tensors_read(*store.inputs) if self._changes(one, at)}
         as_it_was = reading({one: copy for copy, one in originals.items()})
         seen = store.map(as_it_was)
-        seed = Flow(seen.loops, seen.guards, make("load", *seen.indices, payload=gradient))
+        wins = () if term else self._wins(seen, colliding_loops(store))
+        seed = Flow(seen.loops, (*seen.guards, *wins), make("load", *seen.indices, payload=gradient))
         is_active = activity({*active, *(copy for copy, one in originals.items() if one in active)})
         if not term and tensor in active and self._hides_earlier_values(at, store):
             rest = self._stages.filled(f"{gradient.name}_before", gradient.dtype, gradient, store.line)
@@ -119,6 +125,53 @@ class _Backward:
             self._uses[originals.get(load.payload, load.payload)].append(
                 (load.args, self._products.by_key(seen, load, flow))
             )
+
+    def _wins(self, store: Store, colliding: Sequence[Loop]) -> Iterator[Node]:
+        """Tests that an iteration is the last to store its element. A store of its own variable shows which that is."""
+        kept = {loop.var for loop in colliding}.union(*(one.free for one in store.guards))
+        ties = [*(index.free for index in store.indices), *(loop.extent.free | {loop.var} for loop in store.loops)]
+        while more := {one for tied in ties if tied & kept for one in tied} - kept:
+            kept |= more
+        axes = [(index, size) for index, size in zip(store.indices, store.tensor.shape) if index.free & kept]
+        at, shape = zip(*axes or [(ZERO, ONE)])
+        for loop in colliding:
+            last = self._stages.temp(f"last_{loop.var.payload.name}", I32, shape)
+            loops = tuple(one for one in store.loops if one.var in kept)
+            self._stages.add(marking := Store(loops, store.guards, last, at, loop.var, store.line))
+            yield make("eq", marking.target, loop.var)
+
+    def _pass_back_through_steps(
+        self, at: int, recurrence: Recurrence, before: Set[Tensor], after: Set[Tensor], chunks: int
+    ) -> list[Tensor]:
+        """Those tensors are active before and after it. Returns its tapes."""
+        stages, line, later = self._stages, recurrence.line, written_by(self._forward.stages[at + 1 :])
+        changed = (one for one in tensors_read(*recurrence.inputs) if one in later and one not in recurrence.written)
+        originals = {self._copy(at, one): one for one in changed}
+        seen = recurrence.map(reading({one: copy for copy, one in originals.items()}))
+        reversal = Reversal(seen, {*after, *(copy for copy, one in originals.items() if one in after)}, later, stages)
+        gradients = {}
+        for one in (one for one in recurrence.written if one in after):
+            if one not in self._wholes and not self._uses[one]:
+                gradients[one] = stages.zeros(f"d_{one.name}", one, line)
+            elif reversal.changes_gradient_of(one):
+                gradients[one] = stages.filled(f"d_{one.name}", F32, self._gathered(one, line), line)
+            else:
+                gradients[one] = self._gathered(one, line)
+
+        def start(state: Tensor) -> Tensor | None:
+            has_values = state.role == "inout" or state in written_by(self._forward.stages[:at])
+            return self._copy(at, state) if has_values else None
+
+        for load, flow in reversal.run(gradients, start, chunks):
+            self._uses[originals.get(load.payload, load.payload)].append((load.args, flow))
+        for one, gradient in gradients.items():
+            self._wholes[one], stores = gradient, (store for store in recurrence.stores if store.tensor is one)
+            replaced = [store for store in reversal.overwritten if store.tensor is gradient]
+            if replaced and one in before and any(self._hides_earlier_values(at, store) for store in stores):
+                self._wholes[one] = rest = stages.filled(f"{gradient.name}_before", gradient.dtype, gradient, line)
+                for store in replaced:
+                    stages.add(replace(store, tensor=rest))
+        return reversal.tapes_to_cut
 
     def _changes(self, tensor: Tensor, at: int) -> bool:
         return tensor in written_by(self._forward.stages[at:])

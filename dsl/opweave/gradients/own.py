@@ -14,6 +14,7 @@ from .saving import needed_for, read_by
 class OwnBackward:
     traced: Body
     worth_saving: list[Tensor]  # the forward's results and temps that it reads
+    tapes: tuple[Tensor, ...] = ()
 
     def body(self, saved: Collection[Tensor]) -> Body:
         """A kernel takes its arguments' addresses in the order of the parameters, so the inputs come first."""

@@ -40,7 +40,7 @@ class Derivation:
         self.takes_gradient_of = tuple(one.name for one in self._written)
         self.results = tuple(map(has_gradient, body.outputs))
         self._whole = self._derived(self.results)
-        self._saved = self._whole.worth_saving
+        self._saved, self.tapes = self._whole.worth_saving, self._whole.tapes
         returned = [*body.outputs, *(one for one in self._saved if one.role == "temp")]
         self.saved = tuple(map(returned.index, self._saved))
         self.saving = forward
@@ -50,10 +50,15 @@ class Derivation:
             doc = f"{forward.name}, which also returns what its backward takes."
             self.saving = DerivedSpec(forward, name, doc, forward.parameters, bodies)
 
-    def backward(self, results: Sequence[bool] | None = None) -> BackwardSpec:
-        """`results` says which of the forward's have a gradient; by default, all that can."""
+    def backward(self, results: Sequence[bool] | None = None, chunks: int = 1) -> BackwardSpec:
+        """`results` says which of the forward's have a gradient; by default, all that can.
+
+        In several `chunks`, a recurrence takes more kernels and so many times less scratch for its `tapes`.
+        """
         results = self.results if results is None else tuple(results)
-        body = (self._whole if results == self.results else self._derived(results)).body(self._saved)
+        body = (self._whole if (results, chunks) == (self.results, 1) else self._derived(results, chunks)).body(
+            self._saved
+        )
         gradients = [_handed_on(one, body, [*self._gradients.values()]) for one in body.outputs]
         outputs = tuple(dict.fromkeys(one for one in gradients if one.role == "out"))
         stages = needed_for(outputs, body.stages)
@@ -64,7 +69,10 @@ class Derivation:
         offered = [*self._offered({one.name for one in tensors if one.role == "in"})]
         spec = BackwardSpec(
             self.forward,
-            self._name("backward", [*(compress(self.wanted, (one in outputs for one in gradients))), *results]),
+            self._name(
+                "backward",
+                [*(compress(self.wanted, (one in outputs for one in gradients))), *results, *[chunks] * (chunks > 1)],
+            ),
             f"The gradients of {', '.join(self.wanted)} in {self.forward.name}.",
             [*filter(None, offered)],
             [body, *filter(None, [with_decoded_operands(body)])],
@@ -90,7 +98,8 @@ class Derivation:
                 yield one
             else:
                 yield replace(one, written=False) if one.name in given & read else None
-        sizes = sizes_in(*(size for one in unread for size in size_expressions(one)))
+        sizes = set(sizes_in(*(size for one in unread for size in size_expressions(one))))
+        sizes -= {one.symbol for one in forward.parameters if isinstance(one, SizeParameter)}
         yield from (SizeParameter(f"size_{one.name}", one, False) if one in sizes else None for one in forward.sizes)
         dtypes = {one.type.dtype for one in unread if not one.type.refinement}
         for variable in forward.dtype_variables:
@@ -104,7 +113,7 @@ class Derivation:
         """Each derived op has its own, or a tuning table for one would look like an outdated table for another."""
         return f"{self.forward.name}_{suffix}_{zlib.crc32(repr((self.statics, features)).encode()) >> 16:04x}"
 
-    def _derived(self, results: Sequence[bool]) -> Backward | OwnBackward:
+    def _derived(self, results: Sequence[bool], chunks: int = 1) -> Backward | OwnBackward:
         forward, body = self.forward, self._statistics.body
         given = {one: self._gradients[one] for one in (*self._written, *compress(body.outputs, results))}
         tensors = {tensor.name: tensor for tensor in body.tensors}
@@ -115,7 +124,7 @@ class Derivation:
         for called, line in forward.calls.items():
             if called.own_backward:
                 raise line.error(f"{called.name} has a backward of its own, so {forward.name} needs one too")
-        return backward_of(self._statistics, given, wanted)
+        return backward_of(self._statistics, given, wanted, chunks)
 
 
 class DerivedSpec(Spec):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ..ir import nodes
-from ..ir.dtypes import DType, DTypeVariable
+from ..ir.dtypes import F32, DType, DTypeVariable
 from ..ir.nodes import Node, make
 from ..ir.program import Line, Loop, Stage, Store, Tensor
 
@@ -40,6 +40,12 @@ class Stages:
     def filled(self, name: str, dtype: DType | DTypeVariable, source: Tensor, line: Line) -> Tensor:
         self.add(store := self.copying(name, dtype, source, line))
         return store.tensor
+
+    def zeros(self, name: str, like: Tensor, line: Line) -> Tensor:
+        """In f32, for a sum."""
+        axes, made = axes_of(like), self.temp(name, F32, like.shape)
+        self.add(Store(axes, (), made, tuple(axis.var for axis in axes), nodes.const(0.0), line))
+        return made
 
 
 def axes_of(tensor: Tensor) -> tuple[Loop, ...]:

@@ -58,6 +58,7 @@ class Layout:
         if not self._trained:
             return
         derivation, taken = self._trained.derivation, self._trained.backward()[0].takes
+        self._chunks = self._trained.chunks(binding)
         self._kept = [at for at, place in places if place.argument in taken]
         self._plans = {
             at: plan_facts(arguments[one.argument]) for at, one in places if one.parameter.name in binding.plans
@@ -145,14 +146,14 @@ class Layout:
             torch.zeros(shape, dtype=dtype, device=device) if of_written[at] is None else of_written[at]
             for at, shape, dtype, device in self._zeros
         ] + [*results]
-        spec, op = trained.backward(has_one := tuple([one is not None for one in results]))
+        spec, op = trained.backward(*(which := (tuple([one is not None for one in results]), self._chunks)))
         offered = self._offer(scalars, context.saved_tensors) + upstream
         arguments = tuple([offered[at] for at in spec.takes])
         found: Sequence[Any] = ()
         if spec.output_count:  # this may be autograd's own thread
             run = variables.copy().run
             found = (
-                run(self._overloads.call, trained, has_one, arguments)
+                run(self._overloads.call, trained, which, arguments)
                 if self._overloads
                 else as_tuple(run(op, *arguments))
             )

@@ -155,7 +155,7 @@ class Op:
         return self._run(arguments)
 
     def _complete(self, given: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
-        names = list(self._defaults)
+        names = [parameter.name for parameter in self._spec.parameters]
         if len(given) > len(names):
             raise ArgumentError(f"{self.__name__} takes {len(names)} arguments ({', '.join(names)}), not {len(given)}")
         for name in keywords:

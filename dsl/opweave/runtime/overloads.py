@@ -36,12 +36,14 @@ class DerivedOverloads:
             library.impl(f"{name}.{overload}", self._run, "CompositeExplicitAutograd")
             torch.library.register_fake(f"opweave::{name}.{overload}", self._fake, lib=library)
 
-    def call(self, trained: Trained | None, results: Sequence[bool] | None, arguments: Sequence[Any]) -> Any:
-        """The backward for the gradients of these results, or without them, the forward."""
+    def call(
+        self, trained: Trained | None, backward: tuple[Sequence[bool], int] | None, arguments: Sequence[Any]
+    ) -> Any:
+        """The forward, or the backward that `Trained.backward` gives for these arguments."""
         tensors, integers, floats, forms = _packed(arguments)
         which = trained and [trained.derivation.statics, trained.derivation.wanted, trained.interface]
-        overload = getattr(getattr(torch.ops.opweave, self._name), "saving" if results is None else "backward")
-        return overload(tensors, integers, floats, json.dumps([which, results, forms], separators=(",", ":")))
+        overload = getattr(getattr(torch.ops.opweave, self._name), "saving" if backward is None else "backward")
+        return overload(tensors, integers, floats, json.dumps([which, backward, forms], separators=(",", ":")))
 
     def _run(self, *packed: Any) -> list[torch.Tensor]:
         return out_of_place(*self._unpacked(*packed))
@@ -54,7 +56,7 @@ class DerivedOverloads:
     def _unpacked(
         self, tensors: list[Any], integers: list[int], floats: list[float], call: str
     ) -> tuple[Op, list[Any]]:
-        (which, results, forms), op = _decoded(call), self._training.op
+        (which, backward, forms), op = _decoded(call), self._training.op
         if which:
             trained = self._training.trained(*which[:2])
             if trained.interface != which[2]:
@@ -62,7 +64,7 @@ class DerivedOverloads:
                     f"{op.__name__}: this graph was traced with another backward than the op has now. "
                     "Call torch.compiler.reset(), and remove torch's cache (TORCHINDUCTOR_CACHE_DIR)"
                 )
-            op = trained.forward if results is None else trained.backward(results)[1]
+            op = trained.forward if backward is None else trained.backward(*backward)[1]
         sources = {"tensor": iter(tensors), "int": iter(integers), "float": iter(floats)}
         return op, [_value(form, sources) for form in forms]
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from .. import gradients
 from ..gradients.spec import BackwardSpec, Derivation
 from ..ir.fingerprint import fingerprint
 from ..ir.parameters import TensorParameter
-from ..ir.program import Body
+from ..ir.program import Body, Tensor
 from ..ir.text import shape_text
 from ..lang.backward import BackwardFunction
 from ..lang.spec import Spec, Statics
@@ -23,6 +24,8 @@ from .binding import Binding
 if TYPE_CHECKING:
     from .op import Op
 
+_CHUNKS, _TAPE_BYTES = (1, 2, 4, 8, 16), 2**31
+
 
 class Trained:
     """The ops of one derivation."""
@@ -30,14 +33,24 @@ class Trained:
     def __init__(self, derivation: Derivation, op: Op, make: Callable[[Spec], Op]) -> None:
         self.derivation, self._make = derivation, make
         self.forward = op if derivation.saving is derivation.forward else make(derivation.saving)
-        self._backwards: dict[tuple[bool, ...], tuple[BackwardSpec, Op]] = {}
+        self._backwards: dict[tuple[tuple[bool, ...], int], tuple[BackwardSpec, Op]] = {}
 
-    def backward(self, results: tuple[bool, ...] | None = None) -> tuple[BackwardSpec, Op]:
-        results = self.derivation.results if results is None else results
-        if results not in self._backwards:
-            spec = self.derivation.backward(results)
-            self._backwards[results] = spec, self._make(spec)
-        return self._backwards[results]
+    def backward(self, results: tuple[bool, ...] | None = None, chunks: int = 1) -> tuple[BackwardSpec, Op]:
+        if (key := (self.derivation.results if results is None else results, chunks)) not in self._backwards:
+            spec = self.derivation.backward(*key)
+            self._backwards[key] = spec, self._make(spec)
+        return self._backwards[key]
+
+    def chunks(self, binding: Binding) -> int:
+        """Each costs kernels of its own, so they are as few as keep a recurrence's tapes small."""
+        if not self.derivation.tapes:
+            return 1
+
+        def size(tensors: Iterable[Tensor]) -> int:
+            return sum(prod(binding.shape(one.shape)) * binding.dtype(one.dtype).size for one in tensors)
+
+        tapes, own = size(self.derivation.tapes), size(one for one in binding.body.tensors if one.role != "temp")
+        return next((one for one in _CHUNKS if tapes <= one * torch.sym_max(_TAPE_BYTES, 4 * own)), _CHUNKS[-1])
 
     @cached_property
     def interface(self) -> str:

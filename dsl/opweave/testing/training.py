@@ -36,7 +36,7 @@ def training_cases(case: Case, wanted: Sequence[str] | None = None) -> list[Case
     if not names:
         raise ArgumentError(f"{spec.name} is given no tensor that can have a gradient")
     trained = case.op._training.trained(binding.statics, names)
-    backward, op = trained.backward()
+    backward, op = trained.backward(None, trained.chunks(binding))
     if not (any(trained.derivation.results) or backward.takes_gradient_of):
         raise ArgumentError(f"{spec.name} has no result that can have a gradient")
     forward = case._maker()(trained.forward)
