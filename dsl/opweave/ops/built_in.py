@@ -4,6 +4,7 @@ from ..runtime.op import Op
 from . import (
     attention,
     lora,
+    lora_dropout,
     lsh,
     moe,
     paged_attention,
@@ -14,9 +15,10 @@ from . import (
     quantizers,
 )
 
-_MODULES = lora, quant_linear, quantizers, attention, plain_attention, paged_attention, lsh, moe
+_MODULES = lora, lora_dropout, quant_linear, quantizers, attention, plain_attention, paged_attention, lsh, moe
 _DECLARED = [value for module in _MODULES for value in vars(module).values()]
 _THROUGH_VIEWS = [*quant_weights.LINEAR.values(), *quant_weights.LORA_LINEAR.values(), quant_weights.LORA_LINEAR_W8A8]
+_THROUGH_VIEWS += lora_dropout.LORA_LINEAR.values()
 _THROUGH_VIEWS += [
     quant_experts.declared(scheme, scheme, has_lora)
     for has_lora in (False, True)
