@@ -134,8 +134,7 @@ def test_a_layer_follows_its_weight_and_its_input_from_call_to_call(device, fold
             base = x @ layer.weight.T
             layer.weight.data = 2 * layer.weight.data
             assert_same_logits(layer(x), first + base)
-        with pytest.raises(ArgumentError, match="requires a gradient"):
-            layer(x.requires_grad_())
+        assert layer(x.requires_grad_()).grad_fn
 
 
 def test_removing_gives_the_model_back(device, folders):

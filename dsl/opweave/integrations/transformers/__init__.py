@@ -1,4 +1,6 @@
-"""For transformers' models: many PEFT adapters in one batch, quantized weights, experts and attention."""
+"""For transformers' models: many adapters served or trained in one batch, quantized weights, experts, attention."""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ...errors import BackendError as _BackendError
 
@@ -12,4 +14,16 @@ except ModuleNotFoundError as error:
         f'adapter support is missing ({error}); install it with `pip install ".[transformers]"` in an opweave checkout'
     ) from error
 
-__all__ = ["Adapters", "quantize"]
+if _TYPE_CHECKING:
+    from .trainer import AdapterTrainer
+
+__all__ = ["AdapterTrainer", "Adapters", "quantize"]
+
+
+def __getattr__(name: str) -> object:
+    """transformers' `Trainer` is slow to import, and serving does not need it."""
+    if name != "AdapterTrainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .trainer import AdapterTrainer
+
+    return AdapterTrainer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from torch import Tensor
 from ... import lora
 from ...errors import ArgumentError
 from .slots import Pooled
+
+if TYPE_CHECKING:
+    from .training import Training
 
 
 @dataclass(eq=False)
@@ -20,6 +24,7 @@ class Batch:
     targets: Mapping[str, frozenset[str]]  # the layers of each adapter in use
     for_graphs: Callable[[Batch], Mapping[torch.device, Tensor]]  # slots that later uses will overwrite
     is_for_all: bool = False  # its one name serves any input
+    training: Training | None = None  # if any of its adapters is trainable
     idle_layers: set[str] = field(default_factory=set)  # a pass left them out, and they are still the model's
     _plans: dict[tuple[object, ...], lora.Plan] = field(default_factory=dict)
 
@@ -31,18 +36,21 @@ class Batch:
     def of_row(self, row: int) -> Batch:
         """That row's adapter, for any input."""
         name, slots = self.names[row], {device: own[row : row + 1] for device, own in self.slots.items()}
-        return Batch([name], slots, {name: self.targets[name]} if name else {}, self.for_graphs, is_for_all=True)
+        targets, training = {name: self.targets[name]} if name else {}, self.training and self.training.of_row(row)
+        return Batch([name], slots, targets, self.for_graphs, is_for_all=True, training=training)
 
     def plan(self, tokens: int, slots: Pooled) -> lora.Plan | Tensor:
         device, count = slots.shape.device, slots.shape.count
         if device not in self.slots:
             raise ArgumentError(f"the model has moved to {device} inside use(); enter it again")
+        own = self.training.rows if self.training and slots.shape.is_copy else None
         if torch.compiler.is_compiling():  # a compiled graph cannot keep a plan, so each call groups its rows
-            return _for_tokens(self.slots[device], tokens)
+            return _for_tokens((own or self.slots)[device], tokens)
         stream, capture = _stream_and_capture(device)
-        if (plan := self._plans.get(key := (tokens, count, device, stream, capture))) is None:
-            rows = (self.for_graphs(self) if capture else self.slots)[device]
-            plan = self._plans[key] = lora.route(_for_tokens(rows, tokens), count)
+        if (plan := self._plans.get(key := (tokens, count, device, stream, capture, own is None))) is None:
+            rows = (own or (self.for_graphs(self) if capture else self.slots))[device]
+            with torch.inference_mode(False):  # a later pass may save it for its backward
+                plan = self._plans[key] = lora.route(_for_tokens(rows, tokens), count)
         return plan
 
 

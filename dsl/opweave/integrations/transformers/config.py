@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ArgumentError
-from ...runtime.files import read_json
 
 # They steer training, describe the file, or mean something only beside a field that is refused.
 _HARMLESS = {
@@ -70,12 +69,14 @@ _FIELDS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
 
 
 class Config:
-    def __init__(self, path: Path) -> None:
-        self.path, given = path, read_json(path)
+    def __init__(self, path: Path | str, given: Any) -> None:
+        """`path` is what errors start with."""
+        self.path = path
         if not isinstance(given, dict):
             raise ArgumentError(f"{path} holds a {type(given).__name__}, expected an object with peft_type and r")
+        self.given: dict[str, Any] = given
         if given.get("target_parameters") and given.get("target_modules") is None:
-            given["target_modules"] = []
+            given = given | {"target_modules": []}
         self._values = {name: self._checked(name, given) for name in _FIELDS}
         for name, value in given.items():
             if name not in _FIELDS and name not in _HARMLESS and (value or type(value) in (int, float)):
@@ -97,6 +98,18 @@ class Config:
         if not test(value):
             raise self.error(name, f"is {f'{value!r:.60}' if name in given else 'missing'}, expected {expected}")
         return value
+
+    @property
+    def dropout(self) -> float:
+        """Checked here, since only training reads it."""
+        rate = self.given.get("lora_dropout") or 0
+        if not (_is_number(rate) and 0 <= rate < 1):
+            raise self.error("lora_dropout", f"is {rate!r:.60}, expected a number from 0 to below 1")
+        return float(rate)
+
+    def key(self, layer: str) -> str:
+        """What `rank` and `scale` know a layer with one weight by."""
+        return weight if self.targets_parameter(weight := f"{layer}.weight") else layer
 
     def rank(self, layer: str) -> int:
         return int(self._for_layer("rank_pattern", "r", layer))

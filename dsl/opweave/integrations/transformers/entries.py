@@ -14,17 +14,29 @@ from transformers import Cache, PreTrainedModel
 
 from ...errors import ArgumentError
 from .batches import Batch
+from .checkpoints import Checkpoints
 from .layers import Layer, Lookup
+from .masters import Masters
 from .media import KINDS, Inputs, media_in, picked, placeholders_of, towers_of
-from .passes import Context, Pass, UnknownRows
+from .passes import Context, Pass, Traced, UnknownRows
 from .patches import Patches, forward_name
+from .slots import Pooled
+from .training import Copies
 
 Method = Callable[..., Any]
 
 
 class Entries:
-    def __init__(self, model: nn.Module, layers: Mapping[str, Layer], context: Context) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Mapping[str, Layer],
+        context: Context,
+        masters: Masters,
+        checkpoints: Checkpoints,
+    ) -> None:
         self._model, self._layers, self._context = model, layers, context
+        self._masters, self._checkpoints = masters, checkpoints
         self._models = [one for one in model.modules() if one is model or isinstance(one, PreTrainedModel)]
         self._placeholders = {kind: token for one in self._models for kind, token in placeholders_of(one).items()}
         self._towers = towers_of(model)
@@ -49,14 +61,26 @@ class Entries:
         self._towers_have_adapters = bool(self._placeholders and names & self._tower_layers)
 
     def outermost(self, batch: Batch) -> Pass:
-        return Pass(batch, Inputs({}, self._placeholders), (batch.rows,), is_forward=False, is_generating=False)
+        inputs, copies = Inputs({}, self._placeholders), dict[str, Pooled]() if batch.training else None
+        return Pass(batch, inputs, (batch.rows,), copies, is_forward=False, is_generating=False)
 
     def _forwarding(self, model: nn.Module, forward: Method) -> Method:
         names, modules = _positional_names(forward), set(model.modules())
         own_layers = [layer for layer in self._layers.values() if layer.module in modules]
 
+        def copies_for(outer: Pass) -> Copies | None:
+            if torch.is_grad_enabled():
+                self._checkpoints.install()
+            if (training := outer.batch.training) is None:
+                return None
+            if training.needs_copies(own_layers):
+                return training.copies(own_layers)
+            if not outer.is_generating:
+                training.refresh()
+            return None
+
         def eagerly(*arguments: Any, **keywords: Any) -> Any:
-            if (outer := self._context.eager.get()) is None:
+            if (outer := self._context.running()) is None:
                 return forward(*arguments, **keywords)
             inputs = Inputs(dict(zip(names, arguments)) | keywords, self._placeholders)
             if outer.is_forward:
@@ -68,15 +92,27 @@ class Entries:
             # A row that ends early may leave Whisper's batch, and then its neighbour's beams would pass for rows.
             heights = outer.heights[-1:] if model in outer.expanded else outer.heights
             inputs = outer.inputs if model in self._towers and outer.inputs.media else inputs
-            run = Pass(outer.batch, inputs, heights, is_forward=True, is_generating=outer.is_generating)
+            run = Pass(
+                outer.batch, inputs, heights, copies_for(outer), is_forward=True, is_generating=outer.is_generating
+            )
             result = self._run(run, forward, arguments, keywords)
             if len(heights) > 1 and heights[-1] in run.heights_seen:
                 outer.expanded.add(model)
             if model is self._model:
                 self._check_reached(run)
-            return result
+            return result if run.batch.training or not torch.is_grad_enabled() else self._masters.tied(result)
 
         uncompiled = torch.compiler.disable(eagerly)
+        # In a graph, they would compile it again for other adapters.
+        copies_outside_the_graph = torch.compiler.disable(lambda: (run := self._context.running()) and copies_for(run))
+
+        def with_copies(traced: Pass | Traced, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
+            before, traced.copies = traced.copies, copies_outside_the_graph()
+            traced.is_forward = True
+            try:
+                return forward(*arguments, **keywords)
+            finally:
+                traced.copies, traced.is_forward = before, False
 
         @functools.wraps(forward)
         def in_a_pass(*arguments: Any, **keywords: Any) -> Any:
@@ -87,7 +123,11 @@ class Entries:
             has_media = self._placeholders and media_in({**dict(zip(names, arguments)), **keywords})
             if has_media and self._towers_have_adapters and not traced.batch.is_for_all:
                 return uncompiled(*arguments, **keywords)  # whose they are depends on the prompts' values
-            result = forward(*arguments, **keywords)
+            is_ready = traced.is_forward or (traced.is_generating and not model.training)
+            if traced.batch.training is not None and not is_ready:
+                result = with_copies(traced, arguments, keywords)
+            else:
+                result = forward(*arguments, **keywords)
             if skipped := [layer.name for layer in own_layers if layer.is_skipped_in_a_trace()]:
                 _refuse_outside_the_graph(skipped[0])
             return result
@@ -111,6 +151,8 @@ class Entries:
                 given[getattr(model, "main_input_name", "input_ids")] = given.pop("inputs")
             heights = tuple(sorted({batch.rows, batch.rows * _repeats(model, given)}))
             run = Pass(batch, Inputs(given, self._placeholders), heights, is_forward=False, is_generating=True)
+            if batch.training:
+                batch.training.refresh()
             with self._context.inside(run):
                 return generate(*arguments, **keywords)
 
@@ -122,7 +164,7 @@ class Entries:
 
         @functools.wraps(encode)
         def for_their_rows(*arguments: Any, **keywords: Any) -> Any:
-            outer = None if torch.compiler.is_compiling() else self._context.eager.get()
+            outer = None if torch.compiler.is_compiling() else self._context.running()
             if outer is None or self._tower_layers.isdisjoint(outer.batch.layers):
                 return encode(*arguments, **keywords)
             batch, inputs = outer.batch, outer.inputs
@@ -130,7 +172,7 @@ class Entries:
                 inputs = Inputs(dict(zip(names, arguments)) | keywords, self._placeholders)
 
             def encoded(own: Batch) -> Any:
-                run = Pass(own, inputs, outer.heights, is_forward=True, is_generating=outer.is_generating)
+                run = Pass(own, inputs, outer.heights, outer.copies, is_forward=True, is_generating=outer.is_generating)
                 return self._run(run, encode, arguments, keywords)
 
             counts = None if batch.is_for_all else inputs.placeholders_by_row(kind)

@@ -95,7 +95,7 @@ class Router(_InAMixture):
             rows, dtype = rows.reshape(tokens, -1).to(slots.shape.dtype), slots.shape.dtype
             is_in_place = logits.dtype == dtype  # f32 logits must not be rounded, or rows without an adapter change
             y = logits.reshape(tokens, -1) if is_in_place else rows.new_zeros(tokens, self.outputs)
-            lora.add_lora(y, rows, slots.a, slots.b, plan, ranks=slots.ranks, scales=slots.scales)
+            self._add_delta(y, rows, slots, plan)
             return y.view(logits.shape) if is_in_place else logits + y.view(logits.shape).to(logits.dtype)
 
         watch = _AfterLinear((self.outputs, self.inputs), with_delta)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Reversible, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -42,13 +42,12 @@ def expert_weights(
     path: Path, config: Config, layer: Experts, saved_as: str, parts: Mapping[str, Tensor]
 ) -> ExpertWeights:
     layer.check_weight()
-    read = _from_pairs if any(map(_PAIR.fullmatch, parts)) else _from_stacks
+    read = _from_pairs if has_pairs(parts) else from_stacks
     factors = read(path, config, layer, saved_as, parts)
-    # The op takes one scale. Against the least, the others make no B smaller, which fp16 might lose.
-    scale = min((one for own in factors.values() for one in own.scales if one), key=abs, default=1.0)
+    scale = shared_scale(factors)
 
     def ready(role: str) -> tuple[Tensor, Tensor]:
-        (outputs, inputs), own = _sizes(layer, role), factors.get(role)
+        (outputs, inputs), own = matrix_sizes(layer, role), factors.get(role)
         if own is None:
             empty = torch.empty(layer.count, 0, inputs, dtype=layer.dtype, device=layer.device)
             return empty, empty.new_empty(layer.count, outputs, 0)
@@ -65,7 +64,27 @@ def expert_weights(
     return weights.joined(is_interleaved=True) if layer.is_interleaved else weights  # those are fast with one A only
 
 
-def _sizes(layer: Experts, role: str) -> tuple[int, int]:
+def has_pairs(parts: Collection[str]) -> bool:
+    return any(map(_PAIR.fullmatch, parts))
+
+
+def shared_scale(factors: Mapping[str, _Factors]) -> float:
+    """The op takes one. Against the least, the others make no B smaller, which fp16 might lose."""
+    return min((one for own in factors.values() for one in own.scales if one), key=abs, default=1.0)
+
+
+def targeted_stacks(config: Config, layer: Experts, saved_as: str) -> dict[str, str]:
+    """The parameter's name for each role that the config takes in."""
+    keys = {role: f"{saved_as}.{name}" for role, name in zip(("both", "down"), layer.parameter_names)}
+    return {role: key for role, key in keys.items() if config.targets_parameter(key)}
+
+
+def prefixes_of(roles: Reversible[str]) -> dict[str, str]:
+    """PEFT wraps the module once for each target, the first innermost, so a key's depth tells whose it is."""
+    return {role: "base_layer." * depth for depth, role in enumerate(reversed(roles))}
+
+
+def matrix_sizes(layer: Experts, role: str) -> tuple[int, int]:
     """A matrix's outputs and inputs."""
     if role == "down":
         return layer.outputs, layer.inner
@@ -82,21 +101,19 @@ def _gate_and_up(
     return torch.stack(own_as[:1] if torch.equal(own_as[0], own_as[-1]) else own_as, dim=1), b.flatten(1, 2)
 
 
-def _from_stacks(
+def from_stacks(
     path: Path, config: Config, layer: Experts, saved_as: str, parts: Mapping[str, Tensor]
 ) -> dict[str, _Factors]:
-    """PEFT wraps the module once for each target, the first innermost, so a key's depth tells whose it is."""
     for name in layer.module._parameters.keys() - layer.parameter_names:
         if config.targets_parameter(f"{saved_as}.{name}"):
             raise config.error("target_parameters", f"takes in {layer.name}.{name}, which opweave does not implement")
-    keys = {role: f"{saved_as}.{name}" for role, name in zip(("both", "down"), layer.parameter_names)}
-    if not (keys := {role: key for role, key in keys.items() if config.targets_parameter(key)}):
+    if not (keys := targeted_stacks(config, layer, saved_as)):
         raise config.error("target_parameters", f"leaves out {layer.name}, which has weights")
-    prefixes = {role: "base_layer." * depth for depth, role in enumerate(reversed(keys))}
+    prefixes = prefixes_of(keys)
     given_as = {role: parts.get(f"{prefix}lora_A") for role, prefix in prefixes.items()}
     is_swapped, shapes = _is_swapped(config, layer, given_as), dict[str, list[int]]()
     for role, key in keys.items():
-        ranks, (outputs, inputs) = layer.count * config.rank(key), _sizes(layer, role)[:: -1 if is_swapped else 1]
+        ranks, (outputs, inputs) = layer.count * config.rank(key), matrix_sizes(layer, role)[:: -1 if is_swapped else 1]
         shapes |= {f"{prefixes[role]}lora_A": [ranks, inputs], f"{prefixes[role]}lora_B": [outputs, ranks]}
     given = " and ".join(f"{config.rank(key)} on {key.rpartition('.')[2]}" for key in keys.values())
     cause = f"the config gives rank {given}, and this model has {layer.count} experts, so it may be for other experts"
@@ -112,7 +129,7 @@ def _from_stacks(
 def _is_swapped(config: Config, layer: Experts, given_as: Mapping[str, Tensor | None]) -> bool:
     """Whether A spans a matrix's outputs and B its inputs, as some releases of PEFT wrote them."""
     for role, a in given_as.items():
-        outputs, inputs = _sizes(layer, role)
+        outputs, inputs = matrix_sizes(layer, role)
         if a is None or outputs != inputs or a.shape[1:] != (inputs,):
             return a is not None and a.shape[1:] == (outputs,)
     found = re.match(r"(\d+)\.(\d+)\.(\d+)(\.?dev)?", str(config.release))
@@ -146,7 +163,7 @@ def _from_pairs(
     shapes: dict[str, list[int]] = {}
     for role, names in by_role.items():
         for name in names.values():
-            rank, (outputs, inputs) = config.rank(f"{saved_as}.{name}"), _sizes(layer, role)
+            rank, (outputs, inputs) = config.rank(f"{saved_as}.{name}"), matrix_sizes(layer, role)
             shapes |= {f"{name}.lora_A": [rank, inputs], f"{name}.lora_B": [outputs, rank]}
     check_parts(path, layer.name, parts, shapes, "r or rank_pattern gives it that rank")
     return {role: _stacked(config, layer.count, saved_as, names, parts) for role, names in by_role.items()}

@@ -5,12 +5,13 @@ E is experts, H and I the hidden and inner widths, and U that of gate and up tog
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from .slots import Pooled, Shape
+from .slots import RANK_AXES, Pooled, Shape
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,13 @@ class ExpertSlots(Pooled):
         """[L, E, parts, R, H]. Writing one part there gives gate and up the same A."""
         return torch.unflatten(self.gate_up_a, 2, (self.shape.parts, self.shape.rank))
 
+    @property
+    def matrices(self) -> dict[str, Tensor]:
+        return {"gate_up_a": self._first_as, "gate_up_b": self.gate_up_b, "down_a": self.down_a, "down_b": self.down_b}
+
+    def like(self, shape: Shape, tensors: Mapping[str, Tensor]) -> ExpertSlots:
+        return ExpertSlots(shape, **{**tensors, "gate_up_a": tensors["gate_up_a"].flatten(2, 3)})
+
     def copy_from(self, smaller: ExpertSlots) -> None:
         super().copy_from(smaller)
         self.gate_up_a.zero_()  # up's rows start at the rank, so they move
@@ -79,10 +87,6 @@ class ExpertSlots(Pooled):
         if not weights:
             return
         self.scales[slot].fill_(weights.scale)
-        for pool, own, rank_axis in (
-            (self._first_as, weights.gate_up_a, -2),
-            (self.gate_up_b, weights.gate_up_b, -1),
-            (self.down_a, weights.down_a, -2),
-            (self.down_b, weights.down_b, -1),
-        ):
-            pool[slot].zero_().narrow(rank_axis, 0, own.shape[rank_axis]).copy_(own)
+        for name, pool in self.matrices.items():
+            own, axis = getattr(weights, name), RANK_AXES[name]
+            pool[slot].zero_().narrow(axis, 0, own.shape[axis]).copy_(own)

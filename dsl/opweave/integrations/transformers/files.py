@@ -1,9 +1,13 @@
-"""Finds an adapter's two files, in a folder or on the hub, and reads its tensors."""
+"""Finds an adapter's two files, in a folder or on the hub, reads its tensors, and writes both."""
 
 from __future__ import annotations
 
+import json
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor
 
 from ...errors import ArgumentError
+from ...runtime.files import PARTIAL, write_atomically
 
 CONFIG, WEIGHTS = ["adapter_config.json"], ["adapter_model.safetensors", "adapter_model.bin"]
 
@@ -59,6 +64,41 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     ):
         raise ArgumentError(f"{path} holds more than tensors by their names")
     return tensors
+
+
+def write(folder: Path, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Both files or neither. The rest of the folder is left alone."""
+    missing = [one for one in (folder, *folder.parents) if not os.path.exists(one)]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(PARTIAL, ".", folder) as scratch:
+            settings = f"{json.dumps(config, indent=2, sort_keys=True)}\n".encode()
+            write_atomically(Path(scratch, CONFIG[0]), settings, durable=True)
+            write_atomically(Path(scratch, WEIGHTS[0]), safetensors.torch.save(tensors, {"format": "pt"}), durable=True)
+            _move_both(Path(scratch), folder)
+    except BaseException as error:
+        for made in missing:
+            with suppress(OSError):
+                made.rmdir()
+        if isinstance(error, OSError):
+            raise ArgumentError(f"cannot save to {folder}: {error.strerror or error}") from error
+        raise
+
+
+def _move_both(scratch: Path, folder: Path) -> None:
+    """The config goes first, since it is small enough to put back."""
+    config, old = folder / CONFIG[0], scratch / "old"
+    if os.path.lexists(config):
+        shutil.copy2(config, old, follow_symlinks=False)
+    os.replace(scratch / CONFIG[0], config)
+    try:
+        os.replace(scratch / WEIGHTS[0], folder / WEIGHTS[0])
+    except BaseException:
+        if os.path.lexists(old):
+            os.replace(old, config)
+        else:
+            config.unlink()
+        raise
 
 
 def _first_line(error: Exception) -> str:

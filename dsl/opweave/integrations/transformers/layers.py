@@ -14,8 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from ... import lora
 from ...errors import ArgumentError
 from ...ops import lora as specs
+from ...ops import lora_dropout
 from ...quant import QuantWeight
 from ...runtime.repeats import Repeats
+from .naming import without_numbers
 from .passes import Context
 from .patches import Patches, forward_name
 from .quant_linear import QuantLinear
@@ -31,6 +33,7 @@ class Layer(ABC):
 
     def __init__(self, name: str, module: Any, inputs: int, outputs: int, context: Context) -> None:
         self.name, self.module, self.inputs, self.outputs = name, module, inputs, outputs
+        self.kind = without_numbers(name)
         self.slots: Pooled | None = None
         self.has_adapters = False
         self.is_in_tower = False  # it may see images or audio in place of the rows
@@ -91,12 +94,24 @@ class Layer(ABC):
         if (run := self._current()) is None:
             return self._base(input, *rest, **options)
         slots, tokens = self.slots, run.tokens(self, input)
+        if run.copies is not None and (training := run.batch.training):
+            slots = training.slots_of(self, run.copies, self.name in run.batch.layers)
         if slots is None or not tokens:
             return self._base(input, *rest, **options)
         return self._adapted(input, tokens, slots, run.batch.plan(tokens, slots), *rest, **options)
 
     @abstractmethod
     def _adapted(self, x: Tensor, tokens: int, slots: Any, plan: lora.Plan | Tensor, /) -> Tensor: ...
+
+    def _dropout(self, slots: Slots) -> tuple[Tensor, ...]:
+        """Its arguments, if it is on. The seed comes from the device's generator, which a checkpoint restores."""
+        if slots.drops is None or not self.module.training:
+            return ()
+        return torch.randint(2**63 - 1, (1,), device=slots.shape.device), slots.drops
+
+    def _add_delta(self, y: Tensor, x: Tensor, slots: Slots, plan: lora.Plan | Tensor) -> None:
+        op = lora_dropout.add_lora_dropout if (dropout := self._dropout(slots)) else specs.add_lora
+        op(y, x, slots.a, slots.b, plan, (self.outputs,), slots.ranks, slots.scales, *dropout)
 
     def matrix(self) -> Tensor:
         """[outputs, inputs]."""
@@ -123,18 +138,23 @@ class Product(Layer):
 
     def _adapted(self, x: Tensor, tokens: int, slots: Slots, plan: lora.Plan | Tensor, /) -> Tensor:
         key, bias = None, self.module._parameters.get("bias")  # as an attribute, it would take a microsecond
-        if isinstance(plan, lora.Plan):
+        if isinstance(plan, lora.Plan) and (repeats := slots.repeats) is not None:
             key = Repeats.key(x, (self._weight_facts(), bias is None or bias.data_ptr()))
-            if repeat := slots.repeats.get(key):
+            if repeat := repeats.get(key):
                 return repeat(x, plan)
         if x.dtype != slots.shape.dtype and torch.is_autocast_enabled(x.device.type):
             x, key = x.to(slots.shape.dtype), None
         weight, rows, shape = self._weight(), x.reshape(tokens, -1), (*x.shape[:-1], self.outputs)
         rest = slots.a, slots.b, plan, (self.outputs,), bias, slots.ranks, slots.scales, slots.column_scales, slots.bias
         op, arguments = lora._linear_call(rows, weight, rest)
+        if dropout := self._dropout(slots):
+            if isinstance(weight, QuantWeight):
+                op, arguments = lora_dropout.LORA_LINEAR[weight.scheme], (*arguments, *dropout)
+            else:
+                op, arguments = lora_dropout.lora_linear_dropout, (rows, weight, None, *rest, *dropout)
         y: Tensor = op(*arguments)
-        if key and key not in slots.repeats:
-            slots.repeats.learn(key, op, arguments, shape)
+        if key and repeats is not None and key not in repeats:
+            repeats.learn(key, op, arguments, shape)
         return y.view(shape)
 
     def _weight_facts(self) -> Hashable:
@@ -166,7 +186,7 @@ class Foreign(Layer):
                 )
             return result
         y, x = result.reshape(tokens, -1).to(dtype), x.reshape(tokens, -1).to(dtype)
-        lora.add_lora(y, x, slots.a, slots.b, plan, ranks=slots.ranks, scales=slots.scales)
+        self._add_delta(y, x, slots, plan)
         return y.to(result.dtype).view(result.shape)
 
 

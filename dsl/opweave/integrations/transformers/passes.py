@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
@@ -18,6 +19,9 @@ from .media import Inputs
 
 if TYPE_CHECKING:
     from .layers import Layer
+    from .training import Copies
+
+_backward_number = torch._C._current_graph_task_id  # -1 outside any
 
 
 class UnknownRows(ArgumentError):
@@ -40,9 +44,12 @@ class Pass:
     """Of a `forward`. `use` and `generate` have one too, for the layers that are called outside any."""
 
     def __init__(
-        self, batch: Batch, inputs: Inputs, heights: tuple[int, ...], *, is_forward: bool, is_generating: bool
-    ) -> None:
+        self, batch: Batch, inputs: Inputs, heights: tuple[int, ...], copies: Copies | None = None,
+        *, is_forward: bool, is_generating: bool,
+    ) -> None:  # fmt: skip
         self.batch, self.is_forward, self.is_generating = batch, is_forward, is_generating
+        self.copies = copies  # of the trainable adapters' layers. With None, the pool has their latest weights
+        self.backward = _backward_number()
         self.heights = heights  # what a first axis may be: the rows, or each repeated for its beams
         self.called: set[str] = set()
         self.read: set[str] = set()  # layers whose weight was asked for, by themselves or by another module
@@ -56,6 +63,12 @@ class Pass:
         """Towers may run next, whatever has run before."""
         self.inputs, self._text_has_run = inputs, False
         self._tokens_by_shape: dict[Sequence[int], int] = {}
+
+    def again(self, copies: Copies | None) -> Pass:
+        """For a checkpoint, whose layers must see what they would see now."""
+        run = copy.copy(self)
+        run.copies, run._tokens_by_shape = copies, dict(self._tokens_by_shape)
+        return run
 
     def note_read(self, layer: Layer) -> None:
         self.read.add(layer.name)
@@ -130,6 +143,7 @@ class Traced:
 
     def __init__(self, run: Pass) -> None:
         self.batch, self._repeats = run.batch, run.heights[-1] // run.batch.rows
+        self.copies, self.is_forward, self.is_generating = run.copies, run.is_forward, run.is_generating
 
     def note_read(self, layer: Layer) -> None:
         layer.is_read_in_a_trace = True
@@ -154,10 +168,20 @@ class Context:
 
     def __init__(self) -> None:
         self.eager: ContextVar[Pass | None] = ContextVar("opweave_pass", default=None)
+        self.in_backward: Callable[[], Pass | None] = lambda: None  # finds the pass that a checkpoint runs again
         self._mirror = _Mirror()
 
     def current(self) -> Pass | Traced | None:
-        return self._mirror.traced if torch.compiler.is_compiling() else self.eager.get()
+        if torch.compiler.is_compiling():
+            return self._mirror.traced
+        return run if (run := self.eager.get()) and run.is_forward else self.running()
+
+    def running(self) -> Pass | None:
+        """A `use` around `backward()` says nothing of the forward that autograd runs again."""
+        run = self.eager.get()
+        if (run and run.is_forward) or _backward_number() == (run.backward if run else -1):
+            return run
+        return self.in_backward()
 
     @contextmanager
     def inside(self, run: Pass) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Stand-ins for modules' methods. A module's class, children and state stay as they are, and a copy gets none."""
+"""Stand-ins for modules' methods. A module's class and weights stay as they are, and a copy gets no patch."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ class Patches:
     def __init__(self) -> None:
         self._stand_ins: dict[nn.Module, dict[str, object]] = {}
         self._originals: dict[nn.Module, dict[str, Any]] = {}  # those of the instance, not of its class
+        self._children: dict[nn.Module, str] = {}
 
     def put(self, module: nn.Module, name: str, stand_in: object) -> None:
         self._attach(module)
@@ -32,11 +33,19 @@ class Patches:
         self._attach(module)
         module._parameters = _Watched(module._parameters, on_read)
 
+    def adopt(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
+        """None takes the child away again."""
+        self._attach(module)
+        if child is None:
+            del module._modules[name], self._children[module]
+        else:
+            module._modules[name], self._children[module] = child, name
+
     def undo(self) -> None:
         for module in self._stand_ins:
             self._strip(module, vars(module))
             ATTACHED.discard(module)
-        self._stand_ins, self._originals = {}, {}
+        self._stand_ins, self._originals, self._children = {}, {}, {}
 
     def _attach(self, module: nn.Module) -> None:
         if module not in self._stand_ins:
@@ -55,6 +64,8 @@ class Patches:
             elif state.get("_old_forward") is stand_in:  # accelerate has since put its hook around it
                 state["_old_forward"] = original = originals.get(name) or getattr(type(module), name).__get__(module)
                 state[name] = update_wrapper(partial(state[name].func, module), original)
+        if child := self._children.get(module):
+            state["_modules"] = {name: one for name, one in state["_modules"].items() if name != child}
         if isinstance(state.get("_parameters"), _Watched):
             state["_parameters"] = dict(state["_parameters"].items())
         return state

@@ -89,6 +89,13 @@ class Pool:
         self.wait()  # other streams may read it next
         self.adapters[name] = Loaded(slot, frozenset(adapter))
 
+    def follow_the_model(self) -> None:
+        """To the devices and dtypes that its layers have now."""
+        if self.is_captured:
+            raise ArgumentError("the model has moved, and a captured graph keeps the pool where it was")
+        held = {name: layer for name, layer in self._layers.items() if layer.slots}
+        self._reshape({name: _shape(layer, self.count, self._ranks, None) for name, layer in held.items()})
+
     def wait(self) -> None:
         _wait_for(self.devices)
 
@@ -139,6 +146,8 @@ class Pool:
             for name, shape in shapes.items():
                 layer = self._layers[name]
                 made[layer] = layer.empty_slots(shape)
+                for tensor in made[layer].tensors.values():  # or torch.compile's graphs would copy each at every replay
+                    torch._dynamo.mark_static_address(tensor, guard=True)
                 if layer.slots:
                     made[layer].copy_from(layer.slots)
         _wait_for({shape.device for shape in shapes.values()})

@@ -7,6 +7,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import ArgumentError
-from ...quant.given import refusing_deep_nesting
+from ...runtime.files import read_json
 from . import files
 from .config import Config
 from .expert_layers import Experts
@@ -34,19 +35,22 @@ _PART = re.compile(
 _NORM_ROWS = 4096  # at a time, which bounds DoRA's scratch
 
 
-def read_adapter(
-    source: str | os.PathLike[str], model: nn.Module, layers: Mapping[str, Layer], any_base: bool,
-    hub_options: Mapping[str, Any],
-) -> Adapter:  # fmt: skip
-    with refusing_deep_nesting(f"{files.CONFIG[0]} in {source}"):
-        return _read_adapter(source, model, layers, any_base, hub_options)
+@dataclass(frozen=True)
+class Stored:
+    """An adapter as PEFT keeps it."""
+
+    path: Path  # of the weights
+    config: Config
+    saved_as: Mapping[str, str]  # the file's name for each layer
+    parts: Mapping[str, Mapping[str, Tensor]]  # by that name
 
 
-def _read_adapter(
+def read_stored(
     source: str | os.PathLike[str], model: nn.Module, layers: Mapping[str, Layer], any_base: bool,
     hub_options: Mapping[str, Any],
-) -> Adapter:  # fmt: skip
-    config = Config(files.find(source, files.CONFIG, hub_options))
+) -> Stored:  # fmt: skip
+    path = files.find(source, files.CONFIG, hub_options)
+    config = Config(path, read_json(path))
     if not any_base:
         _check_base_name(config, str(getattr(model, "name_or_path", "")))
     path, parts = files.find(source, files.WEIGHTS, hub_options), defaultdict[str, dict[str, Tensor]](dict)
@@ -62,6 +66,11 @@ def _read_adapter(
     _check_layers(path, config, model, layers, saved_as)
     for key, (module, dot, parameter) in holders.items():
         _check_base_tensor(path, model, key, f"{today[module]}{dot}{parameter}", others[key])
+    return Stored(path, config, saved_as, parts)
+
+
+def adapter_of(stored: Stored, layers: Mapping[str, Layer]) -> Adapter:
+    path, config, saved_as, parts = stored.path, stored.config, stored.saved_as, stored.parts
     adapter: dict[str, Weights | ExpertWeights] = {}
     for name, saved in saved_as.items():
         _check_extras(config, layer := layers[name])
@@ -147,7 +156,7 @@ def _check_base_tensor(path: Path, model: nn.Module, key: str, name: str, saved:
 
 def _weights(path: Path, config: Config, layer: Layer, saved_as: str, parts: Mapping[str, Tensor]) -> Weights:
     layer.check_weight()
-    key = weight if config.targets_parameter(weight := f"{saved_as}.weight") else saved_as
+    key = config.key(saved_as)
     rank, scale, infix = config.rank(key), config.scale(key), "embedding_" * isinstance(layer, Lookup)
     shapes = {f"lora_{infix}A": [rank, layer.inputs], f"lora_{infix}B": [layer.outputs, rank]}
     for field, part, is_set in (

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ...runtime.repeats import Repeats
+
+RANK_AXES = {"a": -2, "b": -2, "gate_up_a": -2, "gate_up_b": -1, "down_a": -2, "down_b": -1}  # of `Pooled.matrices`
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Shape:
     has_column_scales: bool = False
     has_bias: bool = False
     parts: int = 1  # of experts' first A: 2 where gate and up each have their own
+    is_copy: bool = False  # one pass's own, whose slots are the adapters in its batch
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,6 @@ class Pooled:
     """What the slots of every kind of layer have. Rank 0 leaves the layer alone."""
 
     shape: Shape
-
-    def __post_init__(self) -> None:
-        for tensor in self.tensors.values():  # or torch.compile's graphs would copy each at every replay
-            torch._dynamo.mark_static_address(tensor, guard=True)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -60,6 +60,15 @@ class Pooled:
             self.tensors[name][tuple(map(slice, tensor.shape))] = tensor
 
     def write(self, slot: int, weights: Any) -> None:
+        raise NotImplementedError
+
+    @property
+    def matrices(self) -> dict[str, Tensor]:
+        """Contiguous views of the As and Bs."""
+        raise NotImplementedError
+
+    def like(self, shape: Shape, tensors: Mapping[str, Tensor]) -> Self:
+        """A pass's copy. The As and Bs among the tensors are as in `matrices`."""
         raise NotImplementedError
 
 
@@ -73,7 +82,8 @@ class Slots(Pooled):
     scales: Tensor
     column_scales: Tensor | None
     bias: Tensor | None
-    repeats: Repeats = field(default_factory=Repeats)
+    drops: Tensor | None = None  # each slot's dropout, in a copy
+    repeats: Repeats | None = field(default_factory=Repeats)
 
     @staticmethod
     def empty(shape: Shape, inputs: int, outputs: int) -> Slots:
@@ -87,6 +97,14 @@ class Slots(Pooled):
             torch.ones(count, outputs, dtype=torch.float32, device=device) if shape.has_column_scales else None,
             torch.zeros(count, outputs, dtype=dtype, device=device) if shape.has_bias else None,
         )
+
+    @property
+    def matrices(self) -> dict[str, Tensor]:
+        return {"a": self.a, "b": self.b.mT}
+
+    def like(self, shape: Shape, tensors: Mapping[str, Tensor]) -> Slots:
+        fields: dict[str, Any] = {**tensors, "b": tensors["b"].mT}
+        return replace(self, shape=shape, repeats=None, **fields)
 
     def write(self, slot: int, weights: Weights | None) -> None:
         self.ranks[slot].fill_(weights.rank if weights else 0)
