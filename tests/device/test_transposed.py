@@ -9,6 +9,7 @@ from opweave import lora, moe, quant
 from opweave.ops.quant_weights import LINEAR
 from opweave.runtime.binding import bind
 from opweave.runtime.op import overriding
+from opweave.runtime.training import constants
 from opweave.schedules.choices import Choice
 from opweave.schedules.contraction.transposed import TransposedConfig
 from products import named
@@ -116,12 +117,15 @@ def test_the_experts_gradients_in_the_gpu_forms(gpu_form):
 @pytest.mark.parametrize("body", [0, 1], ids=["decoded in the product", "decoded ahead"])
 @pytest.mark.parametrize("scheme", ["int4", "fp8"])
 def test_a_quantized_weight_along_its_other_axis(cuda, scheme, body):
-    weight = quant.QuantWeight.quantize(random(cuda, 320, 256), scheme)
-    x, upstream = random(cuda, 300, 256).requires_grad_(), random(cuda, 300, 320)
-    op = LINEAR[scheme]
-    given = [x.detach(), *weight._stored.arguments, None, None, None, "none"]
-    _, backward = op._training.trained(bind(op._spec, given).statics, ("x",)).backward()
+    weight, op = quant.QuantWeight.quantize(random(cuda, 320, 256), scheme), LINEAR[scheme]
+    given, upstream = (
+        [random(cuda, 300, 256), *weight._stored.arguments, None, None, None, "none"],
+        random(cuda, 300, 320),
+    )
+    binding = bind(op._spec, given)
+    spec, backward = op._training.trained(binding.statics, ["x"]).backward()
+    offered = [*given, *constants(op._spec, binding), upstream]
     with overriding(choice=Choice(body)):
-        got = backward(*given, upstream)
+        got = backward(*(offered[at] for at in spec.takes))
     expected = upstream.double() @ weight.dequantize(torch.bfloat16).double()
     assert (got - expected).norm() < 4e-3 * expected.norm()

@@ -21,10 +21,13 @@ from .tiled import needs_16_bit_operands
 from .warpgroup_block import FEWEST_STAGED_ROWS, Block, WarpgroupConfig, boxed_output, operand_boxes
 from .warpgroups import TiledWarpgroups, deepest_rings
 
-# Counted from the code, and checked against timings on an H100.
-_START, _LATENCY, _MERGE, _STRIPS = 3.0, 1.2, 2.5, 1.0  # microseconds
-_INTAKE_BYTES, _COPIED_BYTES, _SHARED_BYTES = 105e3, 55e3, 220e3  # of one SM in a microsecond
-_STAGED_SUMS, _OTHER_SUMS = 50e3, 12e3  # likewise
+
+# Microseconds, fitted to 163 timings on an H100, of which they miss the typical one by 8%.
+_START, _STRIPS, _MERGE = 2.7, 1.1, 1.8
+_SLAB, _PANEL_OF_DEPTH = 0.31, 0.047  # of one block, however few its bytes
+_KIB = 0.0087  # that one SM takes from the L2
+_STORED_SUMS, _MERGED_SUMS = 0.078, 0.41  # for each 1024
+_MEMORY = 1.12  # times a copy's
 
 
 @dataclass(frozen=True)
@@ -143,22 +146,23 @@ class TransposedWarpgroups(TiledWarpgroups):
 
 def _microseconds(block: Block, groups: int) -> float:
     problem, config, target = block.problem, block.config, block.problem.target
-    slots, is_copied = problem.slots if problem.pattern.depth_key else 1, block.copies_lines
+    slots = problem.slots if problem.pattern.depth_key else 1
     depth, batches = problem.depth * slots / groups, problem.batches / slots
     tiles = ceil(problem.rows / config.rows / config.stack) * ceil(problem.columns / block.columns / config.share)
     processors = usable_processors(target, config.cluster)
     turns, idle = (ceil(tiles * batches * count * config.cluster / processors) for count in (groups, slots - groups))
-    at_once, slabs = min(turns, block.resident), ceil(depth / config.depth / config.split)
-    line, sums = 2 * config.depth, config.rows * config.columns
+    waves, slabs = ceil(turns / block.resident), ceil(depth / config.depth / config.split)
+    line, sums, at_once = 2 * config.depth, config.rows * config.columns, turns / waves
+    from_l2 = line * (config.rows / config.share + config.columns / config.stack)
     slab = slowest(
-        line * sums * target.processors / target.operations_per_microsecond,
-        line * (config.rows + config.columns) / (_COPIED_BYTES if is_copied else _INTAKE_BYTES),
-        line * (config.rows / config.share + config.columns / config.stack) * 0.7 * processors
-        / target.l2_bytes_per_microsecond,
-        line * config.columns // PANEL * (config.rows + PANEL) / _SHARED_BYTES,
-        _LATENCY / (config.stages - 1) / at_once,
-    )  # fmt: skip
-    end = sums / _STAGED_SUMS if block.stages_output else sums / _OTHER_SUMS + (_MERGE if config.split > 1 else _STRIPS)
+        at_once * line * sums * target.processors / target.operations_per_microsecond,
+        at_once * from_l2 / 1024 * _KIB,
+        _SLAB + _PANEL_OF_DEPTH * config.depth / PANEL,
+    )
+    if config.split > 1:
+        end = _MERGE + at_once * sums / 1024 * _MERGED_SUMS
+    else:
+        end = _STRIPS * (not block.stages_output) + sums / 1024 * _STORED_SUMS
     moved = 2 * batches * groups * depth * (problem.rows + problem.columns) + problem.output_bytes
-    busy = turns * (slabs * slab + end / at_once) + idle * end / block.resident
-    return _START + slowest(busy, moved / target.bytes_per_microsecond)
+    busy = waves * (slabs * slab + end) + idle / block.resident * end
+    return _START + slowest(busy, _MEMORY * moved / target.bytes_per_microsecond)

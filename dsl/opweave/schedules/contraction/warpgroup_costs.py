@@ -13,6 +13,7 @@ from .warpgroup_block import Block, copies_left_async, is_copied
 
 # One SM's in a microsecond, which the weights correct.
 _INTAKE_BYTES, _SHARED_BYTES, _DECODED_ELEMENTS, _CODE_LINES = 105e3, 220e3, 50e3, 400
+_ACROSS = 1.35  # codes that lie along the columns reach the registers one at a time, and hold the products up
 _MOST_ADDED_KEYS, _LOADS_IN_A_MICROSECOND = 4, 4
 
 
@@ -40,7 +41,7 @@ class MainLoop:
         from_l2 = self.blocks * self.slabs * (self.right / config.stack + self.left / config.share)
         lines = own_slabs * config.columns // PANEL * (self._height + PANEL * (not decodes))
         return {
-            "tensor_cores": self.products,
+            "tensor_cores": self.products * (_ACROSS if decodes and not problem.right_along_depth else 1),
             "memory": self.memory,
             "l2": from_l2 / problem.target.l2_bytes_per_microsecond,
             "intake": own_slabs * (self.right + self.left) / _INTAKE_BYTES,

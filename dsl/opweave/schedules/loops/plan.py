@@ -5,8 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
-from ...analysis.access import describe_access, interleaved_along
+from ...analysis.access import describe_access, interleaved_along, repeat_along
 from ...analysis.teams import row_size
 from ...codegen.arguments import Arguments
 from ...codegen.function import Function
@@ -141,7 +142,7 @@ def microseconds(site: Site, stores: Sequence[Store], private: Sequence[Tensor])
             return iterations(site, [loop for loop in store.all_loops if loop.var in variables], store.all_loops)
 
         for load, is_stored in (*((load, False) for load in store.loads), (store.target, True)):
-            whole = count(load.free)
+            whole = count(load.free) // prod(one.count for at in load.free if (one := repeat_along(load, at)))
             key = load.payload, is_stored
             moved[key] = max(moved.get(key, 0), whole * load.payload.element.size * (load.payload not in private))
         terms += sum(count(total.free | {total.args[0]}) for total in find("reduce", *store.inputs))
