@@ -129,7 +129,7 @@ class TransposedWarpgroups(TiledWarpgroups):
         ):
             if min(tallest, PANEL) <= rows <= tallest and (cluster[2] == 1 or rows < problem.rows):
                 config = TransposedConfig(rows, warpgroups, panels, depth, 2, *cluster)
-                yield from deepest_rings(TransposedBlock(problem, config))
+                yield from (one for one in deepest_rings(TransposedBlock(problem, config)) if one.stages > 2)
 
     def microseconds(self, problem: MatrixProblem, config: WarpgroupConfig) -> float:
         """Without a router, one group may have all the items, or each its share."""
