@@ -68,6 +68,8 @@ struct Op {
   static constexpr bool TOP_MAY_LAG = true;
   static constexpr bool SCALES_VALUES = false;
   static constexpr bool HAS_SINK = false;
+  static constexpr bool HAS_SECOND = false;
+  static constexpr bool HAS_ROUNDS = false;
   static constexpr bool HAS_PROLOGUE = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool MAY_POUR = true;
@@ -162,6 +164,8 @@ struct Op {
   static constexpr bool TOP_MAY_LAG = true;
   static constexpr bool SCALES_VALUES = false;
   static constexpr bool HAS_SINK = false;
+  static constexpr bool HAS_SECOND = false;
+  static constexpr bool HAS_ROUNDS = false;
   static constexpr bool HAS_PROLOGUE = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool MAY_POUR = true;
@@ -242,6 +246,8 @@ struct Op {
   static constexpr bool TOP_MAY_LAG = true;
   static constexpr bool SCALES_VALUES = false;
   static constexpr bool HAS_SINK = false;
+  static constexpr bool HAS_SECOND = false;
+  static constexpr bool HAS_ROUNDS = false;
   static constexpr bool HAS_PROLOGUE = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool MAY_POUR = true;

@@ -26,7 +26,7 @@ struct Args {
   bf16* h_;  // scratch [T * 8, 768], a view of [T, 8, 768], stride 1 along axis 1, address and other strides multiples of 16 bytes
   bf16* each_;  // scratch [T * 8, 2048], a view of [T, 8, 2048], stride 1 along axis 1, address and other strides multiples of 16 bytes
   bf16* y_;  // out [T, 2048], stride 1 along axis 1, address and other strides multiples of 16 bytes
-  int* groups0_;  // scratch [(min(T * 8, 128 + T * 8 // 16) + min(T * 8, 128 + T * 8 // 32) + min(T * 8, 128 + T * 8 // 64) + min(T * 8, 128 + T * 8 // 128) + min(T * 8, 128 + T * 8 // 144) + min(T * 8, 128 + T * 8 // 256) + min(T * 8, 128 + T * 8 // 288)) * 4 + T * 8 * 2], stride 1 along axis 0, address and other strides multiples of 16 bytes
+  int* groups0_;  // scratch [(min(T * 8, 128 + T * 8 // 16) + min(T * 8, 128 + T * 8 // 32) + min(T * 8, 128 + T * 8 // 64) + min(T * 8, 128 + T * 8 // 128) + min(T * 8, 128 + T * 8 // 144) + min(T * 8, 128 + T * 8 // 256) + min(T * 8, 128 + T * 8 // 288)) * 4 + T * 8 * 2 + 128 + 1], stride 1 along axis 0, address and other strides multiples of 16 bytes
   float alpha_;
   float limit_;
   i64 x_stride[2];
@@ -144,6 +144,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = true;
   static constexpr bool STORES_UNKEYED = false;
@@ -251,6 +252,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = true;
   static constexpr bool STORES_UNKEYED = false;

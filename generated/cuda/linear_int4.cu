@@ -48,6 +48,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 32, STORE_WIDTH = 4, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = false;
   static constexpr bool STORES_UNKEYED = false;

@@ -59,6 +59,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = true;
   static constexpr bool STORES_UNKEYED = false;
@@ -167,6 +168,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 8, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = true;
   static constexpr bool KEYED = false;
   static constexpr bool STORES_UNKEYED = false;
@@ -203,11 +205,12 @@ struct Op {
   static constexpr bool ROW_SCALES = false, COPIES_SCALES = false, COLUMN_SCALES = false, WARPS_SHARE_SCALES = false;
 
   struct Side {
-    using Sum = bf16;
+    using Kept = bf16;
     using Operand = bf16;
     using Total = float;
     static constexpr int LEFT_WIDTH = 4, STORE_WIDTH = 8, EXACT_DEPTH = 0;
     static constexpr bool RIGHT_ALONG_DEPTH = true;
+    static constexpr bool LEFT_ALONG_ROWS = false;
     static constexpr bool SEGMENTED = true;
     static constexpr bool KEYED = true;
     static constexpr bool STORES_UNKEYED = false;

@@ -682,6 +682,7 @@ struct Groups {
   }
   OW_FN int* keys() const { return reinterpret_cast<int*>(tiles(HEIGHTS)); }
   OW_FN int* order() const { return keys() + capacity; }
+  OW_FN int* starts() const { return order() + capacity; }
   OW_FN int key(int row) const { return row < capacity ? keys()[row] : NO_KEY; }
 
   // Writes every `step`-th tile of a group, from `turn` on. They share its rows evenly, in units of `unit(h)`.
@@ -1276,6 +1277,7 @@ template <class Op, class Config> struct GroupRows {
       barrier();
       for (int first = begin; first < minimum(end, rows); first += THREADS) place_rows(groups, shared, first, rows - first, stored(first + thread));
     }
+    if (block_index() == 0 && thread == 0) groups.starts()[groups.slots] = totals[HEIGHTS];
 #pragma unroll
     for (int h = 0; h < HEIGHTS; ++h)
       for (int tile = block_index() * THREADS + thread; is_listed(h) && tile < groups.most_tiles(h); tile += block_count() * THREADS)
@@ -1314,6 +1316,7 @@ template <class Op, class Config> struct GroupRows {
       }
     for (int key = first; key < last; ++key) {
       const int size = shared.ahead[key] + shared.others[key];
+      if (block_index() == 0) groups.starts()[low + key] = next[HEIGHTS];
       if (size == 0) continue;
       const int turn = u32(block_index() + key) % u32(block_count());
 #pragma unroll
@@ -1347,7 +1350,7 @@ template <class Op, class Config> struct Tiled {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, DEPTH = Config::DEPTH, STAGES = Config::STAGES;
   static constexpr int THREADS = Config::THREADS, SPLIT = Config::SPLIT;
   static constexpr int WARP_ROWS = ROWS / Config::ROW_WARPS, WARP_COLUMNS = COLUMNS / Config::COLUMN_WARPS;
-  static constexpr bool ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
+  static constexpr bool ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH, ALONG_ROWS = Op::LEFT_ALONG_ROWS;
 
   // LINES x LENGTH elements, moved 8 at a time. The padding spreads a fragment's rows over all banks.
   template <int LINES, int LENGTH> struct Slab {
@@ -1358,7 +1361,7 @@ template <class Op, class Config> struct Tiled {
     OW_FN static bool has(int turn) { return VECTORS % THREADS == 0 || line(turn) < LINES; }
     OW_FN T* vector(int turn) { return elements + line(turn) * PITCH + place(); }
   };
-  using Left = Slab<ROWS, DEPTH>;
+  using Left = Slab<ALONG_ROWS ? DEPTH : ROWS, ALONG_ROWS ? ROWS : DEPTH>;
   using Right = Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>;
   using WarpSums = StepSums<typename Op::Total>[WARP_ROWS / 16][WARP_COLUMNS / 8];
   struct Stage { Left left; Right right; };
@@ -1372,12 +1375,13 @@ template <class Op, class Config> struct Tiled {
     const Args& args;
     const Tile& tile;
     int base;
-    typename Op::Row row[Left::TURNS];
+    typename Choose<ALONG_ROWS, int, typename Op::Row>::type row[Left::TURNS];
     typename Op::LeftRaw left[Left::TURNS];
     typename Op::RightRaw right[Right::TURNS];
 
     OW_FN int column(int turn) const { return base + (ALONG_DEPTH ? Right::line(turn) : Right::place()); }
     OW_FN static int depth(int turn) { return ALONG_DEPTH ? Right::place() : Right::line(turn); }
+    OW_FN static int left_depth(int turn) { return ALONG_ROWS ? Left::line(turn) : Left::place(); }
 
     OW_FN void begin(Stage& stage, int k) {
 #pragma unroll
@@ -1391,8 +1395,8 @@ template <class Op, class Config> struct Tiled {
       for (int turn = 0; turn < Left::TURNS; ++turn) {
         if (!Left::has(turn)) continue;
         if constexpr (Op::LEFT_COPIES) copy_async(stage.left.vector(turn), Op::left_source(args, tile, row[turn],
-            k + Left::place()));
-        else left[turn] = Op::fetch_left(args, tile, row[turn], k + Left::place());
+            k + left_depth(turn)));
+        else left[turn] = Op::fetch_left(args, tile, row[turn], k + left_depth(turn));
       }
     }
     OW_FN void end(Stage& stage, int k) {
@@ -1403,7 +1407,7 @@ template <class Op, class Config> struct Tiled {
 #pragma unroll
       for (int turn = 0; turn < Left::TURNS; ++turn)
         if (!Op::LEFT_COPIES && Left::has(turn))
-          store<8>(stage.left.vector(turn), Op::decode_left(args, tile, row[turn], k + Left::place(), left[turn]));
+          store<8>(stage.left.vector(turn), Op::decode_left(args, tile, row[turn], k + left_depth(turn), left[turn]));
     }
   };
 
@@ -1423,7 +1427,10 @@ template <class Op, class Config> struct Tiled {
     const int first_row = warp / Config::COLUMN_WARPS * WARP_ROWS, first_column = warp % Config::COLUMN_WARPS * WARP_COLUMNS;
     Loader loader{args, tile, base};
 #pragma unroll
-    for (int turn = 0; turn < Left::TURNS; ++turn) loader.row[turn] = Walk::row(args, tile, rows, Left::line(turn));
+    for (int turn = 0; turn < Left::TURNS; ++turn) {
+      if constexpr (ALONG_ROWS) loader.row[turn] = rows.first + Left::place();
+      else loader.row[turn] = Walk::row(args, tile, rows, Left::line(turn));
+    }
     Sums merge;
     Sums::Side::prefetch(args, rows, tile, base, warp);
     if constexpr (Config::FETCH_OUT_FIRST) merge.fetch(args, rows, tile, base);
@@ -1478,8 +1485,10 @@ template <class Op, class Config> struct Tiled {
       Pack<T, 8> left[WARP_ROWS / 16];
 #pragma unroll
       for (int i = 0; i < WARP_ROWS / 16; ++i)
-        left[i] = load_fragments<false>(stage.left.elements,
-            (first_row + 16 * i + lane % 16) * Left::PITCH + k + lane / 16 * 8);
+        left[i] = load_fragments<ALONG_ROWS>(
+            stage.left.elements,
+            ALONG_ROWS ? (k + lane / 16 * 8 + lane % 8) * Left::PITCH + first_row + 16 * i + lane % 16 / 8 * 8
+                       : (first_row + 16 * i + lane % 16) * Left::PITCH + k + lane / 16 * 8);
 #pragma unroll
       for (int j = 0; j < WARP_COLUMNS / 16; ++j) {
         const int column = first_column + 16 * j + lane / 16 * 8;
@@ -1605,8 +1614,9 @@ template <class T> OW_FN void store_matrices(u32 address, const Pack<T, 8>& pack
 }
 
 // Describes lines of 128 bytes in which 16-byte vector v of line i lies at v ^ (i % 8), from a multiple of 1024 bytes.
-OW_FN i64 swizzled_lines(u32 address, int elements_on) {
-  return i64(64 | 1u << 30) << 32 | ((address >> 4 & 0x3fff | 1 << 16) + elements_on / 8);
+// Where the lines are depths, a panel of the next 64 elements starts PANEL_BYTES on.
+template <int PANEL_BYTES = 16> OW_FN i64 swizzled_lines(u32 address, int elements_on) {
+  return i64(64 | 1u << 30) << 32 | ((address >> 4 & 0x3fff | PANEL_BYTES / 16 << 16) + elements_on / 8);
 }
 OW_FN void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 OW_FN void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -1622,102 +1632,102 @@ template <class T, int N> OW_FN void pin(T (&sums)[N]) {
 template <int COUNT, class T, int N> OW_FN auto& first_of(T (&sums)[N]) { return reinterpret_cast<T(&)[COUNT]>(sums); }
 
 // Four warps add a 64 x 16 by 16 x N product to their sums. Lane l of warp w holds, as sums[4j + 2h + e], line
-// 16w + l / 4 + 8h of `tall` by line 8j + 2 (l % 4) + e of `wide`. If TRANSPOSED, the lines of `tall` are its depths.
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[16], i64 tall, i64 wide) {
+// 16w + l / 4 + 8h of `tall` by line 8j + 2 (l % 4) + e of `wide`. The lines of a TRANSPOSED one are its depths.
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[16], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." TYPE "." TYPE " {" \
                "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
-               "}, %16, %17, 1, 1, 1, %18, 0;" \
+               "}, %16, %17, 1, 1, 1, %18, %19;" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
                  "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA
 }
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[8], i64 tall, i64 wide) {
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[8], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32." TYPE "." TYPE " {" \
                "%0, %1, %2, %3, %4, %5, %6, %7" \
-               "}, %8, %9, 1, 1, 1, %10, 0;" \
+               "}, %8, %9, 1, 1, 1, %10, %11;" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA
 }
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[24], i64 tall, i64 wide) {
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[24], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n48k16.f32." TYPE "." TYPE " {" \
                "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                "%16, %17, %18, %19, %20, %21, %22, %23" \
-               "}, %24, %25, 1, 1, 1, %26, 0;" \
+               "}, %24, %25, 1, 1, 1, %26, %27;" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
                  "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
                  "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA
 }
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[32], i64 tall, i64 wide) {
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[32], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE " {" \
                "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31" \
-               "}, %32, %33, 1, 1, 1, %34, 0;" \
+               "}, %32, %33, 1, 1, 1, %34, %35;" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
                  "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
                  "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
                  "+f"(sums[24]), "+f"(sums[25]), "+f"(sums[26]), "+f"(sums[27]), "+f"(sums[28]), "+f"(sums[29]), "+f"(sums[30]), "+f"(sums[31]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA
 }
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[40], i64 tall, i64 wide) {
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[40], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n80k16.f32." TYPE "." TYPE " {" \
                "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
                "%32, %33, %34, %35, %36, %37, %38, %39" \
-               "}, %40, %41, 1, 1, 1, %42, 0;" \
+               "}, %40, %41, 1, 1, 1, %42, %43;" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
                  "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
                  "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
                  "+f"(sums[24]), "+f"(sums[25]), "+f"(sums[26]), "+f"(sums[27]), "+f"(sums[28]), "+f"(sums[29]), "+f"(sums[30]), "+f"(sums[31]), \
                  "+f"(sums[32]), "+f"(sums[33]), "+f"(sums[34]), "+f"(sums[35]), "+f"(sums[36]), "+f"(sums[37]), "+f"(sums[38]), "+f"(sums[39]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA
 }
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[48], i64 tall, i64 wide) {
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[48], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n96k16.f32." TYPE "." TYPE " {" \
                "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
                "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-               "}, %48, %49, 1, 1, 1, %50, 0;" \
+               "}, %48, %49, 1, 1, 1, %50, %51;" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
                  "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
                  "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
                  "+f"(sums[24]), "+f"(sums[25]), "+f"(sums[26]), "+f"(sums[27]), "+f"(sums[28]), "+f"(sums[29]), "+f"(sums[30]), "+f"(sums[31]), \
                  "+f"(sums[32]), "+f"(sums[33]), "+f"(sums[34]), "+f"(sums[35]), "+f"(sums[36]), "+f"(sums[37]), "+f"(sums[38]), "+f"(sums[39]), \
                  "+f"(sums[40]), "+f"(sums[41]), "+f"(sums[42]), "+f"(sums[43]), "+f"(sums[44]), "+f"(sums[45]), "+f"(sums[46]), "+f"(sums[47]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA
 }
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[56], i64 tall, i64 wide) {
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[56], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n112k16.f32." TYPE "." TYPE " {" \
                "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
                "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
                "%48, %49, %50, %51, %52, %53, %54, %55" \
-               "}, %56, %57, 1, 1, 1, %58, 0;" \
+               "}, %56, %57, 1, 1, 1, %58, %59;" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
                  "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
                  "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
@@ -1725,19 +1735,19 @@ template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[56],
                  "+f"(sums[32]), "+f"(sums[33]), "+f"(sums[34]), "+f"(sums[35]), "+f"(sums[36]), "+f"(sums[37]), "+f"(sums[38]), "+f"(sums[39]), \
                  "+f"(sums[40]), "+f"(sums[41]), "+f"(sums[42]), "+f"(sums[43]), "+f"(sums[44]), "+f"(sums[45]), "+f"(sums[46]), "+f"(sums[47]), \
                  "+f"(sums[48]), "+f"(sums[49]), "+f"(sums[50]), "+f"(sums[51]), "+f"(sums[52]), "+f"(sums[53]), "+f"(sums[54]), "+f"(sums[55]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA
 }
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[64], i64 tall, i64 wide) {
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[64], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE "." TYPE " {" \
                "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
                "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
                "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
-               "}, %64, %65, 1, 1, 1, %66, 0;" \
+               "}, %64, %65, 1, 1, 1, %66, %67;" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
                  "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
                  "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
@@ -1746,12 +1756,12 @@ template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[64],
                  "+f"(sums[40]), "+f"(sums[41]), "+f"(sums[42]), "+f"(sums[43]), "+f"(sums[44]), "+f"(sums[45]), "+f"(sums[46]), "+f"(sums[47]), \
                  "+f"(sums[48]), "+f"(sums[49]), "+f"(sums[50]), "+f"(sums[51]), "+f"(sums[52]), "+f"(sums[53]), "+f"(sums[54]), "+f"(sums[55]), \
                  "+f"(sums[56]), "+f"(sums[57]), "+f"(sums[58]), "+f"(sums[59]), "+f"(sums[60]), "+f"(sums[61]), "+f"(sums[62]), "+f"(sums[63]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA
 }
-template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[72], i64 tall, i64 wide) {
+template <class T, bool TALL_TRANSPOSED, bool WIDE_TRANSPOSED = false> OW_FN void warpgroup_step(float (&sums)[72], i64 tall, i64 wide) {
 #define OW_WGMMA(TYPE) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n144k16.f32." TYPE "." TYPE " {" \
                "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
@@ -1759,7 +1769,7 @@ template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[72],
                "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
                "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
                "%64, %65, %66, %67, %68, %69, %70, %71" \
-               "}, %72, %73, 1, 1, 1, %74, 0;" \
+               "}, %72, %73, 1, 1, 1, %74, %75;" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]), "+f"(sums[4]), "+f"(sums[5]), "+f"(sums[6]), "+f"(sums[7]), \
                  "+f"(sums[8]), "+f"(sums[9]), "+f"(sums[10]), "+f"(sums[11]), "+f"(sums[12]), "+f"(sums[13]), "+f"(sums[14]), "+f"(sums[15]), \
                  "+f"(sums[16]), "+f"(sums[17]), "+f"(sums[18]), "+f"(sums[19]), "+f"(sums[20]), "+f"(sums[21]), "+f"(sums[22]), "+f"(sums[23]), \
@@ -1769,7 +1779,7 @@ template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[72],
                  "+f"(sums[48]), "+f"(sums[49]), "+f"(sums[50]), "+f"(sums[51]), "+f"(sums[52]), "+f"(sums[53]), "+f"(sums[54]), "+f"(sums[55]), \
                  "+f"(sums[56]), "+f"(sums[57]), "+f"(sums[58]), "+f"(sums[59]), "+f"(sums[60]), "+f"(sums[61]), "+f"(sums[62]), "+f"(sums[63]), \
                  "+f"(sums[64]), "+f"(sums[65]), "+f"(sums[66]), "+f"(sums[67]), "+f"(sums[68]), "+f"(sums[69]), "+f"(sums[70]), "+f"(sums[71]) \
-               : "l"(tall), "l"(wide), "n"(int(TRANSPOSED)))
+               : "l"(tall), "l"(wide), "n"(int(TALL_TRANSPOSED)), "n"(int(WIDE_TRANSPOSED)))
   if constexpr (is_same<T, bf16>) OW_WGMMA("bf16");
   else OW_WGMMA("f16");
 #undef OW_WGMMA
@@ -1777,10 +1787,11 @@ template <class T, bool TRANSPOSED> OW_FN void warpgroup_step(float (&sums)[72],
 
 // The slabs of a warpgroup product, in a ring in shared memory that loading warps fill. An operand that is a box of a
 // tensor comes by the copy engine, as do the stored tensors of one that `NarrowProducts` decodes. Any other comes through
-// the hooks, or by cp.async if it is LEFT_ASYNC. If PAIRED, the right operand has a twin. The second warpgroup multiplies
+// the hooks, or by cp.async if it is LEFT_ASYNC or the left one lies along its rows. If PAIRED, the right operand has a twin. The second warpgroup multiplies
 // that, or with TWIN_PANELS each one's second panel does.
 // In a cluster, SHARE blocks have the same rows and STACK blocks the same columns. Each copies its piece of their common operand to all of them.
 template <class Op, class Config> struct ScoutedTiles;
+template <class Op, class Config> struct LineCopies;
 template <class Op, class Config> using WalkOf = typename Choose<Op::KEYED, ScoutedTiles<Op, Config>, Tiles<Op, Config>>::type;
 template <class Op, class Config> struct Ring {
   using T = typename Op::Operand;
@@ -1792,6 +1803,7 @@ template <class Op, class Config> struct Ring {
   static constexpr int LOADERS = 32 * Config::LOADING_WARPS;
   static constexpr bool LEFT_BOXED = Config::LEFT_BOXED, RIGHT_BOXED = Config::RIGHT_BOXED, ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
   static constexpr bool PAIRED = Config::PAIRED, ONLY_BOXES = LEFT_BOXED && RIGHT_BOXED && !Op::ROW_SCALES;
+  static constexpr bool ALONG_ROWS = Op::LEFT_ALONG_ROWS, COPIES_LINES = ALONG_ROWS && !ONLY_BOXES;
   static constexpr int LINE = 128 / sizeof(T);
   // Where threads write what lanes have read, racecheck does not see that one lane speaks for its warp.
   static constexpr bool EACH_LANE_RELEASES = Op::ROW_SCALES || (Config::DECODES && Config::RING_SIDE_DEPTH > 0);
@@ -1819,7 +1831,7 @@ template <class Op, class Config> struct Ring {
       }
     }
   };
-  using Left = Slab<ROWS, DEPTH>;
+  using Left = Slab<ALONG_ROWS ? DEPTH : ROWS, !ALONG_ROWS ? DEPTH : ROWS < LINE ? LINE : ROWS>;
   using Twin = typename Choose<PAIRED, typename Op::Twin, Op>::type;  // its hooks
   template <class Hooks>
   using RightOf = typename Choose<Config::DECODES, typename Hooks::Staged, Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>>::type;
@@ -1883,10 +1895,11 @@ template <class Op, class Config> struct Ring {
   OW_FN void advance() {
     if (++current == STAGES) current = 0, parity ^= 1;
   }
+  OW_FN static int first_slab(const Tile& tile, int of_part = part()) { return of_part * ceil_div(ceil_div(tile.depth, DEPTH), PARTS); }
   template <class Body> OW_FN void for_each_slab(const Tile& tile, Body body) {
-    const int all = ceil_div(tile.depth, DEPTH), each = ceil_div(all, PARTS), end = minimum(all, (part() + 1) * each);
+    const int end = minimum<int>(ceil_div(tile.depth, DEPTH), first_slab(tile, part() + 1));
 #pragma unroll 1
-    for (int slab = part() * each; slab < end; ++slab, advance()) body(stages[current], slab * DEPTH);
+    for (int slab = first_slab(tile); slab < end; ++slab, advance()) body(stages[current], slab * DEPTH);
   }
 
   OW_FN void start(int loader, const TensorMaps& maps, int readers) {
@@ -1902,6 +1915,11 @@ template <class Op, class Config> struct Ring {
   }
 
   OW_FN void load(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
+    if constexpr (COPIES_LINES) LineCopies<Op, Config>::load(args, maps, *this, rows.first, tile, base, loader);
+    else load_slabs(args, maps, rows, tile, base, loader);
+  }
+
+  OW_FN void load_slabs(const Args& args, const TensorMaps& maps, const typename Walk::Rows& rows, const Tile& tile, int base, int loader) {
     int ahead = Config::WAIT != Wait::AT_ROWS || has_waited ? 0 : run_ahead(args, maps, tile, base, loader);
     if (ONLY_BOXES && loader > 0) return;
     Gathered gathered;
@@ -1993,10 +2011,10 @@ template <class Op, class Config> struct Ring {
 #pragma unroll
     for (int i = 0; i < SHARE; ++i) same_rows |= 1 << block_at(down(), i);
     if constexpr (LEFT_BOXED) {
-      const int line = across() * (ROWS / SHARE);
+      const int line = across() * ((ALONG_ROWS ? DEPTH : ROWS) / SHARE);
 #pragma unroll
       for (int panel = 0; panel < Left::PANELS; ++panel) {
-        const auto corner = Op::left_corner(args, tile, first_row + line, k + LINE * panel);
+        const auto corner = Op::left_corner(args, tile, first_row + (ALONG_ROWS ? LINE * panel : line), k + (ALONG_ROWS ? line : LINE * panel));
         copy_box<(SHARE > 1)>(stage.left.lines[panel][line], maps.left, corner, signals.full[current], cache_policy<false>(), same_rows);
       }
     }
@@ -2020,7 +2038,7 @@ template <class Op, class Config> struct Ring {
     pin(sums);
     for_each_slab(tile, [&](Stage& stage, int) {
       signals.full[current].wait(parity);
-      if constexpr (Config::LEFT_ASYNC) publish_to_async_units();
+      if constexpr (Config::LEFT_ASYNC || COPIES_LINES) publish_to_async_units();
       const u32 left = shared_address(stage.left.lines);
       const u32 right = shared_address(ALONG_DEPTH ? stage.right.lines[0][first_column] : stage.right.lines[first_column / 64][0]) + is_twin * sizeof(Right);
       begin_products();
@@ -2030,7 +2048,8 @@ template <class Op, class Config> struct Ring {
         for (int panel = 0; panel < PANELS; ++panel) {
           const int own = Config::TWIN_PANELS ? 0 : panel, twin_at = (panel - own) * sizeof(Right) / sizeof(T);
           const int right_at = twin_at + (ALONG_DEPTH ? (k / 64 * COLUMNS + 64 * own) * 64 + k % 64 : (own * DEPTH + k) * 64);
-          warpgroup_step<T, !ALONG_DEPTH>(first_of<USED / 2>(sums[panel]), swizzled_lines(right, right_at), swizzled_lines(left, k / 64 * ROWS * 64 + k % 64));
+          const i64 rows = ALONG_ROWS ? swizzled_lines<128 * DEPTH>(left, k * 64) : swizzled_lines(left, k / 64 * ROWS * 64 + k % 64);
+          warpgroup_step<T, !ALONG_DEPTH, ALONG_ROWS>(first_of<USED / 2>(sums[panel]), swizzled_lines(right, right_at), rows);
         }
       commit_products();
       wait_for_products<LAGS>();
@@ -2341,7 +2360,7 @@ template <class Op, class Config> struct TiledWarpgroups {
       else if (scouts) for_each_turn<true>(args, shared, [](const Turn&) {});
       else for_each_turn(args, shared, help_tile);
     }
-    if constexpr (Config::LEFT_ASYNC || Op::COPIES_SCALES) commit_copies(), wait_for_copies<0>();
+    if constexpr (Config::LEFT_ASYNC || Slabs::COPIES_LINES || Op::COPIES_SCALES) commit_copies(), wait_for_copies<0>();
     Walk::end();
     if constexpr (Slabs::PEERS > 1 && PARTS == 1) cluster_barrier();  // others may still signal this block
   }
@@ -2444,7 +2463,7 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
   using Rows = typename Walk::Rows;
   static constexpr int ROWS = Config::ROWS, CHUNKS = COLUMNS / Product::COLUMNS;
   static constexpr int TEAM = WARPS;
-  struct Shared { alignas(16) typename Side::Sum sums[ROWS * COLUMNS]; };
+  struct Shared { alignas(16) typename Side::Kept sums[ROWS * COLUMNS]; };
   // Swizzled, they are panels of 64 columns, as the copy engine has them.
   OW_FN static int at(int place, int column) {
     return Shape::SWIZZLED ? (column / 64 * ROWS + place) * 64 + (column % 64 ^ place % 8 * 8) : place * COLUMNS + column;
@@ -2535,7 +2554,7 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
       }
 #pragma unroll
       for (int i = 0; i < 2 * Product::GROUPS; ++i) {
-        const auto sum = narrow<typename Side::Sum>(product.result(i / 2, i % 2));
+        const auto sum = narrow<typename Side::Kept>(product.result(i / 2, i % 2));
         if (own[i % 2].live) store<alignment(2 * Product::BLOCKS)>(&shared.sums[at(own[i % 2].place, offset + Product::column_of(i / 2))], sum);
       }
     });
@@ -2548,7 +2567,7 @@ template <class Op, class Config, int COLUMNS, int WARPS, int OWNERS> struct Sid
     Op::finish(args, tile, row, column, sum, widen(side), raw);
   }
 
-  OW_FN static constexpr int alignment(int width) { return width * sizeof(typename Side::Sum) > 16 ? 4 : width; }
+  OW_FN static constexpr int alignment(int width) { return width * sizeof(typename Side::Kept) > 16 ? 4 : width; }
 };
 
 // As `warpgroup_step`, over 32 bytes of depth. `tall` may be in registers, and without `adds` the sums start again.
@@ -2905,6 +2924,12 @@ template <class Op> struct ChainShare {
   }
 };
 
+template <class Op, class Key>
+OW_FN float chain_score(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, const Key& loaded, int key, bool live, float dot, float second_dot) {
+  if constexpr (Op::HAS_SECOND) return Op::score(args, tile, row, loaded, key, live, dot, second_dot);
+  else return Op::score(args, tile, row, loaded, key, live, dot);
+}
+
 // A turn is a tile of ROWS rows at one batch point, with all the keys that they use or with a part of those.
 template <class Op, class Config> struct ChainTiles {
   using Share = ChainShare<Op>;
@@ -2920,9 +2945,18 @@ template <class Op, class Config> struct ChainTiles {
     bool runs_prologue;  // the first part does even without keys, so that someone does
     Span any, all;  // the keys of some row, and those of every row
     int start, slabs;
-    OW_FN int key(int slab) const { return start + slab * KEYS; }
+    // With rounds, each run of KEYS keys gives a slab for every round.
+    OW_FN int key(int slab) const {
+      if constexpr (Op::HAS_ROUNDS) slab = slab / Op::rounds(tile);
+      return start + slab * KEYS;
+    }
+    OW_FN typename Op::Tile tile_at(int slab) const {
+      auto own = tile;
+      if constexpr (Op::HAS_ROUNDS) own.round = slab % Op::rounds(tile);
+      return own;
+    }
     OW_FN bool spans(int key) const { return any.first <= key && key < any.last; }
-    OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && key(slab + 1) <= all.last; }
+    OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && (Op::HAS_ROUNDS ? key(slab) + KEYS : key(slab + 1)) <= all.last; }
   };
 
   OW_FN static typename Op::Row row(const Args& args, const Turn& turn, int i) {
@@ -2987,6 +3021,7 @@ template <class Op, class Config> struct ChainTiles {
     const u32 skipped = each * job.from + rest * job.from / job.of;
     turn.any = any, turn.all = all, turn.start = start_of(any) + skipped * KEYS;
     turn.slabs = uniform(each * job.to + rest * job.to / job.of - skipped);
+    if constexpr (Op::HAS_ROUNDS) turn.slabs *= Op::rounds(turn.tile);
     turn.runs_prologue = job.from == 0 || turn.slabs > 0;
     return turn;
   }
@@ -2994,7 +3029,7 @@ template <class Op, class Config> struct ChainTiles {
 
 // Hands out tiles by the sizes alone, each with its keys in the same number of parts. The tiles of a band of batch points
 // go together, so that their keys stay in the L2. Later rows tend to have more keys. So the last band starts with them,
-// every other band runs backwards, and so does every other wave.
+// every other band runs backwards, and so does every other wave. A key's gradient has its longest rows first.
 template <class Op, class Config> struct ChainWaves {
   using Walk = ChainTiles<Op, Config>;
   u32 before = 0, own = block_index();
@@ -3012,9 +3047,18 @@ template <class Op, class Config> struct ChainWaves {
     const u32 place = within / width, tile = ((batches - 1) / band - own_band) % 2 ? place : tiles - 1 - place;
     const int batch = own_band * band + within % width;
     if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
-    const auto rows = Walk::run_of(args, tile, Config::ROWS);
+    const auto rows = Walk::run_of(args, starts_long(args) ? tiles - 1 - tile : tile, Config::ROWS);
     job = {batch, rows, parts > 1 ? int((batch * parts + part) * Op::rows(args) + rows.first) : Walk::WHOLE, part, part + 1, parts};
     return true;
+  }
+
+  OW_FN static bool starts_long(const Args& args) {
+    if constexpr (Op::SOFTMAX || Op::SEGMENTED || Op::HAS_PROLOGUE || Config::THREADS == 1) return false;
+    else {
+      const auto tile = Op::tile(args, 0, 0);
+      const auto first = Op::row(args, tile, 0, tile.live), last = Op::row(args, tile, Op::rows(args) - 1, tile.live);
+      return i64(first.last) - first.first > i64(last.last) - last.first;
+    }
   }
 };
 
@@ -3038,9 +3082,12 @@ template <class Op, class Config, class Draw, class Body> OW_FN void for_each_tu
   } else take_all([&](auto& job) { return waves.next(args, job); });
 }
 
+template <class Op> struct alignas(sizeof(typename Op::Key) % 8 ? 8 : 16) ChainKeyPair { typename Op::Key of[2]; };
+
 // The two rows that a lane has in a tensor core's results, with their running softmax. Element 4j + 2h + e of such
-// results is row h's, at key or column 8j + 2 (lane % 4) + e. A warp has OWN keys of each slab.
-template <class Op, class Config, int OWN> struct ChainRows {
+// results is row h's, at key or column 8j + 2 (lane % 4) + e. A warp has OWN keys of each slab. With STAGED, what the
+// scores load for those waits in shared memory.
+template <class Op, class Config, int OWN, bool STAGED = false> struct ChainRows {
   using Walk = ChainTiles<Op, Config>;
   using Share = ChainShare<Op>;
   // Any top near the largest score gives the same softmax. One that may lag seldom moves, and the sums stay as they are.
@@ -3048,6 +3095,7 @@ template <class Op, class Config, int OWN> struct ChainRows {
   static constexpr int N = OWN / 2;
   typename Op::Row row[2];
   typename Op::Key keys[(OWN + 31) / 32];
+  const ChainKeyPair<Op>* staged;
   int first_key;
   float top[2] = {LOWEST, LOWEST}, total[2] = {}, kept[2] = {1, 1};  // `kept` of the sums, when the top last moved
   float scale = 1;
@@ -3063,38 +3111,52 @@ template <class Op, class Config, int OWN> struct ChainRows {
     const int first = turn.key(slab) + offset;
     first_key = first + lane_index() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < OWN; i += 32) keys[i / 32] = Op::key(args, turn.tile, first + i + lane_index(), i + lane_index() < OWN && turn.spans(first + i + lane_index()));
+    for (int i = 0; i < (STAGED ? 0 : OWN); i += 32) keys[i / 32] = Op::key(args, turn.tile_at(slab), first + i + lane_index(), i + lane_index() < OWN && turn.spans(first + i + lane_index()));
   }
   OW_FN static int step(int i) { return i / 4 * 8 + i % 2; }
   // Calls body(i, what was loaded for its key) for each element.
   template <class Body> OW_FN void for_each(Body body) const {
+    if constexpr (STAGED)
 #pragma unroll
-    for (int j = 0; j < N / 2; ++j) {
-      const int i = j / 2 * 4 + j % 2;
-      const auto loaded = Op::key_of_lane(keys[step(i) / 32], step(i) % 32 + lane_index() % 4 * 2);
-      body(i, loaded), body(i + 2, loaded);
-    }
+      for (int i = 0; i < N; i += 4) {
+        const auto pair = staged[i + lane_index() % 4];
+        body(i, pair.of[0]), body(i + 1, pair.of[1]), body(i + 2, pair.of[0]), body(i + 3, pair.of[1]);
+      }
+    else
+#pragma unroll
+      for (int j = 0; j < N / 2; ++j) {
+        const int i = j / 2 * 4 + j % 2;
+        const auto loaded = Op::key_of_lane(keys[step(i) / 32], step(i) % 32 + lane_index() % 4 * 2);
+        body(i, loaded), body(i + 2, loaded);
+      }
   }
   OW_FN bool has(int i) const { return row[i / 2 % 2].first - first_key <= step(i) && step(i) < row[i / 2 % 2].last - first_key; }
 
   // Turns dots into scores, which still lack `scale`.
-  OW_FN void score(const Args& args, const typename Walk::Turn& turn, int slab, float (&dots)[N]) const {
+  OW_FN void score(const Args& args, const typename Walk::Turn& turn, int slab, float (&dots)[N], const float (&second_dots)[N]) const {
     const bool needs_no_mask = turn.needs_no_mask(slab);
     if constexpr (Op::ONLY_SCALES) {
       if (negates || !needs_no_mask)
 #pragma unroll
         for (int i = 0; i < N; ++i) dots[i] = has(i) ? dots[i] * (negates ? -1.f : 1.f) : no_score();
-    } else
-      for_each([&](int i, const auto& loaded) {
-        const bool live = needs_no_mask || has(i);
-        const float score = Op::score(args, turn.tile, row[i / 2 % 2], loaded, first_key + step(i), live, dots[i]);
-        dots[i] = live ? score : Op::SOFTMAX ? no_score() : 0.f;
-      });
+    } else {
+      const auto tile = turn.tile_at(slab);
+      auto score_all = [&](bool is_whole) {
+        for_each([&](int i, const auto& loaded) {
+          const bool live = is_whole || has(i);
+          const float score = chain_score<Op>(args, tile, row[i / 2 % 2], loaded, first_key + step(i), live, dots[i], second_dots[i]);
+          dots[i] = live ? score : Op::SOFTMAX ? no_score() : 0.f;
+        });
+      };
+      if constexpr (Op::SOFTMAX || !true) score_all(needs_no_mask);
+      else if (needs_no_mask) score_all(true);
+      else score_all(false);
+    }
   }
 
-  OW_FN void scale_values(const Args& args, const typename Walk::Turn& turn, float (&weights)[N]) const {
+  OW_FN void scale_values(const Args& args, const typename Walk::Turn& turn, int slab, float (&weights)[N]) const {
     if constexpr (Op::SCALES_VALUES)
-      for_each([&](int i, const auto& loaded) { weights[i] = has(i) ? weights[i] * Op::value_scale(args, turn.tile, loaded, first_key + step(i), has(i)) : 0.f; });
+      for_each([&](int i, const auto& loaded) { weights[i] = has(i) ? weights[i] * Op::value_scale(args, turn.tile_at(slab), loaded, first_key + step(i), has(i)) : 0.f; });
   }
 
   // Turns scores into weights, and says whether the warp must `rescale` its sums.
@@ -3247,10 +3309,11 @@ template <class Op, class Config> struct ChainWarps {
   static constexpr int DEPTH = Config::DEPTH, COLUMNS = Config::COLUMNS, PITCH = COLUMNS + 8;
   static constexpr int COLUMN_WARPS = Config::COLUMN_WARPS, OWN_COLUMNS = COLUMNS / COLUMN_WARPS;
   static constexpr int RUNS = DEPTH / 32, OWN_RUNS = (RUNS + COLUMN_WARPS - 1) / COLUMN_WARPS;
+  static constexpr int SECOND_RUNS = Op::HAS_SECOND ? OWN_COLUMNS / 32 : 1;  // of one warp
   static constexpr bool SHARES = Config::VALUES_ARE_KEYS;
 
   using Rights = ChainSlab<typename Op::StoredRight, KEYS, DEPTH, true, SHARES>;
-  using Values = typename Choose<SHARES, Rights, ChainSlab<typename Op::StoredValue, KEYS, COLUMNS, false, true>>::type;
+  using Values = typename Choose<SHARES, Rights, ChainSlab<typename Op::StoredValue, KEYS, COLUMNS, Op::HAS_SECOND, true>>::type;
   struct Apart { Rights rights; Values values; };
   union Together { Rights rights; Values values; };
   using Stage = typename Choose<SHARES, Together, Apart>::type;
@@ -3280,10 +3343,10 @@ template <class Op, class Config> struct ChainWarps {
     int filled = 0;
     Lines lines;
     auto find_next = [&] {
-      if (filled < turn.slabs) find(args, turn, lines, turn.key(filled));
+      if (filled < turn.slabs) find(args, turn, lines, filled);
     };
     auto fill_next = [&] {
-      if (filled < turn.slabs) fill(args, turn, lines, shared.ring.stages[filled % STAGES], turn.key(filled));
+      if (filled < turn.slabs) fill(args, turn, lines, shared.ring.stages[filled % STAGES], filled);
       commit_copies();
       ++filled;
     };
@@ -3315,6 +3378,11 @@ template <class Op, class Config> struct ChainWarps {
     }
 #pragma unroll
     for (int i = 0; i < 2 * OWN_RUNS; ++i) left[i % 2][i / 2] = copied(left[i % 2][i / 2]);  // a matrix step mixes the two rows' words
+    Pack<T, 8> second[2][SECOND_RUNS];
+    if constexpr (Op::HAS_SECOND)
+#pragma unroll
+      for (int i = 0; i < 2 * SECOND_RUNS; ++i)
+        second[i % 2][i / 2] = copied(Op::second(args, turn.tile, rows.row[i % 2], own_run(i / 2) * 32 + lane_index() % 4 * 8));
     float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
     for (int slab = 0; slab < turn.slabs; ++slab) {
@@ -3325,15 +3393,21 @@ template <class Op, class Config> struct ChainWarps {
       fill_next();
       if constexpr (STAGES == 1) wait_for_copies<0>(), barrier();
       Stage& stage = shared.ring.stages[slab % STAGES];
-      float dots[OWN / 2] = {};
+      float dots[OWN / 2] = {}, second_dots[OWN / 2] = {};
       if (has_rows)
 #pragma unroll
-        for (int i = 0; i < OWN_RUNS; ++i) add_dots(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
+        for (int i = 0; i < OWN_RUNS; ++i) add_dots<RUNS>(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
       if constexpr (COLUMN_WARPS > 1) join_dots(shared.ring, dots);
+      if constexpr (Op::HAS_SECOND) {
+        if (has_rows)
+#pragma unroll
+          for (int i = 0; i < SECOND_RUNS; ++i) add_dots<COLUMNS / 32>(stage.values, key_warp * OWN, own_run(i), second[0][i], second[1][i], second_dots);
+        if constexpr (COLUMN_WARPS > 1) barrier(), join_dots(shared.ring, second_dots);
+      }
       if (!has_rows) continue;
-      rows.score(args, turn, slab, dots);
+      rows.score(args, turn, slab, dots, second_dots);
       if (rows.weigh(dots)) rows.rescale(sums);
-      rows.scale_values(args, turn, dots);
+      rows.scale_values(args, turn, slab, dots);
       add_values(stage.values, key_warp * OWN, first_column, dots, sums);
     }
     rows.share_totals();
@@ -3361,37 +3435,39 @@ template <class Op, class Config> struct ChainWarps {
 
   OW_FN static bool has_right(const Args& args, const Turn& turn, int key) { return SHARES ? Walk::uses(args, turn, key) : turn.spans(key); }
 
-  OW_FN static void find(const Args& args, const Turn& turn, Lines& lines, int first) {
-    first += warp_index() * LINES;
-    if constexpr (Op::RIGHT_COPIES) lines.rights.find([&](int i) { return Op::right_line(args, turn.tile, first + i, has_right(args, turn, first + i)); });
+  OW_FN static void find(const Args& args, const Turn& turn, Lines& lines, int slab) {
+    const int first = turn.key(slab) + warp_index() * LINES;
+    const auto tile = turn.tile_at(slab);
+    if constexpr (Op::RIGHT_COPIES) lines.rights.find([&](int i) { return Op::right_line(args, tile, first + i, has_right(args, turn, first + i)); });
     if constexpr (Op::VALUE_COPIES && !SHARES)
-      lines.values.find([&](int i) { return Op::value_line(args, turn.tile, first + i, Walk::uses(args, turn, first + i)); });
+      lines.values.find([&](int i) { return Op::value_line(args, tile, first + i, Walk::uses(args, turn, first + i)); });
   }
 
-  OW_FN static void fill(const Args& args, const Turn& turn, const Lines& lines, Stage& stage, int first) {
+  OW_FN static void fill(const Args& args, const Turn& turn, const Lines& lines, Stage& stage, int slab) {
     constexpr bool ONCE = Config::READS_KEYS_ONCE;
-    const int own = warp_index() * LINES;
+    const int own = warp_index() * LINES, first = turn.key(slab);
+    const auto tile = turn.tile_at(slab);
     if constexpr (Op::RIGHT_COPIES) lines.rights.template copy_to<Op::DEPTH, DEPTH, ONCE, true>(stage.rights, own);
     else
       Rights::template for_own_vectors<THREADS>([&](int i, int place) {
-        store<ALIGN>(stage.rights.at(i, place), Op::right(args, turn.tile, first + i, has_right(args, turn, first + i), place));
+        store<ALIGN>(stage.rights.at(i, place), Op::right(args, tile, first + i, has_right(args, turn, first + i), place));
       });
     if constexpr (SHARES) return;
     else if constexpr (Op::VALUE_COPIES) lines.values.template copy_to<Op::COLUMNS, COLUMNS, ONCE, true>(stage.values, own);
     else
       Values::template for_own_vectors<THREADS>([&](int i, int place) {
-        store<ALIGN>(stage.values.at(i, place), Op::value(args, turn.tile, first + i, Walk::uses(args, turn, first + i), place));
+        store<ALIGN>(stage.values.at(i, place), Op::value(args, tile, first + i, Walk::uses(args, turn, first + i), place));
       });
   }
 
   template <int N> OW_FN static auto& four(float (&all)[N], int block) { return *reinterpret_cast<float(*)[4]>(all + 4 * block); }
 
   // A lane takes 8 consecutive depths of both operands, for two steps.
-  OW_FN static void add_dots(Rights& rights, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
+  template <int ALL_RUNS, class Slab> OW_FN static void add_dots(Slab& rights, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
 #pragma unroll
     for (int block = 0; block < OWN / 8; ++block) {
       Pack<T, 8> right{};
-      if (RUNS % COLUMN_WARPS == 0 || run < RUNS) right = rights.template run<T>(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8);
+      if (ALL_RUNS % COLUMN_WARPS == 0 || run < ALL_RUNS) right = rights.template run<T>(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8);
       matrix_step(four(dots, block), pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(right));
       matrix_step(four(dots, block), pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(right));
     }

@@ -48,6 +48,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = false;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = false;
   static constexpr bool STORES_UNKEYED = false;

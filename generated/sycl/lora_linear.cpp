@@ -58,6 +58,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 1, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = true;
   static constexpr bool STORES_UNKEYED = false;
@@ -145,6 +146,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 4, STORE_WIDTH = 4, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = true;
   static constexpr bool KEYED = true;
   static constexpr bool STORES_UNKEYED = true;
@@ -231,6 +233,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 2, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = false;
   static constexpr bool STORES_UNKEYED = false;

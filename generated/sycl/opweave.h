@@ -458,6 +458,7 @@ struct Groups {
   }
   OW_FN int* keys() const { return reinterpret_cast<int*>(tiles(HEIGHTS)); }
   OW_FN int* order() const { return keys() + capacity; }
+  OW_FN int* starts() const { return order() + capacity; }
   OW_FN int key(int row) const { return row < capacity ? keys()[row] : NO_KEY; }
 
   // Writes every `step`-th tile of a group, from `turn` on. They share its rows evenly, in units of `unit(h)`.
@@ -997,6 +998,7 @@ template <class Op, class Config> struct GroupRows {
       barrier();
       for (int first = begin; first < minimum(end, rows); first += THREADS) place_rows(groups, shared, first, rows - first, stored(first + thread));
     }
+    if (block_index() == 0 && thread == 0) groups.starts()[groups.slots] = totals[HEIGHTS];
 #pragma unroll
     for (int h = 0; h < HEIGHTS; ++h)
       for (int tile = block_index() * THREADS + thread; is_listed(h) && tile < groups.most_tiles(h); tile += block_count() * THREADS)
@@ -1035,6 +1037,7 @@ template <class Op, class Config> struct GroupRows {
       }
     for (int key = first; key < last; ++key) {
       const int size = shared.ahead[key] + shared.others[key];
+      if (block_index() == 0) groups.starts()[low + key] = next[HEIGHTS];
       if (size == 0) continue;
       const int turn = u32(block_index() + key) % u32(block_count());
 #pragma unroll
@@ -1230,6 +1233,12 @@ template <class Op> struct ChainShare {
   }
 };
 
+template <class Op, class Key>
+OW_FN float chain_score(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, const Key& loaded, int key, bool live, float dot, float second_dot) {
+  if constexpr (Op::HAS_SECOND) return Op::score(args, tile, row, loaded, key, live, dot, second_dot);
+  else return Op::score(args, tile, row, loaded, key, live, dot);
+}
+
 // A turn is a tile of ROWS rows at one batch point, with all the keys that they use or with a part of those.
 template <class Op, class Config> struct ChainTiles {
   using Share = ChainShare<Op>;
@@ -1245,9 +1254,18 @@ template <class Op, class Config> struct ChainTiles {
     bool runs_prologue;  // the first part does even without keys, so that someone does
     Span any, all;  // the keys of some row, and those of every row
     int start, slabs;
-    OW_FN int key(int slab) const { return start + slab * KEYS; }
+    // With rounds, each run of KEYS keys gives a slab for every round.
+    OW_FN int key(int slab) const {
+      if constexpr (Op::HAS_ROUNDS) slab = slab / Op::rounds(tile);
+      return start + slab * KEYS;
+    }
+    OW_FN typename Op::Tile tile_at(int slab) const {
+      auto own = tile;
+      if constexpr (Op::HAS_ROUNDS) own.round = slab % Op::rounds(tile);
+      return own;
+    }
     OW_FN bool spans(int key) const { return any.first <= key && key < any.last; }
-    OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && key(slab + 1) <= all.last; }
+    OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && (Op::HAS_ROUNDS ? key(slab) + KEYS : key(slab + 1)) <= all.last; }
   };
 
   OW_FN static typename Op::Row row(const Args& args, const Turn& turn, int i) {
@@ -1312,6 +1330,7 @@ template <class Op, class Config> struct ChainTiles {
     const u32 skipped = each * job.from + rest * job.from / job.of;
     turn.any = any, turn.all = all, turn.start = start_of(any) + skipped * KEYS;
     turn.slabs = uniform(each * job.to + rest * job.to / job.of - skipped);
+    if constexpr (Op::HAS_ROUNDS) turn.slabs *= Op::rounds(turn.tile);
     turn.runs_prologue = job.from == 0 || turn.slabs > 0;
     return turn;
   }
@@ -1319,7 +1338,7 @@ template <class Op, class Config> struct ChainTiles {
 
 // Hands out tiles by the sizes alone, each with its keys in the same number of parts. The tiles of a band of batch points
 // go together, so that their keys stay in the L2. Later rows tend to have more keys. So the last band starts with them,
-// every other band runs backwards, and so does every other wave.
+// every other band runs backwards, and so does every other wave. A key's gradient has its longest rows first.
 template <class Op, class Config> struct ChainWaves {
   using Walk = ChainTiles<Op, Config>;
   u32 before = 0, own = block_index();
@@ -1337,9 +1356,18 @@ template <class Op, class Config> struct ChainWaves {
     const u32 place = within / width, tile = ((batches - 1) / band - own_band) % 2 ? place : tiles - 1 - place;
     const int batch = own_band * band + within % width;
     if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
-    const auto rows = Walk::run_of(args, tile, Config::ROWS);
+    const auto rows = Walk::run_of(args, starts_long(args) ? tiles - 1 - tile : tile, Config::ROWS);
     job = {batch, rows, parts > 1 ? int((batch * parts + part) * Op::rows(args) + rows.first) : Walk::WHOLE, part, part + 1, parts};
     return true;
+  }
+
+  OW_FN static bool starts_long(const Args& args) {
+    if constexpr (Op::SOFTMAX || Op::SEGMENTED || Op::HAS_PROLOGUE || Config::THREADS == 1) return false;
+    else {
+      const auto tile = Op::tile(args, 0, 0);
+      const auto first = Op::row(args, tile, 0, tile.live), last = Op::row(args, tile, Op::rows(args) - 1, tile.live);
+      return i64(first.last) - first.first > i64(last.last) - last.first;
+    }
   }
 };
 
@@ -1363,9 +1391,12 @@ template <class Op, class Config, class Draw, class Body> OW_FN void for_each_tu
   } else take_all([&](auto& job) { return waves.next(args, job); });
 }
 
+template <class Op> struct alignas(sizeof(typename Op::Key) % 8 ? 8 : 16) ChainKeyPair { typename Op::Key of[2]; };
+
 // The two rows that a lane has in a tensor core's results, with their running softmax. Element 4j + 2h + e of such
-// results is row h's, at key or column 8j + 2 (lane % 4) + e. A warp has OWN keys of each slab.
-template <class Op, class Config, int OWN> struct ChainRows {
+// results is row h's, at key or column 8j + 2 (lane % 4) + e. A warp has OWN keys of each slab. With STAGED, what the
+// scores load for those waits in shared memory.
+template <class Op, class Config, int OWN, bool STAGED = false> struct ChainRows {
   using Walk = ChainTiles<Op, Config>;
   using Share = ChainShare<Op>;
   // Any top near the largest score gives the same softmax. One that may lag seldom moves, and the sums stay as they are.
@@ -1373,6 +1404,7 @@ template <class Op, class Config, int OWN> struct ChainRows {
   static constexpr int N = OWN / 2;
   typename Op::Row row[2];
   typename Op::Key keys[(OWN + 31) / 32];
+  const ChainKeyPair<Op>* staged;
   int first_key;
   float top[2] = {LOWEST, LOWEST}, total[2] = {}, kept[2] = {1, 1};  // `kept` of the sums, when the top last moved
   float scale = 1;
@@ -1388,38 +1420,52 @@ template <class Op, class Config, int OWN> struct ChainRows {
     const int first = turn.key(slab) + offset;
     first_key = first + lane_index() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < OWN; i += 32) keys[i / 32] = Op::key(args, turn.tile, first + i + lane_index(), i + lane_index() < OWN && turn.spans(first + i + lane_index()));
+    for (int i = 0; i < (STAGED ? 0 : OWN); i += 32) keys[i / 32] = Op::key(args, turn.tile_at(slab), first + i + lane_index(), i + lane_index() < OWN && turn.spans(first + i + lane_index()));
   }
   OW_FN static int step(int i) { return i / 4 * 8 + i % 2; }
   // Calls body(i, what was loaded for its key) for each element.
   template <class Body> OW_FN void for_each(Body body) const {
+    if constexpr (STAGED)
 #pragma unroll
-    for (int j = 0; j < N / 2; ++j) {
-      const int i = j / 2 * 4 + j % 2;
-      const auto loaded = Op::key_of_lane(keys[step(i) / 32], step(i) % 32 + lane_index() % 4 * 2);
-      body(i, loaded), body(i + 2, loaded);
-    }
+      for (int i = 0; i < N; i += 4) {
+        const auto pair = staged[i + lane_index() % 4];
+        body(i, pair.of[0]), body(i + 1, pair.of[1]), body(i + 2, pair.of[0]), body(i + 3, pair.of[1]);
+      }
+    else
+#pragma unroll
+      for (int j = 0; j < N / 2; ++j) {
+        const int i = j / 2 * 4 + j % 2;
+        const auto loaded = Op::key_of_lane(keys[step(i) / 32], step(i) % 32 + lane_index() % 4 * 2);
+        body(i, loaded), body(i + 2, loaded);
+      }
   }
   OW_FN bool has(int i) const { return row[i / 2 % 2].first - first_key <= step(i) && step(i) < row[i / 2 % 2].last - first_key; }
 
   // Turns dots into scores, which still lack `scale`.
-  OW_FN void score(const Args& args, const typename Walk::Turn& turn, int slab, float (&dots)[N]) const {
+  OW_FN void score(const Args& args, const typename Walk::Turn& turn, int slab, float (&dots)[N], const float (&second_dots)[N]) const {
     const bool needs_no_mask = turn.needs_no_mask(slab);
     if constexpr (Op::ONLY_SCALES) {
       if (negates || !needs_no_mask)
 #pragma unroll
         for (int i = 0; i < N; ++i) dots[i] = has(i) ? dots[i] * (negates ? -1.f : 1.f) : no_score();
-    } else
-      for_each([&](int i, const auto& loaded) {
-        const bool live = needs_no_mask || has(i);
-        const float score = Op::score(args, turn.tile, row[i / 2 % 2], loaded, first_key + step(i), live, dots[i]);
-        dots[i] = live ? score : Op::SOFTMAX ? no_score() : 0.f;
-      });
+    } else {
+      const auto tile = turn.tile_at(slab);
+      auto score_all = [&](bool is_whole) {
+        for_each([&](int i, const auto& loaded) {
+          const bool live = is_whole || has(i);
+          const float score = chain_score<Op>(args, tile, row[i / 2 % 2], loaded, first_key + step(i), live, dots[i], second_dots[i]);
+          dots[i] = live ? score : Op::SOFTMAX ? no_score() : 0.f;
+        });
+      };
+      if constexpr (Op::SOFTMAX || !false) score_all(needs_no_mask);
+      else if (needs_no_mask) score_all(true);
+      else score_all(false);
+    }
   }
 
-  OW_FN void scale_values(const Args& args, const typename Walk::Turn& turn, float (&weights)[N]) const {
+  OW_FN void scale_values(const Args& args, const typename Walk::Turn& turn, int slab, float (&weights)[N]) const {
     if constexpr (Op::SCALES_VALUES)
-      for_each([&](int i, const auto& loaded) { weights[i] = has(i) ? weights[i] * Op::value_scale(args, turn.tile, loaded, first_key + step(i), has(i)) : 0.f; });
+      for_each([&](int i, const auto& loaded) { weights[i] = has(i) ? weights[i] * Op::value_scale(args, turn.tile_at(slab), loaded, first_key + step(i), has(i)) : 0.f; });
   }
 
   // Turns scores into weights, and says whether the warp must `rescale` its sums.
@@ -1572,10 +1618,11 @@ template <class Op, class Config> struct ChainWarps {
   static constexpr int DEPTH = Config::DEPTH, COLUMNS = Config::COLUMNS, PITCH = COLUMNS + 8;
   static constexpr int COLUMN_WARPS = Config::COLUMN_WARPS, OWN_COLUMNS = COLUMNS / COLUMN_WARPS;
   static constexpr int RUNS = DEPTH / 32, OWN_RUNS = (RUNS + COLUMN_WARPS - 1) / COLUMN_WARPS;
+  static constexpr int SECOND_RUNS = Op::HAS_SECOND ? OWN_COLUMNS / 32 : 1;  // of one warp
   static constexpr bool SHARES = Config::VALUES_ARE_KEYS;
 
   using Rights = ChainSlab<typename Op::StoredRight, KEYS, DEPTH, true, SHARES>;
-  using Values = typename Choose<SHARES, Rights, ChainSlab<typename Op::StoredValue, KEYS, COLUMNS, false, true>>::type;
+  using Values = typename Choose<SHARES, Rights, ChainSlab<typename Op::StoredValue, KEYS, COLUMNS, Op::HAS_SECOND, true>>::type;
   struct Apart { Rights rights; Values values; };
   union Together { Rights rights; Values values; };
   using Stage = typename Choose<SHARES, Together, Apart>::type;
@@ -1605,10 +1652,10 @@ template <class Op, class Config> struct ChainWarps {
     int filled = 0;
     Lines lines;
     auto find_next = [&] {
-      if (filled < turn.slabs) find(args, turn, lines, turn.key(filled));
+      if (filled < turn.slabs) find(args, turn, lines, filled);
     };
     auto fill_next = [&] {
-      if (filled < turn.slabs) fill(args, turn, lines, shared.ring.stages[filled % STAGES], turn.key(filled));
+      if (filled < turn.slabs) fill(args, turn, lines, shared.ring.stages[filled % STAGES], filled);
       commit_copies();
       ++filled;
     };
@@ -1640,6 +1687,11 @@ template <class Op, class Config> struct ChainWarps {
     }
 #pragma unroll
     for (int i = 0; i < 2 * OWN_RUNS; ++i) left[i % 2][i / 2] = copied(left[i % 2][i / 2]);  // a matrix step mixes the two rows' words
+    Pack<T, 8> second[2][SECOND_RUNS];
+    if constexpr (Op::HAS_SECOND)
+#pragma unroll
+      for (int i = 0; i < 2 * SECOND_RUNS; ++i)
+        second[i % 2][i / 2] = copied(Op::second(args, turn.tile, rows.row[i % 2], own_run(i / 2) * 32 + lane_index() % 4 * 8));
     float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
     for (int slab = 0; slab < turn.slabs; ++slab) {
@@ -1650,15 +1702,21 @@ template <class Op, class Config> struct ChainWarps {
       fill_next();
       if constexpr (STAGES == 1) wait_for_copies<0>(), barrier();
       Stage& stage = shared.ring.stages[slab % STAGES];
-      float dots[OWN / 2] = {};
+      float dots[OWN / 2] = {}, second_dots[OWN / 2] = {};
       if (has_rows)
 #pragma unroll
-        for (int i = 0; i < OWN_RUNS; ++i) add_dots(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
+        for (int i = 0; i < OWN_RUNS; ++i) add_dots<RUNS>(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
       if constexpr (COLUMN_WARPS > 1) join_dots(shared.ring, dots);
+      if constexpr (Op::HAS_SECOND) {
+        if (has_rows)
+#pragma unroll
+          for (int i = 0; i < SECOND_RUNS; ++i) add_dots<COLUMNS / 32>(stage.values, key_warp * OWN, own_run(i), second[0][i], second[1][i], second_dots);
+        if constexpr (COLUMN_WARPS > 1) barrier(), join_dots(shared.ring, second_dots);
+      }
       if (!has_rows) continue;
-      rows.score(args, turn, slab, dots);
+      rows.score(args, turn, slab, dots, second_dots);
       if (rows.weigh(dots)) rows.rescale(sums);
-      rows.scale_values(args, turn, dots);
+      rows.scale_values(args, turn, slab, dots);
       add_values(stage.values, key_warp * OWN, first_column, dots, sums);
     }
     rows.share_totals();
@@ -1686,37 +1744,39 @@ template <class Op, class Config> struct ChainWarps {
 
   OW_FN static bool has_right(const Args& args, const Turn& turn, int key) { return SHARES ? Walk::uses(args, turn, key) : turn.spans(key); }
 
-  OW_FN static void find(const Args& args, const Turn& turn, Lines& lines, int first) {
-    first += warp_index() * LINES;
-    if constexpr (Op::RIGHT_COPIES) lines.rights.find([&](int i) { return Op::right_line(args, turn.tile, first + i, has_right(args, turn, first + i)); });
+  OW_FN static void find(const Args& args, const Turn& turn, Lines& lines, int slab) {
+    const int first = turn.key(slab) + warp_index() * LINES;
+    const auto tile = turn.tile_at(slab);
+    if constexpr (Op::RIGHT_COPIES) lines.rights.find([&](int i) { return Op::right_line(args, tile, first + i, has_right(args, turn, first + i)); });
     if constexpr (Op::VALUE_COPIES && !SHARES)
-      lines.values.find([&](int i) { return Op::value_line(args, turn.tile, first + i, Walk::uses(args, turn, first + i)); });
+      lines.values.find([&](int i) { return Op::value_line(args, tile, first + i, Walk::uses(args, turn, first + i)); });
   }
 
-  OW_FN static void fill(const Args& args, const Turn& turn, const Lines& lines, Stage& stage, int first) {
+  OW_FN static void fill(const Args& args, const Turn& turn, const Lines& lines, Stage& stage, int slab) {
     constexpr bool ONCE = Config::READS_KEYS_ONCE;
-    const int own = warp_index() * LINES;
+    const int own = warp_index() * LINES, first = turn.key(slab);
+    const auto tile = turn.tile_at(slab);
     if constexpr (Op::RIGHT_COPIES) lines.rights.template copy_to<Op::DEPTH, DEPTH, ONCE, true>(stage.rights, own);
     else
       Rights::template for_own_vectors<THREADS>([&](int i, int place) {
-        store<ALIGN>(stage.rights.at(i, place), Op::right(args, turn.tile, first + i, has_right(args, turn, first + i), place));
+        store<ALIGN>(stage.rights.at(i, place), Op::right(args, tile, first + i, has_right(args, turn, first + i), place));
       });
     if constexpr (SHARES) return;
     else if constexpr (Op::VALUE_COPIES) lines.values.template copy_to<Op::COLUMNS, COLUMNS, ONCE, true>(stage.values, own);
     else
       Values::template for_own_vectors<THREADS>([&](int i, int place) {
-        store<ALIGN>(stage.values.at(i, place), Op::value(args, turn.tile, first + i, Walk::uses(args, turn, first + i), place));
+        store<ALIGN>(stage.values.at(i, place), Op::value(args, tile, first + i, Walk::uses(args, turn, first + i), place));
       });
   }
 
   template <int N> OW_FN static auto& four(float (&all)[N], int block) { return *reinterpret_cast<float(*)[4]>(all + 4 * block); }
 
   // A lane takes 8 consecutive depths of both operands, for two steps.
-  OW_FN static void add_dots(Rights& rights, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
+  template <int ALL_RUNS, class Slab> OW_FN static void add_dots(Slab& rights, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
 #pragma unroll
     for (int block = 0; block < OWN / 8; ++block) {
       Pack<T, 8> right{};
-      if (RUNS % COLUMN_WARPS == 0 || run < RUNS) right = rights.template run<T>(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8);
+      if (ALL_RUNS % COLUMN_WARPS == 0 || run < ALL_RUNS) right = rights.template run<T>(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8);
       matrix_step(four(dots, block), pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(right));
       matrix_step(four(dots, block), pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(right));
     }
@@ -2259,7 +2319,7 @@ template <class Op, class Config> struct Tiled {
   static constexpr int ROWS = Config::ROWS, COLUMNS = Config::COLUMNS, DEPTH = Config::DEPTH, STAGES = Config::STAGES;
   static constexpr int THREADS = Config::THREADS, SPLIT = Config::SPLIT;
   static constexpr int WARP_ROWS = ROWS / Config::ROW_WARPS, WARP_COLUMNS = COLUMNS / Config::COLUMN_WARPS;
-  static constexpr bool ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH;
+  static constexpr bool ALONG_DEPTH = Op::RIGHT_ALONG_DEPTH, ALONG_ROWS = Op::LEFT_ALONG_ROWS;
 
   // LINES x LENGTH elements, moved 8 at a time. The padding spreads a fragment's rows over all banks.
   template <int LINES, int LENGTH> struct Slab {
@@ -2270,7 +2330,7 @@ template <class Op, class Config> struct Tiled {
     OW_FN static bool has(int turn) { return VECTORS % THREADS == 0 || line(turn) < LINES; }
     OW_FN T* vector(int turn) { return elements + line(turn) * PITCH + place(); }
   };
-  using Left = Slab<ROWS, DEPTH>;
+  using Left = Slab<ALONG_ROWS ? DEPTH : ROWS, ALONG_ROWS ? ROWS : DEPTH>;
   using Right = Slab<ALONG_DEPTH ? COLUMNS : DEPTH, ALONG_DEPTH ? DEPTH : COLUMNS>;
   using WarpSums = StepSums<typename Op::Total>[WARP_ROWS / 16][WARP_COLUMNS / 8];
   struct Stage { Left left; Right right; };
@@ -2284,12 +2344,13 @@ template <class Op, class Config> struct Tiled {
     const Args& args;
     const Tile& tile;
     int base;
-    typename Op::Row row[Left::TURNS];
+    typename Choose<ALONG_ROWS, int, typename Op::Row>::type row[Left::TURNS];
     typename Op::LeftRaw left[Left::TURNS];
     typename Op::RightRaw right[Right::TURNS];
 
     OW_FN int column(int turn) const { return base + (ALONG_DEPTH ? Right::line(turn) : Right::place()); }
     OW_FN static int depth(int turn) { return ALONG_DEPTH ? Right::place() : Right::line(turn); }
+    OW_FN static int left_depth(int turn) { return ALONG_ROWS ? Left::line(turn) : Left::place(); }
 
     OW_FN void begin(Stage& stage, int k) {
 #pragma unroll
@@ -2303,8 +2364,8 @@ template <class Op, class Config> struct Tiled {
       for (int turn = 0; turn < Left::TURNS; ++turn) {
         if (!Left::has(turn)) continue;
         if constexpr (Op::LEFT_COPIES) copy_async(stage.left.vector(turn), Op::left_source(args, tile, row[turn],
-            k + Left::place()));
-        else left[turn] = Op::fetch_left(args, tile, row[turn], k + Left::place());
+            k + left_depth(turn)));
+        else left[turn] = Op::fetch_left(args, tile, row[turn], k + left_depth(turn));
       }
     }
     OW_FN void end(Stage& stage, int k) {
@@ -2315,7 +2376,7 @@ template <class Op, class Config> struct Tiled {
 #pragma unroll
       for (int turn = 0; turn < Left::TURNS; ++turn)
         if (!Op::LEFT_COPIES && Left::has(turn))
-          store<8>(stage.left.vector(turn), Op::decode_left(args, tile, row[turn], k + Left::place(), left[turn]));
+          store<8>(stage.left.vector(turn), Op::decode_left(args, tile, row[turn], k + left_depth(turn), left[turn]));
     }
   };
 
@@ -2335,7 +2396,10 @@ template <class Op, class Config> struct Tiled {
     const int first_row = warp / Config::COLUMN_WARPS * WARP_ROWS, first_column = warp % Config::COLUMN_WARPS * WARP_COLUMNS;
     Loader loader{args, tile, base};
 #pragma unroll
-    for (int turn = 0; turn < Left::TURNS; ++turn) loader.row[turn] = Walk::row(args, tile, rows, Left::line(turn));
+    for (int turn = 0; turn < Left::TURNS; ++turn) {
+      if constexpr (ALONG_ROWS) loader.row[turn] = rows.first + Left::place();
+      else loader.row[turn] = Walk::row(args, tile, rows, Left::line(turn));
+    }
     Sums merge;
     Sums::Side::prefetch(args, rows, tile, base, warp);
     if constexpr (Config::FETCH_OUT_FIRST) merge.fetch(args, rows, tile, base);
@@ -2390,8 +2454,10 @@ template <class Op, class Config> struct Tiled {
       Pack<T, 8> left[WARP_ROWS / 16];
 #pragma unroll
       for (int i = 0; i < WARP_ROWS / 16; ++i)
-        left[i] = load_fragments<false>(stage.left.elements,
-            (first_row + 16 * i + lane % 16) * Left::PITCH + k + lane / 16 * 8);
+        left[i] = load_fragments<ALONG_ROWS>(
+            stage.left.elements,
+            ALONG_ROWS ? (k + lane / 16 * 8 + lane % 8) * Left::PITCH + first_row + 16 * i + lane % 16 / 8 * 8
+                       : (first_row + 16 * i + lane % 16) * Left::PITCH + k + lane / 16 * 8);
 #pragma unroll
       for (int j = 0; j < WARP_COLUMNS / 16; ++j) {
         const int column = first_column + 16 * j + lane / 16 * 8;

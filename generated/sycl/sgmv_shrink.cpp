@@ -18,7 +18,7 @@ struct Args {
   bf16* output_tensor_;  // inout [T, 48], stride 1 along axis 1, address and other strides multiples of 16 bytes
   const int* seq_len_tensor_;  // in [G]
   const int* lora_indices_tensor_;  // in [G]
-  int* groups0_;  // scratch [(min(T, L + T // 16) + min(T, L + T // 32) + min(T, L + T // 64) + min(T, L + T // 128) + min(T, L + T // 144) + min(T, L + T // 256) + min(T, L + T // 288)) * 4 + T * 2], stride 1 along axis 0, address and other strides multiples of 16 bytes
+  int* groups0_;  // scratch [(min(T, L + T // 16) + min(T, L + T // 32) + min(T, L + T // 64) + min(T, L + T // 128) + min(T, L + T // 144) + min(T, L + T // 256) + min(T, L + T // 288)) * 4 + T * 2 + L + 1], stride 1 along axis 0, address and other strides multiples of 16 bytes
   float scaling_;
   i64 inputs_stride[2];
   i64 lora_a_weights_stride[3];
@@ -128,6 +128,7 @@ struct Op {
   using Total = float;
   static constexpr int LEFT_WIDTH = 8, STORE_WIDTH = 2, EXACT_DEPTH = 0;
   static constexpr bool RIGHT_ALONG_DEPTH = true;
+  static constexpr bool LEFT_ALONG_ROWS = false;
   static constexpr bool SEGMENTED = false;
   static constexpr bool KEYED = true;
   static constexpr bool STORES_UNKEYED = true;

@@ -1,3 +1,9 @@
+template <class Op, class Key>
+OW_FN float chain_score(const Args& args, const typename Op::Tile& tile, const typename Op::Row& row, const Key& loaded, int key, bool live, float dot, float second_dot) {
+  if constexpr (Op::HAS_SECOND) return Op::score(args, tile, row, loaded, key, live, dot, second_dot);
+  else return Op::score(args, tile, row, loaded, key, live, dot);
+}
+
 // A turn is a tile of ROWS rows at one batch point, with all the keys that they use or with a part of those.
 template <class Op, class Config> struct ChainTiles {
   using Share = ChainShare<Op>;
@@ -13,9 +19,18 @@ template <class Op, class Config> struct ChainTiles {
     bool runs_prologue;  // the first part does even without keys, so that someone does
     Span any, all;  // the keys of some row, and those of every row
     int start, slabs;
-    OW_FN int key(int slab) const { return start + slab * KEYS; }
+    // With rounds, each run of KEYS keys gives a slab for every round.
+    OW_FN int key(int slab) const {
+      if constexpr (Op::HAS_ROUNDS) slab = slab / Op::rounds(tile);
+      return start + slab * KEYS;
+    }
+    OW_FN typename Op::Tile tile_at(int slab) const {
+      auto own = tile;
+      if constexpr (Op::HAS_ROUNDS) own.round = slab % Op::rounds(tile);
+      return own;
+    }
     OW_FN bool spans(int key) const { return any.first <= key && key < any.last; }
-    OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && key(slab + 1) <= all.last; }
+    OW_FN bool needs_no_mask(int slab) const { return all.first <= key(slab) && (Op::HAS_ROUNDS ? key(slab) + KEYS : key(slab + 1)) <= all.last; }
   };
 
   OW_FN static typename Op::Row row(const Args& args, const Turn& turn, int i) {
@@ -80,6 +95,7 @@ template <class Op, class Config> struct ChainTiles {
     const u32 skipped = each * job.from + rest * job.from / job.of;
     turn.any = any, turn.all = all, turn.start = start_of(any) + skipped * KEYS;
     turn.slabs = uniform(each * job.to + rest * job.to / job.of - skipped);
+    if constexpr (Op::HAS_ROUNDS) turn.slabs *= Op::rounds(turn.tile);
     turn.runs_prologue = job.from == 0 || turn.slabs > 0;
     return turn;
   }

@@ -1,6 +1,6 @@
 // Hands out tiles by the sizes alone, each with its keys in the same number of parts. The tiles of a band of batch points
 // go together, so that their keys stay in the L2. Later rows tend to have more keys. So the last band starts with them,
-// every other band runs backwards, and so does every other wave.
+// every other band runs backwards, and so does every other wave. A key's gradient has its longest rows first.
 template <class Op, class Config> struct ChainWaves {
   using Walk = ChainTiles<Op, Config>;
   u32 before = 0, own = block_index();
@@ -18,9 +18,18 @@ template <class Op, class Config> struct ChainWaves {
     const u32 place = within / width, tile = ((batches - 1) / band - own_band) % 2 ? place : tiles - 1 - place;
     const int batch = own_band * band + within % width;
     if (batch >= 0) wait_for_previous_kernel();  // the test keeps the divisions ahead of the wait
-    const auto rows = Walk::run_of(args, tile, Config::ROWS);
+    const auto rows = Walk::run_of(args, starts_long(args) ? tiles - 1 - tile : tile, Config::ROWS);
     job = {batch, rows, parts > 1 ? int((batch * parts + part) * Op::rows(args) + rows.first) : Walk::WHOLE, part, part + 1, parts};
     return true;
+  }
+
+  OW_FN static bool starts_long(const Args& args) {
+    if constexpr (Op::SOFTMAX || Op::SEGMENTED || Op::HAS_PROLOGUE || Config::THREADS == 1) return false;
+    else {
+      const auto tile = Op::tile(args, 0, 0);
+      const auto first = Op::row(args, tile, 0, tile.live), last = Op::row(args, tile, Op::rows(args) - 1, tile.live);
+      return i64(first.last) - first.first > i64(last.last) - last.first;
+    }
   }
 };
 

@@ -12,10 +12,11 @@ template <class Op, class Config> struct ChainWarps {
   static constexpr int DEPTH = Config::DEPTH, COLUMNS = Config::COLUMNS, PITCH = COLUMNS + 8;
   static constexpr int COLUMN_WARPS = Config::COLUMN_WARPS, OWN_COLUMNS = COLUMNS / COLUMN_WARPS;
   static constexpr int RUNS = DEPTH / 32, OWN_RUNS = (RUNS + COLUMN_WARPS - 1) / COLUMN_WARPS;
+  static constexpr int SECOND_RUNS = Op::HAS_SECOND ? OWN_COLUMNS / 32 : 1;  // of one warp
   static constexpr bool SHARES = Config::VALUES_ARE_KEYS;
 
   using Rights = ChainSlab<typename Op::StoredRight, KEYS, DEPTH, true, SHARES>;
-  using Values = typename Choose<SHARES, Rights, ChainSlab<typename Op::StoredValue, KEYS, COLUMNS, false, true>>::type;
+  using Values = typename Choose<SHARES, Rights, ChainSlab<typename Op::StoredValue, KEYS, COLUMNS, Op::HAS_SECOND, true>>::type;
   struct Apart { Rights rights; Values values; };
   union Together { Rights rights; Values values; };
   using Stage = typename Choose<SHARES, Together, Apart>::type;
@@ -45,10 +46,10 @@ template <class Op, class Config> struct ChainWarps {
     int filled = 0;
     Lines lines;
     auto find_next = [&] {
-      if (filled < turn.slabs) find(args, turn, lines, turn.key(filled));
+      if (filled < turn.slabs) find(args, turn, lines, filled);
     };
     auto fill_next = [&] {
-      if (filled < turn.slabs) fill(args, turn, lines, shared.ring.stages[filled % STAGES], turn.key(filled));
+      if (filled < turn.slabs) fill(args, turn, lines, shared.ring.stages[filled % STAGES], filled);
       commit_copies();
       ++filled;
     };
@@ -80,6 +81,11 @@ template <class Op, class Config> struct ChainWarps {
     }
 #pragma unroll
     for (int i = 0; i < 2 * OWN_RUNS; ++i) left[i % 2][i / 2] = copied(left[i % 2][i / 2]);  // a matrix step mixes the two rows' words
+    Pack<T, 8> second[2][SECOND_RUNS];
+    if constexpr (Op::HAS_SECOND)
+#pragma unroll
+      for (int i = 0; i < 2 * SECOND_RUNS; ++i)
+        second[i % 2][i / 2] = copied(Op::second(args, turn.tile, rows.row[i % 2], own_run(i / 2) * 32 + lane_index() % 4 * 8));
     float sums[OWN_COLUMNS / 2] = {};
 #pragma unroll 1
     for (int slab = 0; slab < turn.slabs; ++slab) {
@@ -90,15 +96,21 @@ template <class Op, class Config> struct ChainWarps {
       fill_next();
       if constexpr (STAGES == 1) wait_for_copies<0>(), barrier();
       Stage& stage = shared.ring.stages[slab % STAGES];
-      float dots[OWN / 2] = {};
+      float dots[OWN / 2] = {}, second_dots[OWN / 2] = {};
       if (has_rows)
 #pragma unroll
-        for (int i = 0; i < OWN_RUNS; ++i) add_dots(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
+        for (int i = 0; i < OWN_RUNS; ++i) add_dots<RUNS>(stage.rights, key_warp * OWN, own_run(i), left[0][i], left[1][i], dots);
       if constexpr (COLUMN_WARPS > 1) join_dots(shared.ring, dots);
+      if constexpr (Op::HAS_SECOND) {
+        if (has_rows)
+#pragma unroll
+          for (int i = 0; i < SECOND_RUNS; ++i) add_dots<COLUMNS / 32>(stage.values, key_warp * OWN, own_run(i), second[0][i], second[1][i], second_dots);
+        if constexpr (COLUMN_WARPS > 1) barrier(), join_dots(shared.ring, second_dots);
+      }
       if (!has_rows) continue;
-      rows.score(args, turn, slab, dots);
+      rows.score(args, turn, slab, dots, second_dots);
       if (rows.weigh(dots)) rows.rescale(sums);
-      rows.scale_values(args, turn, dots);
+      rows.scale_values(args, turn, slab, dots);
       add_values(stage.values, key_warp * OWN, first_column, dots, sums);
     }
     rows.share_totals();
@@ -126,37 +138,39 @@ template <class Op, class Config> struct ChainWarps {
 
   OW_FN static bool has_right(const Args& args, const Turn& turn, int key) { return SHARES ? Walk::uses(args, turn, key) : turn.spans(key); }
 
-  OW_FN static void find(const Args& args, const Turn& turn, Lines& lines, int first) {
-    first += warp_index() * LINES;
-    if constexpr (Op::RIGHT_COPIES) lines.rights.find([&](int i) { return Op::right_line(args, turn.tile, first + i, has_right(args, turn, first + i)); });
+  OW_FN static void find(const Args& args, const Turn& turn, Lines& lines, int slab) {
+    const int first = turn.key(slab) + warp_index() * LINES;
+    const auto tile = turn.tile_at(slab);
+    if constexpr (Op::RIGHT_COPIES) lines.rights.find([&](int i) { return Op::right_line(args, tile, first + i, has_right(args, turn, first + i)); });
     if constexpr (Op::VALUE_COPIES && !SHARES)
-      lines.values.find([&](int i) { return Op::value_line(args, turn.tile, first + i, Walk::uses(args, turn, first + i)); });
+      lines.values.find([&](int i) { return Op::value_line(args, tile, first + i, Walk::uses(args, turn, first + i)); });
   }
 
-  OW_FN static void fill(const Args& args, const Turn& turn, const Lines& lines, Stage& stage, int first) {
+  OW_FN static void fill(const Args& args, const Turn& turn, const Lines& lines, Stage& stage, int slab) {
     constexpr bool ONCE = Config::READS_KEYS_ONCE;
-    const int own = warp_index() * LINES;
+    const int own = warp_index() * LINES, first = turn.key(slab);
+    const auto tile = turn.tile_at(slab);
     if constexpr (Op::RIGHT_COPIES) lines.rights.template copy_to<Op::DEPTH, DEPTH, ONCE, true>(stage.rights, own);
     else
       Rights::template for_own_vectors<THREADS>([&](int i, int place) {
-        store<ALIGN>(stage.rights.at(i, place), Op::right(args, turn.tile, first + i, has_right(args, turn, first + i), place));
+        store<ALIGN>(stage.rights.at(i, place), Op::right(args, tile, first + i, has_right(args, turn, first + i), place));
       });
     if constexpr (SHARES) return;
     else if constexpr (Op::VALUE_COPIES) lines.values.template copy_to<Op::COLUMNS, COLUMNS, ONCE, true>(stage.values, own);
     else
       Values::template for_own_vectors<THREADS>([&](int i, int place) {
-        store<ALIGN>(stage.values.at(i, place), Op::value(args, turn.tile, first + i, Walk::uses(args, turn, first + i), place));
+        store<ALIGN>(stage.values.at(i, place), Op::value(args, tile, first + i, Walk::uses(args, turn, first + i), place));
       });
   }
 
   template <int N> OW_FN static auto& four(float (&all)[N], int block) { return *reinterpret_cast<float(*)[4]>(all + 4 * block); }
 
   // A lane takes 8 consecutive depths of both operands, for two steps.
-  OW_FN static void add_dots(Rights& rights, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
+  template <int ALL_RUNS, class Slab> OW_FN static void add_dots(Slab& rights, int first, int run, const Pack<T, 8>& top, const Pack<T, 8>& bottom, float (&dots)[OWN / 2]) {
 #pragma unroll
     for (int block = 0; block < OWN / 8; ++block) {
       Pack<T, 8> right{};
-      if (RUNS % COLUMN_WARPS == 0 || run < RUNS) right = rights.template run<T>(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8);
+      if (ALL_RUNS % COLUMN_WARPS == 0 || run < ALL_RUNS) right = rights.template run<T>(first + 8 * block + lane_index() / 4, 32 * run + lane_index() % 4 * 8);
       matrix_step(four(dots, block), pairs<0, 1>(top), pairs<0, 1>(bottom), pairs<0, 1>(right));
       matrix_step(four(dots, block), pairs<2, 3>(top), pairs<2, 3>(bottom), pairs<2, 3>(right));
     }

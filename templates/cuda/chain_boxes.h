@@ -17,18 +17,19 @@ template <class Op, class Config> struct ChainBoxCopier {
     warp_barrier();
   }
 
-  // Brings the keys of that slab and the values of the one before, where the turn has them.
+  // Brings the keys of that slab and the values of the one that lags, where the turn has them.
   template <class Feed> OW_FN void step(const Args& args, const ChainMaps& maps, Feed& feed, const Turn& turn, int slab, u32 use, bool takes_rights, bool takes_values) {
     if (!Config::VALUES_ARE_KEYS && takes_rights && slab < turn.slabs) {
-      const auto corner = Op::right_corner(args, turn.tile, turn.key(slab) + own_line(), 0);  // a page's number comes during the wait
+      const auto corner = Op::right_corner(args, turn.tile_at(slab), turn.key(slab) + own_line(), 0);  // a page's number comes during the wait
       copy(feed.buffers.slabs.rights[use % STAGES], maps.right, corner, feed.notes.right.claim(use));
     }
-    if (slab == 0 || !takes_values) return;
-    auto& values = feed.buffers.slabs.values[(use - 1) % STAGES];
-    const int first = turn.key(slab - 1);
-    const auto corner = Op::value_corner(args, turn.tile, first + own_line(), 0);
-    Signal& full = feed.notes.value.claim(use - 1);
-    const bool is_whole = Op::MAY_LEAVE_GAPS ? turn.needs_no_mask(slab - 1) : turn.any.first <= first && first + KEYS <= turn.any.last;
+    if (slab == (Feed::LAG ? 0 : turn.slabs) || !takes_values) return;
+    slab -= Feed::LAG, use -= Feed::LAG;
+    auto& values = feed.buffers.slabs.values[use % STAGES];
+    const int first = turn.key(slab);
+    const auto corner = Op::value_corner(args, turn.tile_at(slab), first + own_line(), 0);
+    Signal& full = feed.notes.value.claim(use);
+    const bool is_whole = Op::MAY_LEAVE_GAPS ? turn.needs_no_mask(slab) : turn.any.first <= first && first + KEYS <= turn.any.last;
     copy(values, maps.value, corner, is_whole ? full : feed.notes.landed);
     if (is_whole) return;
     feed.notes.landed.wait(landings++ % 2);

@@ -5,7 +5,7 @@ template <class Op, class Config> struct ChainLineCopier {
   using Stored = typename Op::StoredRight;
   using Walk = ChainTiles<Op, Config>;
   using Turn = typename Walk::Turn;
-  static constexpr int KEYS = Config::KEYS, STAGES = Config::STAGES, LINES = KEYS / 4, WRITERS = 128;
+  static constexpr int KEYS = Config::KEYS, STAGES = Config::STAGES, LINES = KEYS / 4, WRITERS = 128, LAG = !Op::HAS_SECOND;
   static constexpr bool SHARES = Config::VALUES_ARE_KEYS, DECODES = sizeof(Stored) == 1;
   static constexpr int DEPTH = (Op::DEPTH + 63) / 64 * 64, COLUMNS = SHARES ? DEPTH : Config::COLUMNS, VALUES = SHARES ? Op::DEPTH : Op::COLUMNS;
 
@@ -20,36 +20,36 @@ template <class Op, class Config> struct ChainLineCopier {
 
   OW_FN static int first_line() { return warp_index() % 4 * LINES; }
   OW_FN static bool has_rights(const Turn& turn, int slab) { return !SHARES && slab < turn.slabs; }
-  OW_FN static bool has_values(const Turn& turn, int slab) { return 0 < slab && slab <= turn.slabs; }
+  OW_FN static bool has_values(const Turn& turn, int slab) { return LAG <= slab && slab < turn.slabs + LAG; }
   OW_FN static auto rights(const Args& args, const Turn& turn, int slab) {
     ChainLines<Stored, LINES> lines;
     const int first = turn.key(slab) + first_line();
-    lines.find([&](int i) { return Op::right_line(args, turn.tile, first + i, has_rights(turn, slab) && turn.spans(first + i)); });
+    lines.find([&](int i) { return Op::right_line(args, turn.tile_at(slab), first + i, has_rights(turn, slab) && turn.spans(first + i)); });
     return lines;
   }
   OW_FN static auto values(const Args& args, const Turn& turn, int slab) {
     ChainLines<Stored, LINES> lines;
-    const int first = turn.key(slab - 1) + first_line();
-    lines.find([&](int i) { return Op::value_line(args, turn.tile, first + i, has_values(turn, slab) && Walk::uses(args, turn, first + i)); });
+    const int first = turn.key(slab - LAG) + first_line();
+    lines.find([&](int i) { return Op::value_line(args, turn.tile_at(slab - LAG), first + i, has_values(turn, slab) && Walk::uses(args, turn, first + i)); });
     return lines;
   }
 
-  // Brings the keys of that slab and the values of the one before, where the turn has them.
+  // Brings the keys of that slab and the values of the one that lags, where the turn has them.
   template <class Feed> OW_FN void step(const Args& args, Feed& feed, const Turn& turn, int slab, u32 use) {
     auto& to_rights = feed.buffers.slabs.rights[use % STAGES];
-    auto& to_values = feed.buffers.slabs.values[(use - 1) % STAGES];
+    auto& to_values = feed.buffers.slabs.values[(use - LAG) % STAGES];
     if constexpr (DECODES) {
       Waiting* const waiting = feed.buffers.waiting;
 #pragma unroll 1
       for (int ahead = slab ? slab + 1 : 0; ahead <= slab + 1; ++ahead) fetch(args, turn, ahead, waiting[ahead % 2]);
       wait_for_copies<1>(), warp_barrier();
       if (has_rights(turn, slab)) decode<DEPTH>(waiting[slab % 2].rights, to_rights, feed.notes.right.claim(use));
-      if (has_values(turn, slab)) decode<COLUMNS>(waiting[slab % 2].values, to_values, feed.notes.value.claim(use - 1));
+      if (has_values(turn, slab)) decode<COLUMNS>(waiting[slab % 2].values, to_values, feed.notes.value.claim(use - LAG));
       warp_barrier();
     } else {
       const auto own_rights = rights(args, turn, slab), own_values = values(args, turn, slab);
       if (has_rights(turn, slab)) copy<Op::DEPTH, DEPTH>(own_rights, to_rights, feed.notes.right.claim(use));
-      if (has_values(turn, slab)) copy<VALUES, COLUMNS>(own_values, to_values, feed.notes.value.claim(use - 1));
+      if (has_values(turn, slab)) copy<VALUES, COLUMNS>(own_values, to_values, feed.notes.value.claim(use - LAG));
     }
   }
 

@@ -3,16 +3,16 @@ template <class Op, class Config, int COLUMNS> struct ChainProducts {
   using T = typename Op::Operand;
   using Walk = ChainTiles<Op, Config>;
   using Share = ChainShare<Op>;
-  using Rows = ChainRows<Op, Config, Config::KEYS>;
+  using Rows = ChainRows<Op, Config, Config::KEYS, (Config::KEY_STAGES > 0)>;
   static constexpr int KEYS = Config::KEYS, VECTORS = ((Op::COLUMNS < COLUMNS ? Op::COLUMNS : COLUMNS) + 31) / 32 * 2;
   using Dots = float[KEYS / 2];
   using Weights = u32[KEYS / 16][4];
   using Sums = float[COLUMNS / 2];
 
-  OW_FN static void start_dots(Dots& dots, u32 left, u32 right) {
+  template <int DEPTH = Op::DEPTH> OW_FN static void start_dots(Dots& dots, u32 left, u32 right) {
     begin_products();
 #pragma unroll
-    for (int k = 0; k < Op::DEPTH; k += 16)
+    for (int k = 0; k < DEPTH; k += 16)
       narrow_step(dots, swizzled_lines(left, k / 64 * Config::ROWS * 64 + k % 64), swizzled_lines(right, k / 64 * KEYS * 64 + k % 64), k > 0, T());
     commit_products();
   }

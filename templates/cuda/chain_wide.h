@@ -46,9 +46,9 @@ template <class Op, class Config> struct ChainWide {
       wait_for_products<0>(), pin(dots);
       if constexpr (!Feed::SHARES) feed.notes.right.release_as_warp(use);
       if (slab + 1 == turn.slabs) feed.release_left(turn_use);
-      rows.score(args, turn, slab, dots);
+      rows.score(args, turn, slab, dots, dots);
       const bool rescales = rows.weigh(dots);
-      rows.scale_values(args, turn, dots), Products::round(dots, weights);
+      rows.scale_values(args, turn, slab, dots), Products::round(dots, weights);
 #pragma unroll
       for (int step = 0; step < KEYS / 16; ++step) store<4>(mail.words[step][own], load<4, 1>(weights[step]));
       mail.pairs[own] = {rescales ? rows.kept[0] : 1, rescales ? rows.kept[1] : 1};

@@ -3,6 +3,7 @@ template <class Op, class Config> struct ChainCpu {
   using Walk = ChainTiles<Op, Config>;
   using Share = ChainShare<Op>;
   using Turn = typename Walk::Turn;
+  using Tile = typename Op::Tile;
   using Floats = Vector<float, 16>;
   static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS, BLOCK = ROWS < 4 ? ROWS : 4;
   static constexpr int RUNS = (Op::DEPTH + 15) / 16, VECTORS = Share::VECTORS;
@@ -10,8 +11,8 @@ template <class Op, class Config> struct ChainCpu {
   struct Row {
     typename Op::Row place;
     float top, total;
-    Floats left[RUNS], sums[VECTORS];
-    alignas(64) float weights[KEYS];
+    Floats lefts[RUNS + Op::HAS_SECOND * VECTORS], sums[VECTORS];  // the second operand follows the left one
+    alignas(64) float weights[KEYS + Op::HAS_SECOND * KEYS];  // and its dots the first
   };
 
   OW_FN static void run(const Args& args, Shared&) {
@@ -29,21 +30,26 @@ template <class Op, class Config> struct ChainCpu {
     for (int i = 0; i < ceil_div(count, BLOCK) * BLOCK; ++i) {
       rows[i].place = Walk::row(args, turn, i), rows[i].top = LOWEST, rows[i].total = 0;
 #pragma nounroll
-      for (int run = 0; run < RUNS; ++run) rows[i].left[run] = Op::left(args, turn.tile, rows[i].place, 16 * run).lanes;
+      for (int run = 0; run < RUNS; ++run) rows[i].lefts[run] = Op::left(args, turn.tile, rows[i].place, 16 * run).lanes;
+      if constexpr (Op::HAS_SECOND)
+#pragma nounroll
+        for (int run = 0; run < VECTORS; ++run) rows[i].lefts[RUNS + run] = Op::second(args, turn.tile, rows[i].place, 16 * run).lanes;
       for (Floats& sum : rows[i].sums) sum = 0.f;
     }
     for (int slab = 0; slab < turn.slabs; ++slab) {
       const int start = turn.key(slab), first = maximum(start, turn.any.first), last = minimum(start + KEYS, turn.any.last);
+      const Tile tile = turn.tile_at(slab);
       bool used[KEYS];
       if constexpr (Op::MAY_LEAVE_GAPS)
 #pragma nounroll
         for (int i = 0; i < KEYS; ++i) used[i] = Walk::uses(args, turn, start + i);
 #pragma nounroll
       for (Row* block = rows; block < rows + count; block += BLOCK) {
-        dots(args, turn, block, start, first, last);
+        dots<false>(args, tile, block, start, first, last);
+        if constexpr (Op::HAS_SECOND) dots<true>(args, tile, block, start, first, last);
 #pragma nounroll
-        for (int i = 0; i < BLOCK; ++i) weigh(args, turn, block[i], start);
-        add_values(args, turn, block, used, start, first, last);
+        for (int i = 0; i < BLOCK; ++i) weigh(args, tile, block[i], start);
+        add_values(args, tile, block, used, start, first, last);
       }
     }
 #pragma nounroll
@@ -52,32 +58,35 @@ template <class Op, class Config> struct ChainCpu {
         Walk::deliver(args, turn, i / VECTORS, row.place, i % VECTORS * 16, {row.top, row.total, {row.sums[i % VECTORS]}});
   }
 
-  OW_FN static void dots(const Args& args, const Turn& turn, Row* block, int start, int first, int last) {
+  template <bool SECOND> OW_FN static void dots(const Args& args, const Tile& tile, Row* block, int start, int first, int last) {
     for (int key = first; key < last; key += 2) {
       const int keys[2] = {key, minimum(key + 1, last - 1)};
       Vector<float, 8> sums[BLOCK][2] = {};
 #pragma nounroll
-      for (int run = 0; run < RUNS; ++run)
+      for (int run = 0; run < (SECOND ? VECTORS : RUNS); ++run)
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          const Floats right = Op::right(args, turn.tile, keys[j], true, 16 * run).lanes;
+          const Floats right = (SECOND ? Op::value(args, tile, keys[j], true, 16 * run) : Op::right(args, tile, keys[j], true, 16 * run)).lanes;
 #pragma unroll
-          for (int i = 0; i < BLOCK; ++i) sums[i][j] = block[i].left[run].hi * right.hi + (block[i].left[run].lo * right.lo + sums[i][j]);
+          for (int i = 0; i < BLOCK; ++i) {
+            const Floats left = block[i].lefts[SECOND * RUNS + run];
+            sums[i][j] = left.hi * right.hi + (left.lo * right.lo + sums[i][j]);
+          }
         }
 #pragma unroll
-      for (int i = 0; i < 2 * BLOCK; ++i) block[i / 2].weights[keys[i % 2] - start] = across(sums[i / 2][i % 2]);
+      for (int i = 0; i < 2 * BLOCK; ++i) block[i / 2].weights[SECOND * KEYS + keys[i % 2] - start] = across(sums[i / 2][i % 2]);
     }
   }
 
   // Turns a row's dots into weights, which are 0 outside its keys.
-  OW_FN static void weigh(const Args& args, const Turn& turn, Row& row, int start) {
+  OW_FN static void weigh(const Args& args, const Tile& tile, Row& row, int start) {
     const int first = row.place.first - start, last = row.place.last - start;
     float scale = 1, sign = 1;
-    if constexpr (Op::ONLY_SCALES) scale = Share::scale_of(Op::factor(args, turn.tile)), sign = Op::factor(args, turn.tile) < 0 ? -1 : 1;
+    if constexpr (Op::ONLY_SCALES) scale = Share::scale_of(Op::factor(args, tile)), sign = Op::factor(args, tile) < 0 ? -1 : 1;
     else
 #pragma nounroll
       for (int i = maximum(first, 0); i < minimum(last, KEYS); ++i)
-        row.weights[i] = Op::score(args, turn.tile, row.place, Op::key(args, turn.tile, start + i, true), start + i, true, row.weights[i]);
+        row.weights[i] = chain_score<Op>(args, tile, row.place, Op::key(args, tile, start + i, true), start + i, true, row.weights[i], row.weights[Op::HAS_SECOND * KEYS + i]);
     const Vector<int, 16> lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const Floats outside = Op::SOFTMAX ? no_score() : 0.f;
     Floats highest = LOWEST, total = 0.f;
@@ -105,10 +114,10 @@ template <class Op, class Config> struct ChainCpu {
     if constexpr (Op::SCALES_VALUES)
 #pragma nounroll
       for (int i = maximum(first, 0); i < minimum(last, KEYS); ++i)
-        row.weights[i] *= Op::value_scale(args, turn.tile, Op::key(args, turn.tile, start + i, true), start + i, true);
+        row.weights[i] *= Op::value_scale(args, tile, Op::key(args, tile, start + i, true), start + i, true);
   }
 
-  OW_FN static void add_values(const Args& args, const Turn& turn, Row* block, const bool* used, int start, int first, int last) {
+  OW_FN static void add_values(const Args& args, const Tile& tile, Row* block, const bool* used, int start, int first, int last) {
 #pragma nounroll
     for (int vector = 0; vector < VECTORS; ++vector) {
       Floats sums[BLOCK];
@@ -116,7 +125,7 @@ template <class Op, class Config> struct ChainCpu {
       for (int i = 0; i < BLOCK; ++i) sums[i] = block[i].sums[vector];
 #pragma nounroll
       for (int key = first; key < last; ++key) {
-        const Floats value = Op::value(args, turn.tile, key, !Op::MAY_LEAVE_GAPS || used[key - start], 16 * vector).lanes;
+        const Floats value = Op::value(args, tile, key, !Op::MAY_LEAVE_GAPS || used[key - start], 16 * vector).lanes;
 #pragma unroll
         for (int i = 0; i < BLOCK; ++i) sums[i] += block[i].weights[key - start] * value;
       }

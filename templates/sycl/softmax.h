@@ -1,3 +1,8 @@
+{% if target.emulates_warps %}
+// Intel's CPU driver gives all work-items the same value of a negation that lives across a barrier, and a fused
+// a * b - c has one.
+#pragma clang fp contract(off)
+{% endif %}
 template <class Floats> OW_FN Floats power_of_two(Floats x) { return __builtin_elementwise_exp2(x); }
 // Unlike `maximum`, it may drop a NaN.
 template <class Floats> OW_FN Floats larger(Floats a, Floats b) { return a > b ? a : b; }

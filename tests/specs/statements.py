@@ -278,6 +278,37 @@ def attention(w):
     w.finish(out)
 
 
+def two_products(w):
+    """As the gradients of attention are. The masks also give a derived backward bounds to turn round."""
+    rounds, columns = w.pick(1, 2, 3), w.pick("D", "K")
+    keys, values = (w.argument("kv", w.dtype, str(rounds), "U", size) for size in ("K", columns))
+    out, own = w.target("T", columns), w.pick("0", "r", "r")
+    with w.grid(t="T"):
+        bounds, is_inside = _keys(w)
+        at = "j" if is_inside else "j % U"
+        first = f"ow.sum({w.floats('T', 'K')}[t, k] * {keys}[{own}, {at}, k] for k in ow.span(K))"
+        other = w.pick(*[values] * 5, w.argument("kv", w.dtype, str(rounds), "U", columns))
+        second = f"ow.sum({other}[{own}, {at}, k] * {w.floats('T', columns)}[t, k] for k in ow.span({columns}))"
+        shift = w.some(lambda: f"{w.floats(str(rounds), 'U')}[{own}, {at}]", lambda: f"{w.floats('T')}[t]", lambda: "1")
+        weight = w.pick(
+            f"ow.exp({first} / 16 - {shift}) * ({second} - {shift})",
+            f"ow.sigmoid({second} / 8) * {first}",
+            f"ow.tanh({first} * 0.125 + {shift})",
+        )
+        term = f"{w.pick(f'ow.cast(ow.{w.dtype}, {weight})', f'({weight})')} * {values}[{own}, {at}, d]"
+        mask = w.some(
+            *[lambda: ""] * 3,
+            lambda: w.pick("j <= t", "j // 4 == t // 3", "t - t % 4 <= j", "2 * j > t - 3", "j < ow.maximum(t, 3)"),
+            lambda: f"t - j < {w.scalar(w.pick(3, 2**63 - 1, -(2**63)))}",
+            lambda: f"{w.floats('U')}[{at}] > 0",
+        )
+        loops = [f"for j in ow.span({bounds})", *[f"for r in ow.span({rounds})"] * (own == "r")][:: w.pick(-1, 1)]
+        with w.grid(d=columns), w.maybe_guarded(8):
+            total = f"ow.sum({f'ow.where({mask}, {term}, 0.0)' if mask else term} {' '.join(loops)})"
+            w.line(f"{out.name}[t, d] = {_epilogue(w, total)}")
+    w.finish(out)
+
+
 def gather(w):
     out, table = w.target("T", "D"), w.floats("U", "D")
     if w.one_in(4):
@@ -426,6 +457,7 @@ STATEMENTS = {
     pooling: [None],
     product: [None, "stream", "tiled", "tiled"],
     attention: [None],
+    two_products: [None],
     gather: [None],
     scatter: [None, "scatter"],
     passed_along: [None],

@@ -5,6 +5,7 @@
 
 A weight is the score, an expression of the dot, or the softmax of the scores. The rows are all the loops that neither
 `right` nor `value` depends on, so query heads that share keys are rows of one tile, as are a segment's positions.
+A score may also use a second dot, of `second` with the values, as the gradients of queries and keys do.
 The epilogue, and further stores of one element for each row, may use the softmax's statistics, as a logsumexp does.
 """
 
@@ -21,10 +22,11 @@ from ..ir import nodes
 from ..ir.dtypes import BF16, F16, F32
 from ..ir.nodes import ONE, TRUE, ZERO, Node, add, all_of, anonymous, const, find, flatten, make, mul, substitute, walk
 from ..ir.program import Loop, Store
-from ..ir.softmax import LEAST_TOP, Softmax, as_softmax
+from ..ir.softmax import Softmax, as_softmax
 from ..ir.text import text
 from .axes import divides, group_lengths, split
 from .bounds import Facts
+from .chain_products import products_in
 from .chain_scales import without_scales
 from .conflicts import colliding_loops
 from .exactness import holds, stored_dtype
@@ -33,9 +35,10 @@ from .keys import numbered, within_masks
 from .limits import MOST_SIZE
 from .nests import boxed, in_storage_order
 from .pattern import NoMatch, Product
+from .rounds import without_rounds
 from .safety import store_validity
 from .segmented import Segments, with_segment_loop
-from .softmax import Scores
+from .softmax import Scores, logsumexp_of
 
 MOST_LENGTH = 1024  # of the depth and of the columns, which a GPU's block keeps in registers
 _LONGEST_SCORE = 256  # the statistics of a longer product are a contraction's, if all its rows have the same keys
@@ -53,7 +56,11 @@ class Chain(Product):
     value: Node
     value_scale: Node | None  # of a key's value. Its weight takes that on before it is rounded
     dot: Node  # stands for the first sum in `score`
+    second: Node | None  # a left operand along the columns
+    second_dot: Node  # stands for its product with a value
+    rounds: tuple[Loop, ...]  # see `rounds.py`
     score: Node
+    rounds_weights: bool  # to 16 bits, which hides a quicker exp()
     is_softmax: bool
     sink: Node | None
     top: Node  # stands for a row's largest score
@@ -73,6 +80,10 @@ class Chain(Product):
     @property
     def row_count(self) -> Node:
         return mul(*(loop.extent for loop in self.rows))
+
+    @property
+    def round_count(self) -> Node:
+        return mul(*(loop.extent for loop in self.rounds))
 
     @property
     def rows_of_a_position(self) -> Node:
@@ -106,11 +117,15 @@ class Chain(Product):
     @property
     def top_may_lag(self) -> bool:
         """Whether a softmax's statistics serve at most a logsumexp, which any shift of the scores gives."""
-        shifted = add(make("max", self.top, LEAST_TOP), make("log", self.total))
-        whole = make("where", make("eq", self.top, const(math.inf)), self.top, shifted)
-        rest = [
-            substitute(store.value, {whole: _NOTHING, shifted: _NOTHING}) for store in (self.store, *self.statistics)
-        ]
+        wholes = logsumexp_of(self.top, self.total)
+        top, of_total = wholes[1].args
+
+        def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+            """(top - c) + log(total) is the logsumexp less c."""
+            is_less = node.op == "add" and args[1] is of_total and args[0].op == "sub" and args[0].args[0] is top
+            return _NOTHING if node in wholes else args[0].args[1] if is_less else None
+
+        rest = map(nodes.rewriter(rule), (store.value for store in (self.store, *self.statistics)))
         return self.is_softmax and not any(value.free & {self.top, self.total} for value in rest)
 
     @property
@@ -146,7 +161,9 @@ def as_chain(store: Store, owns_output: bool) -> Chain:
 def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Chain:
     own = {loop.var for loop in store.loops}
     outermost = [one for one in find("reduce", store.value) if one.free <= own]
-    total, result = max(reversed(outermost), key=lambda one: len(one.free)), nodes.var("sum", "float")
+    whole, result = max(reversed(outermost), key=lambda one: len(one.free)), nodes.var("sum", "float")
+    rounds, total = without_rounds(whole, Facts().within(*store.loops))
+    around, of_rounds = Facts().within(*store.loops, *rounds), {loop.var for loop in rounds}
     keys, alone = Loop(*total.args[:2]), Scores.of(total)
     if alone:
         parts = _Parts(Loop(nodes.var("column"), ONE), [], _NOTHING, _NOTHING, Softmax(keys, alone.score, None))
@@ -154,18 +171,19 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
         parts = _parts(store, total)
     column, outside, weight, value, softmax = parts
     has_values, top, shares = value is not _NOTHING, nodes.var("top", "float"), nodes.var("total", "float")
-    epilogue = substitute(store.value, {total: result}) if has_values else store.value
+    epilogue = substitute(store.value, {whole: result}) if has_values else store.value
     epilogue = Scores(keys, softmax.score).in_terms_of(epilogue, top, shares) if softmax else epilogue
     if find("reduce", *store.inputs[:-1], epilogue):
         raise NoMatch("the stored value needs more than one sum over the keys, and the statistics of its softmax")
-    counted = numbered(keys, Facts().within(*store.loops), softmax.score if softmax else _unrounded(weight), value)
+    counted = numbered(keys, around, softmax.score if softmax else _unrounded(weight), value)
     key, (score, value) = counted.var, counted.roots
-    unbounded = Facts().within(*store.loops).ranging(key, counted.first, make("sub", counted.last, ONE))
+    unbounded = around.ranging(key, counted.first, make("sub", counted.last, ONE))
     first, last, score = within_masks(counted, score, _NO_SCORE if softmax else _NOTHING, unbounded)
-    product, left, right = _first_product(score, key)
-    depth, dot = Loop(*product.args[:2]), nodes.var("dot", "float")
-    (left, left_scales), (right, right_scales) = (without_scales(one, {depth.var}) for one in (left, right))
     value, of_keys, of_all = _value_and_scales(value, weight, key, column)
+    product, other = products_in(score, key, value, column)
+    depth, left, right = product.depth, product.left, product.right
+    second = substitute(other.left, {other.depth.var: column.var}) if other else None
+    lefts, dots = [*filter(None, [left, second])], (nodes.var("dot", "float"), nodes.var("second_dot", "float"))
     if not has_values:
         longest = _LONGEST_SCORE if nodes.is_fixed(keys.extent) else MOST_LENGTH
         if depth.extent.payload > longest or not left.free & own - right.free:
@@ -175,7 +193,13 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
     box, box_guards = boxed([loop for loop in in_storage_order(store) if loop is not column], store)
     of_operands = right.free.union(*(one.free for one in (value, *of_keys)))
     batch, rows = _batch_and_rows(box, of_operands | _listed_apart(first), first.free | last.free, segments)
-    facts = Facts().within(*box, column, depth)
+    if rounds:
+        if softmax or not rows or any(one.free & of_rounds for one in (first, last, *lefts, *outside, *of_all)):
+            raise NoMatch("in a sum of sums over keys, only the keys and their scores may vary with the outer loops")
+        if max(depth.extent.payload, column.extent.payload) > MOST_LENGTH:
+            raise NoMatch("it sums several long products")
+        last = make("where", make("lt", ZERO, mul(*(loop.extent for loop in rounds))), last, first)
+    facts = Facts().within(*box, *rounds, column, depth)
     most_keys = facts.ceiling(counted.last)
     if most_keys and most_keys.op == "const":
         most_keys = const(min(most_keys.payload, MOST_SIZE))
@@ -187,9 +211,11 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
     if find("reduce", *checks) and not owns_output:
         raise NoMatch("an operand is gathered along the keys, so every key needs a check before the store")
     guards += [check for check in checks if not find("reduce", check)]
-    score, outside = substitute(score, {product: mul(*left_scales, *right_scales, dot)}), [*outside, *of_all]
-    if softmax and (has_values or shares in epilogue.free):
-        score = _without_divisions(score, dot, key)
+    named = {one.total: mul(*one.scales, dot) for one, dot in zip((product, other), dots) if one}
+    score, outside = substitute(score, named), [*outside, *of_all]
+    rounds_weights = _unrounded(weight) is not weight
+    if (has_values or shares in epilogue.free) if softmax else (rounds_weights and find("exp", score)):
+        score = _without_divisions(score, {*dots}, {key, *of_rounds})
     summed = make("where", make("lt", first, last), mul(*outside, result), _NOTHING) if outside else result
     return Chain(
         batch=tuple(batch),
@@ -205,12 +231,16 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
         right=right,
         value=value,
         value_scale=mul(*of_keys) if of_keys else None,
-        dot=dot,
+        dot=dots[0],
+        second=second,
+        second_dot=dots[1],
+        rounds=rounds,
         score=score,
+        rounds_weights=rounds_weights,
         is_softmax=bool(softmax),
         sink=softmax.sink if softmax else None,
         dtype=next(
-            (one for one in (F16, BF16) if all(holds(one, x, facts) for x in (left, right, weight, value))), F32
+            (one for one in (F16, BF16) if all(holds(one, x, facts) for x in (*lefts, right, weight, value))), F32
         ),
         top=top,
         total=shares,
@@ -260,11 +290,11 @@ def _batch_and_rows(
     return batch, [*own, *(loop for loop in rows if loop not in own)]
 
 
-def _without_divisions(score: Node, dot: Node, key: Node) -> Node:
+def _without_divisions(score: Node, dots: set[Node], keys: set[Node]) -> Node:
     """dot / sqrt(D) becomes a product, which errs less than the exponential that takes it."""
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
-        if not (node.op == "div" and dot in args[0].free and not args[1].free & {dot, key}):
+        if not (node.op == "div" and dots & args[0].free and not args[1].free & (dots | keys)):
             return None
         is_known = args[1].op == "const" and 2**-100 < abs(args[1].payload) < 2**100
         return mul(args[0], const(1 / args[1].payload) if is_known else make("div", const(1.0), args[1]))
@@ -330,6 +360,8 @@ def _parts(store: Store, total: Node) -> _Parts:
 
 
 def _unrounded(weight: Node) -> Node:
+    if weight.op == "where" and weight.args[2] is _NOTHING:
+        return make("where", weight.args[0], _unrounded(weight.args[1]), _NOTHING)
     return weight.args[0] if weight.op == "cast" and weight.payload in (F16, BF16) else weight
 
 
@@ -370,22 +402,6 @@ def _factors(total: Node, column: Loop) -> tuple[list[Node], Node, Node]:
     return outside, weight, value
 
 
-def _first_product(score: Node, key: Node) -> tuple[Node, Node, Node]:
-    """The longest sum in the score that is a product of a factor without keys and one with them."""
-    found = []
-    for total in find("reduce", score):
-        variable, extent, term = total.args
-        if (total.payload, total.kind, extent.op) != ("sum", "float", "const") or find("reduce", term):
-            continue
-        is_inside = any(total in walk(other.args[2]) for other in find("reduce", score))
-        left, right = ([one for one in flatten(term, "mul") if (key in one.free) == side] for side in (False, True))
-        if left and right and variable in term.free and not is_inside:
-            found.append((total, mul(*left), mul(*right)))
-    if not found:
-        raise NoMatch("no sum in a score has a fixed length, a factor without keys and a factor with them")
-    return max(found, key=lambda parts: parts[0].args[1].payload)
-
-
 def describe(pattern: Chain) -> str:
     roles = [
         f"rows {' and '.join(text(loop.var) for loop in pattern.rows) or 'none'}",
@@ -395,6 +411,8 @@ def describe(pattern: Chain) -> str:
         f"{'a softmax over ' * pattern.is_softmax}keys {text(pattern.key)}",
         f"columns {text(pattern.column.var)}",
     ]
+    roles += ["a second product with the values"] * bool(pattern.second)
+    roles += [f"a round for each {text(loop.var)}" for loop in pattern.rounds]
     roles += [f"batch {text(loop.var)}" for loop in pattern.batch]
     roles += [f"rows grouped by {pattern.segments.tensor.name}"] if pattern.segments else []
     return f"{', '.join(roles)}; {pattern.dtype.name} operands"

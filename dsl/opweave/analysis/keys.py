@@ -36,7 +36,7 @@ def numbered(loop: Loop, facts: Facts, *roots: Node) -> Keys:
     last = extent.args[0] if extent.op == "sub" and extent.args[1] is first else add(first, extent)
     absolute = tuple(substitute(root, {position: key}) for root in roots)
     below, above = _near(make("neg", first), facts), _near(last, facts) or _near(first, facts)
-    if reach := (below, above) if below and above else _confining(key, absolute, facts):
+    if reach := (below, above) if below and above else confining(key, absolute, facts):
         return Keys(key, first, last, absolute, reach)
     terms = [Polynomial({monomial: factor}).node() for monomial, factor in Polynomial.of(first).terms.items()]
     near = add(ZERO, *(term for term in terms if _near(term, facts) and _near(make("neg", term), facts)))
@@ -49,7 +49,7 @@ def numbered(loop: Loop, facts: Facts, *roots: Node) -> Keys:
 def within_masks(keys: Keys, score: Node, nothing: Node, facts: Facts) -> tuple[Node, Node, Node]:
     """The first and last keys and the score, where a mask such as j <= s has become a bound that tiles heed."""
     first, last = keys.first, keys.last
-    while (masked := _masked(score, nothing)) is not None:
+    while (masked := mask_of(score, nothing)) is not None:
         tests, score = flatten(masked[0], "and"), masked[1]
         others = []
         for test in tests:
@@ -70,13 +70,13 @@ def within_masks(keys: Keys, score: Node, nothing: Node, facts: Facts) -> tuple[
     return first, last, score
 
 
-def _masked(score: Node, nothing: Node) -> tuple[Node, Node] | None:
+def mask_of(score: Node, nothing: Node) -> tuple[Node, Node] | None:
     """The test under which a key counts, and its score then."""
     if score.op == "where" and nothing in score.args[1:]:
         test, chosen, otherwise = score.args
         return (test, chosen) if otherwise is nothing else (make("not", test), otherwise)
     for own, bias in (score.args, score.args[::-1]) if score.op == "add" and nothing.payload else ():
-        if (masked := _masked(bias, nothing)) and masked[1] is const(0.0):
+        if (masked := mask_of(bias, nothing)) and masked[1] is const(0.0):
             return masked[0], own
     return None
 
@@ -96,7 +96,7 @@ def _near(value: Node, facts: Facts) -> Node | None:
     return ceiling if is_near else None
 
 
-def _confining(key: Node, roots: tuple[Node, ...], facts: Facts) -> tuple[Node, ...]:
+def confining(key: Node, roots: tuple[Node, ...], facts: Facts) -> tuple[Node, ...]:
     """The length of an axis that every key indexes, by itself or by its page. A key beyond that is a bad value."""
     for load, steps in (found for root in roots for found in loads_reached(root)):
         always = all(isinstance(step, Loop) and facts.proves(make("lt", ZERO, step.extent)) for step in steps)

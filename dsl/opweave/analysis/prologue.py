@@ -17,7 +17,7 @@ from .polynomial import Polynomial
 
 def can_run_first(stores: Sequence[Store], pattern: Chain) -> bool:
     """Tracing has made sure that stores meet only within one iteration of the loops that they share."""
-    if pattern.statistics or pattern.segments:
+    if pattern.statistics or pattern.segments or pattern.second or pattern.rounds:
         return False
     written = [store.tensor for store in stores]
     if len({*written, pattern.store.tensor}) <= len(stores):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..ir import nodes
-from ..ir.nodes import find, substitute
+from ..ir.nodes import ZERO, find, flatten, make, substitute
 from ..ir.program import Loop, Store, Tensor
 
 
@@ -30,6 +30,8 @@ def with_segment_loop(store: Store) -> tuple[Store, Segments] | None:
         return None
     segment, tensor = found[0], found[0].payload
     if (positions := Loop(segment.args[0], tensor.refinement.limit)) not in store.loops:
+        return None
+    if not any(make("le", ZERO, segment) in flatten(guard, "and") for guard in store.guards):
         return None
     loop = Loop(nodes.var("segment"), tensor.segment_count)
     named = store.map(lambda node: substitute(node, {segment: loop.var}))

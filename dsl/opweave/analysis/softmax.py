@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from ..ir.nodes import ZERO, Node, anonymous, const, make, rewriter, substitute
+from ..ir.nodes import MOST_OPERANDS, ZERO, Node, anonymous, const, make, rewriter, substitute
 from ..ir.program import Loop
 from ..ir.softmax import LEAST_TOP
 
@@ -57,3 +58,24 @@ def total_after(top: Node, total: Node, shift: Node, count: Node) -> Node:
     if shift is safe:
         return total
     return make("where", make("lt", ZERO, count), make("mul", total, make("exp", make("sub", safe, shift))), const(0.0))
+
+
+def logsumexp_of(top: Node, total: Node) -> tuple[Node, Node]:
+    """From the statistics: as `logsumexp` traces it, and the part of that which serves unless a score is inf."""
+    shifted = make("add", make("max", top, LEAST_TOP), make("log", total))
+    return make("where", make("eq", top, const(math.inf)), top, shifted), shifted
+
+
+def fraction(term: Node) -> tuple[list[Node], list[Node]]:
+    """Its factors and its divisors."""
+    above, below, waiting = list[Node](), list[Node](), [term]
+    while waiting:
+        last = waiting.pop()
+        if last.op not in ("mul", "div") or len(above) + len(waiting) >= MOST_OPERANDS:
+            above.append(last)
+        elif last.op == "div":
+            below.append(last.args[1])
+            waiting.append(last.args[0])
+        else:
+            waiting += last.args[::-1]
+    return above, below

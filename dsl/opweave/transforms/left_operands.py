@@ -73,7 +73,7 @@ def _is_left_alone(producer: Store, chain: Chain) -> bool:
         chain.score,
         chain.first,
         chain.last,
-        *filter(None, [chain.sink, chain.value_scale]),
+        *filter(None, [chain.sink, chain.value_scale, chain.second]),
     )
     is_left = chain.left.op == "load" and chain.left.payload is producer.tensor
     every = {loop.var for loop in (*chain.batch, *chain.rows)}
@@ -82,7 +82,7 @@ def _is_left_alone(producer: Store, chain: Chain) -> bool:
 
 
 def _roles(chain: Chain) -> tuple[object, ...]:
-    return chain.dtype, len(chain.batch), len(chain.rows), bool(chain.segments), bool(chain.factor)
+    return chain.dtype, len(chain.batch), len(chain.rows), bool(chain.segments), bool(chain.factor), bool(chain.second)
 
 
 def _loads_vectors(chain: Chain) -> bool:

@@ -49,6 +49,7 @@ class _Candidate:
     repeats: int  # for the store's other loops
     is_inner: bool  # it varies along another reduction
     product: Contraction | None
+    is_chain: bool
     witnesses: tuple[Node, ...]  # checked loads that its user must go on making, to skip the points that it skips
 
     @property
@@ -107,6 +108,11 @@ def _chain_in(store: Store) -> Chain | None:
     return None
 
 
+def _is_full_chain(chain: Chain | None) -> bool:
+    """Whether it has rows and values, and its scores are too many to store."""
+    return bool(chain and chain.has_values and chain.rows and _length(chain.most_keys) >= _UNKNOWN)
+
+
 def _is_gather(store: Store) -> bool:
     with suppress(NoMatch):
         return is_sparse(as_gather(store)) or reads_a_sort(store)
@@ -119,6 +125,8 @@ def _worth_storing(store: Store, candidates: list[_Candidate], target: Target) -
         return None if has_twins(found[0], target) else _second_product(found[1], outer)
     if chain := _chain_in(store):
         return _repeated_for_each_key(chain, candidates)
+    if chains := [one for one in candidates if one.is_chain and one.total is not store.value]:
+        return chains[-1]
     # The inner half of a sum over grid(H, D) will be gone once its loops are merged.
     halves = {one.total.args[2] for one in candidates}.difference(find("reduce", with_long_rows(store).value))
     candidates = [one for one in candidates if one.total not in halves or one.repeats == 1]
@@ -229,7 +237,8 @@ def _candidates(store: Store) -> Iterator[_Candidate]:
         if (witnesses := _witnesses(alone, store)) is not None:
             product = as_one_product(alone)
             is_inner = not set(loops) <= set(store.loops)
-            yield _Candidate(total, loops, guards, repeats, is_inner, product and product[1], witnesses)
+            is_chain = not product and _is_full_chain(_chain_in(alone))
+            yield _Candidate(total, loops, guards, repeats, is_inner, product and product[1], is_chain, witnesses)
 
 
 def _as_axes(loops: Sequence[Loop], store: Store, inner: Iterable[Loop]) -> tuple[Loop, ...]:

@@ -11,11 +11,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..analysis.chain import has_nested_reductions, is_chain
-from ..analysis.softmax import Scores, exponent_of
+from ..analysis.softmax import Scores, exponent_of, fraction
 from ..codegen.target import Target
 from ..ir import nodes
 from ..ir.dtypes import BF16, F16
-from ..ir.nodes import MOST_OPERANDS, ZERO, Node, const, find, make, mul, substitute, walk
+from ..ir.nodes import ZERO, Node, const, find, make, mul, substitute, walk
 from ..ir.program import Body, Loop, Store
 from ..ir.softmax import Softmax, as_softmax
 from .editing import Editor, each_store
@@ -38,11 +38,11 @@ def _with_softmax(total: Node, root: Node) -> Node | None:
     keys, term = Loop(*total.args[:2]), total.args[2]
     if any(as_softmax(node, keys) for node in walk(term)):
         return None
-    above, below = _fraction(term)
+    above, below = fraction(term)
     rounding = next(
         (one for one in above if one.op == "cast" and one.payload in (F16, BF16) and find("exp", one)), None
     )
-    inner_above, inner_below = _fraction(rounding.args[0]) if rounding else ([], [])
+    inner_above, inner_below = fraction(rounding.args[0]) if rounding else ([], [])
     above, below = [*(one for one in above if one is not rounding), *inner_above], [*below, *inner_below]
     powers = [one for one in (inner_above if rounding else above) if one.op == "exp" and keys.var in one.free]
     values = [one for one in above if keys.var in one.free and one not in powers]
@@ -58,18 +58,3 @@ def _with_softmax(total: Node, root: Node) -> Node | None:
     factor = mul(shares, *(one for one in above if keys.var not in one.free))
     factor = make("div", factor, mul(*below)) if below else factor
     return make("where", make("lt", ZERO, keys.extent), mul(factor, weighted), const(0.0))
-
-
-def _fraction(term: Node) -> tuple[list[Node], list[Node]]:
-    """Its factors and its divisors."""
-    above, below, waiting = list[Node](), list[Node](), [term]
-    while waiting:
-        last = waiting.pop()
-        if last.op not in ("mul", "div") or len(above) + len(waiting) >= MOST_OPERANDS:
-            above.append(last)
-        elif last.op == "div":
-            below.append(last.args[1])
-            waiting.append(last.args[0])
-        else:
-            waiting += last.args[::-1]
-    return above, below

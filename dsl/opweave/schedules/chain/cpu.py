@@ -39,7 +39,7 @@ class ChainCpu(ChainForm[ChainCpuConfig]):
         return target.is_cpu
 
     def fits(self, problem: ChainProblem, config: ChainCpuConfig) -> bool:
-        return config.rows * (problem.depth + problem.columns) <= 16384  # they lie on a worker thread's stack
+        return config.rows * problem.products_length <= 16384  # they lie on a worker thread's stack
 
     def plausible(self, problem: ChainProblem) -> Iterator[ChainCpuConfig]:
         configs = itertools.starmap(ChainCpuConfig, itertools.product(*ChainCpuConfig.SPACE.values()))
@@ -48,7 +48,7 @@ class ChainCpu(ChainForm[ChainCpuConfig]):
     def microseconds(self, problem: ChainProblem, config: ChainCpuConfig) -> float:
         slab_bytes = config.keys * problem.key_bytes
         rows = ceil(min(config.rows, problem.rows) / min(config.rows, 4)) * min(config.rows, 4)
-        products = rows * config.keys * (problem.depth + problem.columns) * (1 + slab_bytes / _L1_BYTES / 4)
+        products = rows * config.keys * problem.products_length * (1 + slab_bytes / _L1_BYTES / 4)
         slab = products / _PRODUCTS_PER_MICROSECOND + slab_bytes / _BYTES_PER_MICROSECOND + rows * _ROW_MICROSECONDS
         return problem.expected_slabs(config.rows, config.keys) * slab
 

@@ -43,6 +43,7 @@ class Block:
     left_stages: int
     values_are_keys: bool = False
     own_bytes: int = 0  # of shared memory, beside the operands
+    key_stages: int = 0  # of a ring for what the scores load for each key
 
 
 F = TypeVar("F", bound=FedConfig)
@@ -85,7 +86,8 @@ class FedForm(ChainForm[F]):
 
     def staged_codes(self, problem: ChainProblem) -> Mapping[str, Node]:
         codes = stored_codes(problem.pattern)
-        return codes if len(codes) == 2 and codes["right"].payload.element == codes["value"].payload.element else {}
+        are_alike = len(codes) == 2 and codes["right"].payload.element == codes["value"].payload.element
+        return codes if are_alike and not problem.second_depth else {}
 
     def fits(self, problem: ChainProblem, config: F) -> bool:
         is_even = self.has_boxes(problem, config) or config.keys % 32 == 0  # four warps take eight lines at a time
@@ -102,7 +104,8 @@ class FedForm(ChainForm[F]):
     def _shared_bytes(self, problem: ChainProblem, config: F) -> int:
         block, depth = self.block(problem, config), in_panels(problem.depth)
         lengths = [depth] if block.values_are_keys else [depth, block.columns]
-        operands = 2 * (block.left_stages * block.rows * depth + config.stages * config.keys * sum(lengths))
+        lefts = block.left_stages * block.rows * (depth + in_panels(problem.second_depth))
+        operands = 2 * (lefts + config.stages * config.keys * sum(lengths))
         codes = 2 * config.keys * sum(in_panels(length, 2) for length in lengths) if self.staged_codes(problem) else 0
         return operands + codes + block.own_bytes + _NOTES_BYTES
 
@@ -124,7 +127,7 @@ class FedForm(ChainForm[F]):
         return self._source(
             skeleton, problem, config, place, launch, boxes, COLUMNS=block.columns, OWN_COLUMNS=block.own_columns,
             STEP_COLUMNS=step, STAGES=config.stages, LEFT_STAGES=block.left_stages, BOX_LINES=lines,
-            VALUES_ARE_KEYS=block.values_are_keys, **constants,
+            VALUES_ARE_KEYS=block.values_are_keys, KEY_STAGES=block.key_stages, **constants,
         )  # fmt: skip
 
 

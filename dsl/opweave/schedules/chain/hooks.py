@@ -20,7 +20,7 @@ from ...codegen.row_hooks import simple_hook, unflatten
 from ...codegen.structs import corner_of, declared, name_of, outermost_loads, struct
 from ...codegen.vectors import VectorCode, lanes_of, write_element
 from ...ir.dtypes import FP8, I8, U8, DType
-from ...ir.nodes import ONE, ZERO, Node, add, make
+from ...ir.nodes import ONE, ZERO, Node, add, find, make
 from ...ir.program import Loop, Tensor
 from ..loops.nest_hooks import write_point
 from ..loops.nests import Nest
@@ -49,7 +49,15 @@ def operands_of(pattern: Chain) -> dict[str, tuple[Node, Loop]]:
         "left": (pattern.left, pattern.depth),
         "right": (pattern.right, pattern.depth),
         "value": (pattern.value, pattern.column),
+        **({"second": (pattern.second, pattern.column)} if pattern.second else {}),
     }
+
+
+def key_loads(pattern: Chain) -> list[Node]:
+    """What all rows of a tile load for a key."""
+    own = {pattern.key, *(loop.var for loop in pattern.rounds)}
+    loads = outermost_loads([pattern.score, pattern.value_scale or ZERO], pattern.tile_vars | own)
+    return [node for node in loads if node.free & own]
 
 
 def is_copyable(operand: Node, loop: Loop, pattern: Chain) -> bool:
@@ -107,7 +115,7 @@ class _Hooks:
         self.row_guards = [guard for guard in guards if guard.free <= row_vars and not guard.free <= tile_vars]
         self.lane_guards = [guard for guard in guards if not guard.free <= row_vars]
         later = [pattern.left, pattern.right, pattern.value, pattern.score, pattern.store.value, *pattern.store.indices]
-        later += [*self.lane_guards, *filter(None, [pattern.sink, pattern.value_scale])]
+        later += [*self.lane_guards, *filter(None, [pattern.sink, pattern.value_scale, pattern.second])]
         tile_loads = outermost_loads([*later, *self.row_guards, pattern.first, pattern.last], tile_vars)
         row_loads = [node for node in outermost_loads(later, row_vars) if not node.free <= tile_vars]
         names = Names()
@@ -117,8 +125,7 @@ class _Hooks:
         self.row_fields = {
             node: names.fresh(name_of(node)) for node in (*(one.var for one in pattern.rows), *row_loads)
         }
-        of_keys = outermost_loads([pattern.score, pattern.value_scale or ZERO], tile_vars | {pattern.key})
-        self.key_fields = {node: names.fresh(name_of(node)) for node in of_keys if pattern.key in node.free}
+        self.key_fields = {node: names.fresh(name_of(node)) for node in key_loads(pattern)}
 
     def head(self) -> Iterator[str]:
         pattern, shape, arguments = self.pattern, self.shape, self.arguments
@@ -128,6 +135,8 @@ class _Hooks:
             "TOP_MAY_LAG": pattern.top_may_lag,
             "SCALES_VALUES": bool(pattern.value_scale),
             "HAS_SINK": bool(pattern.sink),
+            "HAS_SECOND": bool(pattern.second),
+            "HAS_ROUNDS": bool(pattern.rounds),
             "HAS_PROLOGUE": bool(shape.prologue),
             "SEGMENTED": bool(pattern.segments),
             "MAY_POUR": "pourers" in shape.counts,
@@ -168,11 +177,16 @@ class _Hooks:
         unflatten(function, self.pattern.batch, "batch")
         if self.pattern.segments:
             function.know(self.pattern.segments.loop.var, "segment")
-        function.line(
-            f"return {{{', '.join([function.holds(self.tile_guards), *_values(function, self.tile_fields)])}}};"
-        )
-        yield struct("Tile", ["bool live", *declared(self.tile_fields, function.type_of)])
+        count, has_rounds = self.pattern.round_count, bool(self.pattern.rounds)
+        values = [function.holds(self.tile_guards), *_values(function, self.tile_fields)]
+        values += [f"u32({bare(function.value(make('max', count, ONE)))})", "0"] * has_rounds
+        function.line(f"return {{{', '.join(values)}}};")
+        members = ["bool live", *declared(self.tile_fields, function.type_of), *["u32 rounds, round"] * has_rounds]
+        yield struct("Tile", members)
         yield function.render("Tile tile(const Args& args, int batch, int segment)")
+        if has_rounds:
+            known = count.payload if count.op == "const" else "tile.rounds"
+            yield f"OW_FN static u32 rounds(const Tile& tile) {{ return {known}; }}"
 
     def row(self) -> Iterator[str]:
         pattern, function = self.pattern, self._function(is_live=False)
@@ -203,6 +217,7 @@ class _Hooks:
             function.know(node, f"row.{name}", "row.live" if node.op == "var" else None)
         if has_key:
             function.know(self.pattern.key, "key", "live")
+            unflatten(function, self.pattern.rounds, "int(tile.round)")
         return function
 
     def _vector_code(self, function: Function, loop: Loop) -> VectorCode:
@@ -210,7 +225,7 @@ class _Hooks:
 
     def operand(self, name: str) -> Iterator[str]:
         """It is zero past its end, and for a row or a key that is not live."""
-        (operand, loop), dtype, is_left = operands_of(self.pattern)[name], self.shape.dtype, name == "left"
+        (operand, loop), dtype, is_left = operands_of(self.pattern)[name], self.shape.dtype, name in ("left", "second")
         parameters = f"{_COMMON}, {'const Row& row' if is_left else 'int key, bool live'}"
         function = self._function(has_row=is_left, has_key=not is_left)
         if box := self.shape.boxes.get(name):
@@ -229,7 +244,7 @@ class _Hooks:
             count = f"{'row.' * is_left}live ? {loop.extent.payload} - place : 0"
             code.function.line(f"return {value if is_guarded else f'keep({value}, {count})'};")
             yield code.function.render(f"Pack<Operand, WIDTH> {name}({parameters}, int place)")
-        if is_left and self.shape.prefetches_left and not self._copied(name):
+        if name == "left" and self.shape.prefetches_left and not self._copied(name):
             code = self._vector_code(function, loop)
             for load in code.runs(operand):
                 function.line(f"prefetch_address({code.address(load)});")
@@ -269,7 +284,12 @@ class _Hooks:
         else:
             function = self._with_loaded_key(has_row=True)
             function.know(pattern.dot, "dot")
-            signature = f"float score({_COMMON}, const Row& row, const Key& loaded, int key, bool live, float dot)"
+            function.know(pattern.second_dot, "second_dot")
+            for power in find("exp", pattern.score) if pattern.rounds_weights and not pattern.is_softmax else ():
+                if pattern.dot in power.free or pattern.second_dot in power.free:
+                    _define_quickly(function, power, pattern.score)
+            dots = "float dot" + ", float second_dot" * bool(pattern.second)
+            signature = f"float score({_COMMON}, const Row& row, const Key& loaded, int key, bool live, {dots})"
             yield _returning(function, pattern.score, signature)
 
     def prologue(self) -> Iterator[str]:
@@ -307,6 +327,14 @@ class _Hooks:
                 write_element(function, store, [guard for guard in store.guards if guard not in pattern.store.guards])
         parameters = "const Row& row, int place, const Pack<float, WIDTH>& sum, Statistics statistics"
         yield function.render(f"void finish({_COMMON}, {parameters})")
+
+
+def _define_quickly(function: Function, power: Node, score: Node) -> None:
+    """An exp() as a softmax's own weights have it. One inside a reduction stays as it is."""
+    if power.free <= score.free:
+        name = function.names.fresh("exp")
+        function.line(f"const float {name} = power_of_two({function.value(power.args[0])} * LOG2_E);")
+        function.know(power, name)
 
 
 def _values(function: Function, fields: Mapping[Node, str]) -> list[str]:

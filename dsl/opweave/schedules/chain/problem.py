@@ -25,10 +25,20 @@ class ChainProblem(Problem):
         return int(self.pattern.column.extent.payload)
 
     @property
+    def second_depth(self) -> int:
+        return self.columns if self.pattern.second else 0
+
+    @property
+    def products_length(self) -> int:
+        """The multiplications for one row and one key."""
+        return self.depth + self.second_depth + self.columns
+
+    @property
     def key_bytes(self) -> int:
         return (self.depth + self.columns) * self.pattern.dtype.size
 
     def expected_slabs(self, rows: int, keys: int) -> float:
         """On one processor, for tiles of so many rows and slabs of so many keys."""
         batches = prod(expected(loop.extent, PLAIN_BATCH) for loop in self.pattern.tile_loops)
-        return ceil(self.rows / rows) * batches * EXPECTED_KEYS / keys / self.target.processors
+        rounds = prod(expected(loop.extent, PLAIN_BATCH) for loop in self.pattern.rounds)
+        return ceil(self.rows / rows) * batches * rounds * EXPECTED_KEYS / keys / self.target.processors

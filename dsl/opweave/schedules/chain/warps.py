@@ -67,17 +67,19 @@ class _Slabs:
     def of(problem: ChainProblem, column_warps: int) -> _Slabs:
         codes, plain = stored_codes(problem.pattern), problem.pattern.dtype.size
         right, value = (1 if name in codes else plain for name in ("right", "value"))
-        depth, columns = _up(problem.depth, 32), _up(problem.columns, (32 if value == 1 else 16) * column_warps)
+        step = 32 if value == 1 or problem.second_depth else 16
+        depth, columns = _up(problem.depth, 32), _up(problem.columns, step * column_warps)
         if problem.pattern.values_are_keys and columns <= depth and right == value:
             held = _up(depth * right, _BANKS_BYTES) if right <= 2 else (depth + 8) * right
             return _Slabs(depth, columns, True, problem.depth * right, held)
         held = _up(depth, _BANKS_BYTES) if right == 1 else depth * right
-        held += _up(columns, _BANKS_BYTES) if value == 1 else (columns + 8) * value
+        is_swizzled = value == 1 or (value == 2 and problem.second_depth)
+        held += _up(columns * value, _BANKS_BYTES) if is_swizzled else (columns + 8) * value
         return _Slabs(depth, columns, False, problem.depth * right + problem.columns * value, held)
 
 
 def _is_short(problem: ChainProblem) -> bool:
-    return max(problem.depth, problem.columns) <= _LONGEST_FOR_A_WARP
+    return max(problem.depth + problem.second_depth, problem.columns) <= _LONGEST_FOR_A_WARP
 
 
 def _up(length: int, step: int) -> int:
@@ -112,7 +114,7 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
 
     def microseconds(self, problem: ChainProblem, config: ChainWarpsConfig) -> float:
         rows, slab_bytes = 16 * config.row_warps, config.keys * _Slabs.of(problem, config.column_warps).copied_bytes
-        length = problem.depth + problem.columns
+        length = problem.products_length
         own_length = length / config.column_warps
         intake = _MEMORY_BYTES_PER_MICROSECOND if problem.rows <= rows else _L2_BYTES_PER_MICROSECOND
         looks_up, has_codes = problem.pattern.looks_up_keys, bool(stored_codes(problem.pattern))
@@ -179,8 +181,9 @@ class ChainWarps(ChainForm[ChainWarpsConfig]):
 
     def _registers(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
         slabs = _Slabs.of(problem, config.column_warps)
-        left = ceil(slabs.depth / 32 / config.column_warps) * 4 * problem.pattern.dtype.size
-        return 56 + left + slabs.columns // 2 // config.column_warps + config.keys // config.key_warps * 3 // 4
+        runs = sum(ceil(depth / 32 / config.column_warps) for depth in (slabs.depth, problem.second_depth))
+        dots = config.keys // config.key_warps * (5 if problem.second_depth else 3) // 4
+        return 56 + runs * 4 * problem.pattern.dtype.size + slabs.columns // 2 // config.column_warps + dots
 
     def _resident(self, problem: ChainProblem, config: ChainWarpsConfig) -> int:
         return resident_blocks(

@@ -34,6 +34,8 @@ class ChainWide(FedForm[ChainWideConfig]):
 
     def match(self, problem: ChainProblem, *, forced: bool) -> None:
         super().match(problem, forced=forced)
+        if problem.second_depth:
+            raise NoMatch("its scores have two products")
         if not MOST_COLUMNS < problem.columns <= 2 * MOST_COLUMNS:
             raise NoMatch(f"it takes over {MOST_COLUMNS} columns, and at most twice that")
 
