@@ -23,6 +23,7 @@ from .merged_tensors import merge_tensor_axes
 from .recurrences import find_points, store_ahead_of_steps
 from .reductions import store_reductions
 from .repeats import share_reductions
+from .segments import split_at_segments
 from .softmax import spell_softmax
 from .unread import drop_unread_temps
 
@@ -41,6 +42,7 @@ PASSES: tuple[Pass, ...] = (
     inline_products,
     reduce_in_epilogues,
     store_reductions,
+    split_at_segments,
     inline_left_operands,
     merge_loops,
     merge_tensor_axes,
