@@ -13,7 +13,8 @@ from ..ir.dtypes import F32, I32, choices
 from ..ir.nodes import ONE, ZERO, Node, add, find, make, substitute
 from ..ir.program import Body, Line, Loop, Recurrence, Stage, Store, Tensor, tensors_read, written_by
 from .elements import at_each_element
-from .flows import Flow, activity, flows_to_loads
+from .flows import Flow
+from .passing import activity, flows_to_loads
 from .products import Products
 from .quantized import without_quantization
 from .recurrences import Reversal

@@ -24,7 +24,8 @@ from ..ir.dtypes import F32, DType, DTypeVariable
 from ..ir.nodes import ONE, Node, add, const, make, mul, substitute
 from ..ir.program import Loop, Recurrence, Store, Tensor, by_ordered_loop, tensors_read
 from ..transforms.editing import box_of
-from .flows import Flow, activity, flows_to_loads
+from .flows import Flow
+from .passing import activity, flows_to_loads
 from .rules import NOTHING
 from .saving import read_by, with_other_tensors
 from .stages import Stages, axes_of
