@@ -14,6 +14,7 @@ from ..ir.nodes import ONE, ZERO, Node, add, find, make, substitute
 from ..ir.program import Body, Line, Loop, Recurrence, Stage, Store, Tensor, tensors_read, written_by
 from .elements import at_each_element
 from .flows import Flow
+from .pairs import Pairs
 from .passing import activity, flows_to_loads
 from .products import Products
 from .quantized import without_quantization
@@ -119,10 +120,11 @@ class _Backward:
         smooth = without_quantization(self._forward, at, self._wanted)
         value = as_it_was(smooth(term or store.value))
         # A slope that depends on a sum takes it as the forward computed it.
-        sums = {one: self._recalls[store].get(one) or as_it_was(one) for one in find("reduce", store.value)}
+        sums = {**{one: as_it_was(one) for one in find("reduce", store.value)}, **self._recalls[store]}
         stored = {key: total for one, total in sums.items() if (key := as_it_was(smooth(one))) is not total}
         at_a_sum, recalled = partial(self._products.as_an_operand, seen), partial(substitute, replacements=stored)
-        for load, flow in flows_to_loads(value, seed, is_active, at_a_sum, recalled):
+        pairs = Pairs(self._stages, seen, is_active, recalled)
+        for load, flow in flows_to_loads(value, seed, is_active, at_a_sum, recalled, pairs):
             self._uses[originals.get(load.payload, load.payload)].append(
                 (load.args, self._products.by_key(seen, load, flow))
             )
