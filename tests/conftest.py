@@ -10,6 +10,7 @@ from helpers import UPSTREAM
 from opweave.runtime.backend import backend_for
 from opweave.runtime.binding import bind
 from opweave.runtime.op import Op
+from opweave.runtime.routing import route_rows
 from opweave.testing import evaluate, forcing
 
 SYCL = pytest.mark.skipif(platform.machine() != "x86_64", reason="Intel's SYCL runtime is for x86-64")
@@ -89,12 +90,12 @@ def gpu_form(request):
         yield request.param
 
 
-@pytest.fixture(params=["evaluator", pytest.param("cuda", marks=CUDA)])
+@pytest.fixture(params=[pytest.param("evaluator", marks=SYCL), pytest.param("cuda", marks=CUDA)])
 def evaluated(request, monkeypatch):
     """A GPU, or the CPU with the float64 evaluator in the place of new kernels, which take seconds to compile."""
-    used = set()
+    used, compiled = set(), Op._prepare
 
-    def prepare(op, _):
+    def prepare(op, given):
         def run(arguments, *_):
             results, binding = evaluate(op, *arguments), bind(op._spec, arguments)
             for tensor in (one for one in binding.body.tensors if one.role == "inout"):
@@ -103,7 +104,7 @@ def evaluated(request, monkeypatch):
             return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
         used.add(op)
-        return SimpleNamespace(run=run)
+        return compiled(op, given) if op is route_rows else SimpleNamespace(run=run)
 
     if request.param == "evaluator":
         monkeypatch.setattr(Op, "_prepare", prepare)

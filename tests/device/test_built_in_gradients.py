@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import opweave as ow
 from differentiated import assert_same_gradients, leaves
 from helpers import indices
 from opweave import lora, moe, quant
@@ -185,3 +186,22 @@ def test_the_kernels_on_a_cpu(cpu):
     add_lora_with_everything(cpu)
     lora_linear_with_everything(cpu, "int4 act-order")
     experts_with_lora(cpu, "dense")
+
+
+def test_codes_and_hashes_have_no_gradient(evaluated):
+    (x,) = leaves(evaluated, (3, 32))
+    codes, scales = quant.quantize_fp8(x)
+    assert scales.requires_grad and not codes.requires_grad
+    assert not any(one.requires_grad for one in quant.quantize_mxfp4(x))
+
+
+def test_a_learned_scale_of_integer_codes_is_refused():
+    @ow.op
+    def rounded(x: ow.In = ow.f32[4], scale: ow.In = ow.f32[1]):
+        y = ow.empty(ow.f32[4])
+        for t in ow.span(4):
+            y[t] = ow.cast(ow.i8, ow.rint(x[t] / scale[0])) * scale[0]
+        return y
+
+    with pytest.raises(ow.SpecError, match="both a value that is rounded to integers and its scale"):
+        rounded(*leaves("cpu", 4, 1))

@@ -30,7 +30,7 @@ def doubled_gradients(x, gain, scale, y_gradient):
         d_x[t, n] = scale[t] * (inner(t, n) - x[t, n] * mean * scale[t] ** 2)
     for n in span(N):
         d_gain[n] = 2 * ow.sum(y_gradient[t, n] * x[t, n] * scale[t] for t in span(T))
-    return {"x": d_x, "gain": None if gain is None else d_gain}
+    return {"x": d_x, "gain": d_gain}
 
 
 def doubled_in_torch(x, gain=None):
@@ -142,7 +142,7 @@ def test_an_op_through_a_view_keeps_it(evaluated):
         d_x = ow.empty(F[T, N])
         for t, n in grid(T, N):
             d_x[t, n] = y_gradient[t, n] * gain[n]
-        return {"x": d_x}
+        return {"x": d_x, "gain": ow.zeros(F[N])}
 
     (x,), codes = leaves(evaluated, (1, 3)), torch.tensor([4, -8, 2], dtype=torch.int8, device=evaluated)
     scaled.with_views("coded", gain=from_codes)(x, codes).sum().backward()

@@ -17,6 +17,7 @@ from opweave.runtime import training
 from opweave.runtime.op import program_for
 from opweave.testing import Case, training_cases
 from recurring import S, T
+from specs.trial import Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::opweave.SlowKernelWarning")
 SELECTIVE_SCAN, DELTA_RULE = specs()["selective_scan"], specs()["gated_delta_rule"]
@@ -121,6 +122,58 @@ def test_sequences_end_to_end_with_their_states_in_a_pool(evaluated):
     x, pool = leaves(evaluated, (12, 3), (5, 3))
     places = indices([0, 4, 4, 7, 11], evaluated), indices([3, 0, -1, 1], evaluated)
     assert_same_gradients(written(recurring.pooled, 3), pooled, [x, *places, pool])
+
+
+ODD = {
+    "a guard on the only use of a state": """
+    for s in ow.steps(U):
+        for t in ow.span(T):
+            h[t, 0] = h[t, 0] + x[t, s]
+            with ow.when(s % 3 == 1):
+                y[t, s] = h[t, 0]""",
+    "nested steps": """
+    for t in ow.span(T):
+        for s in ow.steps(1, U):
+            for j in ow.steps(s):
+                y[t, s] = ow.tanh(y[t, s] + y[t, j] * x[t, j])""",
+    "a table": """
+    for t in ow.steps(1, T):
+        for s in ow.steps(1, U):
+            y[t, s] = x[t, s] + ow.log(ow.exp(y[t - 1, s]) + ow.exp(y[t, s - 1]))""",
+    "a read that may be of its own element": """
+    for t in ow.span(T):
+        for s in ow.steps(U):
+            h[t, s % 2] = ow.tanh(h[t, s % 3]) + x[t, s] * h[t, s % 2]
+            h[t, 2] += h[t, s % 3] * x[t, s]
+            y[t, s] = h[t, 0] + h[t, 2]""",
+    "points that share a state": """
+    for t in ow.span(T):
+        for s in ow.steps(U):
+            h[0, 0] += x[t, s]
+    for t, s in ow.grid(T, U):
+        y[t, s] *= h[0, 0]""",
+    "a read of the next step's element": """
+    for t in ow.span(T):
+        for s in ow.steps(1, U - 1):
+            y[t, s] = y[t, s - 1] * x[t, s] + ow.tanh(y[t, s + 1])""",
+    "tensors that change after the steps": """
+    for t in ow.span(T):
+        h[t, 0] = x[t, 0]
+    for t in ow.span(T):
+        for s in ow.steps(1, U):
+            y[t, s] = ow.tanh(y[t, s - 1] * h[t, 0]) + x[t, s]
+    for t in ow.span(T):
+        h[t, 0] = 3
+    for t, s in ow.grid(T, U):
+        y[t, s] = y[t, s] * y[t, s] * h[t, 0]""",
+}
+
+
+@pytest.mark.parametrize("seed", [0, 2], ids=["whole", "in chunks"])
+@pytest.mark.parametrize("name", ODD)
+def test_odd_ones_agree_with_finite_differences(evaluated, name, seed):
+    head = "@ow.op\ndef spec(x: ow.In = ow.f32[T, U], y: ow.InOut = ow.f32[T, U]):\n    h = ow.zeros(ow.f32[T, 3])"
+    assert Trial(head + ODD[name], {"T": 3, "U": 7}, seed).run(("gradients",))["differentiated"]
 
 
 def backward_plan(op, **sizes):

@@ -13,6 +13,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opweave as ow
+import recurring
 from differentiated import adapted, assert_same_gradients, drawn, layer_norm, leaves, scaled_in_place, swiglu
 from helpers import ROOT, assert_exact
 from opweave import ArgumentError, attention, lora, moe, quant
@@ -64,11 +65,15 @@ def experts(device, tokens):
     return layer, leaves(device, (tokens, 16), (tokens, 4), (4, 32, 16), (4, 16, 16))
 
 
+def scanned(device, tokens):
+    return recurring.linear, leaves(device, (3, tokens), (3, tokens))
+
+
 def attended(device, tokens):
     return functools.partial(attention.attention, causal=True), leaves(device, *[(1, 2, tokens, 16)] * 3)
 
 
-LAYERS = [users_ops, add_lora, lora_linear, quant_linear, experts, attended]
+LAYERS = [users_ops, add_lora, lora_linear, quant_linear, experts, scanned, attended]
 SOME = [one if one in (users_ops, add_lora) else pytest.param(one, marks=pytest.mark.slow) for one in LAYERS]
 
 
@@ -84,12 +89,12 @@ def assert_as_eager(wrapped, layer, given):
 
 
 @pytest.mark.parametrize("make", SOME)
-def test_a_compiled_layer_trains_at_each_length_with_one_graph(device, make):
-    layer, _ = make(device, 5)
+def test_a_compiled_layer_trains_at_each_length_with_one_graph(evaluated, make):
+    layer, _ = make(evaluated, 5)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
         for tokens in 7, 9:
-            assert_as_eager(compiled, layer, make(device, tokens)[1])
+            assert_as_eager(compiled, layer, make(evaluated, tokens)[1])
 
 
 def keeping_ours(context, op, *_, **__):
@@ -107,27 +112,27 @@ CHECKPOINTS = [
 ]
 
 
-@pytest.mark.parametrize("make", SOME)
-def test_each_kind_of_checkpointing(device, make):
-    layer, given = make(device, 7)
+@pytest.mark.parametrize("make", LAYERS)
+def test_each_kind_of_checkpointing(evaluated, make):
+    layer, given = make(evaluated, 7)
     for options in CHECKPOINTS:
         assert_as_eager(functools.partial(checkpoint.checkpoint, layer, **options), layer, given)
 
 
-def test_checkpointing_in_a_compiled_graph(device):
-    layer, given = add_lora(device, 7)
+def test_checkpointing_in_a_compiled_graph(evaluated):
+    layer, given = add_lora(evaluated, 7)
     compiled = torch.compile(
         lambda *given: checkpoint.checkpoint(layer, *given, use_reentrant=False), fullgraph=True, backend="aot_eager"
     )
     assert_as_eager(compiled, layer, given)
 
 
-def test_a_compiled_graph_writes_its_own_input(device):
+def test_a_compiled_graph_writes_its_own_input(evaluated):
     def through(op):
         return lambda y, x: op(y := y * 1, x)[:, None] * y
 
     compiled = torch.compile(lambda y, x: scaled_in_place(y, x), fullgraph=True, backend="aot_eager")
-    assert_as_eager(through(compiled), through(scaled_in_place), leaves(device, (7, 20), (7, 20)))
+    assert_as_eager(through(compiled), through(scaled_in_place), leaves(evaluated, (7, 20), (7, 20)))
 
 
 def test_a_mode_and_a_subclass_see_both_passes(device):
@@ -163,8 +168,8 @@ def test_torchs_own_checks_pass_with_gradients(device):
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_a_plan_that_has_been_updated_since_is_noticed(device, checkpointed):
-    x, a, b, weight, slots = lora_linear(device, 7)[1]
+def test_a_plan_that_has_been_updated_since_is_noticed(evaluated, checkpointed):
+    x, a, b, weight, slots = lora_linear(evaluated, 7)[1]
     call = functools.partial(checkpoint.checkpoint, lora.lora_linear, use_reentrant=False)
     y = (call if checkpointed else lora.lora_linear)(x, weight, a, b, plan := lora.route(slots, 3))
     plan.update(slots.flip(0))
@@ -173,8 +178,8 @@ def test_a_plan_that_has_been_updated_since_is_noticed(device, checkpointed):
 
 
 @pytest.mark.slow
-def test_a_compiled_graph_notices_that_too_and_refuses_a_second_derivative(device):
-    x, a, b, weight, slots = lora_linear(device, 7)[1]
+def test_a_compiled_graph_notices_that_too_and_refuses_a_second_derivative(evaluated):
+    x, a, b, weight, slots = lora_linear(evaluated, 7)[1]
     compiled, plan = torch.compile(lora.lora_linear, fullgraph=True, backend="aot_eager"), lora.route(slots, 3)
     with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
         torch.autograd.grad(compiled(x, weight, a, b, plan).square().sum(), x, create_graph=True)[0].sum().backward()
@@ -184,8 +189,8 @@ def test_a_compiled_graph_notices_that_too_and_refuses_a_second_derivative(devic
         y.sum().backward()
 
 
-def test_an_argument_that_the_backward_does_not_read_is_not_kept(device):
-    y, x, a, b, slot = drawn(adapted, device)
+def test_an_argument_that_the_backward_does_not_read_is_not_kept(evaluated):
+    y, x, a, b, slot = drawn(adapted, evaluated)
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one) or one, lambda one: one):
         adapted(y := y.clone(), x, a.detach(), b.detach(), slot)
@@ -205,26 +210,26 @@ def test_each_call_has_its_own_scalars(cpu):
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_autocast_lowers_a_products_operands_and_widens_others(device, compiled):
+def test_autocast_lowers_a_products_operands_and_widens_others(evaluated, compiled):
     def layer(x, weight, gain, bias):
         return (hidden := swiglu(x.bfloat16(), weight)), layer_norm(hidden, gain, bias)
 
     def by_hand(x, weight, gain, bias):
         return layer_norm(swiglu(x.bfloat16(), weight.bfloat16()).float(), gain, bias)
 
-    given = [*drawn(swiglu, device), *drawn(layer_norm, device)[1:]]
+    given = [*drawn(swiglu, evaluated), *drawn(layer_norm, evaluated)[1:]]
     with pytest.raises(ArgumentError, match=r"gate_up has dtype torch\.float32, expected torch\.bfloat16"):
         layer(*given)
     run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast(evaluated, torch.bfloat16):
         assert [one.dtype for one in run(*given)] == [torch.bfloat16, torch.float32]
         got = gradients(lambda *given: run(*given)[1], given)
     torch.testing.assert_close(got, gradients(by_hand, given))
 
 
-def test_under_autocast_a_written_argument_keeps_its_dtype(device):
-    y, x = leaves(device, (7, 20), (7, 20))
-    with torch.autocast(device, torch.bfloat16):
+def test_under_autocast_a_written_argument_keeps_its_dtype(evaluated):
+    y, x = leaves(evaluated, (7, 20), (7, 20))
+    with torch.autocast(evaluated, torch.bfloat16):
         assert_same_gradients(
             lambda y, x: scaled_in_place(y * 1, x.bfloat16()), lambda y, x: (y.sin() * x).square().sum(1), [y, x], 1e-2
         )

@@ -29,7 +29,7 @@ from .passing import activity, flows_to_loads
 from .rules import NOTHING
 from .saving import read_by, with_other_tensors
 from .stages import Stages, axes_of
-from .tapes import Moment, Tapes, outer_loops, segment_start
+from .tapes import Moment, Steps, Tapes, outer_loops, segment_start
 
 Start = Callable[[Tensor], Tensor | None]  # a copy of a state as it was ahead of the steps, if it held anything
 Use = tuple[Node, Flow]  # a load of a tensor that the recurrence does not write, and its gradient
@@ -141,14 +141,14 @@ class Reversal:
         return tape
 
     def _reversed(self, stores: Sequence[Store], length: Node | None, gradients: Mapping[Tensor, Tensor]) -> _Chunk:
-        self._unused = [*self._tapes]
-        values, adjoint = Tapes(stores, self._states, self._allocate, length), list[Store]()
+        self._unused, steps = [*self._tapes], Steps(stores, self._allocate, length)
+        values, adjoint = Tapes(stores, self._states, steps), list[Store]()
         waiting: list[tuple[Moment, Node, Flow]] = []
         for place, store in reversed([*enumerate(stores)]):
             if store.tensor in gradients:
                 waiting += self._pass_back(Moment(place, store), values, gradients, adjoint)
         changing = {store.tensor for store in adjoint}.difference(gradients.get(one) for one in self.settled)
-        slopes, uses = Tapes(adjoint, changing, self._allocate, length), []
+        slopes, uses = Tapes(adjoint, changing, steps), []
         for moment, load, flow in waiting:
             flow, outer = (
                 flow.map(slopes.reading(moment, flow.loops, [*flow.tests, flow.value])),

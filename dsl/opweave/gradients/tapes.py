@@ -36,13 +36,46 @@ class Moment:
     like: Store
 
 
-class Tapes:
-    """With a `length`, they have room for so many steps of the one ordered loop."""
+@dataclass(frozen=True)
+class Steps:
+    """What the tapes of the forward's states and of their gradients share."""
 
-    def __init__(
-        self, stores: Sequence[Store], states: Collection[Tensor], allocate: Allocate, length: Node | None
-    ) -> None:
-        self._stores, self._states, self._allocate, self._length = stores, set(states), allocate, length
+    stores: Sequence[Store]  # the forward's
+    allocate: Allocate
+    length: Node | None  # a tape has room for so many steps of the one ordered loop; by default, for all
+
+    def guards(self, outer: Sequence[Loop]) -> list[Node]:
+        """Those around all the stores, which may be what keeps the points apart."""
+        variables, written = {loop.var for loop in outer}, {store.tensor for store in self.stores}
+
+        def is_common(guard: Node) -> bool:
+            is_steady = guard.free <= variables and written.isdisjoint(tensors_read(guard))
+            return is_steady and all(guard in store.guards for store in self.stores)
+
+        return [*takewhile(is_common, self.stores[0].guards)]
+
+    def axes(self, like: Store) -> list[tuple[Node, Node]]:
+        """A tape's index and size for each outer loop, in the order in which the spec's own tensors have them."""
+        outer = outer_loops(like)
+        axes = {loop.var: (loop.var, size) for loop, size in zip(outer, box_of(outer))}
+        for loop in like.ordered_loops:
+            if self.length:
+                axes[loop.var] = loop.var, self.length
+            elif start := segment_start(loop, outer):  # the steps of all segments lie end to end
+                axes[loop.var] = add(start, loop.var), start.payload.refinement.limit
+                del axes[start.args[0]]
+        accesses = (one for store in self.stores for one in (store.target, *store.loads) if outer[-1].var in one.free)
+        model = max(accesses, key=lambda one: len(one.free.intersection(axes)), default=like.target)
+
+        def place(variable: Node) -> int:
+            return next((axis for axis, index in enumerate(model.args) if variable in index.free), -1)
+
+        return [(axes[one][0], _bounded(axes[one][1], like)) for one in sorted(axes, key=place)]
+
+
+class Tapes:
+    def __init__(self, stores: Sequence[Store], states: Collection[Tensor], steps: Steps) -> None:
+        self._stores, self._states, self._steps = stores, set(states), steps
         self._known: dict[object, tuple[Store, tuple[Node, ...]]] = {}  # with the variables of its inner loops
         self._places: dict[Store, int] = {}
 
@@ -100,19 +133,9 @@ class Tapes:
         if len(solved) < len(inner):
             return None
         earlier = self._reading(Moment(at, moment.like), loops, ())
-        guards = [one for one in store.guards if one not in self._common_guards(outer)]
+        guards = [one for one in store.guards if one not in self._steps.guards(outer)]
         value = earlier(substitute(store.value, solved))
         return make("where", earlier(substitute(all_of(guards), solved)), value, earlier(load)) if guards else value
-
-    def _common_guards(self, outer: Sequence[Loop]) -> list[Node]:
-        """Those around all stores, which may be what keeps the points apart."""
-        variables = {loop.var for loop in outer}
-
-        def is_common(guard: Node) -> bool:
-            return guard.free <= variables and not self._changes(guard) and all(guard in one.guards for one in stores)
-
-        stores = self._stores
-        return [*takewhile(is_common, stores[0].guards)]
 
     def _recorded(self, moment: Moment, node: Node, loops: Mapping[Node, Loop]) -> Node:
         outer, like = outer_loops(moment.like), moment.like
@@ -126,40 +149,22 @@ class Tapes:
             inner = [Loop(nodes.var(one.payload.name), _bounded(size, like)) for one, size in zip(variables, sizes)]
             value, guards = (
                 substitute(node, {one: loop.var for one, loop in zip(variables, inner)}),
-                self._common_guards(outer),
+                self._steps.guards(outer),
             )
             # The read itself may be under a `where` that keeps it in range.
             in_range = validity(value, Facts().within(*outer, *inner).given(guards))
             guards += [test for test in in_range if not find("valid", test)]
-            axes = [*self._outer_axes(like), *((loop.var, loop.extent) for loop in inner)]
+            axes = [*self._steps.axes(like), *((loop.var, loop.extent) for loop in inner)]
             source = node.payload if node.op == "load" else like.tensor
             is_copy = node.op == "load" and (node.kind == "int" or any(one.is_narrow for one in choices(source.dtype)))
             dtype = source.dtype if is_copy else F32 if node.kind == "float" else I64
-            tape = self._allocate(f"{source.name}_tape", dtype, [size for _, size in axes])
+            tape = self._steps.allocate(f"{source.name}_tape", dtype, [size for _, size in axes])
             tape.refinement = source.refinement if is_copy and source.refinement and _is_elementwise(source) else None
             store = Store((*outer, *inner), tuple(guards), tape, tuple(index for index, _ in axes), value, like.line)
             self._known[key] = store, tuple(loop.var for loop in inner)
         store, own = self._known[key]
         self._places[store] = min(self._places.get(store, moment.place), moment.place)
         return substitute(store.target, dict(zip(own, variables)))
-
-    def _outer_axes(self, like: Store) -> list[tuple[Node, Node]]:
-        """A tape's index and size for each outer loop, in the order in which the spec's own tensors have them."""
-        outer = outer_loops(like)
-        axes = {loop.var: (loop.var, size) for loop, size in zip(outer, box_of(outer))}
-        for loop in like.ordered_loops:
-            if self._length:
-                axes[loop.var] = loop.var, self._length
-            elif start := segment_start(loop, outer):  # the steps of all segments lie end to end
-                axes[loop.var] = add(start, loop.var), start.payload.refinement.limit
-                del axes[start.args[0]]
-        accesses = (one for store in self._stores for one in (store.target, *store.loads) if outer[-1].var in one.free)
-        model = max(accesses, key=lambda one: len(one.free.intersection(axes)), default=like.target)
-
-        def place(variable: Node) -> int:
-            return next((axis for axis, index in enumerate(model.args) if variable in index.free), -1)
-
-        return [(axes[one][0], _bounded(axes[one][1], like)) for one in sorted(axes, key=place)]
 
 
 def _is_elementwise(tensor: Tensor) -> bool:

@@ -35,7 +35,7 @@ class BackwardFunction:
     def gradients(
         self, returned: object, trace: Trace, arguments: Sequence[Tensor], given: Sequence[Tensor]
     ) -> dict[str, Tensor]:
-        """By the names of the forward's arguments. None stands for no gradient, as of an argument that is absent."""
+        """By the names of the forward's arguments. None stands for no gradient."""
         floats = {one.name: one for one in arguments if one.dtype.kind == "float"}
         if not isinstance(returned, dict):
             raise self.line.error(

@@ -209,7 +209,9 @@ class Spec:
             seen |= {one.name: TensorValue(one, nodes.ZERO) for one in absent if one.dtype.kind == "float"}
             returned = backward.captured.function(*backward.arguments(seen))
             if isinstance(returned, dict):
-                returned = {name: _stored_if_absent(value, absent) for name, value in returned.items()}
+                declared = {one.name for one in self._declared.parameters if isinstance(one, TensorParameter)}
+                unused = declared.difference(one.name for one in arguments)  # absent, or replaced by a view
+                returned = {key: _stored_if_absent(one, absent) for key, one in returned.items() if key not in unused}
         gradients = backward.gradients(returned, trace, arguments, given)
         return self._body(trace, ()), gradients
 
