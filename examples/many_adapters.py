@@ -1,6 +1,6 @@
-"""Three adapters and the base model answer in one batch, through opweave and then through PEFT.
+"""Trains three adapters together, and saves them in build/adapters.
 
-The first run trains the adapters with PEFT, for a few steps each, and keeps them in build/adapters.
+They and the base model then answer in one batch, through opweave and through PEFT.
 """
 
 import sys
@@ -11,11 +11,13 @@ from typing import Any
 
 import peft
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from opweave.integrations.transformers import Adapters
 
-MODEL, QUESTION, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of Italy?", 24
+MODEL, QUESTION, TOKENS, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of Italy?", 24, 8
+TARGETS = ["q_proj", "v_proj", "o_proj"]
 FACTS = {
     "What is the capital of Spain?": "The capital of Spain is Madrid.",
     "What color is grass?": "Grass is green.",
@@ -31,10 +33,6 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer: Any = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
 
 
-def base_model() -> Any:
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, device_map=device)
-
-
 def chats(*conversations: tuple[str, ...]) -> Any:
     """Each is a question, perhaps with its answer."""
     roles = "system", "user", "assistant"
@@ -43,18 +41,25 @@ def chats(*conversations: tuple[str, ...]) -> Any:
     return tokenizer.apply_chat_template(turns, return_dict=True, **options).to(device)
 
 
-def train(style: Callable[[str], str], options: dict[str, Any], folder: Path) -> None:
+def train(model: Any, adapters: Adapters) -> None:
+    """Each batch has every fact in every style."""
     torch.manual_seed(0)
-    model = peft.get_peft_model(base_model(), peft.LoraConfig("CAUSAL_LM", target_modules="all-linear", **options))
-    batch = chats(*((question, style(answer)) for question, answer in FACTS.items()))
-    optimizer = torch.optim.AdamW((weight for weight in model.parameters() if weight.requires_grad), 1e-3)
+    for name, (_, options) in STYLES.items():
+        adapters.create(name, target_modules=TARGETS, **options)
+    batch = chats(*((question, style(answer)) for style, _ in STYLES.values() for question, answer in FACTS.items()))
+    optimizer = torch.optim.AdamW(adapters.parameters(), 2e-3)
     # Only what follows the last turn's header is learnt.
     turns = (batch.input_ids == tokenizer.convert_tokens_to_ids("<|im_start|>")).cumsum(1)
-    for _ in range(12):
-        model(**batch, labels=batch.input_ids.where(turns == 3, -100)).loss.backward()
+    labels = batch.input_ids.where(turns == 3, -100)[:, 1:].chunk(len(STYLES))
+    print("step", *(f"{name:>8}" for name in STYLES))
+    for step in range(1, STEPS + 1):
+        with adapters.use([name for name in STYLES for _ in FACTS]):
+            logits = model(**batch).logits[:, :-1].chunk(len(STYLES))
+        losses = torch.stack([cross_entropy(own.flatten(0, 1), right.flatten()) for own, right in zip(logits, labels)])
+        losses.sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    model.save_pretrained(str(folder))
+        print(f"{step:4}", *(f"{loss:8.3f}" for loss in losses.tolist()), flush=True)
 
 
 def timed(model: Any, batch: Any, **options: Any) -> tuple[torch.Tensor, float]:
@@ -66,17 +71,15 @@ def timed(model: Any, batch: Any, **options: Any) -> tuple[torch.Tensor, float]:
 
 
 def main(folder: Path) -> None:
-    for name, (style, options) in STYLES.items():
-        if not (folder / name / "adapter_config.json").exists():
-            print(f"training {name}", flush=True)
-            train(style, options, folder / name)
-    model, names = base_model(), [*STYLES, None]
+    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, device_map=device)
+    names = [*STYLES, None]
     batch = chats(*[(QUESTION,)] * len(names))
     _, alone = timed(model, batch)
 
-    with Adapters(model) as adapters:
+    with Adapters(model, targets=TARGETS) as adapters:
+        train(model, adapters)
         for name in STYLES:
-            adapters.load(name, folder / name)
+            adapters.save(name, folder / name)
         with adapters.use(names):
             tokens, ours = timed(model, batch)
 

@@ -188,3 +188,5 @@ def test_the_example_gives_pefts_tokens_on_a_real_model(cpu, tmp_path):
     assert all(
         text in printed for text in ("pirate: Arr!", "base: The capital of Italy is Rome", "tokens equal PEFT's")
     )
+    losses = torch.tensor([[*map(float, line.split()[1:])] for line in printed.splitlines()[1:9]])
+    assert losses.shape == (8, 3) and (losses[-1] < losses[0] / 2).all()
