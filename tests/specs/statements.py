@@ -292,7 +292,7 @@ def two_products(w):
         shift = w.some(lambda: f"{w.floats(str(rounds), 'U')}[{own}, {at}]", lambda: f"{w.floats('T')}[t]", lambda: "1")
         weight = w.pick(
             f"ow.exp({first} / 16 - {shift}) * ({second} - {shift})",
-            f"ow.sigmoid({second} / 8) * {first}",
+            f"ow.tanh({second} / 8) * {first}",
             f"ow.tanh({first} * 0.125 + {shift})",
         )
         term = f"{w.pick(f'ow.cast(ow.{w.dtype}, {weight})', f'({weight})')} * {values}[{own}, {at}, d]"
