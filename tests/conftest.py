@@ -10,6 +10,7 @@ from helpers import UPSTREAM
 from opweave.runtime.backend import backend_for
 from opweave.runtime.binding import bind
 from opweave.runtime.op import Op
+from opweave.runtime.overloads import empty_results
 from opweave.runtime.routing import route_rows
 from opweave.testing import evaluate, forcing
 
@@ -100,7 +101,9 @@ def evaluated(request, monkeypatch):
             results, binding = evaluate(op, *arguments), bind(op._spec, arguments)
             for tensor in (one for one in binding.body.tensors if one.role == "inout"):
                 binding.views[tensor.name][0].logical().copy_(results[tensor.name].value)
-            outputs = [results[one.name].value.to(binding.dtype(one.dtype).torch) for one in binding.body.outputs]
+            outputs = empty_results(op._spec, arguments)
+            for tensor, output in zip(binding.body.outputs, outputs):
+                output.copy_(results[tensor.name].value if tensor.name in results else 0)
             return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
         used.add(op)

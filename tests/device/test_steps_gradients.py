@@ -131,6 +131,12 @@ ODD = {
             h[t, 0] = h[t, 0] + x[t, s]
             with ow.when(s % 3 == 1):
                 y[t, s] = h[t, 0]""",
+    "a state that decides what is replaced": """
+    for t in ow.span(T):
+        for s in ow.steps(U):
+            h[t, 0] = x[t, s] - h[t, 0] / 2
+            with ow.when(h[t, 0] > 0.3):
+                y[t, s] = h[t, 0]""",
     "nested steps": """
     for t in ow.span(T):
         for s in ow.steps(1, U):

@@ -151,7 +151,10 @@ class _Backward:
         changed = (one for one in tensors_read(*recurrence.inputs) if one in later and one not in recurrence.written)
         originals = {self._copy(at, one): one for one in changed}
         seen = recurrence.map(reading({one: copy for copy, one in originals.items()}))
-        reversal = Reversal(seen, {*after, *(copy for copy, one in originals.items() if one in after)}, later, stages)
+        hiding = {
+            one.tensor for one in recurrence.stores if one.tensor in before and self._hides_earlier_values(at, one)
+        }
+        reversal = Reversal(seen, later, hiding, stages)
         gradients = {}
         for one in (one for one in recurrence.written if one in after):
             if one not in self._wholes and not self._uses[one]:
@@ -165,15 +168,10 @@ class _Backward:
             has_values = state.role == "inout" or state in written_by(self._forward.stages[:at])
             return self._copy(at, state) if has_values else None
 
-        for load, flow in reversal.run(gradients, start, chunks):
+        active = {*after, *(copy for copy, one in originals.items() if one in after)}
+        for load, flow in reversal.run(active, gradients, start, chunks):
             self._uses[originals.get(load.payload, load.payload)].append((load.args, flow))
-        for one, gradient in gradients.items():
-            self._wholes[one], stores = gradient, (store for store in recurrence.stores if store.tensor is one)
-            replaced = [store for store in reversal.overwritten if store.tensor is gradient]
-            if replaced and one in before and any(self._hides_earlier_values(at, store) for store in stores):
-                self._wholes[one] = rest = stages.filled(f"{gradient.name}_before", gradient.dtype, gradient, line)
-                for store in replaced:
-                    stages.add(replace(store, tensor=rest))
+        self._wholes |= {one: reversal.ahead_of_steps(one, gradient) for one, gradient in gradients.items()}
         return reversal.tapes_to_cut
 
     def _changes(self, tensor: Tensor, at: int) -> bool:

@@ -12,20 +12,15 @@ from functools import cache
 from itertools import takewhile
 
 from ..analysis.bounds import Facts
-from ..analysis.polynomial import Polynomial
 from ..analysis.safety import validity
 from ..ir import nodes
 from ..ir.dtypes import F32, I64, DType, DTypeVariable, choices
-from ..ir.nodes import ONE, Node, add, all_of, anonymous, find, make, substitute
+from ..ir.nodes import Node, add, all_of, anonymous, find, make, substitute
 from ..ir.program import Loop, Store, Tensor, tensors_read
 from ..transforms.editing import box_of
+from .ordered import outer_loops, segment_start
 
 Allocate = Callable[[str, DType | DTypeVariable, Sequence[Node]], Tensor]
-
-
-def outer_loops(store: Store) -> tuple[Loop, ...]:
-    """Up to its last ordered one. The others run to their end within a step."""
-    return store.loops[: store.loops.index(store.ordered_loops[-1]) + 1]
 
 
 @dataclass(frozen=True)
@@ -147,10 +142,8 @@ class Tapes:
         key = version, outer, anonymous(substitute(node, numbered)), *sizes
         if key not in self._known:
             inner = [Loop(nodes.var(one.payload.name), _bounded(size, like)) for one, size in zip(variables, sizes)]
-            value, guards = (
-                substitute(node, {one: loop.var for one, loop in zip(variables, inner)}),
-                self._steps.guards(outer),
-            )
+            value = substitute(node, {one: loop.var for one, loop in zip(variables, inner)})
+            guards = self._steps.guards(outer)
             # The read itself may be under a `where` that keeps it in range.
             in_range = validity(value, Facts().within(*outer, *inner).given(guards))
             guards += [test for test in in_range if not find("valid", test)]
@@ -171,16 +164,6 @@ def _is_elementwise(tensor: Tensor) -> bool:
     """Whether its type promises something of each element alone."""
     promise = tensor.refinement
     return bool(promise and promise.kind in ("index", "extent") and not promise.is_unique)
-
-
-def segment_start(loop: Loop, outer: Sequence[Loop]) -> Node | None:
-    """starts[b], if the loop is `steps(starts[b], starts[b + 1])`."""
-    for start in find("load", loop.extent):
-        if start.payload.is_offsets and any(one.var is start.args[0] and not one.is_ordered for one in outer):
-            stop = make("load", add(start.args[0], ONE), payload=start.payload)
-            if Polynomial.of(loop.extent) == Polynomial.of(stop) - Polynomial.of(start):
-                return start
-    return None
 
 
 def _bounded(size: Node | None, store: Store) -> Node:
