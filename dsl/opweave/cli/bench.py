@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -24,6 +25,7 @@ from ..bench import (
     plot,
     quant,
     training,
+    training_attention,
     training_rows,
     untuned,
 )
@@ -35,13 +37,12 @@ from ..runtime.backend import backend_for
 from .common import Backward, DeviceName, Settings, Wrt, cases_for, find_case, find_device, progress
 
 
-def _adapters(bench: Bench, *, on_experts: bool = False) -> Report:
+def _in_transformers(module: str, suite: str, bench: Bench) -> Report:
     """It needs extras, and importing them takes seconds."""
     if missing := [name for name in ("transformers", "safetensors") if not find_spec(name)]:
         return Report("Adapters", notes=[f"- {missing[0]} was not found."])
-    from ..bench import adapters
-
-    return (adapters.experts_per_token if on_experts else adapters.per_token)(bench.device)
+    report: Report = getattr(import_module(f"..bench.{module}", __package__), suite)(bench.device)
+    return report
 
 
 _SUITES: dict[str, Callable[[Bench], Report]] = {
@@ -70,11 +71,14 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "latent": paged.latent,
     "lsh": lsh.grid,
     "lsh-extremes": lsh.extremes,
-    "adapters": _adapters,
-    "adapters-moe": partial(_adapters, on_experts=True),
+    "adapters": partial(_in_transformers, "adapters", "per_token"),
+    "adapters-moe": partial(_in_transformers, "adapters", "experts_per_token"),
     "training": lambda bench: training.grid(bench.device),
     "training-moe": lambda bench: training.experts(bench.device),
     "training-rows": lambda bench: training_rows.against_peers(bench.device),
+    "training-attention": lambda bench: training_attention.against_cudnn(bench.device),
+    "training-variants": lambda bench: training_attention.variants(bench.device),
+    "training-steps": partial(_in_transformers, "training_steps", "whole_steps"),
     "matmul": lambda bench: matmul.against_torch(bench.device),
     "gallery": lambda bench: gallery.against_torch(bench.device),
     "gallery-ordered": lambda bench: gallery.against_torch(bench.device, IN_ORDER),

@@ -32,7 +32,7 @@ def has_straight_lines(operand: Node, lane: Node, pattern: Contraction) -> bool:
 def line_hooks(
     pattern: Contraction, lanes: Mapping[str, Node], new_function: Callable[[], Function], common: str
 ) -> Iterator[str]:
-    """`lanes` has the variable of "left" or "right". A line is that of an item: a depth, or what a sort has put there."""
+    """`lanes` has the variable of "left" or "right". An item is a depth, or the one that a sort has put there."""
     key, function = pattern.depth_key, new_function()
     items = key.items if key else pattern.depth
     sorted_items = [load for load in find("load", pattern.left, pattern.right) if key and load.payload is key.order]

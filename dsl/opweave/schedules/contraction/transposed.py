@@ -21,7 +21,6 @@ from .tiled import needs_16_bit_operands
 from .warpgroup_block import FEWEST_STAGED_ROWS, Block, WarpgroupConfig, boxed_output, operand_boxes
 from .warpgroups import TiledWarpgroups, deepest_rings
 
-
 # Microseconds, fitted to 163 timings on an H100, of which they miss the typical one by 8%.
 _START, _STRIPS, _MERGE = 2.7, 1.1, 1.8
 _SLAB, _PANEL_OF_DEPTH = 0.31, 0.047  # of one block, however few its bytes
