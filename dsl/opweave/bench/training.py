@@ -97,10 +97,11 @@ class _Projection:
 
 
 def experts(device: torch.device) -> Report:
-    report = Report("A layer of experts at 4096 tokens, forward and backward with all its gradients, in us")
+    tokens = 16 if device.type == "cpu" else 4096
+    report = Report(f"A layer of experts at {tokens} tokens, forward and backward with all its gradients, in us")
     for model in (QWEN, MIXTRAL, OLMOE) if device.type != "cpu" else [Model("Tiny", 4, 2, 64, 32)]:
         layer = Layer(model, device)
-        step = layer.steps(4096 if device.type != "cpu" else 16, "Even")[0]
+        step = layer.steps(tokens, "Even")[0]
         inputs = [one.requires_grad_() for one in (step.x, layer.gate_up, layer.down, step.weights)]
         forwards: dict[str, Callable[[], Tensor]] = {
             "grouped_mm": _in_torch(layer, step, lambda function: function),

@@ -132,7 +132,7 @@ def _row(row_op: RowOp, device: torch.device) -> dict[str, object]:
     # Liger's cross-entropy waits for the device, and finds the gradient in its forward.
     is_a_loss, peers = "l" in row_op.others, [name for name in ways if name != "opweave"]
     times = eager_us(ways, device) if is_a_loss else median_us({**ways, **forwards}, device)
-    row: dict[str, object] = {"Op": row_op.name, "Shape": "{} x {}".format(*row_op.shape)}
+    row: dict[str, object] = {"Op": row_op.name, "Shape": "{} x {}".format(*given[0].shape)}
     row |= {name: times[name] for name in (*peers, "opweave")}
     row["Speed-up"] = min(times[name] for name in peers) / times["opweave"]
     if not is_a_loss:
