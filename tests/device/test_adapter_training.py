@@ -195,6 +195,15 @@ def test_dropout_has_each_adapters_rate_and_follows_the_seed_and_the_mode(device
         close(adapters.parameters(name)[0].grad[0], y[row].sum(0).expand(32, 32))
 
 
+def test_dropout_saves_no_second_input(device):
+    model, adapters = identity_with_dropout(device, {"half": 0.5})
+    x, saved = torch.ones(1, 500, 32, device=device, requires_grad=True), []
+    with adapters.use("half"), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        model(x)
+    others = [one.shape for one in saved if one.shape[-1] == 32 and len(one) == 500 and one.data_ptr() != x.data_ptr()]
+    assert others == [(500, 1, 32)]  # x A^T
+
+
 @SLOW
 def test_dropout_beside_a_base_product_of_another_library(any_form):
     x, y = torch.ones(70, 32, device=any_form), torch.ones(70, 32, device=any_form)

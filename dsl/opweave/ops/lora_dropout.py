@@ -1,11 +1,29 @@
-"""LoRA with dropout on the adapters' input. The mask is a hash of a seed and a position, so nothing stores it.
+"""LoRA with dropout on the adapters' input.
 
+The mask is a hash of a seed and a position, so neither it nor the masked input is saved for the backward.
 Slot l drops `drops[l]` of every `LEVELS` inputs on average, and scales the others up to match.
 """
 
-from dataclasses import dataclass
-
-from .. import In, InOut, Out, Static, Value, extent, fill, grouped, i64, index, op, optional, ragged, span, when, where
+from .. import (
+    In,
+    InOut,
+    Out,
+    Static,
+    Value,
+    extent,
+    fill,
+    grid,
+    grouped,
+    i64,
+    index,
+    op,
+    optional,
+    ragged,
+    span,
+    temp,
+    when,
+    where,
+)
 from .lora import COLUMN_SCALE, RANK, SCALE, SLICES, SLOT, F, K, L, N, R, S, T, expanded, shrunk, with_adapters
 from .quant_weights import VIEWS, activation, reordered
 
@@ -30,20 +48,13 @@ def _folded(z: Value, bits: int) -> Value:
     return folded
 
 
-@dataclass(frozen=True)
-class Dropped:
-    """Reads as x after dropout, in rows that have an adapter."""
-
-    x: In
-    plan: In
-    seed: In
-    drops: In
-
-    def __getitem__(self, at: tuple[Value, Value]) -> Value:
-        t, k = at
-        level = self.drops[self.plan[t]]
-        kept: Value = where(draw(self.seed, t, k) >= level, self.x[t, k], 0) * (LEVELS / (LEVELS - level))
-        return kept
+def dropped(x: In, plan: In, seed: In, drops: In) -> In:
+    """In rows that have an adapter. As a temp, it keeps the backward's products on tensor cores."""
+    kept = temp(F[T, K])
+    for t, k in grid(T, K):
+        with when((l := plan[t]) >= 0):
+            kept[t, k] = where(draw(seed, t, k) >= drops[l], x[t, k] * (LEVELS / (LEVELS - drops[l])), 0)
+    return kept
 
 
 @op
@@ -60,7 +71,7 @@ def add_lora_dropout(
     drops: In = DROPS[L],
 ) -> None:
     """As add_lora, with dropout on x."""
-    h = shrunk(Dropped(x, plan, seed, drops), a, plan, ranks, scales)
+    h = shrunk(dropped(x, plan, seed, drops), a, plan, ranks, scales)
     for t in span(T):
         for s, n in ragged(slices):
             with when((l := plan[t]) >= 0), when(ranks[l, s] > 0):
@@ -85,8 +96,8 @@ def lora_linear_dropout(
     drops: In = DROPS[L],
 ) -> Out:
     """As lora_linear, with dropout on the adapters' x. `order` is that of an act-order weight's depths."""
-    dropped, left = Dropped(x, plan, seed, drops), activation(reordered(x, order), "none", None)
-    return with_adapters(dropped, left, weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias)
+    kept, left = dropped(x, plan, seed, drops), activation(reordered(x, order), "none", None)
+    return with_adapters(kept, left, weight, a, b, plan, slices, bias, ranks, scales, column_scales, lora_bias)
 
 
 LORA_LINEAR = {
