@@ -6,8 +6,10 @@ from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
+import multimodal
 from adapting import assert_same_logits, expected_logits, prompts, tiny
 from mixtures import ON_STACKS, mixture, pairs_adapter
 from opweave import ArgumentError, lora
@@ -160,6 +162,42 @@ def test_nested_reentrant_checkpoints(device, tmp_path):
     assert_pefts_gradients(adapters, base, tmp_path, NAMES, ids)
 
 
+def test_a_checkpoint_that_may_be_another_threads_is_refused(device, tmp_path):
+    model, ids, losses = tiny(device=device), prompts(1, device), []
+    adapters, all_alive = loaded(model, tmp_path), threading.Barrier(2)
+    with_torchs_checkpoints(model, use_reentrant=False)
+
+    def forward(name):
+        with adapters.use(name):
+            losses.append(row_losses(model, ids))
+        all_alive.wait(60)
+
+    (first := threading.Thread(target=forward, args=["a"])).start()
+    in_a_thread(partial(forward, "b"))
+    first.join()
+    with pytest.raises(ArgumentError, match="several threads"):
+        losses[0].backward()
+
+
+def test_a_tower_trains_the_adapter_of_each_images_row(device):
+    (model, batch), names = multimodal.llava((2, 0, 1)), ["a", None, "b"]
+    adapters, batch = Adapters(model.to(device)), {name: one.to(device) for name, one in batch.items()}
+    for name in "ab":
+        adapters.create(name, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    for name, row, images in (("a", 0, [0, 1]), ("b", 2, [2])):
+        with adapters.use(name):
+            model(
+                input_ids=batch["input_ids"][[row]], pixel_values=batch["pixel_values"][images]
+            ).logits.sum().backward()
+    expected = taken_gradients(adapters)
+    model.train().gradient_checkpointing_enable({"use_reentrant": True})
+    with adapters.use(names):
+        loss = model(**batch).logits.sum()
+    loss.backward()
+    assert all(one.any() for one in expected)
+    torch.testing.assert_close(taken_gradients(adapters), expected, rtol=1e-3, atol=1e-3)
+
+
 def identity_with_dropout(device, rates):
     """A layer whose base weight is zero, and whose adapters give back their input."""
     model = torch.nn.Sequential(torch.nn.Linear(32, 32, bias=False, device=device))
@@ -262,37 +300,46 @@ def test_a_quantized_base(device, tmp_path):
         assert torch.isclose(row_losses(model.train(), ids), losses).tolist() == [False, True, True]
 
 
-@SLOW
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
-def test_experts_and_their_router(device, kind, tmp_path):
-    model, names = mixture(kind, device), ["both", "down", None, "both"]
-    router = "gate.weight" if kind == "qwen3_moe" else "router.weight"
+def check_experts(model, folder, router, has_pairs):
+    names, ids = ["both", "down", None, "both"], prompts(4, model.device)
     configs = {
         "both": ON_STACKS | {"rank_pattern": {"gate_up_proj": 6}, "alpha_pattern": {"down_proj": 3}},
-        "down": {"target_modules": [], "target_parameters": ["down_proj", router]},
+        "down": {"target_modules": [], "target_parameters": ["down_proj", f"{router}.weight"]},
     }
-    adapters, ids = check_gradients(model, tmp_path, configs, names), prompts(4, device)
+    base, adapters = copy.deepcopy(model), loaded(model, folder, configs)
+    if has_pairs:  # gate and up then have an A each in the pool
+        pairs_adapter(base, folder / "pairs")
+        adapters.load("pairs", folder / "pairs")
+    backward(model, adapters, names, ids)
+    assert_pefts_gradients(adapters, base, folder, names, ids)
     torch.optim.SGD(adapters.parameters(), 0.05).step()
-    if kind == "qwen3_moe":  # gate and up then have an A each in the pool
-        pairs_adapter(copy.deepcopy(model), tmp_path / "pairs")
-        adapters.load("pairs", tmp_path / "pairs")
     for name in configs:
-        adapters.save(name, tmp_path / name)
-    expected = expected_logits(model, [name and tmp_path / name for name in names], ids)
-    for has_gradients in (False, True):
-        with adapters.use(names), torch.set_grad_enabled(has_gradients):
-            assert_same_logits(model(ids).logits, expected)
+        adapters.save(name, folder / name)
+    with adapters.use(names), torch.no_grad():
+        assert_same_logits(model(ids).logits, expected_logits(base, [name and folder / name for name in names], ids))
 
 
 @SLOW
-def test_a_compiled_model(device, tmp_path):
-    model, ids = tiny(device=device), prompts(len(NAMES), device)
-    base, adapters = copy.deepcopy(model), loaded(model, tmp_path)
-    compiled = torch.compile(model, backend="aot_eager")
-    for names in (NAMES, NAMES[::-1]):
+def test_experts_and_their_router(device, tmp_path):
+    check_experts(mixture("qwen3_moe", device), tmp_path, "gate", has_pairs=True)
+
+
+@SLOW
+def test_interleaved_experts_with_biases(cuda, tmp_path):
+    check_experts(mixture("gpt_oss", cuda), tmp_path, "router", has_pairs=False)
+
+
+@SLOW
+def test_a_compiled_model_is_one_graph_for_any_order_of_names(device, tmp_path):
+    model, names, ids = tiny(device=device, num_hidden_layers=1), ["b", None, "a", "b"], prompts(4, device)
+    base, adapters = copy.deepcopy(model), loaded(model, tmp_path, dict.fromkeys("ab", SQUARE["a"]))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=(counter := CompileCounterWithBackend("aot_eager")))
+    for order in (names, names[::-1]):
         taken_gradients(adapters)
-        backward(compiled, adapters, names, ids)
-        assert_pefts_gradients(adapters, base, tmp_path, names, ids)
+        backward(compiled, adapters, order, ids)
+        assert_pefts_gradients(adapters, base, tmp_path, order, ids)
+        assert counter.frame_count == 1
 
 
 def test_the_adapters_move_with_the_model(cuda, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ STEPS = Step(1, 1, 2048), Step(1, 1, 2048, 0.05), Step(1, 4, 2048, has_checkpoin
 @dataclass(frozen=True)
 class _Contender:
     step: Callable[[], None]
-    first_gradient: Tensor  # of the last adapter's B on the last q_proj
+    first_gradient: Tensor  # of the last adapter's B on the last q_proj, for one row without dropout or checkpoints
     weights: int  # the base's bytes
 
 
@@ -106,27 +107,28 @@ def _measured(step: Step, bases: dict[str, tuple[Any, int]], ids: Tensor) -> dic
 
 
 def _in_opweave(base: Any, weights: int, step: Step, ids: Tensor, folder: Path) -> _Contender:
-    adapters = Adapters(model := _sharing_weights(base), slots=step.adapters, rank=_RANK)
+    shared = [*base.parameters(), *(one.packed for one in base.modules() if hasattr(one, "packed"))]
+    adapters = Adapters(model := copy.deepcopy(base, {id(one): one for one in shared}), slots=step.adapters, rank=_RANK)
     for name in (names := [f"a{number}" for number in range(step.adapters)]):
         if (folder / name).exists():
             adapters.load(name, folder / name, trainable=True)
         else:
             adapters.create(name, r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear", lora_dropout=step.dropout)
             adapters.save(name, folder / name)
-    optimizer, rows = _optimizer(adapters.parameters()), [name for name in names for _ in range(step.rows)]
+    optimizer = _optimizer(adapters.parameters())
 
-    def backward() -> None:
-        with adapters.use(rows):
-            loss = model(input_ids=ids.flatten(0, 1), labels=ids.flatten(0, 1)).loss
+    def backward(rows: Tensor) -> None:
+        with adapters.use([name for name in names for _ in range(rows.shape[1])]):
+            loss = model(input_ids=rows.flatten(0, 1), labels=rows.flatten(0, 1)).loss
         (loss * step.adapters).backward()
 
     def whole() -> None:
-        backward()
+        backward(ids)
         optimizer.step()
         optimizer.zero_grad()
 
     model.eval()
-    backward()
+    backward(ids[:, :1])
     stack = next(one for key, one in model.named_parameters() if names[-1] in key and key.endswith("q_proj/lora_B"))
     gradient = stack.grad[-1].T.cpu()
     optimizer.zero_grad()
@@ -155,7 +157,7 @@ def _in_peft(base: Any, weights: int, has_autocast: bool, step: Step, ids: Tenso
             optimizer.step()
             optimizer.zero_grad()
 
-    backward(last := models[-1].eval(), ids[-1])
+    backward(last := models[-1].eval(), ids[-1, :1])
     gradient = last.get_base_model().model.layers[-1].self_attn.q_proj.lora_B.default.weight.grad.cpu()
     optimizers[-1].zero_grad()
     for model in models:
