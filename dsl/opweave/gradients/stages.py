@@ -28,6 +28,9 @@ class Stages:
     def add(self, store: Store) -> None:
         """With loop variables of its own, since stores that share loops promise to meet only within one iteration."""
         own = {loop.var: nodes.var(loop.var.payload.name) for loop in store.loops}
+        # The prover takes a younger variable for an inner one.
+        for total in reversed(nodes.find("reduce", *store.inputs)):
+            own.setdefault(total.args[0], nodes.var(total.args[0].payload.name))
         store = store.map(lambda node: nodes.substitute(node, own))
         self.all.append(replace(store, loops=tuple(Loop(own[loop.var], loop.extent) for loop in store.loops)))
 
