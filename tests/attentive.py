@@ -241,6 +241,68 @@ def _pages(sizes):
     return [sizes.own()[0], *(sizes.floats(count + 2, 8, sizes.groups, sizes.depth) for _ in "kv"), table.int()]
 
 
+@ow.op
+def forgetting(
+    q: ow.In = F[B, S, G * Q, D], k: ow.In = F[B, S, G, D], v: ow.In = F[B, S, G, D],
+    rates: ow.In = ow.f32[B, S, G * Q], windows: ow.In = ow.i32[G * Q], documents: ow.In = ow.i32[B, S],
+):  # fmt: skip
+    """Its scores learn from their rows and from their keys. Each head has a window, within the token's document."""
+    out = ow.empty(F[B, S, G * Q, D])
+    for b, s, h, d in grid(B, S, G * Q, D):
+
+        def score(j):
+            z = 0.125 * _dot(q, k, b, s, h, j, h // Q) + rates[b, s, h] * (s - j) / 64 - ow.sigmoid(rates[b, j, h])
+            return ow.where(documents[b, s] == documents[b, j], z, -inf)
+
+        weights = ow.softmax(score, ow.maximum(s - windows[h], 0), s + 1)
+        out[b, s, h, d] = ow.sum(cast(F, p) * v[b, j, h // Q, d] for j, p in weights)
+    return out
+
+
+def forgetting_in_torch(q, k, v, rates, windows, documents):
+    rates, same = rates.transpose(1, 2), documents[:, None, :, None] == documents[:, None, None]
+    return in_torch(
+        q, k, v, lambda s, j: (j <= s) & (j >= s - windows[:, None, None]) & same,
+        lambda z, s, j: z + rates[..., None] * (s - j) / 64 - rates[:, :, None].sigmoid(), scale=0.125,
+    )  # fmt: skip
+
+
+def _forgetting(sizes):
+    rows, count = (sizes.batch, sizes.queries), partial(torch.arange, dtype=torch.int32, device=sizes.device)
+    windows, documents = count(sizes.heads) * (sizes.queries // 8), count(rows[0] * rows[1]) // (sizes.queries // 2)
+    return [*sizes.own(), sizes.floats(*rows, sizes.heads, dtype=torch.float32), windows, documents.view(rows)]
+
+
+@ow.op
+def by_distance(
+    q: ow.In = F[B, H, C, D], k: ow.In = F[B, H, C, D], v: ow.In = F[B, H, C, D], table: ow.In = ow.f32[H, 8],
+    lengths: ow.In = ow.extent(C)[B],
+):  # fmt: skip
+    """A learned bias for each distance, on padded rows of a fixed length."""
+    out = ow.zeros(F[B, H, C, D])
+    for b, h, s, d in grid(B, H, C, D):
+        with ow.when(s < lengths[b]):
+            weights = ow.softmax(
+                lambda j: ow.sum(q[b, h, s, i] * k[b, h, j, i] for i in span(D)) / 8 + table[h, ow.minimum(s - j, 7)],
+                s + 1,
+            )
+            out[b, h, s, d] = ow.sum(cast(F, p) * v[b, h, j, d] for j, p in weights)
+    return out
+
+
+def by_distance_in_torch(q, k, v, table, lengths):
+    return in_torch(
+        *(one.transpose(1, 2) for one in (q, k, v)), lambda s, j: (j <= s) & (s < lengths[:, None, None, None]),
+        lambda z, s, j: z + table[:, (s - j).clamp(0, 7)], scale=0.125,
+    ).transpose(1, 2)  # fmt: skip
+
+
+def _by_distance(sizes):
+    operands = (sizes.floats(sizes.batch, sizes.groups, sizes.queries, sizes.depth) for _ in "qkv")
+    lengths = sizes.queries // torch.arange(1, sizes.batch + 1, dtype=torch.int32, device=sizes.device)
+    return [*operands, sizes.floats(sizes.groups, 8, dtype=torch.float32), lengths]
+
+
 def with_logsumexp_in_torch(q, k, v):
     k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
     return in_torch(q, k, v), (torch.einsum("bshd,bjhd->bshj", q, k) * q.shape[3] ** -0.5).logsumexp(3)
@@ -293,6 +355,8 @@ SPELLINGS = {
         gated_chunks_in_torch,
         lambda sizes: [sizes.floats(sizes.batch, sizes.queries, *n, sizes.groups, sizes.depth) for n in ((3,), ())],
     ),
+    "forgetting": Spelling(forgetting, forgetting_in_torch, _forgetting),
+    "by distance": Spelling(by_distance, by_distance_in_torch, _by_distance),
     "by sequence": Spelling(by_sequence, packed_in_torch, Sizes.packed),
     "memory": Spelling(memory, memory_in_torch, lambda sizes: [sizes.own()[0], sizes.floats(sizes.keys, sizes.depth)]),
     "paged": Spelling(

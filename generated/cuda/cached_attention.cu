@@ -68,6 +68,7 @@ struct Op {
   static constexpr bool TOP_MAY_LAG = true;
   static constexpr bool SCALES_VALUES = false;
   static constexpr bool HAS_SINK = false;
+  static constexpr bool SUMS_SCORES = false;
   static constexpr bool HAS_SECOND = false;
   static constexpr bool HAS_ROUNDS = false;
   static constexpr bool HAS_PROLOGUE = false;
@@ -164,6 +165,7 @@ struct Op {
   static constexpr bool TOP_MAY_LAG = true;
   static constexpr bool SCALES_VALUES = false;
   static constexpr bool HAS_SINK = false;
+  static constexpr bool SUMS_SCORES = false;
   static constexpr bool HAS_SECOND = false;
   static constexpr bool HAS_ROUNDS = false;
   static constexpr bool HAS_PROLOGUE = false;
@@ -246,6 +248,7 @@ struct Op {
   static constexpr bool TOP_MAY_LAG = true;
   static constexpr bool SCALES_VALUES = false;
   static constexpr bool HAS_SINK = false;
+  static constexpr bool SUMS_SCORES = false;
   static constexpr bool HAS_SECOND = false;
   static constexpr bool HAS_ROUNDS = false;
   static constexpr bool HAS_PROLOGUE = false;

@@ -3161,7 +3161,11 @@ template <class Op, class Config, int OWN, bool STAGED = false> struct ChainRows
 
   // Turns scores into weights, and says whether the warp must `rescale` its sums.
   OW_FN bool weigh(float (&scores)[N]) {
-    if constexpr (!Op::SOFTMAX) return total[0] = total[1] = 1, false;
+    if constexpr (Op::SUMS_SCORES) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) total[i / 2 % 2] += scores[i];
+      return false;
+    } else if constexpr (!Op::SOFTMAX) return total[0] = total[1] = 1, false;
     float highest[2] = {no_score(), no_score()};
 #pragma unroll
     for (int i = 0; i < N; ++i) highest[i / 2 % 2] = larger(highest[i / 2 % 2], scores[i]);

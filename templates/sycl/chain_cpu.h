@@ -110,6 +110,9 @@ template <class Op, class Config> struct ChainCpu {
         row.top = top, row.total *= kept;
       }
       row.total += across(total.lo + total.hi);
+    } else if constexpr (Op::SUMS_SCORES) {
+      for (int i = 0; i < KEYS; i += 16) total += load<16, 16>(row.weights + i).lanes;
+      row.total += across(total.lo + total.hi);
     } else row.total = 1;
     if constexpr (Op::SCALES_VALUES)
 #pragma nounroll

@@ -32,7 +32,10 @@ from products import named
 pytestmark = pytest.mark.filterwarnings("ignore::opweave.SlowKernelWarning")
 LONG = Sizes(3, 333, 421, 2, 3, 128, 64, device="cuda")  # several tiles and slabs, and a short one of each
 LLAMA = Sizes(2, 2048, 3000, 8, 4, 128, 128, device="meta")
-ON_A_CPU = [name for name in SPELLINGS if name not in ("crossed", "last tokens", "sigmoid", "by sequence", "memory")]
+ON_A_CPU = (  # each takes seconds to compile
+    "causal", "biased", "packed", "every option", "alibi", "widest window", "spelled", "padded", "relu", "gated chunks",
+    "forgetting", "by distance", "paged",
+)  # fmt: skip
 
 
 def learned(given):
@@ -76,6 +79,11 @@ def test_a_spelling_gets_torchs_gradients_on_a_cpu(cpu, name):
     assert_right(name, Sizes())
 
 
+@pytest.mark.parametrize("depth", [64, 96, 256])
+def test_other_head_sizes(cuda, depth):
+    assert_right("causal", replace(LONG, depth=depth))
+
+
 def test_more_queries_than_keys_leave_the_first_without_any(device):
     assert_right(
         "last tokens", replace(sizes_on(device), keys=sizes_on(device).queries // 2, columns=sizes_on(device).depth)
@@ -95,7 +103,6 @@ def test_on_warps(gpu_form):
     ("name", "changes", "most_error"),
     [
         ("crossed", {"depth": 72, "columns": 40, "dtype": torch.float16}, 1e-3),
-        ("alibi", {"depth": 256}, 1e-2),
         ("memory", {"dtype": torch.float32}, 1e-5),
     ],
     ids=str,
@@ -177,7 +184,8 @@ def test_products_run_on_warpgroups_and_memory_is_linear_in_the_length(name):
     for (program, short_bytes), (_, long_bytes) in zip(short, long):
         for kernel in program.kernels:
             is_on_warpgroups = kernel.schedule == "chain" and getattr(kernel.config, "FORM", "") != "chain_warps"
-            assert is_on_warpgroups or not any(has_products_of_pairs(stage) for stage in kernel.stages)
+            is_a_tables = kernel.stages[0].written[0].name == "d_tables"  # which no chain takes
+            assert is_on_warpgroups or is_a_tables or not any(has_products_of_pairs(stage) for stage in kernel.stages)
         assert long_bytes <= 4 * short_bytes
 
 

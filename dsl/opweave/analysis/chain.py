@@ -16,21 +16,20 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 from ..ir import nodes
 from ..ir.dtypes import BF16, F16, F32
-from ..ir.nodes import ONE, TRUE, ZERO, Node, add, all_of, anonymous, const, find, flatten, make, mul, substitute, walk
+from ..ir.nodes import ONE, ZERO, Node, add, anonymous, const, find, flatten, make, mul, substitute
 from ..ir.program import Loop, Store
-from ..ir.softmax import Softmax, as_softmax
+from ..ir.softmax import Softmax
 from ..ir.text import text
 from .axes import divides, group_lengths, split
 from .bounds import Facts
-from .chain_products import products_in
+from .chain_products import products_in, value_for_a_total
 from .chain_scales import without_scales
+from .chain_terms import Parts, is_a_total, parts_of, unrounded
 from .conflicts import colliding_loops
 from .exactness import holds, stored_dtype
-from .gather import masks_and_factors
 from .keys import numbered, within_masks
 from .limits import MOST_SIZE
 from .nests import boxed, in_storage_order
@@ -64,8 +63,8 @@ class Chain(Product):
     is_softmax: bool
     sink: Node | None
     top: Node  # stands for a row's largest score
-    total: Node  # and for its sum of exp(score - top)
-    has_values: bool  # otherwise `store` is of statistics alone, and the columns and values are the depth and the keys
+    total: Node  # and for its sum of exp(score - top), or without a softmax of the scores
+    has_values: bool  # otherwise `store` is of statistics alone, and a product's depth and keys stand in for them
     statistics: tuple[Store, ...] = ()  # further stores of those, with their own checks for bad values
     segments: Segments | None = None  # of the slowest rows
 
@@ -166,20 +165,26 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
     around, of_rounds = Facts().within(*store.loops, *rounds), {loop.var for loop in rounds}
     keys, alone = Loop(*total.args[:2]), Scores.of(total)
     if alone:
-        parts = _Parts(Loop(nodes.var("column"), ONE), [], _NOTHING, _NOTHING, Softmax(keys, alone.score, None))
+        parts = Parts(Loop(nodes.var("column"), ONE), [], _NOTHING, _NOTHING, Softmax(keys, alone.score, None))
+    elif is_a_total(store, total):
+        parts = Parts(Loop(nodes.var("column"), ONE), [], total.args[2], _NOTHING, None)
     else:
-        parts = _parts(store, total)
+        parts = parts_of(store, total)
     column, outside, weight, value, softmax = parts
     has_values, top, shares = value is not _NOTHING, nodes.var("top", "float"), nodes.var("total", "float")
-    epilogue = substitute(store.value, {whole: result}) if has_values else store.value
+    epilogue = store.value if alone else substitute(store.value, {whole: result if has_values else shares})
     epilogue = Scores(keys, softmax.score).in_terms_of(epilogue, top, shares) if softmax else epilogue
     if find("reduce", *store.inputs[:-1], epilogue):
         raise NoMatch("the stored value needs more than one sum over the keys, and the statistics of its softmax")
-    counted = numbered(keys, around, softmax.score if softmax else _unrounded(weight), value)
+    counted = numbered(keys, around, softmax.score if softmax else unrounded(weight), value)
     key, (score, value) = counted.var, counted.roots
     unbounded = around.ranging(key, counted.first, make("sub", counted.last, ONE))
     first, last, score = within_masks(counted, score, _NO_SCORE if softmax else _NOTHING, unbounded)
     value, of_keys, of_all = _value_and_scales(value, weight, key, column)
+    if not (has_values or softmax):
+        if not (stand_in := value_for_a_total(score, key, column.var)):
+            raise NoMatch("it has no columns, and is no total of scores with two products")
+        (value, column), weight = stand_in, _NOTHING
     product, other = products_in(score, key, value, column)
     depth, left, right = product.depth, product.left, product.right
     second = substitute(other.left, {other.depth.var: column.var}) if other else None
@@ -188,7 +193,8 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
         longest = _LONGEST_SCORE if nodes.is_fixed(keys.extent) else MOST_LENGTH
         if depth.extent.payload > longest or not left.free & own - right.free:
             raise NoMatch("it takes statistics of a long product, or of one without rows")
-        column, value = Loop(column.var, depth.extent), substitute(right, {depth.var: column.var})
+        if softmax:
+            column, value = Loop(column.var, depth.extent), substitute(right, {depth.var: column.var})
 
     box, box_guards = boxed([loop for loop in in_storage_order(store) if loop is not column], store)
     of_operands = right.free.union(*(one.free for one in (value, *of_keys)))
@@ -213,7 +219,7 @@ def _chain_of(store: Store, segments: Segments | None, owns_output: bool) -> Cha
     guards += [check for check in checks if not find("reduce", check)]
     named = {one.total: mul(*one.scales, dot) for one, dot in zip((product, other), dots) if one}
     score, outside = substitute(score, named), [*outside, *of_all]
-    rounds_weights = _unrounded(weight) is not weight
+    rounds_weights = unrounded(weight) is not weight
     if (has_values or shares in epilogue.free) if softmax else (rounds_weights and find("exp", score)):
         score = _without_divisions(score, {*dots}, {key, *of_rounds})
     summed = make("where", make("lt", first, last), mul(*outside, result), _NOTHING) if outside else result
@@ -313,7 +319,7 @@ def with_statistics(pattern: Chain, other: Chain) -> Chain | None:
     loops = [*pattern.batch, *pattern.rows]
     if (
         other.has_values
-        or not pattern.is_softmax
+        or not (pattern.is_softmax and other.is_softmax)
         or (len(other.batch), len(other.rows)) != (len(pattern.batch), len(pattern.rows))
     ):
         return None
@@ -340,31 +346,6 @@ def _scoring(pattern: Chain) -> tuple[Node, ...]:
     return pattern.first, pattern.last, pattern.depth.extent, pattern.left, pattern.right, pattern.score
 
 
-class _Parts(NamedTuple):
-    column: Loop
-    outside: list[Node]  # factors that do not vary with the key
-    weight: Node
-    value: Node
-    softmax: Softmax | None
-
-
-def _parts(store: Store, total: Node) -> _Parts:
-    if (total.payload, total.kind) != ("sum", "float"):
-        raise NoMatch("its outermost reduction is no sum of floats")
-    keys, column = Loop(*total.args[:2]), _column(store, total)
-    outside, weight, value = _factors(total, column)
-    softmax = as_softmax(_unrounded(weight), keys)
-    if not softmax and any(as_softmax(node, keys) for node in walk(weight)):
-        raise NoMatch("a softmax's weight is changed before it meets the values; change the scores instead")
-    return _Parts(column, outside, weight, value, softmax)
-
-
-def _unrounded(weight: Node) -> Node:
-    if weight.op == "where" and weight.args[2] is _NOTHING:
-        return make("where", weight.args[0], _unrounded(weight.args[1]), _NOTHING)
-    return weight.args[0] if weight.op == "cast" and weight.payload in (F16, BF16) else weight
-
-
 def _split_quotients(store: Store) -> Store:
     """A loop that is used as h // c becomes two, or its iterations could not share what the quotient selects."""
     for loop in store.loops:
@@ -373,33 +354,6 @@ def _split_quotients(store: Store) -> Store:
             if divides(count, loop.extent):
                 return _split_quotients(split(store, loop, count))
     return store
-
-
-def _column(store: Store, total: Node) -> Loop:
-    inner = frozenset().union(*(node.free for node in find("reduce", total.args[2])), total.args[1].free)
-    fitting = [loop for loop in in_storage_order(store) if loop.var in total.free - inner]
-    if not fitting or fitting[-1].extent.op != "const":
-        raise NoMatch("it has no columns: a loop of a fixed length that the values depend on and the scores do not")
-    return fitting[-1]
-
-
-def _factors(total: Node, column: Loop) -> tuple[list[Node], Node, Node]:
-    """Those that do not vary with the key, the weight and the value."""
-    key, _, term = total.args
-    masks, factors = masks_and_factors(term)
-    outside = [factor for factor in factors if not (key in factor.free or masks or find("reduce", factor))]
-    shared = frozenset([key]).union(*(factor.free for factor in factors if column.var in factor.free))
-    inside = [factor for factor in factors if factor not in outside]
-    values = [factor for factor in inside if factor.free <= shared and not find("reduce", factor)]
-    weights = [factor for factor in inside if factor not in values]
-    if not (values and weights) or any(column.var in node.free for node in (*weights, *masks)):
-        raise NoMatch("a summed term is not a product of a weight without columns and a value")
-    weight, value = mul(*weights), mul(*values)
-    if of_keys := [mask for mask in masks if mask.free <= shared and not find("reduce", mask)]:
-        value = make("where", all_of(of_keys), value, _NOTHING)
-    if (mask := all_of(masks)) is not TRUE:
-        weight = make("where", mask, weight, _NOTHING)
-    return outside, weight, value
 
 
 def describe(pattern: Chain) -> str:

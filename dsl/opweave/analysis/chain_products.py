@@ -35,6 +35,14 @@ def products_in(score: Node, key: Node, value: Node, column: Loop) -> tuple[Dot,
     return found[0], None
 
 
+def value_for_a_total(score: Node, key: Node, column: Node) -> tuple[Node, Loop] | None:
+    """A total of scores has no values, so the right operand of its second product stands in, along that one's depth."""
+    found = _products(score, key)
+    if len(found) != 2 or len(find("reduce", score)) > 2:
+        return None
+    return substitute(found[1].right, {found[1].depth.var: column}), Loop(column, found[1].depth.extent)
+
+
 def _products(score: Node, key: Node) -> list[Dot]:
     found = []
     for total in find("reduce", score):

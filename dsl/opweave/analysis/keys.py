@@ -46,6 +46,12 @@ def numbered(loop: Loop, facts: Facts, *roots: Node) -> Keys:
     return Keys(key, near, add(near, extent), relative, reach)
 
 
+def beside_the_start(loop: Loop, root: Node, part: Node) -> frozenset[Node]:
+    """The variables of a part of the root, without those that only say where span(first, last) starts."""
+    position = _position(loop, (root,))
+    return (substitute(part, {position: loop.var}) if position else part).free
+
+
 def within_masks(keys: Keys, score: Node, nothing: Node, facts: Facts) -> tuple[Node, Node, Node]:
     """The first and last keys and the score, where a mask such as j <= s has become a bound that tiles heed."""
     first, last = keys.first, keys.last

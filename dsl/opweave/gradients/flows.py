@@ -47,7 +47,7 @@ class Flow:
             own = [test for test in tests if loop.var in test.free]
             value = total(loop, make("where", all_of(own), value, NOTHING))
             tests = [test for test in tests if test not in own]
-        return Flow(kept, tuple(tests), value, self.key if kept == self.loops else None)
+        return Flow(kept, tuple(tests), value)
 
 
 Shares = list[tuple[Node, Flow]]  # what a rule passes on to each operand

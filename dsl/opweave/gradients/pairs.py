@@ -24,8 +24,9 @@ from ..ir.program import Loop, Store, sizes_in
 from .averages import Average, as_average
 from .flows import Flow, Shares, opened
 from .products import direct_variables
+from .ranges import position_in
 from .rules import NOTHING
-from .sides import summed_for
+from .sides import summed, summed_for
 from .stages import Stages
 from .statistics import place_for
 
@@ -70,12 +71,46 @@ class Pairs:
     recalled: Callable[[Node], Node]  # puts loads in the place of the forward's values that are stored
 
     def shares(self, node: Node, flow: Flow) -> Shares:
-        """None where the node is no such sum."""
+        """None where the node is no such sum, and no part of a score."""
+        if flow.key and (shares := self._of_a_part(node, flow, flow.key)):
+            return shares
         if average := as_average(node):
             return self._of_average(average, node, flow)
         if (node.op, node.payload) != ("reduce", "sum"):
             return []
         return self._of_product(node, flow, flow.key) if flow.key else self._of_weighted_sum(node, flow)
+
+    def _of_a_part(self, node: Node, flow: Flow, key: Node) -> Shares:
+        """What a score takes from its row alone or from its key alone gets the sum over the other, from a chain."""
+        if key not in node.free:
+            of_rows = summed(flow, tuple(loop for loop in flow.loops if loop.var is not key))
+            value = self._stored("d_row", F32, of_rows) or of_rows.value
+            return [(node, of_rows.passing(value, make("ne", value, NOTHING)))]
+        sides = [_operands(product, key) for product in find("reduce", flow.value)]
+        lefts, rights = ([factor for side in sides for factor in side[at]] for at in (0, 1))
+        rows = frozenset[Node]().union(*(one.free for one in lefts)) - _beside_the_position(key, *rights)
+        if rows and not rows & _beside_the_position(key, node):
+            return self._side(node, flow)
+        return self._of_a_table(node, flow, key) if node.op == "load" else []
+
+    def _of_a_table(self, load: Node, flow: Flow, key: Node) -> Shares:
+        """As bias[h, bucket(s - j)] is. Each row adds into a table of its own, so that rows run side by side."""
+        flow, tensor = replace(flow, key=None), load.payload
+        moving = {at: Loop(nodes.var("entry"), tensor.shape[at]) for at, one in enumerate(load.args) if key in one.free}
+        rows = tuple(loop for loop in flow.loops_of(load.free) if loop.var is not key)
+        is_short = not any(size.runtime for loop in moving.values() for size in sizes_in(loop.extent))
+        is_shared = any(load.args[at] is not position_in(key, load)[0] for at in moving)
+        if not (is_short and is_shared and all(nodes.is_fixed(loop.extent) for loop in rows)):
+            return [(load, flow)]
+        tables = self._stored("d_tables", F32, Flow((*rows, *moving.values()), (), NOTHING))
+        assert tables
+        own, indices = flow.summed_to(load.free), (*(loop.var for loop in rows), *(load.args[at] for at in moving))
+        value = make("add", make("load", *indices, payload=tables.payload), own.value)
+        self.stages.add(Store(own.loops, own.tests, tables.payload, indices, value, self.store.line))
+        entry = make(
+            "load", *(moving[at].var if at in moving else one for at, one in enumerate(load.args)), payload=tensor
+        )
+        return [(entry, Flow((*rows, *moving.values()), (make("ne", tables, NOTHING),), tables))]
 
     def _of_average(self, average: Average, node: Node, flow: Flow) -> Shares:
         softmax = average.softmax
@@ -166,6 +201,12 @@ class Pairs:
         tensor = self.stages.temp(name, dtype, shape)
         self.stages.add(store := Store(flow.loops, flow.tests, tensor, indices, flow.value, self.store.line))
         return store.target
+
+
+def _beside_the_position(key: Node, *roots: Node) -> frozenset[Node]:
+    """Their variables, without those that only say where a row's keys start."""
+    position = position_in(key, *roots)[0]
+    return frozenset[Node]().union(*(substitute(root, {position: key}).free for root in roots))
 
 
 def _for_each_pair(flow: Flow, value: Node, of_pairs: frozenset[Node]) -> Flow:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
+from dataclasses import replace
 from functools import cache
 
 from ..ir.nodes import ZERO, Node, const, make, mul
-from ..ir.program import Tensor
+from ..ir.program import Loop, Tensor
 from ..ir.standings import position_of
 from .flows import Flow, Shares, arrived, joined, opened, total
 from .pairs import Pairs, entering
@@ -40,19 +41,22 @@ def flows_to_loads(
 
     `recalled` puts loads in the place of the forward's values that are stored.
     """
-    waiting: dict[Node, list[Flow]] = {root: [seed]} if is_active(root) else {}
+    # A flow over pairs keeps its loops until `pairs` sums it, so it joins only those with the same.
+    waiting: dict[tuple[Node, tuple[Loop, ...]], list[Flow]] = {(root, ()): [seed]} if is_active(root) else {}
     while waiting:
-        node = max(waiting, key=lambda node: node.depth)
-        flow = joined([arrived(one, node) for one in waiting.pop(node)])
-        if node.op == "load":
+        node, of_pairs = max(waiting, key=lambda place: (place[0].depth, bool(place[1])))
+        flow = joined([one if of_pairs else arrived(one, node) for one in waiting.pop((node, of_pairs))])
+        shares = pairs.shares(node, flow) if pairs else []
+        if node.op == "load" and not shares:
             yield node, flow
             continue
-        if not (shares := pairs.shares(node, flow) if pairs else []):
+        if not shares:
             flow = at_a_sum(node, flow) if (node.op, node.payload) == ("reduce", "sum") else flow
             shares = _sigmoid(node, flow) or through_softmax(node, flow) or through_logsumexp(node, flow)
         for operand, share in shares or _by_op(node, flow):
             if is_active(operand):
-                waiting.setdefault(operand, []).append(share.map(recalled))
+                share = (share if pairs else replace(share, key=None)).map(recalled)
+                waiting.setdefault((operand, share.loops if share.key else ()), []).append(share)
 
 
 def _by_op(node: Node, flow: Flow) -> Shares:

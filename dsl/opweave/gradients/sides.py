@@ -6,6 +6,7 @@ depends on: the key's position and not its distance from a row's first, a KV hea
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from ..analysis.keys import confining
 from ..analysis.polynomial import Polynomial
 from ..ir import nodes
 from ..ir.nodes import ONE, TRUE, ZERO, Node, add, all_of, find, make, mul, substitute, walk
-from ..ir.program import Loop, Tensor, sizes_in
+from ..ir.program import Loop, Tensor
 from .flows import Flow, total
 from .ranges import narrowed, position_in, starting_at, without_wrapping
 from .rules import NOTHING
@@ -25,37 +26,30 @@ Side = tuple[Node, Flow]  # an operand, and its gradient
 
 def summed_for(operand: Node, flow: Flow) -> Side | None:
     """The operand in terms of the loops that are left. None if each pair has an element of its own."""
-    side = _by_position(operand, flow) if flow.key in operand.free else (operand, flow)
-    for loop in flow.loops if side else ():
-        side = side and _by_groups(*side, loop)
-    if side is None:
+    if not (side := _by_position(operand, flow) if flow.key in operand.free else (operand, flow)):
         return None
-    operand, flow = _by_segments(*side) if flow.key in operand.free else side
-    kept, tests, value = flow.loops_of(operand.free), list(flow.tests), flow.value
-    summed = [loop for loop in flow.loops if loop not in kept]
-    if not any(_is_long(loop, flow) or loop.var in _of_products(value) for loop in summed):
-        return None
-    facts = Facts().within(*flow.loops)
-    for loop in reversed(summed):
+    before = side[1].loops
+    for loop in before:
+        side = _by_groups(*side, loop)
+    heads = {loop.var for loop in side[1].loops if loop not in before and nodes.is_fixed(loop.extent)}
+    operand, flow = _by_segments(*side) if side[1].key in side[0].free else side
+    kept = flow.loops_of(operand.free)
+    return None if kept == flow.loops else (operand, summed(flow, kept, heads))
+
+
+def summed(flow: Flow, kept: tuple[Loop, ...], heads: Container[Node] = ()) -> Flow:
+    """Over the other loops, within the bounds that the tests give. Those would only cost `heads` their fixed count."""
+    facts, tests, value = Facts().within(*flow.loops), list(flow.tests), flow.value
+    for loop in (loop for loop in reversed(flow.loops) if loop not in kept):
         own = [test for test in tests if loop.var in test.free]
-        first, last, own_left = narrowed(loop, own, facts) if _is_long(loop, flow) else (ZERO, loop.extent, own)
-        tests = [*(test for test in tests if test not in own), *(one for one in own_left if loop.var not in one.free)]
-        term = make("where", all_of(test for test in own_left if loop.var in test.free), value, NOTHING)
+        first, last, left = (ZERO, loop.extent, own) if loop.var in heads else narrowed(loop, own, facts)
+        tests = [*(test for test in tests if test not in own), *(test for test in left if loop.var not in test.free)]
+        term = make("where", all_of(test for test in left if loop.var in test.free), value, NOTHING)
         if first is not ZERO:
             position, start = position_in(loop.var, term)
             term = substitute(term, {position: starting_at(first, start, loop.var)})
         value = total(Loop(loop.var, make("sub", last, first)), term)
-    return operand, Flow(kept, tuple(dict.fromkeys(test for test in tests if not facts.proves(test))), value)
-
-
-def _of_products(value: Node) -> frozenset[Node]:
-    return frozenset().union(*(one.free for one in find("reduce", value)))
-
-
-def _is_long(loop: Loop, flow: Flow) -> bool:
-    """Bounds would only cost a loop over a few heads its fixed length."""
-    meets_keys = any({loop.var, flow.key} <= test.free for test in flow.tests)
-    return meets_keys or not nodes.is_fixed(loop.extent) or any(size.runtime for size in sizes_in(loop.extent))
+    return Flow(kept, tuple(dict.fromkeys(test for test in tests if not facts.proves(test))), value)
 
 
 def _replaced(side: Side, old: Loop | None, new: list[Loop], values: dict[Node, Node], *tests: Node) -> Side:

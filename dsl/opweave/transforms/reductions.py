@@ -109,8 +109,10 @@ def _chain_in(store: Store) -> Chain | None:
 
 
 def _is_full_chain(chain: Chain | None) -> bool:
-    """Whether it has rows and values, and its scores are too many to store."""
-    return bool(chain and chain.has_values and chain.rows and _length(chain.most_keys) >= _UNKNOWN)
+    """Whether it has rows, is more than a softmax's statistic, and has too many scores to store."""
+    return bool(
+        chain and (chain.has_values or not chain.is_softmax) and chain.rows and _length(chain.most_keys) >= _UNKNOWN
+    )
 
 
 def _is_gather(store: Store) -> bool:

@@ -135,6 +135,7 @@ class _Hooks:
             "TOP_MAY_LAG": pattern.top_may_lag,
             "SCALES_VALUES": bool(pattern.value_scale),
             "HAS_SINK": bool(pattern.sink),
+            "SUMS_SCORES": not (pattern.is_softmax or pattern.has_values),
             "HAS_SECOND": bool(pattern.second),
             "HAS_ROUNDS": bool(pattern.rounds),
             "HAS_PROLOGUE": bool(shape.prologue),
