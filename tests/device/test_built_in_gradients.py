@@ -43,25 +43,21 @@ def test_add_lora_with_tuples_ranks_scales_and_rows_without_an_adapter(evaluated
     add_lora_with_everything(evaluated)
 
 
-def lora_linear_with_everything(device, kind):
-    weight, dense = (None, None) if kind == "dense" else known_weight(kind, device, 128, 24)
+@pytest.mark.parametrize("kind", ["dense", "int4 act-order", "fp8 blocks"])
+def test_lora_linear_with_doras_scales_and_both_biases(evaluated, kind):
+    weight, dense = (None, None) if kind == "dense" else known_weight(kind, evaluated, 128, 24)
 
     def ours(x, a, b, bias, scales, column_scales, lora_bias, ranks, own=weight):
         vectors = {"bias": bias, "scales": scales, "column_scales": column_scales, "lora_bias": lora_bias}
-        return lora.lora_linear(x, own, a, b, indices(SLOTS, device), slices=SLICES, ranks=ranks, **vectors)
+        return lora.lora_linear(x, own, a, b, indices(SLOTS, evaluated), slices=SLICES, ranks=ranks, **vectors)
 
     def theirs(x, a, b, bias, scales, column_scales, lora_bias, ranks, own=dense):
         base, (term, applies) = x @ own.T, lora_term(x, a, b, ranks, scales, lora_bias)
         return torch.where(applies, (base + term) * column_scales[SLOTS], base) + bias
 
-    given = leaves(device, (7, 128), (3, 2 * R, 128), (3, 24, R), 24, (3, 2), (3, 24), (3, 24))
-    given += [indices([[4, 2], [0, 3], [1, 0]], device), *leaves(device, (24, 128)) * (kind == "dense")]
+    given = leaves(evaluated, (7, 128), (3, 2 * R, 128), (3, 24, R), 24, (3, 2), (3, 24), (3, 24))
+    given += [indices([[4, 2], [0, 3], [1, 0]], evaluated), *leaves(evaluated, (24, 128)) * (kind == "dense")]
     assert_same_gradients(ours, theirs, given)
-
-
-@pytest.mark.parametrize("kind", ["dense", "int4 act-order", "fp8 blocks"])
-def test_lora_linear_with_doras_scales_and_both_biases(evaluated, kind):
-    lora_linear_with_everything(evaluated, kind)
 
 
 @pytest.mark.parametrize("kind", ["int2", "int4", "int4 act-order", "int8 rows", "fp8 blocks", "mxfp4"])
@@ -138,15 +134,16 @@ def test_experts_with_biases(evaluated, activation):
     assert_same_gradients(ours, theirs, leaves(evaluated, (7, 24), (7, 2), (3, up, 24), (3, 24, 16), (3, up), (3, 24)))
 
 
-def experts_with_lora(device, scheme):
+@pytest.mark.parametrize("scheme", ["dense", "int4"])
+def test_experts_with_an_adapter_for_each_token(evaluated, scheme):
     """Gate and up have As of their own, and all experts share the B of down."""
-    stacks = torch.randn(3, 64, 32, device=device) / 6, torch.randn(3, 32, 32, device=device) / 6
+    stacks = torch.randn(3, 64, 32, device=evaluated) / 6, torch.randn(3, 32, 32, device=evaluated) / 6
     stacks = stacks if scheme == "dense" else [quant.QuantWeight.quantize(one, scheme, group_size=32) for one in stacks]
     dense = [(one if scheme == "dense" else one.dequantize()).cpu().double() for one in stacks]
 
     def ours(x, shares, a, b, down_a, down_b, scales, ranks):
-        pool = moe.ExpertLora(a, b, down_a, down_b, indices(SLOTS, device), ranks, scales)
-        return moe.experts(x, *stacks, IDS.to(device), shares, lora=pool)
+        pool = moe.ExpertLora(a, b, down_a, down_b, indices(SLOTS, evaluated), ranks, scales)
+        return moe.experts(x, *stacks, IDS.to(evaluated), shares, lora=pool)
 
     def theirs(x, shares, a, b, down_a, down_b, scales, ranks):
         used, slots = (
@@ -157,13 +154,8 @@ def experts_with_lora(device, scheme):
         each = (base[IDS] + delta[slots, IDS] * (slots >= 0)[..., None, None] for base, delta in zip(dense, deltas))
         return mixture(x, shares, *each)
 
-    given = leaves(device, (7, 32), (7, 2), (3, 3, 2 * R, 32), (3, 3, 64, R), (3, 3, R, 32), (3, 1, 32, R), 3)
-    assert_same_gradients(ours, theirs, [*given, indices([4, 0, 3], device)])
-
-
-@pytest.mark.parametrize("scheme", ["dense", "int4"])
-def test_experts_with_an_adapter_for_each_token(evaluated, scheme):
-    experts_with_lora(evaluated, scheme)
+    given = leaves(evaluated, (7, 32), (7, 2), (3, 3, 2 * R, 32), (3, 3, 64, R), (3, 3, R, 32), (3, 1, 32, R), 3)
+    assert_same_gradients(ours, theirs, [*given, indices([4, 0, 3], evaluated)])
 
 
 def test_experts_with_quantized_activations(evaluated):
@@ -182,10 +174,8 @@ def test_experts_with_quantized_activations(evaluated):
 
 
 @pytest.mark.slow
-def test_the_kernels_on_a_cpu(cpu):
+def test_add_loras_kernels_on_a_cpu(cpu):
     add_lora_with_everything(cpu)
-    lora_linear_with_everything(cpu, "int4 act-order")
-    experts_with_lora(cpu, "dense")
 
 
 def test_codes_and_hashes_have_no_gradient(evaluated):

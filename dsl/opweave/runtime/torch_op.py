@@ -18,6 +18,7 @@ from .training import Training
 
 _library = torch.library.Library("opweave", "FRAGMENT")
 _names: set[str] = set()
+_plain_keys: set[int] = set()  # sets of dispatch keys in which a device's comes next after autograd's
 _DEVICE_KEYS = frozenset((torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA, torch._C.DispatchKey.XPU))
 
 
@@ -67,11 +68,13 @@ class TorchOp:
     def _with_autograd(self, keys: torch._C.DispatchKeySet, *flat: Any) -> Any:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*flat):
             return self._decompose(flat)
-        keys = keys & torch._C._after_autograd_keyset
-        if keys.highestPriorityTypeId() in _DEVICE_KEYS:  # a compiled graph's call saves a second pass into Python
+        if keys.raw_repr() in _plain_keys:  # a compiled graph's call saves a second pass into Python
             return self._run(*flat)
+        rest = keys & torch._C._after_autograd_keyset
+        if rest.highestPriorityTypeId() in _DEVICE_KEYS:
+            _plain_keys.add(keys.raw_repr())
         with torch._C._AutoDispatchBelowAutograd():
-            return self.overload.redispatch(keys, *flat)
+            return self.overload.redispatch(rest, *flat)
 
     def _decompose(self, flat: Sequence[Any]) -> Any:
         layout = Layout(self._training, arguments := self._from_schema(flat), self._derived)
