@@ -194,3 +194,12 @@ def scaled_in_place(y: InOut = F[T, K], x: In = F[T, K]):
     for t in span(T):
         norms[t] = ow.sum(y[t, k] * y[t, k] for k in span(K))
     return norms
+
+
+@also(lambda x, w: functional.silu(sum(functional.pad(x, (0, 0, j, 0))[: len(x)] * w[:, j] for j in range(3))))
+def causal_convolution(x: In = F[T, N], w: In = F[N, 3]):
+    y = ow.empty(F[T, N])
+    for t, n in grid(T, N):
+        z = ow.sum(ow.where(t >= j, x[t - j, n] * w[n, j], 0) for j in span(3))
+        y[t, n] = z * ow.sigmoid(z)
+    return y

@@ -3,15 +3,18 @@
 import pytest
 import torch
 
-from across import added_by_key, added_by_segment, keyed_inputs, keyed_oracle, masked_by_key, outer_sum
+import opweave as ow
+from across import F, K, N, T, added_by_key, added_by_segment, keyed_inputs, keyed_oracle, masked_by_key, outer_sum
 from helpers import assert_exact, indices, integers
 from opweave import lora, moe, quant
+from opweave.codegen.target import TARGETS
 from opweave.ops.quant_weights import LINEAR
 from opweave.runtime.binding import bind
-from opweave.runtime.op import overriding
+from opweave.runtime.op import overriding, program_for
 from opweave.runtime.training import constants
 from opweave.schedules.choices import Choice
 from opweave.schedules.contraction.transposed import TransposedConfig
+from opweave.testing import Case, training_cases
 from products import named
 from routed import keyed_with
 
@@ -129,3 +132,16 @@ def test_a_quantized_weight_along_its_other_axis(cuda, scheme, body):
         got = backward(*(offered[at] for at in spec.takes))
     expected = upstream.double() @ weight.dequantize(torch.bfloat16).double()
     assert (got - expected).norm() < 4e-3 * expected.norm()
+
+
+def test_a_bias_takes_its_gradient_without_another_product():
+    @ow.op
+    def layer(x: ow.In = F[T, K], w: ow.In = F[N, K], bias: ow.In = F[N]):
+        y = ow.empty(F[T, N])
+        for t, n in ow.grid(T, N):
+            y[t, n] = ow.tanh(ow.sum(x[t, k] * w[n, k] for k in ow.span(K)) + bias[n])
+        return y
+
+    *_, backward = training_cases(Case(layer, T=4096, N=1024, K=512, F="bf16"))
+    kernels = program_for(backward.op, backward.arguments("meta"), TARGETS["sm_90a"]).kernels
+    assert [one.schedule for one in kernels if one.schedule != "loops"] == ["tiled"] * 3

@@ -64,7 +64,8 @@ def _solution(index: Node, axis: Loop, unknown: Sequence[Loop]) -> tuple[Loop, N
     position = Polynomial.of(index)
     steps = [loop for loop in unknown if position.slope(loop.var) == 1]
     # The others are summed over, with a test that most of their points fail if they stride or the data place them.
-    if len(steps) < len(unknown) or (len(unknown) > 1 and not index.is_data_free):
+    is_dense = bool(steps) and all(position.slope(loop.var) in (1, -1) for loop in unknown)
+    if not is_dense or (len(unknown) > 1 and not index.is_data_free):
         return None
     loop = next((loop for loop in steps if loop.extent is axis.extent), steps[0])
     return loop, (Polynomial.of(axis.var) - position.split(loop.var)[1]).node(), []

@@ -51,7 +51,7 @@ def flows_to_loads(
             yield node, flow
             continue
         if not shares:
-            flow = at_a_sum(node, flow) if (node.op, node.payload) == ("reduce", "sum") else flow
+            flow = at_a_sum(node, flow) if node.op == "add" or (node.op, node.payload) == ("reduce", "sum") else flow
             shares = _sigmoid(node, flow) or through_softmax(node, flow) or through_logsumexp(node, flow)
         for operand, share in shares or _by_op(node, flow):
             if is_active(operand):

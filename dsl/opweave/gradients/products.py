@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ..analysis.exactness import stored_dtype
 from ..ir import nodes
-from ..ir.dtypes import DType, choices
+from ..ir.dtypes import F32, DType, choices
 from ..ir.nodes import Node, all_of, find, flatten, make, substitute
 from ..ir.program import Loop, Store, sizes_in
 from ..transforms.editing import box_of, over
@@ -20,12 +20,26 @@ from .stages import Stages
 class Products:
     stages: Stages
 
-    def as_an_operand(self, store: Store, total: Node, flow: Flow) -> Flow:
-        """A product's gradient is an operand of further products, so it is rounded as its own operands are."""
-        if flow.value.op == "load" or not (dtype := operands_dtype(total)):
-            return flow
+    def as_an_operand(self, store: Store, node: Node, flow: Flow) -> Flow:
+        """A product's gradient is an operand of further products, so it is rounded as its own operands are.
+
+        What is added to the product, such as a bias, has the same gradient and loads it too.
+        """
+        terms = (term for term in flatten(node, "add") if (term.op, term.payload) == ("reduce", "sum"))
+        dtype = next(filter(None, (operands_dtype(term) for term in terms if term.free == node.free)), None)
+        if flow.value.op == "load" or not dtype:
+            return self._behind_an_activation(store, node, flow)
         stored = self._stored(store, "d_product", dtype, flow.loops, flow.value, flow.tests)
-        return replace(flow, value=stored or make("cast", flow.value, payload=dtype))
+        return replace(
+            flow, value=stored or (flow.value if node.op == "add" else make("cast", flow.value, payload=dtype))
+        )
+
+    def _behind_an_activation(self, store: Store, total: Node, flow: Flow) -> Flow:
+        """A convolution's gradients are sums too, and each of their terms would compute the convolution again."""
+        is_for_each_element = total.op == "reduce" and total.free == {loop.var for loop in store.loops}
+        if not (is_for_each_element and total in nodes.walk(flow.value)):
+            return flow
+        return replace(flow, value=self._stored(store, "d_sum", F32, flow.loops, flow.value, flow.tests) or flow.value)
 
     def by_key(self, store: Store, load: Node, flow: Flow) -> Flow:
         """Of sum(sum(d[t, j, n] * w[ids[t, j], n, k] for n) for j), the inner sums are a product with rows (t, j)."""

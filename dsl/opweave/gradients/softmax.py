@@ -40,8 +40,8 @@ def through_logsumexp(node: Node, flow: Flow) -> Shares:
             loop, term = opened(summed)
             score, subtracted = exponent_of(term, loop.var)
             if subtracted is shift:
-                has_terms = make("ne", node, const(-math.inf))
-                inside, share = entering(flow, loop, score), make("div", mul(flow.value, term), summed)
+                has_terms = make("ne", summed, NOTHING)
+                inside, share = entering(flow, loop, score), mul(make("div", flow.value, summed), term)
                 if inside.key:  # a test of the row would keep a chain from copying the rows as they are stored
                     return [(score, inside.passing(make("where", has_terms, share, NOTHING)))]
                 return [(score, inside.passing(share, has_terms))]

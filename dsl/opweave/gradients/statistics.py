@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..analysis.conflicts import colliding_loops
+from ..analysis.bounds import Facts
+from ..analysis.conflicts import colliding_loops, determined
 from ..analysis.reach import tests_before
 from ..analysis.safety import has_unproved_access
 from ..ir import nodes
@@ -104,7 +105,7 @@ def _statistics_of(store: Store, body: Body, free_name: Callable[[str], str]) ->
     for total in find("reduce", store.value):
         loops = [loop for loop in store.loops if loop.var in total.free]
         is_boxed = len(loops) == len(total.free) and all(nodes.is_fixed(loop.extent) for loop in loops)
-        if total.kind != "float" or not is_boxed or total is store.value or not _is_small(total):
+        if total.kind != "float" or not is_boxed or total is store.value or not _is_small(total, store):
             continue
         tests = (test for whole in (*store.guards, *tests_before(store.value, total)) for test in flatten(whole, "and"))
         guards = [test for test in dict.fromkeys(tests) if test.free <= total.free and not find("reduce", test)]
@@ -115,6 +116,7 @@ def _statistics_of(store: Store, body: Body, free_name: Callable[[str], str]) ->
             yield alone
 
 
-def _is_small(total: Node) -> bool:
-    """Whether a tensor has several elements for each of its values, as neither operand of a matrix product does."""
-    return any(total.free < direct_variables(load) for load in find("load", total) if load.kind == "float")
+def _is_small(total: Node, store: Store) -> bool:
+    """Whether a tensor has several elements for each of its values, as no operand of a product or convolution does."""
+    facts, loads = Facts().within(*store.all_loops), (load for load in find("load", total) if load.kind == "float")
+    return any(total.free < direct_variables(load) & determined(load.args, facts) for load in loads)
