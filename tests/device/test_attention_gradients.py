@@ -33,8 +33,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::opweave.SlowKernelWarning")
 LONG = Sizes(3, 333, 421, 2, 3, 128, 64, device="cuda")  # several tiles and slabs, and a short one of each
 LLAMA = Sizes(2, 2048, 3000, 8, 4, 128, 128, device="meta")
 ON_A_CPU = (  # each takes seconds to compile
-    "causal", "biased", "packed", "every option", "alibi", "widest window", "spelled", "padded", "relu", "gated chunks",
-    "forgetting", "by distance", "paged",
+    "causal", "biased", "packed", "every option", "widest window", "spelled", "gated chunks", "forgetting",
+    "by distance",
 )  # fmt: skip
 
 
