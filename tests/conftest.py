@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from helpers import UPSTREAM
+from opweave.codegen.target import TARGETS
 from opweave.runtime.backend import backend_for
 from opweave.runtime.binding import bind
-from opweave.runtime.op import Op
+from opweave.runtime.op import Op, program_for
 from opweave.runtime.overloads import empty_results
 from opweave.runtime.routing import route_rows
 from opweave.testing import evaluate, forcing
@@ -107,6 +108,7 @@ def evaluated(request, monkeypatch):
             return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
         used.add(op)
+        assert program_for(op, given, TARGETS["sm_90a"]).units  # or only a GPU would find what cannot be planned
         return compiled(op, given) if op is route_rows else SimpleNamespace(run=run)
 
     if request.param == "evaluator":

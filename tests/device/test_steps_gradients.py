@@ -177,7 +177,8 @@ ODD = {
 
 @pytest.mark.parametrize("seed", [0, 2], ids=["whole", "in chunks"])
 @pytest.mark.parametrize("name", ODD)
-def test_odd_ones_agree_with_finite_differences(evaluated, name, seed):
+@pytest.mark.parametrize("evaluated", ["evaluator"], indirect=True)
+def test_odd_ones_agree_with_finite_differences(cpu, evaluated, name, seed):
     head = "@ow.op\ndef spec(x: ow.In = ow.f32[T, U], y: ow.InOut = ow.f32[T, U]):\n    h = ow.zeros(ow.f32[T, 3])"
     assert Trial(head + ODD[name], {"T": 3, "U": 7}, seed).run(("gradients",))["differentiated"]
 

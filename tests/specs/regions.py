@@ -137,8 +137,12 @@ def routed(w):
             w.line(f"{w.target('T', 'N').name}[t, n] = ow.sum({term} for k in ow.span(K))")
 
 
-def across(w):
-    """A weight's gradient: operands that lie across their depth, which may have a key, and f32 sums that are copied."""
+def weight_gradients(w):
+    w.some(*[lambda: _across(w)] * 5, lambda: _column_sums(w))
+
+
+def _across(w):
+    """Operands that lie across their depth, which may have a key, and f32 sums that are copied."""
     rows, columns, dtype = w.pick("16", "24", "N"), w.pick("16", "40", "K"), w.pick("f16", "bf16")
     slot = w.argument("slot", w.pick("index(G)", "index(G, none=-1)"), "T")
     key, groups = w.pick(
@@ -166,7 +170,7 @@ def across(w):
         w.line(f"{w.target(groups, rows, columns).name}[g, n, k] = {out.name}[g, n, k]")
 
 
-def column_sums(w):
+def _column_sums(w):
     """Sums down the columns of rows that a stage ahead reduces, and may have overwritten."""
     width = w.pick("1024", "1030")
     x, y = w.argument("y", w.dtype, "T", width, role="InOut"), w.floats("T", width)

@@ -2,10 +2,12 @@
 
 import torch
 
+from opweave.codegen.target import TARGETS
 from opweave.gradients.spec import has_gradient
 from opweave.reference.arithmetic import Bounded
 from opweave.reference.evaluator import Evaluator
 from opweave.runtime.binding import bind
+from opweave.runtime.op import program_for
 from opweave.runtime.training import constants
 from opweave.testing import MismatchError, check
 
@@ -47,6 +49,7 @@ def check_gradients(op, arguments, seed):
     gradients = [*(found[one.name].value for one in spec.sample_body.outputs), *given]
     if spec.output_count:
         check(backward, *taken)
+        assert program_for(backward, taken, TARGETS["sm_90a"]).units
     if saved:
         check(trained.forward, *(one.clone() if isinstance(one, torch.Tensor) else one for one in arguments.values()))
 

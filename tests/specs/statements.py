@@ -469,6 +469,7 @@ STATEMENTS = {
     regions.followed: [None],
     regions.spelled_out: [None],
     regions.routed: [None, "tiled"],
+    regions.weight_gradients: [None, None, "tiled"],
     orders.running: [None],
     orders.with_states: [None],
     orders.in_sequences: [None],

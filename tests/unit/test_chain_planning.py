@@ -159,7 +159,7 @@ def test_a_refusal_says_why():
 def test_warming_meets_every_count_of_tokens():
     absent = dict.fromkeys(("position_ids", "attention_bias", "head_sink"), "absent")
     settings = {**GIVEN, **absent, "Q": 3, "causal": True, "interleaved": False, "smooth_softmax": False}
-    warmed = set(warm._sources(ATTENTION, settings, H100, NO_OVERRIDES))
+    warmed = set(warm._sources(ATTENTION, settings, lambda case: [case], H100, NO_OVERRIDES))
     for tokens in (1, 2, 3, 5, 6, 11, 22, 43, 86, 342, 1000):
         assert warmed >= set(
             program_for(ATTENTION, Case(ATTENTION, **settings, S=tokens).arguments("meta"), H100).units

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..analysis.exactness import stored_dtype
 from ..ir import nodes
@@ -53,12 +54,14 @@ class Products:
                 outer, inner = [*outer, Loop(*inner.args[:2])], inner.args[2]
         if not (keys and (inner.op, inner.payload) == ("reduce", "sum") and (dtype := operands_dtype(inner))):
             return flow
-        if not outer:  # rounded, it can wait in shared memory beside a longer product
-            rounded = make("cast", inner, payload=dtype) if dtype == load.payload.dtype else inner
-            return replace(flow, value=substitute(flow.value, {inner: rounded}))
+        # A test of the whole sum is made after the products, so it cannot guard them.
+        guards = [test for test in tests if inner not in nodes.walk(test)]
         rows, columns = ([loop for loop in flow.loops if (loop.var in keys) == side] for side in (True, False))
-        stored = self._stored(store, "d_rows", dtype, (*rows, *outer, *columns), inner, guards=tests, summed=outer)
-        return replace(flow, value=substitute(flow.value, {inner: stored})) if stored else flow
+        if outer:
+            stored = self._stored(store, "d_rows", dtype, (*rows, *outer, *columns), inner, guards=guards, summed=outer)
+        else:  # rounded, it can wait in shared memory beside a longer product
+            stored = make("cast", inner, payload=dtype) if dtype == load.payload.dtype else None
+        return flow.map(partial(substitute, replacements={inner: stored})) if stored else flow
 
     def _stored(
         self, store: Store, name: str, dtype: DType, loops: Sequence[Loop], value: Node,
