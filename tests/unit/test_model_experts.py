@@ -244,6 +244,6 @@ def test_warm_skips_a_form_that_the_spec_refuses():
         return y
 
     (name,) = (one.name for one in halved._spec.sizes)
-    assert list(warm._sources(halved, {name: 3}, HOPPER, NO_OVERRIDES))
+    assert list(warm._sources(halved, {name: 3}, lambda case: [case], HOPPER, NO_OVERRIDES))
     with pytest.raises(ow.ArgumentError):
-        list(warm._sources(halved, {name: 3, "is_paired": "yes"}, HOPPER, NO_OVERRIDES))
+        list(warm._sources(halved, {name: 3, "is_paired": "yes"}, lambda case: [case], HOPPER, NO_OVERRIDES))
