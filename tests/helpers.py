@@ -4,10 +4,15 @@ import itertools
 import os
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
 UPSTREAM = Path(os.environ.get("OPWEAVE_UPSTREAM", ROOT.parent / "shared/upstream"))
+
+
+def slow_unless(is_quick, *values):
+    return pytest.param(*values, marks=[] if is_quick else [pytest.mark.slow])
 
 
 def integers(*shape, device="cpu", dtype=torch.bfloat16):

@@ -8,6 +8,7 @@ import pytest
 
 from add_rms_norm import add_rms_norm
 from embedding_gradient import embedding_gradient
+from helpers import slow_unless
 from moe_gelu import moe_gelu
 from opweave import lora
 from opweave.codegen import function
@@ -24,7 +25,7 @@ OPS = [
     paged_attention,
     embedding_gradient,
 ]
-QUICK = ("add_lora", "linear_int4", "bucket_sums")
+QUICK = ("add_lora", "bucket_sums")
 QUICK_FORMS = (("add_lora", "stream"), ("bgmv_shrink", "tiled"))
 SPEC = """
 import opweave as ow
@@ -36,10 +37,6 @@ def difference(x: ow.In = ow.f32[N], y: ow.In = ow.f32[N]) -> ow.Out:
         out[n] = x[n] - y[n]
     return out
 """
-
-
-def slow_unless(is_quick, *values):
-    return pytest.param(*values, marks=[] if is_quick else [pytest.mark.slow])
 
 
 @pytest.mark.parametrize("op", [slow_unless(op.__name__ in QUICK, op) for op in OPS], ids=lambda op: op.__name__)

@@ -21,19 +21,22 @@ from differentiated import (
     scaled_in_place,
     swiglu,
 )
-from helpers import assert_exact, indices
+from helpers import assert_exact, indices, slow_unless
 from opweave import ArgumentError, SpecError, grid, span
 
 pytestmark = pytest.mark.filterwarnings("ignore::opweave.SlowKernelWarning")
 
 
-@pytest.mark.parametrize("op", IN_TORCH, ids=lambda op: op.__name__)
+QUICK = layer_norm, swiglu, cross_entropy, attention
+
+
+@pytest.mark.parametrize("op", [slow_unless(op in QUICK, op) for op in IN_TORCH], ids=lambda op: op.__name__)
 def test_a_spec_gets_torchs_gradients(device, op):
     assert_same_gradients(op, IN_TORCH[op], drawn(op, device))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op", [layer_norm, swiglu, cross_entropy, attention], ids=lambda op: op.__name__)
+@pytest.mark.parametrize("op", QUICK, ids=lambda op: op.__name__)
 def test_in_bf16_and_in_the_gpu_forms(gpu_form, op):
     assert_same_gradients(op, IN_TORCH[op], drawn(op, gpu_form, torch.bfloat16), 2e-2)
 

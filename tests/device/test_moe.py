@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import opweave as ow
 import opweave.integrations.transformers
-from helpers import assert_exact, indices, integers
+from helpers import assert_exact, indices, integers, slow_unless
 from opweave import lora, moe
 
 E, H, INNER, L, R = 4, 48, 24, 2, 8
@@ -71,7 +71,10 @@ def test_remote_experts_add_nothing(device):
     assert not got[1].any()
 
 
-@pytest.mark.parametrize("form", ["two As", "tuples", "one A", "shared", "shared tuples", "interleaved"])
+FORMS = "two As", "tuples", "one A", "shared", "shared tuples", "interleaved"
+
+
+@pytest.mark.parametrize("form", [slow_unless(form in ("two As", "shared"), form) for form in FORMS])
 def test_each_token_has_its_own_adapter(device, form):
     given, slots = layer(device, 6), indices([-1, 0, 1, 1, 0, -1], device)
     own, parts = 1 if "shared" in form else E, 1 if form == "one A" else 2

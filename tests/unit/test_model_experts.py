@@ -218,7 +218,7 @@ def test_adapters_calls_are_tuned_and_warmed(kind, scheme, tmp_path, monkeypatch
     settings = {"F": "bf16"} | ({"weight_scales": "transposed"} if scheme else {})  # as on a CPU
     case = first(tmp_path, op.__name__, ranks=[8], fused=False, settings=settings)
     assert key_of(op, case.arguments("meta"), cpu) == key_of(op, given, cpu)
-    warmed = warm._sources(op, warm._for_any_batch(case, settings), cpu, NO_OVERRIDES)
+    warmed = warm._sources(op, warm._for_any_batch(case, settings), lambda case: [case], cpu, NO_OVERRIDES)
     assert set(program_for(op, given, cpu).units) <= set(warmed)
 
 
@@ -226,7 +226,7 @@ def test_adapters_calls_are_tuned_and_warmed(kind, scheme, tmp_path, monkeypatch
 def test_warm_covers_prefills_whose_pairs_are_far_past_the_last_bucket():
     case = first(MIXTRAL)
     settings = warm._for_any_batch(case, {})
-    warmed = set(warm._sources(case.op, settings, HOPPER, NO_OVERRIDES))
+    warmed = set(warm._sources(case.op, settings, lambda case: [case], HOPPER, NO_OVERRIDES))
     for tokens in (3, 600, 9000, 40000, 10**6):
         arguments = Case(case.op, T=tokens, **settings).arguments("meta")
         assert set(program_for(case.op, arguments, HOPPER).units) <= warmed
