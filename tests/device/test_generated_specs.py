@@ -104,3 +104,15 @@ def spec(x: ow.In = ow.f32[U, D], ids: ow.In = ow.index(U)[T, N], at: ow.In = ow
 @pytest.mark.parametrize("name", FOUND)
 def test_a_spec_that_once_failed(device, name):
     assert FOUND[name].run(FORMS[device])["passed"]
+
+
+def test_a_gradient_that_copies_one_temp_twice(cpu):
+    trial = Trial("""
+@ow.op
+def spec(y: ow.InOut = ow.f32[T, 8], x: ow.In = ow.f32[4]):
+    for t, k in ow.grid(T, 4):
+        a, b = y[t, 2 * k + 1] * x[k], y[t, 2 * k]
+        y[t, 2 * k + 1] = a - b * x[k]
+        y[t, 2 * k] = a + b
+""", sizes={"T": 3})  # fmt: skip
+    assert trial.run(("gradients",))["differentiated"]

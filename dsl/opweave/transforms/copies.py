@@ -23,7 +23,7 @@ def skip_copies(body: Body, target: Target) -> Body:
         ahead, behind = body.stages[:at], body.stages[at + 1 :]
         if any(source in touched(one) for one in behind) or any(copy.tensor in touched(one) for one in ahead):
             continue
-        if moved := _moved([one for one in ahead if source in touched(one)], copy.tensor):
+        if moved := _moved([one for one in ahead if source in touched(one)], source, copy.tensor):
             stages = [new for stage in ahead for new in moved.get(stage, [stage])]
             sorts = [one for stage in stages for one in stage.written if one not in body.tensors]
             tensors = *(tensor for tensor in body.tensors if tensor is not source), *sorts
@@ -31,9 +31,9 @@ def skip_copies(body: Body, target: Target) -> Body:
     return body
 
 
-def _moved(users: Sequence[Stage], tensor: Tensor) -> dict[Stage, list[Stage]]:
+def _moved(users: Sequence[Stage], source: Tensor, tensor: Tensor) -> dict[Stage, list[Stage]]:
     """What takes each one's place. Sums of a scatter are whole before they are stored."""
-    stores = [one for one in users if isinstance(one, Store)]
+    stores = [one for one in users if isinstance(one, Store) and one.tensor is source]
     if len(stores) < len(users):
         return {}
     if all(map(_only_writes, stores)):
