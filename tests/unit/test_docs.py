@@ -43,3 +43,15 @@ def test_links_resolve(page):
 def test_every_page_is_linked_from_another():
     linked = {target for page in PAGES for target, _ in links(page) if target != page}
     assert not set(PAGES[1:]) - linked
+
+
+def test_the_tests_that_back_the_support_tables_exist():
+    named = re.findall(r"`([\w/]+\.py)::(\w+)`", prose(ROOT / "docs/support.md"))
+    missing = [(file, test) for file, test in named if f"\ndef {test}(" not in (ROOT / "tests" / file).read_text()]
+    assert named and not missing
+
+
+def test_each_row_of_the_support_tables_has_a_test_or_was_not_run():
+    tables = re.findall(r"(?m)^\| --- .*\n((?:\|.*\n)+)", prose(ROOT / "docs/support.md"))
+    rows = "".join(tables).splitlines()
+    assert rows and not [row for row in rows if ".py::" not in row and "not run" not in row.lower()]

@@ -1,0 +1,16 @@
+"""The tutorials with their real model print what their pages show."""
+
+import pytest
+import torch
+
+from tutorials import follow
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def test_training_adapters(cpu, capsys):
+    follow("train-adapters", cpu, capsys)
