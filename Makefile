@@ -4,7 +4,7 @@ ICPX ?= icpx
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo demo-adapters test test-slow test-all test-hosts test-hub fuzz-specs lint bench bench-hosts peers tables timings costs samples build-cuda build-sycl build-xpu sanitize
+.PHONY: demo demo-adapters test test-slow test-all test-hosts test-hub fuzz-specs lint bench bench-hosts bench-layers bench-engines peers tables timings costs samples build-cuda build-sycl build-xpu sanitize
 
 # pip would compile every file to bytecode on one core, and most are never imported.
 $(INSTALLED): pyproject.toml constraints.txt
@@ -62,8 +62,21 @@ build/hosts/%/installed: pyproject.toml tests/hosts/common.txt tests/hosts/%.txt
 test-hosts: $(HOSTS:%=build/hosts/%/installed)
 	for host in $(HOSTS); do build/hosts/$$host/bin/pytest tests/hosts || exit; done
 
-bench-hosts: $(HOSTS:%=build/hosts/%/installed)
+bench-hosts: bench-layers bench-engines
+
+bench-layers: $(HOSTS:%=build/hosts/%/installed)
 	for host in $(HOSTS); do build/hosts/$$host/bin/python tests/hosts/speed.py || exit; done
+
+# A whole engine needs its host as a user installs it, with the compiled parts and its own torch.
+build/engines/%/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install $*==$(VERSION_$*) --editable ".[cuda]"
+	touch $@
+
+# ENGINES="--help" lists the options. A host that fails does not keep the other from running.
+bench-engines:
+	status=0; for host in $(HOSTS); do $(MAKE) build/engines/$$host/installed && \
+		PYTHONPATH=tests/hosts build/engines/$$host/bin/python -m engines $(ENGINES) || status=1; done; exit $$status
 
 # vLLM's and SGLang's Triton kernels for LoRA and experts, FlashAttention-3, FlashMLA and YOSO's kernels, without the servers
 # and most of their dependencies.
