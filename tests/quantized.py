@@ -51,6 +51,21 @@ def mxfp4(depth=256, columns=96):
     return tensors, (E2M1_VALUES[codes] * 2.0 ** (exponents[..., None] - 127)).flatten(1)
 
 
+def nvfp4(depth=256, columns=96):
+    codes, scale = torch.randint(16, (columns, depth)), torch.randint(1, 4, (columns, depth // 16))
+    tensors = {"weight": packed(codes, 4, 1, dtype=torch.uint8), "scale": scale.to(torch.float8_e4m3fn)}
+    whole = powers(1, dtype=torch.float32)[0]
+    return tensors | {"global_scale": whole}, E2M1_VALUES[codes] * scale.repeat_interleave(16, 1) * whole
+
+
+def nf4(depth=256, columns=96, block=64):
+    """With whole numbers for levels."""
+    codes, levels = torch.randint(16, (columns * depth,)), torch.randperm(16).float() - 8
+    absmax = powers(-(-len(codes) // block), dtype=torch.float32)
+    tensors = {"weight": packed(codes, 4, 0, (1, 0), torch.uint8), "absmax": absmax, "quant_map": levels}
+    return tensors, (levels[codes] * absmax.repeat_interleave(block)[: len(codes)]).double().view(columns, depth)
+
+
 def fp8(depth=256, columns=96, block=(64, 128)):
     weight = torch.randint(-8, 9, (columns, depth)).to(torch.float8_e4m3fn)
     scale = powers(-(-columns // block[0]), -(-depth // block[1]), dtype=torch.float32)
@@ -63,6 +78,12 @@ def known_weight(kind, device, depth=256, columns=96):
     if kind == "mxfp4":
         tensors, dense = mxfp4(depth, columns)
         return QuantWeight.from_mxfp4(**tensors).to(device), dense
+    if kind == "nvfp4":
+        tensors, dense = nvfp4(depth, columns)
+        return QuantWeight.from_nvfp4(**tensors).to(device), dense
+    if kind == "nf4":
+        tensors, dense = nf4(depth, columns)
+        return QuantWeight.from_nf4(**tensors, shape=dense.shape).to(device), dense
     if kind.startswith("fp8"):
         block = (64, 128) if kind == "fp8 blocks" else (1, depth)
         tensors, dense = fp8(depth, columns, block)

@@ -60,7 +60,7 @@ def test_lora_linear_with_doras_scales_and_both_biases(evaluated, kind):
     assert_same_gradients(ours, theirs, given)
 
 
-@pytest.mark.parametrize("kind", ["int2", "int4", "int4 act-order", "int8 rows", "fp8 blocks", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int2", "int4", "int4 act-order", "int8 rows", "fp8 blocks", "mxfp4", "nvfp4", "nf4"])
 def test_a_quantized_weight(evaluated, kind):
     weight, dense = known_weight(kind, evaluated, 128, 32)
     assert_same_gradients(

@@ -79,6 +79,13 @@ def test_each_weight_has_its_own_scheme(device, kinds):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("tokens", [7, 300])
+def test_nvfp4_and_nf4(device, tokens):
+    given, values = layer(device, ("nvfp4", "nf4"), tokens)
+    assert error(moe.experts(*given), by_tokens(given, values)) < 1e-2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["int4", "fp8 blocks", "mxfp4"])
 def test_many_tokens_in_the_gpu_forms(gpu_form, kind):
     given, values = layer(gpu_form, (kind, kind), 300)

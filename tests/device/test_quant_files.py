@@ -13,8 +13,8 @@ import quantized
 from helpers import ROOT, assert_exact
 from opweave import ArgumentError, quant
 from opweave.quant import QuantWeight
-from opweave.quant.checkpoint import _compressed_group
 from opweave.quant.given import Given
+from opweave.quant.methods import _compressed_group
 from opweave.runtime import files
 
 LAYER = "model.layers.1.mlp.down_proj"
@@ -175,7 +175,7 @@ def compressed(**changes):
 @pytest.mark.parametrize(
     ("config", "extra", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, {}, "quant_method is 'bitsandbytes', and opweave reads 'gptq' or"),
+        ({"quant_method": "hqq"}, {}, "quant_method is 'hqq', and opweave reads 'gptq' or"),
         (None, {}, "config.json has no quantization_config"),
         (GPTQ | {"checkpoint_format": "marlin"}, {}, "checkpoint_format is 'marlin'"),
         (GPTQ | {"bits": 3}, {}, "bits is 3"),
@@ -225,6 +225,15 @@ def test_a_file_of_version_1_opens_whole(device, name, tmp_path):
         assert copied._addresses != w._addresses
     w.save(tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == (FIXTURES / f"{name}.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["nf4", "nvfp4", "nf4-stack", "nvfp4-stack"])
+def test_a_file_of_four_bit_floats_opens_whole(device, name, tmp_path):
+    folder = FIXTURES.with_name("quant_nf4_nvfp4")
+    w = QuantWeight.load(folder / f"{name}.safetensors", device)
+    assert_exact(w.dequantize(), load_file(folder / "values.safetensors")[name])
+    w.save(tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == (folder / f"{name}.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from helpers import assert_exact, every_option, integers, linear_inputs, lora_li
 from nf4_linear import nf4_linear
 from opweave import lora, quant
 from opweave.quant import QuantWeight
-from quantized import assert_rounded, fp8, known_weight, packed, powers
+from quantized import assert_rounded, fp8, known_weight, nf4, packed, powers
 
-KINDS = ["int2", "int4", "int4 act-order", "int8", "int8 rows", "fp8 rows", "fp8 blocks", "mxfp4"]
+KINDS = ["int2", "int4", "int4 act-order", "int8", "int8 rows", "fp8 rows", "fp8 blocks", "mxfp4", "nvfp4", "nf4"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -104,6 +104,13 @@ def test_a_users_own_format(scheduled):
     assert_exact(nf4_linear(*arguments), dense.T[::5])
 
 
+def test_nf4_blocks_that_run_on_into_the_next_row(cpu):
+    tensors, dense = nf4(80, 7)
+    assert_exact(QuantWeight.from_nf4(**tensors, shape=(7, 80)).dequantize(), dense)
+    with pytest.raises(ow.ArgumentError, match=r"absmax has shape \[9\], expected \[5\]"):
+        QuantWeight.from_nf4(**tensors, shape=(7, 80), block_size=128)
+
+
 def test_the_ends_of_e8m0(device):
     blocks = torch.full((2, 1, 16), 0x22, dtype=torch.uint8)
     w = QuantWeight.from_mxfp4(blocks, torch.tensor([[0], [255]], dtype=torch.uint8)).to(device)
@@ -121,6 +128,8 @@ def test_the_ends_of_e8m0(device):
         ("int8", {}, 0.01, 8.2),
         ("fp8", {"block_size": (32, 128)}, 0.03, 8.1),
         ("mxfp4", {}, 0.13, 4.3),
+        ("nvfp4", {}, 0.1, 4.6),
+        ("nf4", {}, 0.1, 4.3),
     ],
     ids=str,
 )
@@ -166,7 +175,7 @@ def test_a_call_makes_no_dense_copy_and_can_be_captured(cuda, kind):
         (lambda x, w: quant.linear(x, w, activations="int4"), "activations is 'int4'"),
         (lambda x, w: quant.linear(x.double(), w), "x has dtype torch.float64"),
         (lambda x, w: w.to(torch.half), "takes a device"),
-        (lambda x, w: QuantWeight.quantize(x, "nf4"), "scheme is 'nf4'"),
+        (lambda x, w: QuantWeight.quantize(x, "int3"), "scheme is 'int3'"),
         (lambda x, w: QuantWeight.quantize(x, "fp8", group_size=64), "fp8 takes no group_size"),
         (lambda x, w: QuantWeight.quantize(x / 0), "NaN or an infinity"),
     ],

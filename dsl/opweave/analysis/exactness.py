@@ -16,6 +16,7 @@ _SMALLER = {
     BF16: (E4M3, E5M2, E8M0, E2M1),
     F16: (E4M3, E5M2, E2M1),
 }
+_EXACT_PRODUCT = {E2M1, E4M3}  # 6 significant bits, from 2^-10 to 2688
 
 
 def stored_dtype(node: Node) -> DType | None:
@@ -64,6 +65,8 @@ def holds(dtype: DType, root: Node, facts: Facts) -> bool:
             return dtype in WHOLE_NUMBERS and torch.tensor(node.payload).to(dtype.torch).item() == node.payload
         if node.op in ("neg", "abs", "where", "min", "max"):
             return all(map(has, node.args[node.op == "where" :]))
+        if node.op == "mul" and dtype in WHOLE_NUMBERS and set(map(stored_dtype, node.args)) == _EXACT_PRODUCT:
+            return True
         return dtype == F32 or stored_dtype(node) in (dtype, *_SMALLER.get(dtype, ()))
 
     return has(root)

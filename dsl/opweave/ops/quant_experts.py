@@ -5,12 +5,27 @@ A view takes its `depth`, since words do not tell it and no other argument has t
 
 from itertools import product
 
-from .. import In, Static, View, cdiv, e2m1, e8m0, frozen, i8, optional, u2, u4, view, widths
+from .. import In, Static, View, cdiv, e2m1, e4m3, e8m0, f32, frozen, i8, optional, u2, u4, view, widths
 from ..runtime.op import Op
 from . import moe
 from .lora import F, K, N
 from .moe import E
-from .quant_weights import FP8, GROUPS, W_OFFSET, W_SCALE, B, Decoded, G, in_words, of_fp8, of_integers, of_mxfp4
+from .quant_weights import (
+    FP8,
+    GROUPS,
+    NV_GROUP,
+    W_OFFSET,
+    W_SCALE,
+    B,
+    Decoded,
+    G,
+    in_words,
+    of_fp8,
+    of_integers,
+    of_mxfp4,
+    of_nf4,
+    of_nvfp4,
+)
 from .quantizers import MX_GROUP
 
 DEPTH = widths(K)[1]
@@ -64,9 +79,30 @@ def mxfp4(
     return of_mxfp4(codes, weight_scales)
 
 
+@_stack
+def nvfp4(
+    depth: Static = DEPTH,
+    codes: In = in_words(e2m1, 4, E, N, K),
+    weight_scales: In = frozen(e4m3[E, cdiv(K, NV_GROUP), N]),
+    row_scales: In = frozen(f32[E, N]),
+) -> Decoded:
+    return of_nvfp4(codes, weight_scales, row_scales)
+
+
+@_stack
+def nf4(
+    depth: Static = DEPTH,
+    codes: In = in_words(u4, 4, E, N, K),
+    weight_scales: In = frozen(W_SCALE[E, GROUPS, N]),
+    levels: In = frozen(f32[E, 16]),
+    group: Static = G,
+) -> Decoded:
+    return of_nf4(codes, weight_scales, levels, group)
+
+
 int2, int4 = small_integers("int2", u2, 2), small_integers("int4", u4, 4)
-VIEWS = {one.__name__: one for one in (int2, int4, int8, fp8, mxfp4)}
-# By the schemes of gate_up and down, and whether there are adapters. Few of the 70 are ever needed.
+VIEWS = {one.__name__: one for one in (int2, int4, int8, fp8, mxfp4, nvfp4, nf4)}
+# By the schemes of gate_up and down, and whether there are adapters. Few of them are ever needed.
 EXPERTS: dict[tuple[str, str, bool], Op] = {}
 _in_use = {"dense"}
 

@@ -45,7 +45,7 @@ from .quantizers import MX_GROUP, quantized_groups, quantized_rows
 G, B = Size(example=128), Size(example=1)  # the depths and the columns that share a scale
 GROUPS = cdiv(K, G)
 W_SCALE, W_OFFSET, BIAS, FP8 = DType(), DType(), DType(), DType(e4m3, e5m2)
-ACTIVATION_GROUP = 128
+ACTIVATION_GROUP, NV_GROUP = 128, 16
 Element = Callable[[Value, Value], Value]
 Decoded = Callable[..., Value]  # of a weight's column and depth, after its expert if it is one of a stack
 
@@ -79,6 +79,15 @@ def of_fp8(codes: In, scales: In, group: int, block: int) -> Decoded:
 
 def of_mxfp4(codes: In, scales: In) -> Decoded:
     return lambda *at: codes[at] * cast(F, scales[(*at[:-2], at[-1] // MX_GROUP, at[-2])])
+
+
+def of_nvfp4(codes: In, scales: In, row_scales: In) -> Decoded:
+    return lambda *at: codes[at] * scales[(*at[:-2], at[-1] // NV_GROUP, at[-2])] * row_scales[at[:-1]]
+
+
+def of_nf4(codes: In, scales: In, levels: In, group: int) -> Decoded:
+    require(G > 0)
+    return lambda *at: cast(F, levels[(*at[:-2], codes[at])]) * cast(F, scales[(*at[:-2], at[-1] // group, at[-2])])
 
 
 def small_integers(name: str, element: In, bits: int) -> View:
@@ -122,6 +131,25 @@ def fp8(
 @view(F[N, K])
 def mxfp4(codes: In = in_words(e2m1, 4, N, K), weight_scales: In = frozen(e8m0[cdiv(K, MX_GROUP), N])) -> Decoded:
     return of_mxfp4(codes, weight_scales)
+
+
+@view(F[N, K])
+def nvfp4(
+    codes: In = in_words(e2m1, 4, N, K),
+    weight_scales: In = frozen(e4m3[cdiv(K, NV_GROUP), N]),
+    row_scales: In = frozen(f32[N]),
+) -> Decoded:
+    return of_nvfp4(codes, weight_scales, row_scales)
+
+
+@view(F[N, K])
+def nf4(
+    codes: In = in_words(u4, 4, N, K),
+    weight_scales: In = frozen(W_SCALE[GROUPS, N]),
+    levels: In = frozen(f32[16]),
+    group: Static = G,
+) -> Decoded:
+    return of_nf4(codes, weight_scales, levels, group)
 
 
 def reordered(x: In, order: In) -> In:
@@ -211,7 +239,7 @@ def _dense(weight: In = F[N, K], depth: Static = K, dtype: Static = F) -> Out:
     return values
 
 
-VIEWS = {one.__name__: one for one in (int2, int4, int8, fp8, mxfp4)}
+VIEWS = {one.__name__: one for one in (int2, int4, int8, fp8, mxfp4, nvfp4, nf4)}
 LINEAR = {name: _linear.with_views(f"linear_{name}", weight=one) for name, one in VIEWS.items()}
 LORA_LINEAR = {name: _lora_linear.with_views(f"lora_linear_{name}", weight=one) for name, one in VIEWS.items()}
 LORA_LINEAR_W8A8 = _quantizing_lora_linear.with_views("lora_linear_w8a8", weight=fp8)

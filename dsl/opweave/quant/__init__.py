@@ -1,4 +1,4 @@
-"""Quantized linear layers: int2, int4, int8, FP8 and MXFP4."""
+"""Quantized linear layers: int2, int4, int8, FP8, MXFP4, NVFP4 and NF4."""
 
 from .calls import linear, quantize_fp8, quantize_int8, quantize_mxfp4
 from .readers import QuantWarning

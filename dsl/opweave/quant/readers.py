@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
+from ..ops.quant_weights import NV_GROUP
 from .given import FLOATS, FP8, INDICES, Given, cdiv
-from .stored import Stored, of_integers, of_mxfp4, owned, unpacked
+from .stored import Stored, of_integers, of_mxfp4, of_nvfp4, owned, unpacked
 
 BITS = (2, 4, 8)
 FP4_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
@@ -69,6 +70,15 @@ def mxfp4_pairs(given: Given, weight: Any, scale: Any, name: str) -> Stored:
     columns, pairs = given.tensor("weight", weight, FP4_PAIRS, ["N", "K / 2"]).shape
     powers = given.tensor(name, scale, _POWERS, [columns, cdiv(2 * pairs, 32)])
     return of_mxfp4(weight.view(torch.uint8), powers, 2 * pairs)
+
+
+def nvfp4(given: Given, weight: Any, scale: Any, global_scale: Any, name: str = "global_scale") -> Stored:
+    """compressed-tensors' `weight_global_scale` divides, and any other multiplies."""
+    columns, pairs = given.tensor("weight", weight, FP4_PAIRS, ["N", "K / 2"]).shape
+    scales = given.tensor("weight_scale", scale, [torch.float8_e4m3fn], [columns, cdiv(2 * pairs, NV_GROUP)])
+    whole = given.tensor(name, global_scale, FLOATS, *_whole_rows(columns)).float()
+    codes = unpacked(weight.view(torch.uint8), 4, 2 * pairs)
+    return of_nvfp4(codes, scales, 1 / whole if name == "weight_global_scale" else whole)
 
 
 def has_blocks(weight: Any, scale: Any) -> bool:
@@ -139,12 +149,16 @@ def compressed_tensors(
     zero_point: Any,
     shape: Any,
     g_idx: Any,
+    global_scale: Any,
     bits: Any,
     group_size: Any,
     block_size: Any,
 ) -> Stored:
-    """The weight's dtype tells the format."""
+    """The dtypes of the weight and of its scales tell the format."""
     weight = given.tensor("weight", weight, (torch.int32, torch.int8, torch.uint8, *FP8), ["N", "K"])
+    is_nvfp4 = weight.dtype == torch.uint8 and getattr(scale, "dtype", None) == torch.float8_e4m3fn
+    if global_scale is not None and not is_nvfp4:
+        raise given.error("opweave reads weight_global_scale only of NVFP4 weights, whose scales are E4M3")
     if isinstance(g_idx, Tensor) and (g_idx == -1).all():  # as it is before a calibration sets it
         g_idx = None
     if weight.dtype in (torch.int32, torch.int8):
@@ -155,6 +169,8 @@ def compressed_tensors(
         zero_point is not None and not (isinstance(zero_point, Tensor) and not zero_point.float().any())
     ):
         raise given.error("opweave reads weight_zero_point and weight_g_idx only of integer weights")
+    if is_nvfp4:
+        return nvfp4(given, weight, scale, global_scale, "weight_global_scale")
     if weight.dtype == torch.uint8:
         return mxfp4_pairs(given, weight, scale, "weight_scale")
     has_groups = block_size is None and group_size not in (None, -1)

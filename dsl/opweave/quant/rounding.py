@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..ops import quant_weights, quantizers
-from . import readers
+from . import nf4, readers
 from .given import FLOATS, Given, cdiv
-from .stored import Stored, of_integers, of_mxfp4
+from .stored import Stored, of_integers, of_mxfp4, of_nvfp4
 
-_USUAL_GROUP = 128
+_USUAL_GROUPS = {"int2": 128, "int4": 128, "int8": -1, "nf4": nf4.USUAL_BLOCK}
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def quantized(given: Given, dense: Any, scheme: Any, group_size: Any, block_size: Any, symmetric: Any) -> Stored:
@@ -20,7 +21,7 @@ def quantized(given: Given, dense: Any, scheme: Any, group_size: Any, block_size
     dense = given.tensor("dense", dense, FLOATS, ["N", "K"])
     is_integer, depth = scheme.startswith("int"), dense.shape[1]
     unused = {
-        "group_size": group_size is not None and not is_integer,
+        "group_size": group_size is not None and scheme not in _USUAL_GROUPS,
         "block_size": block_size is not None and scheme != "fp8",
         "symmetric=False": not (symmetric or is_integer),
     }
@@ -37,11 +38,33 @@ def quantized(given: Given, dense: Any, scheme: Any, group_size: Any, block_size
         return readers.fp8(
             given, _in_steps(dense, scales, *block).clamp(-448, 448).to(torch.float8_e4m3fn), scales, block
         )
-    bits = int(scheme.removeprefix("int"))
-    group_size = (-1 if bits == 8 else _USUAL_GROUP) if group_size is None else group_size
-    return _integers(
-        dense, bits, depth if group_size == -1 else min(depth, given.count("group_size", group_size)), symmetric
-    )
+    if scheme == "nvfp4":
+        return _nvfp4(dense)
+    group_size = _USUAL_GROUPS[scheme] if group_size is None else group_size
+    group = depth if group_size == -1 else min(depth, given.count("group_size", group_size))
+    if scheme == "nf4":
+        return _nf4(dense, group)
+    return _integers(dense, int(scheme.removeprefix("int")), group, symmetric)
+
+
+def _nf4(dense: Tensor, group: int) -> Stored:
+    scales = _not_zero(_blocks(dense, 1, group).abs().amax((1, 3)).to(dense.dtype))
+    levels = torch.tensor(nf4.LEVELS, dtype=torch.float32, device=dense.device)
+    return nf4.of_levels(_nearest(_in_steps(dense, scales, 1, group), levels), scales, levels, group)
+
+
+def _nvfp4(dense: Tensor) -> Stored:
+    """The matrix's own scale brings the largest of its groups' scales to the top of E4M3."""
+    group, sizes = quant_weights.NV_GROUP, torch.tensor(_E2M1, dtype=torch.float32, device=dense.device)
+    steps = _blocks(dense, 1, group).abs().amax((1, 3)) / _E2M1[-1]
+    whole = 1 / (448 / steps.max().clamp(min=2**-100))  # a file's reciprocal then gives it back
+    scales = (steps / whole).clamp(2**-9, 448).to(torch.float8_e4m3fn)
+    codes = _nearest(_in_steps(dense, scales.float() * whole, 1, group).abs_(), sizes)
+    return of_nvfp4(codes + 8 * (dense < 0).to(torch.uint8), scales, whole)
+
+
+def _nearest(values: Tensor, levels: Tensor) -> Tensor:
+    return torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2, out_int32=True).to(torch.uint8)
 
 
 def _integers(dense: Tensor, bits: int, group: int, symmetric: bool) -> Stored:

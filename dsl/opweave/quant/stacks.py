@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ops.quant_weights import interleaved
-from .given import Given
+from .given import Given, cdiv
 from .stored import Stored, in_words, unpacked
 
 
@@ -67,9 +67,25 @@ def joined(given: Given, parts: Mapping[str, Stored]) -> Stored:
         if name == "zeros" and (bits := _bits(first)) < 8:  # a part may end inside a word
             points = [unpacked(words, bits, one.columns, interleaved(bits)) for words, one in zip(each, matrices)]
             tensors[name] = in_words(torch.cat(points, 1), bits)
+        elif name == "levels":
+            if not all(torch.equal(one, each[0]) for one in each):
+                raise given.error(f"{' and '.join(parts)} have different levels")
+            tensors[name] = each[0]
         else:
-            tensors[name] = _cat(each, 1)
+            tensors[name] = _cat(each, -1)
     return replace(first, columns=sum(one.columns for one in matrices), block=block, tensors=tensors)
+
+
+def rows_of(matrix: Stored, start: int, stop: int) -> Stored:
+    """A part of what `joined` made. Blocks shrink until one starts at its first row."""
+    block = gcd(matrix.block, start)
+    tensors = {name: one if name == "levels" else one[..., start:stop] for name, one in matrix.tensors.items()}
+    tensors["codes"] = matrix.tensors["codes"][start:stop]
+    tensors["weight_scales"] = _scales(matrix, block)[:, start // block : cdiv(stop, block)]
+    if "zeros" in tensors and (bits := _bits(matrix)) < 8:
+        points = unpacked(matrix.tensors["zeros"], bits, matrix.columns, interleaved(bits))
+        tensors["zeros"] = in_words(points[:, start:stop], bits)
+    return replace(matrix, columns=stop - start, block=min(block, stop - start), tensors=tensors)
 
 
 def _cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -98,9 +114,9 @@ def _check_alike(given: Given, matrices: Mapping[str, Stored], *more: str) -> No
 
 
 def _factors(given: Given, matrices: Sequence[Stored], block: int) -> dict[str, list[Tensor]]:
-    """Each matrix's scales for blocks of that many rows, and its zero points if any matrix has them."""
+    """Each matrix's scales for blocks of that many rows, and each other factor that any matrix has."""
     factors = {"weight_scales": [_scales(one, block) for one in matrices]}
-    names = {name for one in matrices for name in one.tensors} & {"zeros", "offsets"}
+    names = {name for one in matrices for name in one.tensors} & {"zeros", "offsets", "levels", "row_scales"}
     if "offsets" in names and not all("offsets" in one.tensors for one in matrices):
         raise given.error("some of the weights have floats for zero points, and others do not")
     for name in names:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.quant_weights import interleaved
+from ..ops.quant_weights import NV_GROUP, interleaved
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class Stored:
             first = (self.depth,), *first
         if self.scheme == "mxfp4":
             return first
+        if self.scheme == "nvfp4":
+            return *first, tensors.get("row_scales")
+        if self.scheme == "nf4":
+            return *first, tensors.get("levels"), self.group
         if self.scheme == "fp8":
             return *first, self.group, self.block
         return *first, tensors.get("zeros"), tensors.get("offsets"), self.group
@@ -60,9 +64,9 @@ def unpacked(words: Tensor, bits: int, length: int, order: Sequence[int] | None 
     return fields[..., :length]
 
 
-def in_words(codes: Tensor, bits: int) -> Tensor:
-    """Bytes [rows, length] as interleaved i32 words, with zeros after the last code."""
-    order, per_byte = interleaved(bits), 8 // bits
+def in_words(codes: Tensor, bits: int, order: Sequence[int] | None = None) -> Tensor:
+    """Bytes [rows, length] as i32 words, by default interleaved, with zeros after the last code."""
+    order, per_byte = order or interleaved(bits), 8 // bits
     by_word = torch.nn.functional.pad(codes, (0, -codes.shape[1] % len(order))).unflatten(1, (-1, len(order)))
     by_byte = by_word[..., [order.index(field) for field in range(len(order))]].unflatten(2, (4, per_byte))
     whole = by_byte[..., 0].clone(memory_format=torch.contiguous_format)
@@ -101,3 +105,11 @@ def of_mxfp4(pairs: Tensor, scales: Tensor, depth: int) -> Stored:
     powers = owned(scales.view(torch.uint8).T).view(torch.float8_e8m0fnu)
     tensors = {"codes": in_words(unpacked(pairs, 4, depth), 4), "weight_scales": powers}
     return Stored("mxfp4", len(pairs), depth, 32, 1, tensors)
+
+
+def of_nvfp4(codes: Tensor, scales: Tensor, row_scales: Tensor) -> Stored:
+    """From E2M1 codes [N, K], E4M3 scales [N, K / 16], and a multiplier for all rows or for each."""
+    columns, depth = codes.shape
+    tensors = {"codes": in_words(codes, 4), "weight_scales": owned(scales.T)}
+    tensors["row_scales"] = owned(row_scales.float().flatten().expand(columns))
+    return Stored("nvfp4", columns, depth, NV_GROUP, 1, tensors)

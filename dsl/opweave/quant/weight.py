@@ -15,9 +15,11 @@ from torch import Tensor
 from ..errors import ArgumentError
 from ..ops import quant_experts, quant_weights
 from ..runtime.op import Op
-from . import checkpoint, files, readers, rounding, stacks
+from . import checkpoint, files, nf4, readers, rounding, stacks
 from .given import Given
 from .stored import Stored
+
+Scheme = Literal["int2", "int4", "int8", "fp8", "mxfp4", "nvfp4", "nf4"]
 
 
 class QuantWeight:
@@ -57,6 +59,20 @@ class QuantWeight:
         return cls(stacks.read(Given("from_mxfp4"), readers.mxfp4, 3, blocks=blocks, scales=scales))
 
     @classmethod
+    def from_nvfp4(cls, weight: Tensor, scale: Tensor, global_scale: Tensor) -> QuantWeight:
+        """From bytes [N, K / 2], E4M3 scales [N, K / 16] and a scale that multiplies them all, as ModelOpt has."""
+        tensors = {"weight": weight, "scale": scale, "global_scale": global_scale}
+        return cls(stacks.read(Given("from_nvfp4"), readers.nvfp4, 2, **tensors))
+
+    @classmethod
+    def from_nf4(
+        cls, weight: Tensor, absmax: Tensor, shape: Sequence[int], block_size: int = nf4.USUAL_BLOCK,
+        quant_map: Tensor | None = None,
+    ) -> QuantWeight:  # fmt: skip
+        """From one matrix as bitsandbytes packs it, with a float for each block. `quant_map` replaces NF4's levels."""
+        return cls(nf4.read(Given("from_nf4"), weight, absmax, shape, block_size, quant_map))
+
+    @classmethod
     def from_fp8(
         cls,
         weight: Tensor,
@@ -77,16 +93,16 @@ class QuantWeight:
         cls, weight: Tensor, weight_scale: Tensor, weight_zero_point: Tensor | None = None, *,
         weight_shape: Tensor | Sequence[int] | None = None, weight_g_idx: Tensor | None = None,
         input_scale: Tensor | None = None, bits: int | None = None, group_size: int | None = None,
-        block_size: Sequence[int] | None = None,
+        block_size: Sequence[int] | None = None, weight_global_scale: Tensor | None = None,
     ) -> QuantWeight:  # fmt: skip
-        """`weight` is `weight_packed` (int32, by default of 4 bits, or MXFP4 bytes), or an int8 or FP8 `weight`."""
+        """`weight` is `weight_packed` (int32, by default of 4 bits, or FP4 bytes), or an int8 or FP8 `weight`."""
         given = Given("from_compressed_tensors")
         reader = partial(readers.compressed_tensors, bits=bits, group_size=group_size, block_size=block_size)
         if stacks.is_stack(weight) and not stacks.is_stack(weight_shape, 1):  # one shape serves all experts
             weight_shape = weight_shape.tolist() if isinstance(weight_shape, Tensor) else weight_shape
         stored = stacks.read(
             given, reader, weight=weight, weight_scale=weight_scale, weight_zero_point=weight_zero_point,
-            weight_shape=weight_shape, weight_g_idx=weight_g_idx,
+            weight_shape=weight_shape, weight_g_idx=weight_g_idx, weight_global_scale=weight_global_scale,
         )  # fmt: skip
         return cls(readers.with_input_scale(given, stored, input_scale))
 
@@ -118,10 +134,10 @@ class QuantWeight:
 
     @classmethod
     def quantize(
-        cls, dense: Tensor, scheme: Literal["int2", "int4", "int8", "fp8", "mxfp4"] = "int4", *,
+        cls, dense: Tensor, scheme: Scheme = "int4", *,
         group_size: int | None = None, block_size: Sequence[int] | None = None, symmetric: bool = True,
     ) -> QuantWeight:  # fmt: skip
-        """Round [N, K] or [E, N, K]. By default int2 and int4 have groups of 128, and 8 bits a scale for each row."""
+        """Round [N, K] or [E, N, K]. By default int2 and int4 have groups of 128, NF4 of 64, and 8 bits whole rows."""
         reader = partial(
             rounding.quantized, scheme=scheme, group_size=group_size, block_size=block_size, symmetric=symmetric
         )
