@@ -8,7 +8,9 @@ try:
     from . import attention as _attention  # noqa: F401  # it registers itself
     from . import experts as _experts  # noqa: F401  # likewise
     from .adapters import Adapters
+    from .loading import from_pretrained
     from .quantized import quantize
+    from .saving import save_pretrained
 except ModuleNotFoundError as error:
     raise _BackendError(
         f'adapter support is missing ({error}); install it with `pip install ".[transformers]"` in an opweave checkout'
@@ -17,7 +19,7 @@ except ModuleNotFoundError as error:
 if _TYPE_CHECKING:
     from .trainer import AdapterTrainer
 
-__all__ = ["AdapterTrainer", "Adapters", "quantize"]
+__all__ = ["AdapterTrainer", "Adapters", "from_pretrained", "quantize", "save_pretrained"]
 
 
 def __getattr__(name: str) -> object:

@@ -80,7 +80,8 @@ def activation_of(module: Any, advice: str) -> Activation:
     if getattr(module, "has_post_expert_norm", False):
         raise ArgumentError(f"{name} has a norm after each expert, which opweave lacks; {advice}")
     probe = torch.randn(256, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-    probe = (probe * torch.logspace(-1, 2, 256, device="cpu")[:, None]).to(module.down_proj.device)
+    probe = probe * torch.logspace(-1, 2, 256, device="cpu")[:, None]
+    probe = probe if module.down_proj.device.type == "meta" else probe.to(module.down_proj.device)
     theirs = (module._apply_gate if _has_gate(module) else module.act_fn)(probe.clone())
     alpha, limit = (float(getattr(module, key, None) or 1) for key in ("alpha", "limit"))
     for activation, function in _activations(alpha, limit, has_gate=_has_gate(module)).items():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from ...errors import ArgumentError
+from ...quant import QuantWeight
 from .experts import activation_of, experts_forward, has_stacks, is_whole, stack_names
 from .quant_module import QuantModule
 
@@ -15,15 +16,17 @@ from .quant_module import QuantModule
 class QuantExperts(QuantModule):
     """It has the attributes of transformers' experts, and always runs in `moe.experts`."""
 
-    def __init__(self, experts: Any, names: Collection[str], rounding: Mapping[str, Any]) -> None:
-        """Those stacks are rounded, and the rest is taken over as it is."""
-        super().__init__(getattr(experts, next(iter(names))).dtype, is_transposed=experts.is_transposed)
+    def __init__(
+        self, experts: Any, stacks: Mapping[str, QuantWeight | Tensor], rounding: Mapping[str, Any] | None = None
+    ) -> None:
+        """It takes those stacks, rounded if they are dense, and the rest as it is."""
+        super().__init__(getattr(experts, next(iter(stacks))).dtype, is_transposed=experts.is_transposed)
         self.has_gate, self.has_bias = "gate_up_proj" in stack_names(experts), experts.has_bias
         self._opweave_activation = activation_of(experts, "skip them")
         self._roundings |= getattr(experts, "_roundings", {})
-        for name in {**experts._parameters, **self._roundings}:
-            if name in names:
-                self._round(name, getattr(experts, name).detach(), rounding)
+        for name in {**experts._parameters, **self._roundings, **stacks}:
+            if name in stacks:
+                self._take(name, stacks[name], rounding)
             else:
                 setattr(self, name, getattr(experts, name))
 

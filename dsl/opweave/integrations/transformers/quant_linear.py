@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from transformers.pytorch_utils import Conv1D
 
 from ... import quant
 from ...errors import ArgumentError
@@ -19,11 +20,12 @@ class QuantLinear(QuantModule):
     packed: quant.QuantWeight
 
     def __init__(
-        self, name: str, dense: Tensor, bias: nn.Parameter | None, was_conv: bool, rounding: Mapping[str, Any]
+        self, name: str, linear: Any, weight: quant.QuantWeight | Tensor, rounding: Mapping[str, Any] | None = None
     ) -> None:
-        super().__init__(dense.dtype, is_transposed=was_conv)
-        self._name, self.bias = name, bias
-        self._round("weight", dense, rounding)
+        """A dense `weight` is rounded."""
+        super().__init__(linear.weight.dtype, is_transposed=isinstance(linear, Conv1D))
+        self._name, self.bias = name, linear.bias
+        self._take("weight", weight, rounding)
         self.out_features, self.in_features = self.packed.shape
 
     @property

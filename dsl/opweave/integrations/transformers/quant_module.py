@@ -16,16 +16,25 @@ class QuantModule(nn.Module):
     def __init__(self, dtype: torch.dtype, *, is_transposed: bool) -> None:
         super().__init__()
         self.dtype, self.is_transposed = dtype, is_transposed  # as the dense weights were
-        self._roundings: dict[str, Mapping[str, Any]] = {}  # by the dense parameter's name
+        # By the dense parameter's name. A weight from a checkpoint has none.
+        self._roundings: dict[str, Mapping[str, Any] | None] = {}
+
+    @property
+    def weights(self) -> dict[str, QuantWeight]:
+        return {name: self._packed(name) for name in self._roundings}
 
     def _attribute(self, name: str) -> str:
         """That holds the `QuantWeight` for a dense parameter."""
         return name
 
-    def _round(self, name: str, dense: Tensor, rounding: Mapping[str, Any]) -> None:
-        setattr(
-            self, self._attribute(name), QuantWeight.quantize(dense.mT if self.is_transposed else dense, **rounding)
-        )
+    def _take(self, name: str, weight: QuantWeight | Tensor, rounding: Mapping[str, Any] | None) -> None:
+        if isinstance(weight, Tensor):
+            if rounding is None:
+                raise ArgumentError(
+                    "it differs from the checkpoint's, and opweave cannot round as that one's maker did"
+                )
+            weight = QuantWeight.quantize((weight.mT if self.is_transposed else weight).detach(), **rounding)
+        setattr(self, self._attribute(name), weight)
         self._roundings[name] = rounding
 
     def _packed(self, name: str) -> QuantWeight:
@@ -69,6 +78,6 @@ class QuantModule(nn.Module):
                 error_msgs.append(f"{key} is not a tensor of shape {list(own.shape)}")
             elif not torch.equal(given := given.to(own), own):  # rounding again could move them
                 try:
-                    self._round(name, given, self._roundings[name])
+                    self._take(name, given, self._roundings[name])
                 except ArgumentError as error:
                     error_msgs.append(f"{key}: {error}")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
 
 from torch import nn
 from transformers.models.falcon.modeling_falcon import FalconLinear
@@ -12,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...errors import ArgumentError
 from ...quant import QuantWarning
+from ...quant.weight import Scheme
 from .config import ends_with_any
 from .layers import called_modules, is_plain_linear
 from .naming import without_numbers
@@ -24,7 +24,7 @@ _NOT_PRODUCTS = nn.Embedding, nn.modules.conv._ConvNd
 
 
 def quantize(
-    model: nn.Module, scheme: Literal["int2", "int4", "int8", "fp8", "mxfp4"] = "int4", *, skip: Sequence[str] = (),
+    model: nn.Module, scheme: Scheme = "int4", *, skip: Sequence[str] = (),
     group_size: int | None = None, block_size: Sequence[int] | None = None, symmetric: bool = True,
 ) -> list[str]:  # fmt: skip
     """Round linear layers' and experts' weights to `QuantWeight`s in place, all or none, and return the layers' names.
@@ -38,7 +38,7 @@ def quantize(
         raise ArgumentError("quantize: the model has adapters; quantize the base first")
     if isinstance(skip, str):
         raise ArgumentError(f"quantize: skip is {skip!r}, expected a list of names")
-    linears: dict[str, Any] = {name: one for name, one in called_modules(model) if is_plain_linear(one, _PRODUCTS)}
+    linears = plain_linears(model)
     stacks = {name: own for name, one in called_modules(model) if (own := dense_stacks(one))}
     others = {name: one for name, one in model.named_modules() if name not in linears and _matrices(one)}
     known = *linears, *others, *(f"{name}.{stack}" for name, own in stacks.items() for stack in own)
@@ -54,7 +54,11 @@ def quantize(
         if hasattr(module, "_hf_hook"):
             raise ArgumentError(f"quantize: accelerate has hooked {name}; load the model on one device")
         try:
-            layer = QuantExperts(module, taken, rounding) if taken else _linear(name, module, rounding)
+            layer = (
+                QuantExperts(module, {stack: module.get_parameter(stack) for stack in taken}, rounding)
+                if taken
+                else QuantLinear(name, module, module.get_parameter("weight"), rounding)
+            )
         except ArgumentError as error:
             raise ArgumentError(f"{name}: {error}") from None
         made[module] = layer.train(module.training)
@@ -77,8 +81,8 @@ def quantize(
     return list(places)
 
 
-def _linear(name: str, module: Any, rounding: Mapping[str, Any]) -> QuantLinear:
-    return QuantLinear(name, module.weight.detach(), module.bias, isinstance(module, Conv1D), rounding)
+def plain_linears(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: one for name, one in called_modules(model) if is_plain_linear(one, _PRODUCTS)}
 
 
 def _matrices(module: nn.Module) -> list[str]:
