@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tutorials import follow
@@ -50,3 +51,10 @@ def test_training_adapters(device, tiny_model, capsys):
         8,
         16,
     ]
+
+
+def test_serving_adapters(device, tiny_model, capsys):
+    names = follow("serve-adapters", device, capsys, has_its_model=False)
+    assert any(key.endswith("weight_packed") for key in load_file("smollm2-int4/model.safetensors"))
+    assert len(set(names["answers"])) == 3
+    assert names["adapters"].names == ("pirate", "sailor")

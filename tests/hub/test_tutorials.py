@@ -12,5 +12,6 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-def test_training_adapters(cpu, capsys):
+def test_adapters_are_trained_and_then_served(cpu, capsys):
     follow("train-adapters", cpu, capsys)
+    follow("serve-adapters", cpu, capsys)
