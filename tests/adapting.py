@@ -46,14 +46,16 @@ def tiny(kind="llama", device="cpu", **changes):
     return model.to(device)
 
 
-def saved_adapter(model, folder, safe_serialization=True, **config):
+def saved_adapter(model, folder, safe_serialization=True, save_embedding_layers="auto", **config):
     with warnings.catch_warnings(action="ignore"):  # of tied weights, Conv1D and the saved embeddings
         lora = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | config)
         adapted = peft.get_peft_model(copy.deepcopy(model), lora)
         for name, parameter in adapted.named_parameters():
             if "lora_" in name:
                 parameter.data.uniform_(0.5, 1.5) if "magnitude" in name else parameter.data.normal_(std=0.15)
-        adapted.save_pretrained(str(folder), safe_serialization=safe_serialization)
+            elif parameter.requires_grad or "modules_to_save" in name:
+                parameter.data.add_(torch.randn_like(parameter), alpha=0.2)
+        adapted.save_pretrained(str(folder), safe_serialization, save_embedding_layers=save_embedding_layers)
     return folder
 
 

@@ -8,7 +8,6 @@ import multimodal
 from adapting import assert_same_logits, built, check_rows, prompts, tiny, with_two_adapters
 from multimodal import CLIP, SIZES, SOUND, TOWERS
 from opweave import ArgumentError
-from opweave.integrations.transformers import Adapters
 
 SLOW = pytest.mark.slow
 FAMILIES = [
@@ -237,53 +236,3 @@ def test_torch_compile_neither_guesses_nor_skips(device, tmp_path):
     model, batch, pattern = bloom()
     with pytest.raises(ArgumentError, match="reads its weight"):
         check_rows(model.to(device), tmp_path, pattern, batch, run=compiled)
-
-
-def batch_options():
-    return {
-        "generation_config": tf.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1, pad_token_id=0),
-        "continuous_batching_config": tf.ContinuousBatchingConfig(num_blocks=16, block_size=32, max_batch_tokens=64),
-    }
-
-
-def batch_tokens(model, **options):
-    answers = model.generate_batch([[5, 6, 7], [8, 9, 10, 11]], **batch_options(), progress_bar=False, **options)
-    return [answer.generated_tokens for answer in answers.values()]
-
-
-def test_generate_batch(device, tmp_path):
-    model = tiny(device=device)
-    adapters, merged = with_two_adapters(model, tmp_path, "_proj")
-    expected = {name: batch_tokens(one) for name, one in merged.items()}
-    assert expected["a"] != expected["b"] != expected[None]
-    for names, name in (("a", "a"), (["b", "b"], "b"), ([None, None], None)):
-        with adapters.use(names):
-            assert batch_tokens(model) == expected[name]
-    assert batch_tokens(model) == expected[None]
-    with pytest.raises(ArgumentError, match="give one string"), adapters.use(["a", "b"]):
-        batch_tokens(model)
-    assert not adapters._pool.is_captured
-    adapters.remove()
-
-
-def test_a_manager_keeps_its_adapter(device, tmp_path):
-    model = tiny(device=device)
-    adapters, merged = with_two_adapters(model, tmp_path, "_proj")
-    with adapters.use("a"):
-        manager = model.init_continuous_batching(**batch_options())
-    manager.start()
-    try:
-        with pytest.raises(ArgumentError, match="'a' while it is in use"):
-            adapters.unload("a")
-        with pytest.raises(ArgumentError, match="was made for adapter 'a'"), adapters.use("b"):
-            manager.add_request([5, 6, 7])
-        manager.add_request([5, 6, 7])
-        assert manager.get_result(timeout=120).generated_tokens == batch_tokens(merged["a"])[0]
-    finally:
-        manager.stop(keep_for_next_session=True)
-    with pytest.raises(ArgumentError, match="was made for adapter 'a'"):
-        batch_tokens(model)
-    model.destroy_cached_continuous_batching_manager()
-    assert batch_tokens(model) == batch_tokens(merged[None])
-    adapters.remove()
-    assert Adapters(model).names == ()

@@ -74,7 +74,7 @@ def test_a_hub_id(original, tmp_path):
         ("rank_pattern", {"q_proj": 0}), ("alpha_pattern", {"(": 1}), ("modules_to_save", ["lm_head"]),
         ("init_lora_weights", "pissa_niter_4"), ("init_lora_weights", "olora"), ("alora_invocation_tokens", [1]),
         ("layer_replication", [[0, 2]]), ("trainable_token_indices", [0]), ("target_parameters", ["gate"]),
-        ("use_qalora", True), ("ensure_weight_tying", True), ("a_later_field", 0), ("target_modules", None),
+        ("use_qalora", True), ("ensure_weight_tying", 1), ("a_later_field", 0), ("target_modules", None),
         ("target_modules", ["q_proj"]), ("target_modules", ["q_proj", "embed_tokens", "v_proj"]),
     ],
     ids=str,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +15,16 @@ from ...errors import ArgumentError
 from .slots import Pooled
 
 if TYPE_CHECKING:
+    from .sites import Site
     from .training import Training
+
+
+@dataclass(frozen=True)
+class Groups:
+    """An axis, sorted by adapter."""
+
+    places: Mapping[str | None, Tensor]
+    unsort: Tensor
 
 
 @dataclass(eq=False)
@@ -25,8 +35,12 @@ class Batch:
     for_graphs: Callable[[Batch], Mapping[torch.device, Tensor]]  # slots that later uses will overwrite
     is_for_all: bool = False  # its one name serves any input
     training: Training | None = None  # if any of its adapters is trainable
+    resized: str | None = None  # says which adapter's head has more tokens, or other labels, than the model's config
+    is_packed: bool = False  # its rows are the tokens of one sequence, as in continuous batching
+    for_heads: Batch | None = None  # of those tokens, the ones that need logits
     idle_layers: set[str] = field(default_factory=set)  # a pass left them out, and they are still the model's
     _plans: dict[tuple[object, ...], lora.Plan] = field(default_factory=dict)
+    _groups: dict[tuple[object, ...], Groups] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.rows = len(self.names)  # if torch.compile saw the names, it would compile again for others
@@ -38,6 +52,39 @@ class Batch:
         name, slots = self.names[row], {device: own[row : row + 1] for device, own in self.slots.items()}
         targets, training = {name: self.targets[name]} if name else {}, self.training and self.training.of_row(row)
         return Batch([name], slots, targets, self.for_graphs, is_for_all=True, training=training)
+
+    def seen_by(self, site: Site) -> Batch:
+        return self.for_heads if site.is_in_head and self.for_heads else self
+
+    def packed_axis(self, x: Tensor, shape: Sequence[int]) -> int | None:
+        """Of the axes in `shape`. If attention has as many heads as there are tokens, its strides tell them apart."""
+        found = None
+        for axis, size in enumerate(shape):
+            if size == self.rows and (found is None or x.stride(axis) > x.stride(found)):
+                found = axis
+        return found
+
+    def has_tokens_first(self, x: Tensor, shape: Sequence[int]) -> bool:
+        return (axis := self.packed_axis(x, shape)) is not None and prod(shape[:axis]) == 1
+
+    def slots_along(self, length: int, device: torch.device) -> Tensor:
+        """Of an axis on which the rows come in runs of one length."""
+        if device not in self.slots:
+            raise ArgumentError(f"the model has moved to {device} inside use(); enter it again")
+        is_captured = not torch.compiler.is_compiling() and is_capturing()
+        return _for_tokens((self.for_graphs(self) if is_captured else self.slots)[device], length)
+
+    def groups(self, names: tuple[str | None, ...], length: int, device: torch.device) -> Groups:
+        """Of such an axis. Rows with any other adapter than these go under None."""
+        if (key := (names, length, device, _stream_and_capture(device))) not in self._groups:
+            rows, run = dict[str | None, list[int]](), length // self.rows
+            for row, name in enumerate(self.names):
+                rows.setdefault(name if name in names else None, []).extend(range(row * run, (row + 1) * run))
+            with torch.inference_mode(False):
+                order = torch.tensor([place for own in rows.values() for place in own], device="cpu")
+                order, unsort = torch.stack([order, order.argsort()]).to(device, non_blocking=True)
+                self._groups[key] = Groups(dict(zip(rows, order.split([*map(len, rows.values())]))), unsort)
+        return self._groups[key]
 
     def plan(self, tokens: int, slots: Pooled) -> lora.Plan | Tensor:
         device, count = slots.shape.device, slots.shape.count

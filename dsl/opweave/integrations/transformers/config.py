@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -16,6 +17,8 @@ _HARMLESS = {
     "merge_weights", "megatron_core", "qalora_group_size", "loftq_config", "eva_config", "corda_config", "astra_config",
     "lora_ga_config", "runtime_config",
 }  # fmt: skip
+_CLASSIFIERS = ["classifier", "score", "pre_classifier"]
+_HEADS = {"SEQ_CLS": _CLASSIFIERS, "TOKEN_CLS": _CLASSIFIERS, "QUESTION_ANS": ["qa_outputs"]}
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -43,6 +46,15 @@ def _by_layer(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, dict) and all(map(test, value.values()))
 
 
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and _one_or_more(str)(value)
+
+
+def _is_tokens(value: Any) -> bool:
+    are_numbers = isinstance(value, list) and all(type(one) is int and 0 <= one < 2**31 for one in value)
+    return are_numbers and len(set(value)) == len(value)
+
+
 # Each field's default, its test, and what passes that.
 _FIELDS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "peft_type": (None, lambda value: value == "LORA", '"LORA"'),
@@ -54,7 +66,14 @@ _FIELDS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "use_dora": (False, _is_flag, "true or false"),
     "lora_bias": (False, _is_flag, "true or false"),
     "target_modules": (None, _one_or_more(str), "a list of names, or a regular expression"),
-    "target_parameters": ([], lambda value: isinstance(value, list) and _one_or_more(str)(value), "a list of names"),
+    "target_parameters": ([], _is_names, "a list of names"),
+    "modules_to_save": ([], _is_names, "a list of names"),
+    "trainable_token_indices": (
+        [],
+        lambda value: _is_tokens(value) or _by_layer(_is_tokens)(value),
+        "a list of token ids without repeats, or an object of those by layer",
+    ),
+    "ensure_weight_tying": (False, _is_flag, "true or false"),
     "exclude_modules": ([], _one_or_more(str), "a list of names, or a regular expression"),
     "layers_to_transform": ([], _one_or_more(int), "layer numbers"),
     "layers_pattern": ([], _one_or_more(str), "names"),
@@ -85,6 +104,10 @@ class Config:
         self.has_dora: bool = self._values["use_dora"]
         self.has_bias: bool = self._values["lora_bias"]
         self.target_parameters: list[str] = self._values["target_parameters"]
+        self.modules_to_save: list[str] = self._values["modules_to_save"]
+        self.heads = _HEADS.get(str(given.get("task_type")), [])  # PEFT saves them without being asked
+        self.tokens: list[int] | dict[str, list[int]] = self._values["trainable_token_indices"]
+        self.keeps_ties: bool = self._values["ensure_weight_tying"]
         self.release = given.get("peft_version")
 
     def error(self, name: str, message: str) -> ArgumentError:
@@ -122,6 +145,8 @@ class Config:
         names, numbers = self._values["target_modules"], _listed(self._values["layers_to_transform"])
         if self._names("exclude_modules", layer) or not self._names("target_modules", layer):
             return False
+        if any(f".{name}." in f".{layer}." for name in self.modules_to_save):
+            return False
         if not numbers or isinstance(names, str) or layer in names:
             return True
         lists = [rf"(?:.*?\.)??{name}" for name in _listed(self._values["layers_pattern"]) if name] or [r".*?\.[^.]*"]
@@ -150,6 +175,26 @@ class Config:
             return re.fullmatch(pattern, layer)
         except re.error as error:
             raise self.error(field, f"holds a bad regular expression: {error.msg}") from None
+
+
+def in_memory(caller: str, given: Any) -> Config:
+    """From a mapping or PEFT's `LoraConfig`, as its file would have it."""
+    given = given.to_dict() if hasattr(given, "to_dict") else given
+    if not isinstance(given, Mapping):
+        raise ArgumentError(f"{caller}: config is a {type(given).__name__}, expected a dict or PEFT's LoraConfig")
+    fields = {"peft_type": "LORA"}
+    for name, value in given.items():
+        try:
+            fields[str(name)] = json.loads(json.dumps(value, default=_as_a_list))
+        except (TypeError, ValueError, RecursionError):
+            raise ArgumentError(f"{caller}: {name} is {value!r:.60}, expected what a JSON file can hold") from None
+    return Config(caller, fields)
+
+
+def _as_a_list(value: object) -> list[Any]:
+    if not isinstance(value, set | frozenset | range):
+        raise TypeError
+    return sorted(value)
 
 
 def ends_with_any(layer: str, names: list[str]) -> bool:

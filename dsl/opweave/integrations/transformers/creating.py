@@ -16,22 +16,27 @@ from .config import Config, ends_with_any
 from .expert_layers import Experts, Router
 from .expert_reading import matrix_sizes, prefixes_of, targeted_stacks
 from .layers import Layer, Lookup
-from .reading import Stored
+from .own_creating import initial_tensors, with_heads_and_ties
+from .own_reading import with_own_modules
+from .stored import Stored
+from .vocabulary import tied_layers
 
 _CALLER = "create"
 _NARROWING = "exclude_modules", "layers_to_transform", "layers_pattern"
 _SAVED = (
     "r", "lora_alpha", "lora_dropout", "target_modules", "target_parameters", "use_rslora", "rank_pattern",
-    "alpha_pattern", "init_lora_weights", "task_type", "fan_in_fan_out",
+    "alpha_pattern", "init_lora_weights", "task_type", "fan_in_fan_out", "modules_to_save", "trainable_token_indices",
+    "ensure_weight_tying",
 )  # fmt: skip
-_ONLY = {"bias": "none", "use_dora": False, "lora_bias": False, "modules_to_save": None, "inference_mode": False}
+_ONLY = {"bias": "none", "use_dora": False, "lora_bias": False, "inference_mode": False}
 _OLD_MATRIX = re.compile(r"experts\.\*\.(\w+)\.weight")
 
 
 def created(fields: Mapping[str, Any], model: nn.Module, layers: Mapping[str, Layer]) -> Stored:
-    config = _resolved(_checked(fields), model, layers)
+    config = _resolved(with_heads_and_ties(_checked(fields), model, layers), model, layers)
     parts = {name: own for name, layer in layers.items() if (own := _initial(config, layer))}
-    return Stored(Path(_CALLER), config, {name: name for name in parts}, parts)
+    stored = Stored(Path(_CALLER), config, {name: name for name in parts}, parts)
+    return with_own_modules(stored, initial_tensors(config, model, layers), model, layers, any_base=False)
 
 
 def _checked(fields: Mapping[str, Any]) -> Config:
@@ -57,8 +62,6 @@ def _checked(fields: Mapping[str, Any]) -> Config:
     ):
         if not is_right:
             raise config.error(name, f"is {given[name]!r:.60}, expected {expected}")
-    if given.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
-        raise config.error("task_type", "makes PEFT train a head for each adapter, and rows cannot have their own")
     return config
 
 
@@ -88,6 +91,8 @@ def _resolved(config: Config, model: nn.Module, layers: Mapping[str, Layer]) -> 
     for name in (name for name, stack in former.items() if stack in stacks and not config.targets(name)):
         raise config.error("target_modules", f"leaves out {name}, which is fused with a matrix that it takes in")
     chosen = [name for name in modules if config.targets(name)]
+    if config.keeps_ties and not set(tied := tied_layers(model, layers)).isdisjoint(chosen):
+        chosen += [name for name in tied if name not in chosen]
     weights = stacks | {routers[name] for name in chosen if name in routers}
     for name in (name for name in chosen if name not in layers or isinstance(layers[name], Experts)):
         kind = type(model.get_submodule(name)).__name__

@@ -20,6 +20,7 @@ from .masters import Masters
 from .media import KINDS, Inputs, media_in, picked, placeholders_of, towers_of
 from .passes import Context, Pass, Traced, UnknownRows
 from .patches import Patches, forward_name
+from .sites import Site
 from .slots import Pooled
 from .training import Copies
 
@@ -35,15 +36,30 @@ class Entries:
         masters: Masters,
         checkpoints: Checkpoints,
     ) -> None:
-        self._model, self._layers, self._context = model, layers, context
+        self._model, self._context = model, context
         self._masters, self._checkpoints = masters, checkpoints
         self._models = [one for one in model.modules() if one is model or isinstance(one, PreTrainedModel)]
         self._placeholders = {kind: token for one in self._models for kind, token in placeholders_of(one).items()}
         self._towers = towers_of(model)
-        self._tower_layers = {name for name, layer in layers.items() if layer.module in self._towers}
-        for name in self._tower_layers:
-            layers[name].is_in_tower, layers[name].has_placeholders = True, bool(self._placeholders)
+        self._heads = {module for one in self._models for module in _head_of(one)}
+        self._modules_in = {one: set(one.modules()) for one in self._models}
+        self._layers: dict[str, Site] = {}
+        self._layers_in: dict[nn.Module, list[Site]] = {one: [] for one in self._models}
+        self._tower_layers: set[str] = set()
         self._towers_have_adapters = False
+        for layer in layers.values():
+            self.add(layer)
+
+    def add(self, site: Site) -> None:
+        """A layer that has a switch around it speaks for both."""
+        site.is_in_head = site.module in self._heads
+        if site.module in self._towers:
+            site.is_in_tower, site.has_placeholders = True, bool(self._placeholders)
+            self._tower_layers = self._tower_layers | {site.name}
+        if site.name not in self._layers:
+            self._layers[site.name] = site
+            for model in (model for model, modules in self._modules_in.items() if site.module in modules):
+                self._layers_in[model].append(site)
 
     def install(self, patches: Patches) -> None:
         for model in self._models:
@@ -65,8 +81,8 @@ class Entries:
         return Pass(batch, inputs, (batch.rows,), copies, is_forward=False, is_generating=False)
 
     def _forwarding(self, model: nn.Module, forward: Method) -> Method:
-        names, modules = _positional_names(forward), set(model.modules())
-        own_layers = [layer for layer in self._layers.values() if layer.module in modules]
+        names, sites = _positional_names(forward), self._layers_in[model]
+        own_layers = [site for site in sites if isinstance(site, Layer)]
 
         def copies_for(outer: Pass) -> Copies | None:
             if torch.is_grad_enabled():
@@ -83,6 +99,8 @@ class Entries:
             if (outer := self._context.running()) is None:
                 return forward(*arguments, **keywords)
             inputs = Inputs(dict(zip(names, arguments)) | keywords, self._placeholders)
+            if outer.batch.resized and inputs.given.get("labels") is not None:
+                _refuse_labels(outer.batch)
             if outer.is_forward:
                 if model in self._towers:
                     outer.take(outer.inputs)
@@ -120,6 +138,8 @@ class Entries:
                 return eagerly(*arguments, **keywords)
             if (traced := self._context.current()) is None:
                 return forward(*arguments, **keywords)
+            if keywords.get("labels") is not None and traced.batch.resized is not None:
+                _refuse_labels(traced.batch)
             has_media = self._placeholders and media_in({**dict(zip(names, arguments)), **keywords})
             if has_media and self._towers_have_adapters and not traced.batch.is_for_all:
                 return uncompiled(*arguments, **keywords)  # whose they are depends on the prompts' values
@@ -128,7 +148,7 @@ class Entries:
                 result = with_copies(traced, arguments, keywords)
             else:
                 result = forward(*arguments, **keywords)
-            if skipped := [layer.name for layer in own_layers if layer.is_skipped_in_a_trace()]:
+            if skipped := [layer.name for layer in sites if layer.is_skipped_in_a_trace()]:
                 _refuse_outside_the_graph(skipped[0])
             return result
 
@@ -149,7 +169,10 @@ class Entries:
                 raise ArgumentError(f"use() got {batch.rows} names, and generate() got {rows} rows")
             if given.get("inputs") is not None:
                 given[getattr(model, "main_input_name", "input_ids")] = given.pop("inputs")
-            heights = tuple(sorted({batch.rows, batch.rows * _repeats(model, given)}))
+            beams, sequences = (_setting(model, given, name) for name in ("num_beams", "num_return_sequences"))
+            if beams > 1 and batch.resized:
+                raise ArgumentError(f"generate: beam search takes the vocabulary from the config, and {batch.resized}")
+            heights = tuple(sorted({batch.rows, batch.rows * max(beams, sequences)}))
             run = Pass(batch, Inputs(given, self._placeholders), heights, is_forward=False, is_generating=True)
             if batch.training:
                 batch.training.refresh()
@@ -200,14 +223,14 @@ class Entries:
         for name in sorted(batch.layers - run.called):
             layer = self._layers[name]
             is_embedded = isinstance(layer, Lookup) and run.inputs.given.get("inputs_embeds") is not None
-            if (name in run.read or layer.is_read_in_a_trace) and not (layer.is_called_in_a_trace or is_embedded):
+            if layer.was_read(run) and not (layer.is_called_in_a_trace or is_embedded):
                 raise _skipped(batch, name, _READ)
             if name not in batch.idle_layers and not self._is_in_place(layer):
                 raise _skipped(batch, name, "it was replaced after Adapters(model), which must come last")
             batch.idle_layers.add(name)
         return result
 
-    def _is_in_place(self, layer: Layer) -> bool:
+    def _is_in_place(self, layer: Site) -> bool:
         with suppress(AttributeError):
             return layer.module in self._model.get_submodule(layer.name).modules()
         return False
@@ -242,13 +265,22 @@ def _refuse_read(layer: str) -> None:
 _refuse_outside_the_graph = torch.compiler.disable(_refuse_read)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _refuse_labels(batch: Batch) -> None:
+    raise ArgumentError(f"the model cannot compute a loss from labels, since {batch.resized}")
+
+
+def _head_of(model: Any) -> set[nn.Module]:
+    """The modules after its last hidden states, if it generates."""
+    if not hasattr(model, "init_continuous_batching"):
+        return set()
+    return {*model.modules()} - {*model.base_model.modules()} | {model.get_output_embeddings()}
+
+
 def _positional_names(method: Method) -> tuple[str, ...]:
     return tuple(inspect.signature(method).parameters)
 
 
-def _repeats(model: Any, given: Mapping[str, Any]) -> int:
+def _setting(model: Any, given: Mapping[str, Any], name: str) -> int:
     configs = given.get("generation_config"), getattr(model, "generation_config", None)
-    return max(
-        next(filter(None, (given.get(name), *(getattr(config, name, None) for config in configs))), 1)
-        for name in ("num_beams", "num_return_sequences")
-    )
+    return next(filter(None, (given.get(name), *(getattr(config, name, None) for config in configs))), 1)

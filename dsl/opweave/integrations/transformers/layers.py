@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,45 +16,31 @@ from ...errors import ArgumentError
 from ...ops import lora as specs
 from ...ops import lora_dropout
 from ...quant import QuantWeight
+from ...runtime.op import Op
 from ...runtime.repeats import Repeats
 from .naming import without_numbers
 from .passes import Context
-from .patches import Patches, forward_name
+from .patches import forward_name
 from .quant_linear import QuantLinear
+from .sites import Site
 from .slots import Pooled, Shape, Slots
 
 
-class Layer(ABC):
+class Layer(Site):
+    _base: Callable[..., Tensor]
     extras: tuple[str, ...] = ()  # the config's fields that it implements beyond plain LoRA
     parameter_names: tuple[str, ...] = ("weight",)  # those that `target_parameters` may name
-    trailing_axes = 1  # of its input, after those that count tokens
     gain = 1.0  # of its result, which the delta gets too
     is_in_the_first_pool = True  # otherwise it gets slots when an adapter or `targets` asks
 
     def __init__(self, name: str, module: Any, inputs: int, outputs: int, context: Context) -> None:
-        self.name, self.module, self.inputs, self.outputs = name, module, inputs, outputs
-        self.kind = without_numbers(name)
+        super().__init__(name, module, context)
+        self.inputs, self.outputs, self.kind = inputs, outputs, without_numbers(name)
         self.slots: Pooled | None = None
-        self.has_adapters = False
-        self.is_in_tower = False  # it may see images or audio in place of the rows
-        self.has_placeholders = False  # then the prompts say whose they are
-        self.is_called_in_a_trace = self.is_read_in_a_trace = False
-        self._current = context.current
-        self._base: Callable[..., Tensor] = getattr(module, forward_name(module))
 
-    def install(self, patches: Patches) -> None:
-        patches.put(self.module, forward_name(self.module), self.forward)
-        if isinstance(self.module, QuantLinear):
-            patches.put(self.module, "_note_read", self._note_read)
-        else:
-            patches.watch_weight(self.module, self._note_read)
-
-    def _note_read(self) -> None:
-        if (run := self._current()) is not None:
-            run.note_read(self)
-
-    def is_skipped_in_a_trace(self) -> bool:
-        return not self.is_called_in_a_trace and self.is_read_in_a_trace and self.has_adapters
+    @property
+    def is_held(self) -> bool:
+        return self.slots is not None
 
     def check_weight(self) -> None:
         is_compressed = getattr(self.module, "quantization_status", None) == "compressed"
@@ -98,7 +84,8 @@ class Layer(ABC):
             slots = training.slots_of(self, run.copies, self.name in run.batch.layers)
         if slots is None or not tokens:
             return self._base(input, *rest, **options)
-        return self._adapted(input, tokens, slots, run.batch.plan(tokens, slots), *rest, **options)
+        batch = run.batch.seen_by(self) if self.is_in_head else run.batch
+        return self._adapted(input, tokens, slots, batch.plan(tokens, slots), *rest, **options)
 
     @abstractmethod
     def _adapted(self, x: Tensor, tokens: int, slots: Any, plan: lora.Plan | Tensor, /) -> Tensor: ...
@@ -144,18 +131,21 @@ class Product(Layer):
                 return repeat(x, plan)
         if x.dtype != slots.shape.dtype and torch.is_autocast_enabled(x.device.type):
             x, key = x.to(slots.shape.dtype), None
-        weight, rows, shape = self._weight(), x.reshape(tokens, -1), (*x.shape[:-1], self.outputs)
-        rest = slots.a, slots.b, plan, (self.outputs,), bias, slots.ranks, slots.scales, slots.column_scales, slots.bias
-        op, arguments = lora._linear_call(rows, weight, rest)
-        if dropout := self._dropout(slots):
-            if isinstance(weight, QuantWeight):
-                op, arguments = lora_dropout.LORA_LINEAR[weight.scheme], (*arguments, *dropout)
-            else:
-                op, arguments = lora_dropout.lora_linear_dropout, (rows, weight, None, *rest, *dropout)
+        (op, arguments), shape = self.call(x.reshape(tokens, -1), slots, plan), (*x.shape[:-1], self.outputs)
         y: Tensor = op(*arguments)
         if key and repeats is not None and key not in repeats:
             repeats.learn(key, op, arguments, shape)
         return y.view(shape)
+
+    def call(self, rows: Tensor, slots: Slots, plan: lora.Plan | Tensor) -> tuple[Op, tuple[Any, ...]]:
+        weight, bias = self._weight(), self.module._parameters.get("bias")
+        rest = slots.a, slots.b, plan, (self.outputs,), bias, slots.ranks, slots.scales, slots.column_scales, slots.bias
+        op, arguments = lora._linear_call(rows, weight, rest)
+        if not (dropout := self._dropout(slots)):
+            return op, arguments
+        if isinstance(weight, QuantWeight):
+            return lora_dropout.LORA_LINEAR[weight.scheme], (*arguments, *dropout)
+        return lora_dropout.lora_linear_dropout, (rows, weight, None, *rest, *dropout)
 
     def _weight_facts(self) -> Hashable:
         if (weight := self.module._parameters.get("weight")) is None:

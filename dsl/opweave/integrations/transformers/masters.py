@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, Self
 from urllib.parse import quote
@@ -43,7 +42,7 @@ class Masters:
     def have_moved(self) -> bool:
         """To another device than the pool's, or the model to another dtype."""
         firsts = {stack.layers[0] for one in self.adapters.values() for stack in one.stacks}
-        return any(
+        return any(one.has_moved for one in self.adapters.values()) or any(
             one.slots and (one.slots.shape.device, one.slots.shape.dtype) != (one.device, one.dtype) for one in firsts
         )
 
@@ -52,7 +51,7 @@ class Masters:
         is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
         if not (self.adapters and (self._model.training or is_shared)):
             return result
-        parameters = [stack.values for one in self.adapters.values() for stack in one.stacks]
+        parameters = [parameter for one in self.adapters.values() for parameter in one.parameters.values()]
         zero = _Zero.apply(*parameters)  # type: ignore[no-untyped-call]
         return tree_map_only(Tensor, lambda one: one + zero if one.is_floating_point() else one, result)
 
@@ -79,11 +78,9 @@ class _Holder(nn.Identity):
     def __init__(self, adapters: dict[str, Trainable]) -> None:
         super().__init__()
         for name, trainable in adapters.items():
-            owner, seen = quote(name, safe="").replace(".", "%2E"), Counter[str]()
-            for stack in trainable.stacks:
-                label = stack.label + (f".{seen[stack.label]}" if seen[stack.label] else "")
-                seen[stack.label] += 1
-                self.register_parameter(f"{owner}/{label.replace('.', '/')}", stack.values)
+            owner = quote(name, safe="").replace(".", "%2E")
+            for label, parameter in trainable.parameters.items():
+                self.register_parameter(f"{owner}/{label.replace('.', '/')}", parameter)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """They follow the model's device, and stay in f32."""

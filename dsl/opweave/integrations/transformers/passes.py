@@ -18,14 +18,20 @@ from .batches import Batch, is_capturing
 from .media import Inputs
 
 if TYPE_CHECKING:
-    from .layers import Layer
+    from .sites import Site
     from .training import Copies
 
 _backward_number = torch._C._current_graph_task_id  # -1 outside any
 
 
 class UnknownRows(ArgumentError):
-    def __init__(self, batch: Batch, layer: Layer, shape: Sequence[int]) -> None:
+    def __init__(self, batch: Batch, layer: Site, shape: Sequence[int]) -> None:
+        if batch.is_packed:
+            super().__init__(
+                f"{layer.name} got an input that starts with the axes {list(shape)}, and continuous batching packed "
+                f"{batch.seen_by(layer).rows} tokens; expected those in order, or Adapters cannot tell whose they are"
+            )
+            return
         expected = (
             "the model's inputs to tell whose images or audio those are"
             if layer.is_in_tower
@@ -70,16 +76,23 @@ class Pass:
         run.copies, run._tokens_by_shape = copies, dict(self._tokens_by_shape)
         return run
 
-    def note_read(self, layer: Layer) -> None:
+    def note_called(self, layer: Site) -> None:
+        self.called.add(layer.name)
+
+    def note_read(self, layer: Site) -> None:
         self.read.add(layer.name)
 
-    def tokens(self, layer: Layer, x: Tensor) -> int:
+    def tokens(self, layer: Site, x: Tensor) -> int:
         """Of the layer's input, which come in a run of one length for each row. 0 leaves the layer to its base."""
         self.called.add(layer.name)
         shape = x.shape[: x.dim() - layer.trailing_axes]
         if tokens := self._tokens_by_shape.get(shape):
             return tokens
         if self.batch.is_for_all:
+            if self.batch.is_packed and not self.batch.seen_by(layer).has_tokens_first(x, shape):
+                if self._is_needed(layer):
+                    raise UnknownRows(self.batch, layer, shape)
+                return 0
             self._tokens_by_shape[shape] = tokens = prod(shape)
             return tokens
         if layer.is_in_tower and not self._text_has_run and self.inputs.media:  # after the text come only heads
@@ -90,9 +103,9 @@ class Pass:
             raise UnknownRows(self.batch, layer, shape)
         return prod(shape) if are_rows else 0
 
-    def _is_needed(self, layer: Layer) -> bool:
+    def _is_needed(self, layer: Site) -> bool:
         """A graph would go on leaving the layer out, whatever adapters came later."""
-        return layer.name in self.batch.layers or (layer.slots is not None and is_capturing())
+        return layer.name in self.batch.layers or (layer.is_held and is_capturing())
 
     def _any_order_will_do(self) -> bool:
         return self.batch.is_uniform and not is_capturing()
@@ -106,7 +119,7 @@ class Pass:
         may_fold = self.is_generating and not self.inputs.placeholders and len(shape) > 1
         return shape[0] == height or (may_fold and shape[0] % height == 0)
 
-    def _text_is_rows(self, layer: Layer, x: Tensor, shape: Sequence[int]) -> bool:
+    def _text_is_rows(self, layer: Site, x: Tensor, shape: Sequence[int]) -> bool:
         if not shape:
             return False
         is_flat = layer.trailing_axes == 1 and len(shape) == 1
@@ -145,13 +158,18 @@ class Traced:
         self.batch, self._repeats = run.batch, run.heights[-1] // run.batch.rows
         self.copies, self.is_forward, self.is_generating = run.copies, run.is_forward, run.is_generating
 
-    def note_read(self, layer: Layer) -> None:
+    def note_called(self, layer: Site) -> None:
+        layer.is_called_in_a_trace = True
+
+    def note_read(self, layer: Site) -> None:
         layer.is_read_in_a_trace = True
 
-    def tokens(self, layer: Layer, x: Tensor) -> int:
+    def tokens(self, layer: Site, x: Tensor) -> int:
         layer.is_called_in_a_trace = True
         shape, rows = x.shape[: x.dim() - layer.trailing_axes], self.batch.rows
-        if self.batch.is_for_all or layer.slots is None:
+        if self.batch.is_packed and layer.is_held and not self.batch.seen_by(layer).has_tokens_first(x, shape):
+            raise UnknownRows(self.batch, layer, shape)
+        if self.batch.is_for_all or not layer.is_held:
             return prod(shape)
         if layer.is_in_tower and layer.has_placeholders:
             if layer.has_adapters:
@@ -184,8 +202,9 @@ class Context:
         return self.in_backward()
 
     @contextmanager
-    def inside(self, run: Pass) -> Iterator[None]:
-        token, mirrored, self._mirror.traced = self.eager.set(run), self._mirror.traced, Traced(run)
+    def inside(self, run: Pass | None) -> Iterator[None]:
+        """With None, the model is the base model."""
+        token, mirrored, self._mirror.traced = self.eager.set(run), self._mirror.traced, Traced(run) if run else None
         try:
             yield
         finally:

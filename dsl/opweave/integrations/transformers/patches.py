@@ -25,7 +25,7 @@ class Patches:
 
     def put(self, module: nn.Module, name: str, stand_in: object) -> None:
         self._attach(module)
-        if name in vars(module):
+        if name in vars(module) and vars(module)[name] is not self._stand_ins[module].get(name):
             self._originals[module][name] = vars(module)[name]
         vars(module)[name] = self._stand_ins[module][name] = stand_in
 
@@ -84,10 +84,11 @@ class _Watched(dict[str, Any]):
     """`module.weight` comes through here. A layer's own product uses `get`, which does not."""
 
     def __init__(self, parameters: dict[str, Any], on_read: Callable[[], None]) -> None:
-        super().__init__(parameters)
-        self._on_read = on_read
+        super().__init__(parameters.items())
+        self._on_read: tuple[Callable[[], None], ...] = (*getattr(parameters, "_on_read", ()), on_read)
 
     def __getitem__(self, name: str) -> Any:
         if name == "weight":
-            self._on_read()
+            for on_read in self._on_read:
+                on_read()
         return dict.__getitem__(self, name)

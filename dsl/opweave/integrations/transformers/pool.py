@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -11,9 +12,13 @@ from ...errors import ArgumentError
 from .expert_layers import Experts
 from .expert_slots import ExpertWeights
 from .layers import Layer
+from .own_modules import OwnWeights
+from .own_pool import Held, OwnPool
 from .slots import Pooled, Shape, Weights
+from .switches import Switch
 
 _FIRST_SLOTS, _FIRST_RANK = 8, 16
+SERIALS = itertools.count()  # no two sets of weights have the same
 
 Adapter = Mapping[str, Weights | ExpertWeights]  # by layer
 
@@ -22,6 +27,9 @@ Adapter = Mapping[str, Weights | ExpertWeights]  # by layer
 class Loaded:
     slot: int
     targets: frozenset[str]
+    own: Held | None
+    resized: str | None  # see `Batch`
+    serial: int = field(default_factory=SERIALS.__next__)
 
 
 @dataclass(frozen=True)
@@ -50,13 +58,18 @@ class _Ranks:
 
 
 class Pool:
-    def __init__(self, layers: Mapping[str, Layer], first_layers: Collection[str], limits: Limits) -> None:
+    def __init__(
+        self, layers: Mapping[str, Layer], first_layers: Collection[str], limits: Limits,
+        switch_for: Callable[[str], Switch],
+    ) -> None:  # fmt: skip
         self.adapters: dict[str, Loaded] = {}
         self.count, rank = limits.slots or _FIRST_SLOTS, limits.rank or _FIRST_RANK
         has_experts = any(isinstance(layers[name], Experts) for name in first_layers)
         self._ranks = _Ranks(rank, rank if has_experts or limits.rank else 0)
-        self.captors: set[object] = set()  # whoever has a graph that holds the slots' addresses
-        self.retired: list[Pooled] = []  # those that a running batch may still read
+        self.captors: set[object] = set()  # whoever has a graph that needs the addresses to stay
+        self.addresses = object()  # another whenever any of them changes
+        self._own = OwnPool(switch_for)
+        self.retired: list[object] = []  # those that a running batch may still read
         self._layers, self._limits = layers, limits
         self._reshape({name: _shape(layers[name], self.count, self._ranks, None) for name in first_layers})
 
@@ -66,18 +79,21 @@ class Pool:
 
     @property
     def devices(self) -> set[torch.device]:
-        return {layer.slots.shape.device for layer in self._layers.values() if layer.slots}
+        of_layers = {layer.slots.shape.device for layer in self._layers.values() if layer.slots}
+        return of_layers.union(*(one.slots for one in self._own.held))
 
     @property
     def nbytes(self) -> int:
-        return sum(one.nbytes for layer in self._layers.values() if layer.slots for one in layer.slots.tensors.values())
+        of_layers = [layer.slots.tensors for layer in self._layers.values() if layer.slots]
+        return sum(one.nbytes for own in (*of_layers, *(one.tensors for one in self._own.held)) for one in own.values())
 
-    def put(self, name: str, adapter: Adapter) -> None:
+    def put(self, name: str, adapter: Adapter, own: OwnWeights) -> None:
         """Whatever can fail comes before the first write."""
         adapter = {layer: self._fitted(self._layers[layer], weights) for layer, weights in adapter.items()}
         taken = {loaded.slot for loaded in self.adapters.values()}
         free = next((slot for slot in range(self.count) if slot not in taken), None)
         slot = free if free is not None else self.adapters[name].slot if name in self.adapters else self.count
+        held = self._own.prepare(name, own, self.is_captured)
         self._grow(name, slot, adapter)
         self.wait()  # a batch that has ended may still be reading this slot
         if slot in taken:
@@ -86,8 +102,33 @@ class Pool:
             for layer in self._layers.values():
                 if layer.slots:
                     layer.slots.write(slot, adapter.get(layer.name))
+            before = list(self._own.held)
+            self._own.release(name)
+            if held:
+                self._own.put(name, slot, held, own)
+        self._settle(before)
         self.wait()  # other streams may read it next
-        self.adapters[name] = Loaded(slot, frozenset(adapter))
+        self.adapters[name] = Loaded(slot, frozenset((*adapter, *own.modules)), held, _resized(name, own))
+
+    def unload(self, name: str) -> None:
+        if self.adapters.pop(name).own:
+            self.wait()
+            self._own.release(name)
+            self._settle(self._own.held)
+            self.wait()
+
+    def clear(self) -> None:
+        self.wait()
+        for name in self.adapters:
+            self._own.release(name)
+        self._own.settle(is_captured=False)
+        for layer in self._layers.values():
+            layer.slots = None
+
+    def _settle(self, before: list[Held]) -> None:
+        self.retired += self._own.settle(self.is_captured)
+        if self._own.held != before:
+            self.addresses = object()
 
     def follow_the_model(self) -> None:
         """To the devices and dtypes that its layers have now."""
@@ -95,6 +136,11 @@ class Pool:
             raise ArgumentError("the model has moved, and a captured graph keeps the pool where it was")
         held = {name: layer for name, layer in self._layers.items() if layer.slots}
         self._reshape({name: _shape(layer, self.count, self._ranks, None) for name, layer in held.items()})
+        for loaded in self.adapters.values():
+            if loaded.own and loaded.own.has_moved:
+                self.retired.append(loaded.own.tensors)
+                loaded.own.move(loaded.own.tensors, loaded.slot)
+        self._settle([])
 
     def wait(self) -> None:
         _wait_for(self.devices)
@@ -153,7 +199,19 @@ class Pool:
         _wait_for({shape.device for shape in shapes.values()})
         for layer, slots in made.items():
             self.retired += [layer.slots] if layer.slots else []
-            layer.slots = slots
+            layer.slots, self.addresses = slots, object()
+
+
+def _resized(name: str, own: OwnWeights) -> str | None:
+    for module, one in own.modules.items():
+        if (width := one.width) and not width.fits_the_config and not isinstance(one.module, torch.nn.Embedding):
+            advice = (
+                f"call model.resize_token_embeddings({width.own}) before Adapters(model)"
+                if width.is_vocabulary
+                else "compute it from the logits"
+            )
+            return f"{module} has {width.own} outputs in {name!r} and {width.models} in the model; {advice}"
+    return None
 
 
 def _shape(layer: Layer, count: int, ranks: _Ranks, weights: Weights | ExpertWeights | None) -> Shape:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from ...errors import ArgumentError
 from .expert_layers import Experts
 from .expert_reading import from_stacks, has_pairs, prefixes_of, shared_scale
 from .layers import Layer, Lookup
-from .reading import Stored
+from .own_pool import Held
 from .slots import RANK_AXES
+from .stored import Stored
 
 _STACKS_LAYOUT = "0.19.1"  # the first release of PEFT that lays out stacks as they are saved here
 
@@ -61,18 +62,53 @@ class Trainable:
             for one in _of_experts(stored, layer) if isinstance(layer, Experts) else _of_layer(stored, layer):
                 alike[layer.kind, layer.device, one.part, one.values.shape, one.gain].append(one)
         with torch.inference_mode(False):
-            self.stacks = [_stacked(matrices) for matrices in alike.values()]
+            self.stacks = _tied([_stacked(matrices) for matrices in alike.values()], stored.tied)
+            whole, homes = (
+                stored.own,
+                {key: at for one in stored.own.modules.values() for key, at in one.homes().items()},
+            )
+            self._own = {key: _master(whole.tensors[key], homes[key][0]) for key in whole.parameters}
+            self._buffers = {key: whole.tensors[key] for key in whole.buffers}
+            self._embeddings = {key: one.to("cpu", copy=True) for key, one in whole.embeddings.items()}
+        self._tied, self.has_embeddings = whole.tied, bool(self._embeddings)
+        self._held: Held | None = None
+        self.parameters = _labelled(self.stacks) | self._own
         self.places = {(layer, one.part): (one, at) for one in self.stacks for at, layer in enumerate(one.layers)}
         scales = [config.scale(config.key(stored.saved_as[layer.name])) for layer in own]
-        self.layout = scales, [(one.keys, one.values.shape, one.gain) for one in self.stacks]
+        stacks, shapes = (
+            [(one.keys, one.gain) for one in self.stacks],
+            {key: one.shape for key, one in self.state.items()},
+        )
+        self.layout = scales, stacks, shapes, whole.modules
         self._addresses: list[int] = []
         self._views: list[tuple[list[Tensor], tuple[Tensor, ...]]] = []
 
-    def tensors(self) -> dict[str, Tensor]:
+    def serve_from(self, held: Held | None) -> None:
+        """The pool's copy of its own modules, whose buffers training may change."""
+        self._held = held
+        if held:
+            held.masters, self._buffers = self._own, {key: held.tensors[key] for key in self._buffers}
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """All that training changes."""
         return {
-            f"base_model.model.{key}": _as_in_peft(stack.part, values).clone(memory_format=torch.contiguous_format)
-            for stack in self.stacks
-            for key, values in zip(stack.keys, stack.values.detach().cpu())
+            **self.parameters,
+            **{key: (self._held.tensors if self._held else self._buffers)[key] for key in self._buffers},
+        }
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self._held and self._held.has_moved)
+
+    def tensors(self) -> dict[str, Tensor]:
+        state = self.state
+        found = self._embeddings | {key: state[key].detach().cpu() for key in (*self._own, *self._buffers)}
+        found |= {key: found[same].T if is_flipped else found[same] for key, (same, is_flipped) in self._tied.items()}
+        for stack in self.stacks:
+            found |= {key: _as_in_peft(stack.part, one) for key, one in zip(stack.keys, stack.values.detach().cpu())}
+        return {
+            f"base_model.model.{key}": one.clone(memory_format=torch.contiguous_format) for key, one in found.items()
         }
 
     def refresh(self, slot: int) -> None:
@@ -83,6 +119,8 @@ class Trainable:
             self._addresses = addresses
         for stack, (targets, sources) in zip(self.stacks, self._views):
             torch._foreach_copy_(targets, sources if stack.gain == 1 else torch._foreach_mul(sources, stack.gain))
+        if self._held:
+            self._held.refresh()
 
     def forget_the_pool(self) -> None:
         self._addresses, self._views = [], []
@@ -100,6 +138,30 @@ def _stacked(matrices: Sequence[_Matrix]) -> Stack:
     values = torch.stack([one.values.float() for one in matrices]).contiguous().to(first.layer.device)
     layers, keys = [one.layer for one in matrices], [one.key for one in matrices]
     return Stack(layers, first.part, keys, nn.Parameter(values), first.gain)
+
+
+def _tied(stacks: list[Stack], names: Sequence[str]) -> list[Stack]:
+    """A tied head's A is its embedding's B, and its B that one's A."""
+    shared = {one.part: one.values for one in stacks if one.layers[0].name in names[:1]}
+
+    def sharing(stack: Stack) -> Stack:
+        part = stack.part if isinstance(stack.layers[0], Lookup) else {"a": "b", "b": "a"}[stack.part]
+        return replace(stack, values=shared[part])
+
+    return [sharing(one) if one.layers[0].name in names[1:] else one for one in stacks]
+
+
+def _labelled(stacks: Sequence[Stack]) -> dict[str, nn.Parameter]:
+    found, seen = dict[str, nn.Parameter](), Counter[str]()
+    for stack in stacks:
+        if not any(stack.values is one for one in found.values()):
+            found[stack.label + (f".{seen[stack.label]}" if seen[stack.label] else "")] = stack.values
+            seen[stack.label] += 1
+    return found
+
+
+def _master(values: Tensor, device: torch.device) -> nn.Parameter:
+    return nn.Parameter(values.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format))
 
 
 def _of_layer(stored: Stored, layer: Layer) -> Iterator[_Matrix]:
