@@ -168,9 +168,9 @@ def test_after_warm_serving_compiles_nothing(device, is_quantized, tmp_path, mon
         adapters.warm(0)
     monkeypatch.setattr(backend, "_by_source", {})
     with overriding():  # so that no earlier test has prepared these calls
-        adapters.warm(max_tokens=12)
+        adapters.warm(max_tokens=70)
         loaded = set(backend._by_source)
-        for rows, length in ((1, 1), (2, 3), (3, 4)):
+        for rows, length in ((1, 1), (2, 6), (3, 23)):
             with torch.no_grad(), adapters.use(["new", None, "new"][:rows]):
                 model(prompts(rows, device, length))
             model(prompts(rows, device, length))
