@@ -5,8 +5,6 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,16 +14,15 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..integrations.transformers import Adapters
 from . import timing
+from .models import Contender, allocated, described, random_llama, sharing_weights
 from .report import Report
 
-_ROWS, _PROMPT, _TOKENS, _IN_USE, _MANY, _RANK = 32, 32, 8, 8, 256, 16
+_ROWS, _PROMPT, _IN_USE, _MANY, _RANK = 32, 32, 8, 256, 16
 _NAMES = [f"a{row % _IN_USE}" for row in range(_ROWS)]
-_SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-_LLAMA_3_8B, _ON_A_CPU = (4096, 14336, 32, 32, 8, 128256), (576, 1536, 2, 9, 3, 1024)
 _STACKS = "gate_up_proj", "down_proj"
 _QWEN3_30B_A3B: dict[str, Any] = {
     "hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "head_dim": 128,
@@ -38,62 +35,23 @@ _QWEN3_ON_A_CPU = _QWEN3_30B_A3B | {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
-class _Contender:
-    model: Any
-    inside: Callable[[], Any] = nullcontext
-    options: dict[str, Any] = field(default_factory=dict)
-
-    def logits(self, ids: Tensor) -> Tensor:
-        with self.inside():
-            logits: Tensor = self.model(ids, logits_to_keep=1, **self.options).logits.float()
-        return logits
-
-    def eager_us(self, ids: Tensor) -> float:
-        """What a longer answer adds, so that the prompt does not count."""
-
-        def generate(tokens: int) -> None:
-            lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-            self.model.generate(input_ids=ids, attention_mask=ids >= 0, pad_token_id=0, **lengths, **self.options)
-
-        with self.inside():
-            short, long = (timing.clock_timer(partial(generate, count), ids.device) for count in (1, 1 + _TOKENS))
-        return (long - short) / _TOKENS
-
-    def graph_timer(self, ids: Tensor) -> Callable[[], float]:
-        """Each replay is the step after the prompt."""
-        with self.inside():
-            cache = self.model(ids, logits_to_keep=1).past_key_values
-
-            def step() -> None:
-                own = copy.copy(cache)
-                own.layers = list(map(copy.copy, cache.layers))
-                self.model(ids[:, :1], past_key_values=own)
-
-            timer = timing.graph_timer(step)
-        return lambda: cache and timer()  # the graph reads the cache, which must outlive it
-
-
 def per_token(device: torch.device) -> Report:
-    *sizes, vocabulary = _ON_A_CPU if device.type == "cpu" else _LLAMA_3_8B
-    config: dict[str, Any] = dict(zip(_SIZES, sizes), vocab_size=vocabulary)
-    with device:
-        base = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
-    report = Report(f"Adapters on a Llama of {sizes[2]} layers, {sizes[0]} wide, in milliseconds a token")
-    ids, contenders = torch.randint(1000, (_ROWS, _PROMPT), device=device), {"Base": _Contender(base)}
+    base = random_llama(device)
+    report = Report(f"Adapters on {described(base)}, in milliseconds a token")
+    ids, contenders = torch.randint(1000, (_ROWS, _PROMPT), device=device), {"Base": Contender(base)}
     with TemporaryDirectory() as temporary:
         folders = [_random_adapter(base, Path(temporary, str(number))) for number in range(_IN_USE)]
         for count in (_IN_USE, _MANY):
-            before = _allocated(device)
-            adapters = Adapters(model := _sharing_weights(base), slots=count, rank=_RANK)
+            before = allocated(device)
+            adapters = Adapters(model := sharing_weights(base), slots=count, rank=_RANK)
             for number in range(count):
                 adapters.load(f"a{number}", folders[number % _IN_USE])
-            contenders[f"{count} loaded"] = _Contender(model, partial(adapters.use, _NAMES))
+            contenders[f"{count} loaded"] = Contender(model, partial(adapters.use, _NAMES))
             weights = count * sum(one.nbytes for one in safetensors.torch.load_file(_file(folders[0])).values())
-            taken = _allocated(device) - before or adapters.nbytes
+            taken = allocated(device) - before or adapters.nbytes
             report.notes.append(f"- A pool of {count} takes {taken / weights:.3f}x its slots' weights.")
         if find_spec("peft"):
-            contenders["PEFT"] = _Contender(_in_peft(base, folders), options={"adapter_names": _NAMES})
+            contenders["PEFT"] = Contender(_in_peft(base, folders), options={"adapter_names": _NAMES})
         else:
             report.notes.append("- PEFT was not found, so nothing checks the results.")
     _check(contenders, ids)
@@ -107,13 +65,13 @@ def experts_per_token(device: torch.device) -> Report:
         base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation="opweave").eval()  # type: ignore[no-untyped-call]
     layers, ids = config.num_hidden_layers, torch.randint(1000, (_ROWS, 1), device=device)  # no prefill to compile
     report = Report(f"Adapters on a Qwen3-MoE's experts, {config.hidden_size} wide, in milliseconds a token")
-    adapters = Adapters(model := _sharing_weights(base), slots=_IN_USE, rank=_RANK, targets=["experts"])
+    adapters = Adapters(model := sharing_weights(base), slots=_IN_USE, rank=_RANK, targets=["experts"])
     for number in range(_IN_USE):
         tensors = _random_stacks(base)
         with TemporaryDirectory() as folder:
             _save(Path(folder), tensors, target_parameters=_STACKS)
             adapters.load(f"a{number}", folder)
-    contenders = {"Base": _Contender(base), f"{_IN_USE} loaded": _Contender(model, partial(adapters.use, _NAMES))}
+    contenders = {"Base": Contender(base), f"{_IN_USE} loaded": Contender(model, partial(adapters.use, _NAMES))}
     with torch.no_grad():
         _check_experts(base, model, partial(adapters.use, f"a{_IN_USE - 1}"), tensors)
         report.rows += _timed(contenders, ids)
@@ -128,7 +86,7 @@ def experts_per_token(device: torch.device) -> Report:
     return report
 
 
-def _timed(contenders: dict[str, _Contender], ids: Tensor) -> list[dict[str, object]]:
+def _timed(contenders: dict[str, Contender], ids: Tensor) -> list[dict[str, object]]:
     rows: list[dict[str, object]] = []
     timers: dict[str, dict[str, Callable[[], float]]] = {
         "Eager": {name: partial(one.eager_us, ids) for name, one in contenders.items()}
@@ -141,7 +99,7 @@ def _timed(contenders: dict[str, _Contender], ids: Tensor) -> list[dict[str, obj
     return rows
 
 
-def _check(contenders: dict[str, _Contender], ids: Tensor) -> None:
+def _check(contenders: dict[str, Contender], ids: Tensor) -> None:
     """What the adapters change, since the logits are mostly the base model's."""
     base, *changed = (contender.logits(ids) for contender in contenders.values())
     for name, logits in zip(list(contenders)[1:], changed):
@@ -163,14 +121,6 @@ def _check_experts(base: Any, model: Any, inside: Callable[[], Any], tensors: di
         got = model.get_submodule(name)(x, ids, weights).float()
     without = plain(x, ids, weights).float()
     timing.require_close("Adapters", got - without, merged(x, ids, weights).float() - without, 0.1)
-
-
-def _allocated(device: torch.device) -> int:
-    return 0 if device.type == "cpu" else torch.accelerator.memory_allocated(device)
-
-
-def _sharing_weights(model: Any) -> Any:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def _file(folder: Path) -> Path:
@@ -211,7 +161,7 @@ def _in_peft(base: Any, folders: list[Path]) -> Any:
     from peft import PeftModel
 
     options: dict[str, Any] = {"autocast_adapter_dtype": False, "low_cpu_mem_usage": True}
-    model = PeftModel.from_pretrained(_sharing_weights(base), folders[0], "a0", **options)
+    model = PeftModel.from_pretrained(sharing_weights(base), folders[0], "a0", **options)
     for number, folder in enumerate(folders[1:], 1):
         model.load_adapter(folder, f"a{number}", **options)
     return model.eval()

@@ -18,11 +18,11 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from ..integrations.transformers import Adapters, quantize
 from . import timing
-from .adapters import _LLAMA_3_8B, _RANK, _SIZES, _allocated, _sharing_weights
+from .models import LLAMA_3_8B, SIZES, allocated, sharing_weights
 from .report import Report
 
 _ON_A_CPU, _CPU_SHARE = (128, 128, 2, 2, 2, 256), 64  # sizes, and how many times fewer tokens
-_ROUNDS, _GROUP = 5, 128
+_ROUNDS, _GROUP, _RANK = 5, 128, 16
 _OURS, _INT4, _PEFT, _PEFT_AUTOCAST = "opweave", "opweave, int4", "PEFT", "PEFT, autocast"
 
 
@@ -51,16 +51,16 @@ class _Contender:
 
 @torch.enable_grad()
 def whole_steps(device: torch.device, layers: int | None = None, steps: Sequence[Step] = STEPS) -> Report:
-    *sizes, vocabulary = _ON_A_CPU if device.type == "cpu" else _LLAMA_3_8B
-    config: dict[str, Any] = dict(zip(_SIZES, sizes), vocab_size=vocabulary, use_cache=False)
+    *sizes, vocabulary = _ON_A_CPU if device.type == "cpu" else LLAMA_3_8B
+    config: dict[str, Any] = dict(zip(SIZES, sizes), vocab_size=vocabulary, use_cache=False)
     config["num_hidden_layers"] = layers = layers or sizes[2]
     with device:
         base = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
-    before = _allocated(device)
-    quantize(packed := _sharing_weights(base.requires_grad_(False)), "int4", group_size=_GROUP)
+    before = allocated(device)
+    quantize(packed := sharing_weights(base.requires_grad_(False)), "int4", group_size=_GROUP)
     bases = {
         _OURS: (base, sum(one.nbytes for one in base.parameters())),
-        _INT4: (packed, sum(one.nbytes for one in packed.parameters()) + _allocated(device) - before),
+        _INT4: (packed, sum(one.nbytes for one in packed.parameters()) + allocated(device) - before),
     }
     report = Report(f"A training step of a Llama of {layers} layers, {sizes[0]} wide, in milliseconds and peak GB")
     for step in steps:
@@ -87,7 +87,7 @@ def _measured(step: Step, bases: dict[str, tuple[Any, int]], ids: Tensor) -> dic
                 name: partial(_in_peft, *bases[_OURS], name == _PEFT_AUTOCAST) for name in (_PEFT, _PEFT_AUTOCAST)
             }
         for name, make in makers.items():
-            before = _allocated(device)
+            before = allocated(device)
             contenders[name] = contender = make(step, ids, Path(temporary))
             contender.step()
             if device.type != "cpu":
@@ -141,7 +141,7 @@ def _in_peft(base: Any, weights: int, has_autocast: bool, step: Step, ids: Tenso
 
     # A model for each spares it the switch between adapters.
     models: list[Any] = [
-        PeftModel.from_pretrained(_sharing_weights(base), folder / f"a{number}", is_trainable=True)
+        PeftModel.from_pretrained(sharing_weights(base), folder / f"a{number}", is_trainable=True)
         for number in range(step.adapters)
     ]
     optimizers = [_optimizer([one for one in model.parameters() if one.requires_grad]) for model in models]

@@ -40,7 +40,7 @@ from .common import Backward, DeviceName, Settings, Wrt, cases_for, find_case, f
 def _in_transformers(module: str, suite: str, bench: Bench) -> Report:
     """It needs extras, and importing them takes seconds."""
     if missing := [name for name in ("transformers", "safetensors") if not find_spec(name)]:
-        return Report("Adapters", notes=[f"- {missing[0]} was not found."])
+        return Report("Whole models", notes=[f"- {missing[0]} was not found."])
     report: Report = getattr(import_module(f"..bench.{module}", __package__), suite)(bench.device)
     return report
 
@@ -73,6 +73,7 @@ _SUITES: dict[str, Callable[[Bench], Report]] = {
     "lsh-extremes": lsh.extremes,
     "adapters": partial(_in_transformers, "adapters", "per_token"),
     "adapters-moe": partial(_in_transformers, "adapters", "experts_per_token"),
+    "checkpoint": partial(_in_transformers, "checkpoint", "loaded_int4"),
     "training": lambda bench: training.grid(bench.device),
     "training-moe": lambda bench: training.experts(bench.device),
     "training-rows": lambda bench: training_rows.against_peers(bench.device),
