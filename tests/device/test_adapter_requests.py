@@ -13,13 +13,14 @@ from opweave.runtime.op import overriding
 from owning import Q, resized, served
 
 NEW, SHARED = 4, list(range(10, 23))
+PAGE = "page_size" if hasattr(tf.ContinuousBatchingConfig, "page_size") else "block_size"
 
 
 def options(sequences=1, **sizes):
     """Prompts come in chunks among decoded tokens, and fill several pages."""
     generation = tf.GenerationConfig(max_new_tokens=NEW, do_sample=False, eos_token_id=-1, pad_token_id=0)
     generation.num_return_sequences = sequences
-    sizes = {"num_blocks": 64, "page_size": 4, "max_batch_tokens": 8, "max_requests_per_batch": 4} | sizes
+    sizes = {"num_blocks": 64, PAGE: 4, "max_batch_tokens": 8, "max_requests_per_batch": 4} | sizes
     return {"generation_config": generation, "continuous_batching_config": tf.ContinuousBatchingConfig(**sizes)}
 
 
@@ -66,6 +67,8 @@ def check_requests(model, adapters, theirs, settings, sequences=1):
     "sizes", [{}, {"num_blocks": 7, "safety_margin": 0.0}, {"sequences": 2}], ids=["plain", "restarted", "forked"]
 )
 def test_each_request_gives_what_it_gives_alone(serving, sizes):
+    if "sequences" in sizes:
+        pytest.importorskip("transformers", "5.19")  # until then generate_batch drops a request's forks
     check_requests(*serving, options(**sizes), sizes.get("sequences", 1))
     assert not serving[1]._pool.is_captured
 

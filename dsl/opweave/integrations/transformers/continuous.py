@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ...errors import ArgumentError
+from .batching_hooks import check_hooks, missing_hook, wrap
 from .own_modules import writes_to_the_cache
 from .packed_steps import Names, Serving, Steps
 from .passes import Pass
@@ -20,15 +20,6 @@ from .tickets import Prefixes, Ticket, give, sequence_ids, ticket_of
 
 _OURS, _TICKET = "_opweave_adapters", "_opweave_ticket"
 _FROM_USE: Any = object()
-# What this needs of transformers, which promises none of it.
-_HOOKS = {
-    "continuous_api.ContinuousBatchingManager": ("_get_batch_processor",),
-    "continuous_api.OutputRouter": ("deliver", "deliver_batch"),
-    "model_runner.ModelRunner": ("compute_batch",),
-    "input_outputs.ContinuousBatchingIOs": ("clear_graphs",),
-    "cache.PagedAttentionCache": ("search_prefix_match", "mark_complete_blocks"),
-    "scheduler.Scheduler": ("clear_cancelled_requests",),
-}
 
 
 def install(model: Any, patches: Patches, serving: Serving) -> None:
@@ -38,7 +29,7 @@ def install(model: Any, patches: Patches, serving: Serving) -> None:
     def with_adapters(*arguments: Any, **keywords: Any) -> Any:
         names = _names_in_use(serving) or [None]
         if any(names):
-            _check_hooks()
+            check_hooks()
         manager = init(*arguments, **keywords)
         requests = getattr(manager, _OURS, None) or _Requests(manager, serving)
         requests.serve(serving, names[0] if len(set(names)) == 1 else None)
@@ -74,17 +65,17 @@ class _Requests:
         self._lock = threading.Lock()
         self._wants_graphs_with_adapters = False
         self._is_too_late = manager.is_running()
-        self._wrap(manager, "add_request", self._add_request)
-        self._wrap(manager, "add_requests", self._add_requests)
+        wrap(manager, "add_request", self._add_request)
+        wrap(manager, "add_requests", self._add_requests)
         setattr(manager, _OURS, self)
-        if _missing_hook() or self._is_too_late:
+        if missing_hook() or self._is_too_late:
             return
-        self._wrap(manager, "warmup", self._warmup)
-        self._wrap(manager, "destroy", self._destroy)
-        self._wrap(manager, "_get_batch_processor", self._get_batch_processor)
-        self._wrap(manager.input_queue, "put", self._put)
-        self._wrap(manager.output_router, "deliver", self._deliver)
-        self._wrap(manager.output_router, "deliver_batch", self._deliver_batch)
+        wrap(manager, "warmup", self._warmup)
+        wrap(manager, "destroy", self._destroy)
+        wrap(manager, "_get_batch_processor", self._get_batch_processor)
+        wrap(manager.input_queue, "put", self._put)
+        wrap(manager.output_router, "deliver", self._deliver)
+        wrap(manager.output_router, "deliver_batch", self._deliver_batch)
 
     def serve(self, serving: Serving, default: str | None) -> None:
         """transformers may keep a manager for later calls, and so for later `Adapters`."""
@@ -97,11 +88,6 @@ class _Requests:
         with self._lock:
             names = {name for own in self._open.values() for name in own}
         return names | {self._default} if self._default and self._manager.is_running() else names
-
-    @staticmethod
-    def _wrap(owner: Any, name: str, stand_in: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, functools.update_wrapper(functools.partial(stand_in, original), original))
 
     def _add_request(self, add: Any, input_ids: Any, *arguments: Any, adapter: Any = _FROM_USE, **keywords: Any) -> Any:
         if isinstance(input_ids, _Prompt):
@@ -178,7 +164,7 @@ class _Requests:
             processor = get()
         if not hasattr(processor, _OURS):
             Prefixes(processor.cache, processor.scheduler)
-            self._wrap(processor.scheduler, "clear_cancelled_requests", self._clear_cancelled)
+            wrap(processor.scheduler, "clear_cancelled_requests", self._clear_cancelled)
             setattr(processor, _OURS, Steps(processor, lambda: self._serving, self._wants_graphs_with_adapters))
         return processor
 
@@ -219,7 +205,7 @@ def _for_each(caller: str, serving: Serving, adapter: Any, count: int, default: 
 @contextmanager
 def _admitted(caller: str, serving: Serving, names: Names) -> Iterator[Pass]:
     """An error in a step would end all of the manager's requests, so what can be told now is refused now."""
-    _check_hooks()
+    check_hooks()
     with serving.uses.holding(names, caller) as batch:
         with serving.uses.locked() as pool:
             held = {name: pool.adapters[name].own for name in batch.targets}
@@ -230,23 +216,3 @@ def _admitted(caller: str, serving: Serving, names: Names) -> Iterator[Pass]:
                         f"{caller}: {name!r} has its own {module}, which writes to the cache; serve it with generate()"
                     )
         yield serving.outermost(batch)
-
-
-@functools.cache
-def _missing_hook() -> str | None:
-    for place, methods in _HOOKS.items():
-        module, kind = place.split(".")
-        try:
-            owner = getattr(importlib.import_module(f"transformers.generation.continuous_batching.{module}"), kind)
-        except (ImportError, AttributeError):
-            return kind
-        for method in (method for method in methods if not hasattr(owner, method)):
-            return f"{kind}.{method}"
-    return None
-
-
-def _check_hooks() -> None:
-    if missing := _missing_hook():
-        raise ArgumentError(
-            f"Adapters cannot follow this transformers' continuous batching, which has no {missing}; use generate()"
-        )

@@ -42,6 +42,7 @@ class Steps:
         runner, self._serving = processor.model_runner, serving
         self._inputs, self._compute = processor.inputs_and_outputs, runner.compute_batch
         self._is_fixed, self._has_graphs = runner.pad_inputs, any(processor.cb_config.cuda_graph_booleans)
+        self._trims_logits = getattr(runner, "supports_logits_to_keep", lambda _: False)  # from transformers 5.14
         self._most_tokens: int = processor.max_batch_tokens
         self._buffers: dict[torch.device, Tensor] = {}
         self._captured: object = None  # the pool's addresses in the graphs
@@ -78,7 +79,9 @@ class Steps:
         if (addresses := pool and pool.addresses) is not self._captured:
             if stream := self._inputs.compute_stream:
                 stream.synchronize()
-            self._inputs.clear_graphs()
+            pairs = getattr(self._inputs, "io_pairs", None)
+            for holder in [pair.device_io for pair in pairs] if pairs else [self._inputs]:
+                holder.graphs = type(holder.graphs)()
             self._captured = addresses
 
     def _batch(
@@ -90,7 +93,7 @@ class Steps:
         of_logits = [name for name, one in zip(names, requests) if one.has_new_token]
         batch = self._filled(pool, _padded(of_tokens, batch_data["input_ids"].shape[1]), part=0)
         heads = None
-        if getattr(model, "_supports_logits_to_keep", bool)():
+        if self._trims_logits(model):
             heads = self._filled(pool, _padded(of_logits, len(batch_data["logits_indices"])), part=1)
         return replace(batch, is_packed=True, for_heads=heads and replace(heads, is_packed=True))
 

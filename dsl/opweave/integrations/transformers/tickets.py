@@ -8,6 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .batching_hooks import wrap
+
 _MOST_STAND_INS = 2**16
 
 
@@ -41,10 +43,11 @@ class Prefixes:
     """The cache knows a block by a hash of all tokens up to it, so an adapter's first token gets a stand-in there."""
 
     def __init__(self, cache: Any, scheduler: Any) -> None:
-        self._scheduler, self._search, self._mark = scheduler, cache.search_prefix_match, cache.mark_complete_blocks
+        self._scheduler = scheduler
         self._stand_ins: dict[tuple[int, int], int] = {}
         self._unused = itertools.count(-2, -1)  # -1 is transformers' own
-        cache.search_prefix_match, cache.mark_complete_blocks = self._search_prefix_match, self._mark_complete_blocks
+        wrap(cache, "search_prefix_match", self._search_prefix_match)
+        wrap(cache, "mark_complete_blocks", self._mark_complete_blocks)
 
     def _as_hashed(self, ticket: Ticket | None, tokens: Sequence[int]) -> Sequence[int]:
         if ticket is None or not tokens:
@@ -55,12 +58,12 @@ class Prefixes:
             self._stand_ins[key] = next(self._unused)
         return [self._stand_ins[key], *tokens[1:]]
 
-    def _search_prefix_match(self, request_id: str, prompt_ids: Sequence[int]) -> Any:
+    def _search_prefix_match(self, search: Any, request_id: str, prompt_ids: Sequence[int]) -> Any:
         state = self._scheduler.waiting_requests.get(request_id) or self._scheduler.active_requests[request_id]
-        return self._search(request_id, self._as_hashed(ticket_of(state), prompt_ids))
+        return search(request_id, self._as_hashed(ticket_of(state), prompt_ids))
 
-    def _mark_complete_blocks(self, state: Any, complete_blocks: Any) -> None:
+    def _mark_complete_blocks(self, mark: Any, state: Any, complete_blocks: Any) -> None:
         if complete_blocks and (ticket := ticket_of(state)):
             state = copy.copy(state)
             state.initial_tokens = self._as_hashed(ticket, state.initial_tokens)
-        self._mark(state, complete_blocks)
+        mark(state, complete_blocks)
