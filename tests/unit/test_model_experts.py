@@ -129,6 +129,23 @@ def test_fp8_in_blocks_is_tuned_on_a_checkpoints_own_tensors(monkeypatch):
     assert moe.experts(x, *stacks, ids, ids.float(), activations="fp8") == key_of(case.op, case.arguments("meta"))
 
 
+@pytest.mark.parametrize(
+    ("op", "told", "scheme", "dtype"),
+    [
+        ("experts", {"quant_method": "bitsandbytes", "load_in_4bit": True}, "nf4", torch.float32),
+        ("experts_nf4", None, "nf4", torch.bfloat16),
+        ("experts", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4", torch.bfloat16),
+    ],
+)
+def test_four_bit_floats_are_tuned_as_their_stacks_are_called(op, told, scheme, dtype, monkeypatch):
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 16, "quantization_config": told}
+    case = first(QWEN | sizes, op, settings={"weight_scales": "transposed"})  # as a CPU holds them
+    stacks = [QuantWeight.quantize(torch.ones(16, 512, depth, dtype=dtype), scheme) for depth in (512, 256)]
+    monkeypatch.setattr(moe, "_op", lambda *_: lambda *given: key_of(case.op, given))
+    x, ids = torch.zeros(1, 512, dtype=torch.bfloat16), torch.zeros(1, 8, dtype=torch.int32)
+    assert moe.experts(x, *stacks, ids, ids.float()) == key_of(case.op, case.arguments("meta"))
+
+
 def test_a_named_format_comes_before_the_configs():
     case = first(DEEPSEEK, "experts_int4", settings={"G": 64, "down_G": 32})
     assert (case.op.__name__, case.sizes["gate_up_G"], case.sizes["down_G"]) == ("experts_int4", 64, 32)

@@ -22,6 +22,6 @@ _THROUGH_VIEWS += lora_dropout.LORA_LINEAR.values()
 _THROUGH_VIEWS += [
     quant_experts.declared(scheme, scheme, has_lora)
     for has_lora in (False, True)
-    for scheme in ("int4", "fp8", "mxfp4")
+    for scheme in quant_experts.NAMED_SCHEMES
 ]
 BUILT_IN: dict[str, Op] = {op.__name__: op for op in (*_DECLARED, *_THROUGH_VIEWS) if isinstance(op, Op)}

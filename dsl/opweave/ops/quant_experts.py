@@ -102,6 +102,7 @@ def nf4(
 
 int2, int4 = small_integers("int2", u2, 2), small_integers("int4", u4, 4)
 VIEWS = {one.__name__: one for one in (int2, int4, int8, fp8, mxfp4, nvfp4, nf4)}
+NAMED_SCHEMES = ("int4", "fp8", "mxfp4", "nvfp4", "nf4")  # whose ops the commands know by name
 # By the schemes of gate_up and down, and whether there are adapters. Few of them are ever needed.
 EXPERTS: dict[tuple[str, str, bool], Op] = {}
 _in_use = {"dense"}

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from ..ops.built_in import BUILT_IN
+from ..ops.quant_experts import NAMED_SCHEMES
+from ..quant.nf4 import USUAL_BLOCK
 from ..runtime.op import Op
 from ..testing import Case
 from .cells import MOST_DECODE_TOKENS, counts_for_each_bucket
@@ -17,8 +19,11 @@ from .model_config import Fields
 from .quantization import FP8_IN_BLOCKS, Format, format_of
 
 PLAIN_OPS = ("experts", "experts_with_lora")
-_SCHEMES = ("int4", "fp8", "mxfp4")
-OPS = {f"{plain}_{scheme}" if scheme else plain: (plain, scheme) for scheme in (None, *_SCHEMES) for plain in PLAIN_OPS}
+OPS = {
+    f"{plain}_{scheme}" if scheme else plain: (plain, scheme)
+    for scheme in (None, *NAMED_SCHEMES)
+    for plain in PLAIN_OPS
+}
 _STACKS = ("gate_up", "down")
 OF_A_STACK = ("G", "B", "W_SCALE", "W_OFFSET", "FP8", "weight_scales", "zeros", "offsets")  # settings that go to both
 _ADAPTERS = 8
@@ -94,10 +99,15 @@ def _of_layer(layer: Mixture, is_served: bool, dtype: str) -> dict[str, Any]:
 def _of_stacks(stored: Format, layer: Mixture, is_served: bool, settings: Mapping[str, Any]) -> dict[str, Any]:
     if stored.scheme == "dense":
         return dict.fromkeys(_STACKS, "transposed") if layer.is_transposed and not is_served else {}
-    usual = (
-        {"G": 128, "W_SCALE": settings["F"], "zeros": "absent", "offsets": "absent"} if stored.scheme == "int4" else {}
+    usual: dict[str, dict[str, Any]] = {
+        "int4": {"G": 128, "W_SCALE": settings["F"], "zeros": "absent", "offsets": "absent"},
+        "nf4": {"G": USUAL_BLOCK, "W_SCALE": settings["F"]},
+    }
+    each = (
+        usual.get(stored.scheme, {})
+        | dict(stored.settings)
+        | {name: settings[name] for name in OF_A_STACK if name in settings}
     )
-    each = usual | dict(stored.settings) | {name: settings[name] for name in OF_A_STACK if name in settings}
     found: dict[str, Any] = {}
     if is_served and stored.scheme == "fp8" and each["G"] == FP8_IN_BLOCKS["G"]:  # on the server's own tensors
         each, found = {"weight_scales": "transposed"} | each, {"activations": "fp8_groups"}

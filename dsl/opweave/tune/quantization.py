@@ -24,6 +24,10 @@ def format_of(fields: Fields) -> Format | None:
         case {"quant_method": "gptq" | "awq" as method, "bits": 4, "group_size": int(group)}:
             is_symmetric = config.get("sym", True) if method == "gptq" else not config.get("zero_point", True)
             return _int4(group, is_symmetric, W_SCALE="f16")
+        case {"quant_method": "bitsandbytes", "load_in_4bit": True}:
+            return Format("nf4", {"W_SCALE": "f32"})
+        case {"quant_method": "modelopt", "quant_algo": "NVFP4" | "W4A16_NVFP4"}:
+            return Format("nvfp4")
         case {"quant_method": "compressed-tensors", "config_groups": {**groups}} if len(groups) == 1:
             return _of_compressed_tensors(*groups.values())
     return None if config else Format("dense")
@@ -35,6 +39,8 @@ def _of_compressed_tensors(group: object) -> Format | None:
             return _int4(weights.get("group_size") or -1, weights.get("symmetric", True))
         case {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}:
             return Format("mxfp4")
+        case {"weights": {"type": "float", "num_bits": 4, "group_size": 16}}:
+            return Format("nvfp4")
         case {"weights": {"type": "float", "num_bits": 8, "block_structure": [int(rows), int(depth)]}}:
             return Format("fp8", FP8_IN_BLOCKS | {"B": rows, "G": depth})
     return None
