@@ -68,7 +68,7 @@ template <class Op, class Config> struct ChainFeed {
       if constexpr (BOXED) prefetch_map(maps.right), prefetch_map(maps.value);
       notes.turn.start(1, Config::THREADS - (BOXED ? 32 : 64)), notes.left.start(32 * LOADERS, dotters), notes.landed.start(1);
       notes.right.start(Copier::WRITERS, dotters), notes.value.start(Copier::WRITERS, MULTIPLIERS / 32);
-      if constexpr (KEY_STAGES > 0) notes.key.start(32, dotters);
+      if constexpr (KEY_STAGES > 0) notes.key.start(32, 32 * dotters);
     }
     barrier();
     if (warp < SCOUT) {
@@ -213,7 +213,7 @@ template <class Op, class Config> struct ChainFeed {
     if constexpr (KEY_STAGES > 0) notes.key.wait(use), rows.staged = notes.pairs[use % KEY_STAGES];
   }
   OW_FN void release_keys(u32 use) {
-    if constexpr (KEY_STAGES > 0) warp_barrier(), notes.key.release_as_warp(use);
+    if constexpr (KEY_STAGES > 0) notes.key.release(use);
   }
   OW_FN void await(Signals<STAGES>& signals, u32 use) {
     signals.wait(use);

@@ -45,7 +45,7 @@ class Switch(Site):
 
     @property
     def is_held(self) -> bool:
-        return bool(self.options)
+        return len(self.options) > 0  # torch 2.11 cannot trace bool of a tuple
 
     def install(self, patches: Patches) -> None:
         super().install(patches)
