@@ -176,7 +176,7 @@ def test_after_a_capture_an_adapter_takes_the_place_of_one_like_it(device, tmp_p
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 logits = run()
         else:
-            adapters._pool.captors.add("a graph")
+            adapters._pool.is_captured = True
 
     def check(names, folders):
         with adapters.use(names):

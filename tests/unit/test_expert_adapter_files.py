@@ -176,7 +176,7 @@ def test_experts_take_memory_only_when_asked_and_as_their_weights_do(tmp_path):
 def test_a_pool_that_a_graph_holds_takes_pairs_under_one_a(tmp_path):
     model = mixture()
     merged, adapters = pairs_adapter(model, tmp_path), Adapters(model, targets=["experts"], rank=8)
-    adapters._pool.captors.add("a graph")
+    adapters._pool.is_captured = True
     held = adapters._layers[EXPERTS].slots
     adapters.load("one", tmp_path)
     assert adapters._layers[EXPERTS].slots is held

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from . import timing
 
 _TOKENS = 8
-SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-LLAMA_3_8B, _ON_A_CPU = (4096, 14336, 32, 32, 8, 128256), (576, 1536, 2, 9, 3, 1024)
+_SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+_LLAMA_3_8B, _ON_A_CPU = (4096, 14336, 32, 32, 8, 128256), (576, 1536, 2, 9, 3, 1024)
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ class Contender:
         return lambda: cache and timer()  # the graph reads the cache, which must outlive it
 
 
-def random_llama(device: torch.device) -> Any:
-    """Llama-3-8B, or a small one for a CPU."""
-    *sizes, vocabulary = _ON_A_CPU if device.type == "cpu" else LLAMA_3_8B
-    config: dict[str, Any] = dict(zip(SIZES, sizes), vocab_size=vocabulary)
+def random_llama(device: torch.device, on_a_cpu: Sequence[int] = _ON_A_CPU, **changes: Any) -> Any:
+    """Llama-3-8B, or a small one for a CPU. `changes` are fields of its config."""
+    *sizes, vocabulary = on_a_cpu if device.type == "cpu" else _LLAMA_3_8B
+    config: dict[str, Any] = dict(zip(_SIZES, sizes), vocab_size=vocabulary) | changes
     with device:
         return AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
 

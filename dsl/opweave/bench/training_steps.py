@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 from ..integrations.transformers import Adapters, quantize
 from . import timing
-from .models import LLAMA_3_8B, SIZES, allocated, sharing_weights
+from .models import allocated, described, random_llama, sharing_weights
 from .report import Report
 
 _ON_A_CPU, _CPU_SHARE = (128, 128, 2, 2, 2, 256), 64  # sizes, and how many times fewer tokens
@@ -51,21 +50,17 @@ class _Contender:
 
 @torch.enable_grad()
 def whole_steps(device: torch.device, layers: int | None = None, steps: Sequence[Step] = STEPS) -> Report:
-    *sizes, vocabulary = _ON_A_CPU if device.type == "cpu" else LLAMA_3_8B
-    config: dict[str, Any] = dict(zip(SIZES, sizes), vocab_size=vocabulary, use_cache=False)
-    config["num_hidden_layers"] = layers = layers or sizes[2]
-    with device:
-        base = AutoModelForCausalLM.from_config(LlamaConfig(**config), dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+    base = random_llama(device, _ON_A_CPU, use_cache=False, **{"num_hidden_layers": layers} if layers else {})
     before = allocated(device)
     quantize(packed := sharing_weights(base.requires_grad_(False)), "int4", group_size=_GROUP)
     bases = {
         _OURS: (base, sum(one.nbytes for one in base.parameters())),
         _INT4: (packed, sum(one.nbytes for one in packed.parameters()) + allocated(device) - before),
     }
-    report = Report(f"A training step of a Llama of {layers} layers, {sizes[0]} wide, in milliseconds and peak GB")
+    report = Report(f"A training step of {described(base)}, in milliseconds and peak GB")
     for step in steps:
         length = max(2, step.length // _CPU_SHARE) if device.type == "cpu" else step.length
-        ids = torch.randint(vocabulary, (step.adapters, step.rows, length), device=device)
+        ids = torch.randint(base.config.vocab_size, (step.adapters, step.rows, length), device=device)
         report.rows.append(_measured(step, bases, ids))
         gc.collect()
     report.notes += [

@@ -66,16 +66,12 @@ class Pool:
         self.count, rank = limits.slots or _FIRST_SLOTS, limits.rank or _FIRST_RANK
         has_experts = any(isinstance(layers[name], Experts) for name in first_layers)
         self._ranks = _Ranks(rank, rank if has_experts or limits.rank else 0)
-        self.captors: set[object] = set()  # whoever has a graph that needs the addresses to stay
+        self.is_captured = False  # by a graph that needs the addresses to stay
         self.addresses = object()  # another whenever any of them changes
         self._own = OwnPool(switch_for)
         self.retired: list[object] = []  # those that a running batch may still read
         self._layers, self._limits = layers, limits
         self._reshape({name: _shape(layers[name], self.count, self._ranks, None) for name in first_layers})
-
-    @property
-    def is_captured(self) -> bool:
-        return bool(self.captors)
 
     @property
     def devices(self) -> set[torch.device]:

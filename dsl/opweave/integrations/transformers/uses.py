@@ -101,7 +101,7 @@ class Uses:
 
     def _for_graphs(self, batch: Batch) -> Mapping[torch.device, Tensor]:
         with self.locked() as pool:
-            pool.captors.add(self)
+            pool.is_captured = True
             return self._graphs.setdefault((threading.get_ident(), batch.rows), replace(batch)).slots
 
     def steer_graphs(self, batch: Batch) -> None:

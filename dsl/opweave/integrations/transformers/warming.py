@@ -37,11 +37,11 @@ class _Part:
 
 def warm(model: nn.Module, layers: Mapping[str, Layer], context: Context, start: Callable[[], Pass], most: int) -> None:
     """`start` gives a pass without adapters."""
-    parts = _distinct_parts(model, layers)
+    parts, choices = _distinct_parts(model, layers), _choices(model)
     with torch.no_grad():
         _compile_together([one.layer for one in parts], [count for count in _COUNTS if count <= most])
         for part in parts:
-            for x in _inputs(part, most, _choices(model)):
+            for x in _inputs(part, most, choices):
                 for run in [start()] * part.is_adapted + [None] * part.has_our_base:
                     with context.inside(run):
                         part.module(x)
