@@ -147,7 +147,7 @@ ONLY_OURS := --kernel-name regex='_(group|stream|tiled|chain|sort|scatter|gather
 WITH_CUBLAS := lora_linear bodies
 SANITIZED := lora_oracles bad_input route examples language configs warpgroups number_formats quant_ops quant_linear \
 	attention chains lsh scatter collisions spellings rows fused block_scales steps top_k small_forms moe keyed quant_experts \
-	paged_attention plain_attention even_shares transposed column_sums attention_gradients $(WITH_CUBLAS)
+	paged_attention plain_attention even_shares transposed column_sums attention_gradients codebooks $(WITH_CUBLAS)
 # A graph cannot be captured without the allocator, and in two large products racecheck reports a kernel of cuBLAS.
 # The evaluator launches thousands of kernels for a fuzzed recurrence.
 UNSANITIZED := graph or captured or sweep or draws_the_examples or 4500 or cuda-1-2048

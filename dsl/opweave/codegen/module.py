@@ -148,6 +148,7 @@ def _support(target: Target, kernels: Sequence[KernelSource], has_codes: bool) -
     hooks, skeletons = "".join(kernel.hooks for kernel in kernels), [kernel.skeleton for kernel in kernels]
     uses_codes = has_codes or re.search(r"\b(e[245]m\d|e8m0|Packing|decoded|splat)\b", hooks)
     headers = [*_CODES] if uses_codes else []
+    headers += ["{}/codebook.h"] * ("looked_up(" in hooks)
     headers += ["common/segments.h"] * bool(re.search(r"segment_(from<|of<|of_warp\(|where<)", hooks))
     headers += ["common/standings.h"] * bool(re.search(r"\b(standing|place_of|best_of)\(", hooks))
     headers += ["common/groups.h"] * ("Groups{" in hooks)

@@ -13,7 +13,8 @@ from ...codegen.function import bare
 from ...codegen.names import c_type, packing_type
 from ...codegen.vectors import VectorCode
 from ...ir.dtypes import BF16, F16, F32, DType
-from ...ir.nodes import ZERO, Node, const, make, mul
+from ...ir.nodes import ZERO, Node, const, find, make, mul
+from .codebooks import own_entry
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}
 
@@ -52,6 +53,8 @@ class _Decoder:
             return None
         if text := self._leaf(whole or node, dtype) or (whole and self._shifted(whole, dtype)):
             return text
+        if text := self._looked_up(node):
+            return text if dtype == F32 else f"narrow<{element}>({text})"
         node = whole or node
         if dtype == F32 and (text := self._scaled(node)):
             return text
@@ -69,6 +72,12 @@ class _Decoder:
             return self._packs[node] if node.payload.element == dtype else f"widen({self._packs[node]})"
         source = self._packs[node] if self._is_run(node) and node.payload.element.is_narrow else self._fields(node)
         return source and f"decoded<{c_type(dtype)}>({source})"
+
+    def _looked_up(self, node: Node) -> str | None:
+        if not (entry := own_entry(node)) or entry not in self._packs:
+            return None
+        codes = self._fields(*find("field", node))
+        return codes and f"looked_up({bare(self._function.value(entry))}, {codes})"
 
     def _shifted(self, node: Node, dtype: DType) -> str | None:
         """A code plus what all lanes share, which joins the subtraction that decoding ends in."""

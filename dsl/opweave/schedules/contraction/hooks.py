@@ -27,6 +27,7 @@ from ...ir.dtypes import F32
 from ...ir.nodes import ZERO, Node, make
 from ...ir.program import Tensor
 from .async_left import async_left_hooks
+from .codebooks import know_place, own_entries
 from .decoding import decoded
 from .line_hooks import line_hooks
 from .scale_hooks import scale_hook, scale_hooks
@@ -49,6 +50,7 @@ class Widths:
     copies_lines: bool = False  # it copies both as `line_hooks` has them
     stages_output: bool = False  # it asks for results, and stores them itself
     prefetches: bool = False  # it asks the L2 for the right operand ahead of time
+    decodes_by_warp: bool = False  # all threads of a warp decode the right operand together
     # It asks for no operand past a depth, or outside columns, that these divide.
     depth_step: int = 0
     column_step: int = 0
@@ -311,6 +313,7 @@ class _Hooks:
 
     def _vector_code(self, lane: Node, width: int, *, has_row: bool) -> VectorCode:
         function = self.function(has_row=has_row)
+        know_place(function)
         for variable in () if has_row else {self.pattern.column.var, self.pattern.depth.var} - {lane}:
             scalar = self._lanes(variable, 1, is_operand=True)
             function.know(variable, scalar.base, scalar.any_live)
@@ -342,11 +345,11 @@ class _Hooks:
         return packs, [members, code.function.render(f"{name.title()}Raw {verb}_{name}({parameters}{extra})")]
 
     def _early(
-        self, parameters: str, code: VectorCode, operand: Node, staged: Container[Node]
+        self, parameters: str, code: VectorCode, roots: Sequence[Node], staged: Container[Node]
     ) -> tuple[dict[Node, str], list[str]]:
         names, depth, slab = Names(), self.pattern.depth.var, self.widths.depth_step
-        early = {code.settled(load) for load in nodes.find("load", operand) if is_early(load, depth, slab)}
-        loads = [load for load in code.runs(operand, with_uniform=True) if load in early and load not in staged]
+        early = {code.settled(load) for load in nodes.find("load", *roots) if is_early(load, depth, slab)}
+        loads = [load for load in code.runs(*roots, with_uniform=True) if load in early and load not in staged]
         fields = {load: names.fresh(load.payload.name) for load in loads}
         code.function.line(f"return {{{', '.join(code.fetch(load, is_repeated=True) for load in fields)}}};")
         hooks = [
@@ -369,11 +372,13 @@ class _Hooks:
         if role == "left" and self.widths.copies_rows and (left := async_left(self.pattern)):
             return [*async_left_hooks(left, start, _COMMON, self.depth)]
         code, names, dtype = start(), staged_names(staged), self.pattern.dtype
-        reads, hooks = staged_reads(code, names), []
+        reads, hooks, roots = staged_reads(code, names), [], [operand]
+        if role == "right" and self.widths.decodes_by_warp:
+            roots += own_entries(operand, self.pattern.tile_vars)
         if staged:
-            early, fetching = self._early(parameters, start(), operand, reads)
+            early, fetching = self._early(parameters, start(), roots, reads)
             reads, hooks = reads | early, [*self._copies(names, first_map), *fetching]
-        packs, fetching = self._fetch(role, parameters, code, [operand], reads)
+        packs, fetching = self._fetch(role, parameters, code, roots, reads)
         hooks += fetching
         code, along_depth = start(), lane is self.pattern.depth.var
         inside_depth = f"tile.depth - {self.depth}" if along_depth else f"{self.depth} < tile.depth ? {width} : 0"

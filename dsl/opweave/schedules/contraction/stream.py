@@ -106,6 +106,7 @@ class Stream(MatrixForm[StreamConfig]):
             config.run if along_depth else config.blocks,
             store,
             along_depth,
+            decodes_by_warp=True,
             depth_step=config.depth // config.split,
             column_step=config.columns,
         )

@@ -131,6 +131,7 @@ class TiledWarpgroups(MatrixForm[WarpgroupConfig]):
             problem.right_along_depth or bool(block.staged),
             copies_rows=copies_left_async(problem),
             stages_output=block.stages_output,
+            decodes_by_warp=bool(block.staged),
             depth_step=config.depth,
             column_step=block.columns * config.share,
         )
