@@ -22,7 +22,7 @@ _COMPRESSED_FORMATS = {
 _FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight", "scale_inv")
 _FP8_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 USUAL_FP8_BLOCK = (128, 128)  # transformers' default
-_MODELOPT_NVFP4, _MODELOPT_FP8 = ("NVFP4", "W4A16_NVFP4"), ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+MODELOPT_NVFP4, _MODELOPT_FP8 = ("NVFP4", "W4A16_NVFP4"), ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 
 
 class Method(NamedTuple):
@@ -175,8 +175,8 @@ def _check_modelopt(given: Given, config: Config) -> None:
     is_mixed = config.get("quant_algo") == "MIXED_PRECISION"
     layers = given.mapping("quantized_layers", config.get("quantized_layers")) if is_mixed else {"the config": config}
     for name, own in layers.items():
-        given.choice("quant_algo", given.mapping(name, own).get("quant_algo"), (*_MODELOPT_NVFP4, *_MODELOPT_FP8))
-        if own["quant_algo"] in _MODELOPT_NVFP4:
+        given.choice("quant_algo", given.mapping(name, own).get("quant_algo"), (*MODELOPT_NVFP4, *_MODELOPT_FP8))
+        if own["quant_algo"] in MODELOPT_NVFP4:
             given.choice("group_size", own.get("group_size") or NV_GROUP, [NV_GROUP])
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ..quant.methods import MODELOPT_NVFP4
 from .model_config import Fields
 
 FP8_IN_BLOCKS = {"B": 128, "G": 128, "W_SCALE": "f32"}
@@ -26,7 +27,7 @@ def format_of(fields: Fields) -> Format | None:
             return _int4(group, is_symmetric, W_SCALE="f16")
         case {"quant_method": "bitsandbytes", "load_in_4bit": True}:
             return Format("nf4", {"W_SCALE": "f32"})
-        case {"quant_method": "modelopt", "quant_algo": "NVFP4" | "W4A16_NVFP4"}:
+        case {"quant_method": "modelopt", "quant_algo": algorithm} if algorithm in MODELOPT_NVFP4:
             return Format("nvfp4")
         case {"quant_method": "compressed-tensors", "config_groups": {**groups}} if len(groups) == 1:
             return _of_compressed_tensors(*groups.values())

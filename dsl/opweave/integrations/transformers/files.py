@@ -67,7 +67,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def write(folder: Path, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
-    """Both files or neither. The rest of the folder is left alone."""
+    """Both files or neither. The rest of the folder is left alone.
+
+    Unlike `folders.replacing` it never takes a file away, so several processes of one training run may save at once.
+    """
     missing = [one for one in (folder, *folder.parents) if not os.path.exists(one)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
