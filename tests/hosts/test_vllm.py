@@ -1,21 +1,26 @@
 """What is particular to the vLLM plug-in."""
 
 import os
+from contextlib import contextmanager
+from dataclasses import fields
 from unittest import mock
 
-from bare import DEVICE, DTYPE
+from bare import DEVICE, DTYPE, ON_GPU
 
 import pytest
 import torch
 import vllm
 from vllm import envs
-from vllm.config import set_current_vllm_config
+from vllm.config import LoRAConfig, set_current_vllm_config
+from vllm.lora.layers import LoRAMapping
+from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.model_executor.layers import linear
 
 import opweave
 from block import Block, assert_right, rows_of
 from checks import check, child, output_of, programs_compiled, programs_used, report_in
 from opweave.integrations.vllm import register
+from opweave.integrations.vllm.routing import Routing
 
 
 @pytest.mark.parametrize(("value", "hooks"), [(None, False), ("0", False), ("", False), ("1", True), ("True", True)])
@@ -48,6 +53,46 @@ def test_the_hosts_own_back_end_agrees(host, block, ran):
     requests = [(block.adapter(16, 2), 9), (None, 2), (block.adapter(4), 3)]
     check(host.Server(block, slots=2, rank=16, ours=False), requests)
     assert not ran
+
+
+def tensors_of(wrapper):
+    metas = wrapper.token_mapping_meta, wrapper.prompt_mapping_meta
+    values = [*vars(wrapper).values(), *(getattr(meta, field.name) for meta in metas for field in fields(meta))]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+@contextmanager
+def behind_a_long_kernel():
+    """On a GPU, fails if the block waits for the stream."""
+    if ON_GPU:
+        torch.cuda._sleep(4 * 10**9)
+    yield
+    assert not (ON_GPU and torch.cuda.current_stream().query())
+
+
+def test_a_wrapper_gets_the_hosts_metadata_without_waiting_for_the_gpu():
+    config = LoRAConfig(max_lora_rank=16, max_loras=3, specialize_active_lora=True)
+    theirs, ours = (PunicaWrapperGPU(16, 4, torch.device(DEVICE), lora_config=config) for _ in range(2))
+    for tensor, same in zip(tensors_of(ours), tensors_of(theirs)):
+        tensor.copy_(same)
+    Routing.of(ours, slots=3)
+    batches = [((7, 7, 7, 0, 5, 5, 9), (7, 0, 5, 9)), ((0, 0), (0,)), ((9, 5, 5), (9, 5))]
+
+    def update(wrapper, some):
+        for tokens, sampled in some:
+            wrapper.update_metadata(LoRAMapping(tokens, sampled, is_prefill=True), [5, 9, 7], 4, 100)
+
+    def assert_alike():
+        torch.testing.assert_close(tensors_of(ours), tensors_of(theirs), rtol=0, atol=0)
+        assert (ours.indices_len, ours.is_prefill) == (theirs.indices_len, theirs.is_prefill)
+
+    for batch in batches:
+        update(theirs, [batch]), update(ours, [batch])
+        assert_alike()
+    update(theirs, batches[:2])
+    with behind_a_long_kernel():
+        update(ours, batches[:2])
+    assert_alike()
 
 
 def test_the_language_models_first_batch_compiles_for_the_tower_too(host, block):

@@ -12,6 +12,7 @@ from ...runtime.routing import route
 from ..serving.batch import Batch
 from ..serving.start import compile_ahead
 from ..serving.variants import Layer
+from .metadata import updater_of
 
 _logger = init_logger("vllm.opweave")  # vLLM prints only its own loggers
 _routings: WeakSet[Routing] = WeakSet()
@@ -24,7 +25,7 @@ class Routing:
         indices = wrapper._token_lora_indices
         self._plan = route(indices[:0], slots, capacity=len(indices))
         self.batch.follow(self._plan)
-        self._wrapper, self._update_wrapper = wrapper, wrapper.update_metadata
+        self._wrapper, self._update_wrapper = wrapper, updater_of(wrapper)
         wrapper.update_metadata = self._update
         _routings.add(self)
 
