@@ -13,6 +13,7 @@ from ... import moe
 from ...quant import QuantWeight
 from .batch import Batch
 from .handles import handle_for, owner_of
+from .opaque import opaque
 
 FP8_BLOCK = 128
 OTHER_QUANTIZATION = f"a quantization other than FP8 in blocks of {FP8_BLOCK}"
@@ -119,12 +120,7 @@ def _bias(bias: Tensor | None, x: Tensor) -> Tensor | None:
     return None if bias is None else _plain(bias).to(x.dtype)
 
 
-@torch.library.custom_op("opweave_serving::experts", mutates_args=())
+@opaque("experts", fake=lambda x, *_: x.new_empty(x.shape))
 def _opaque_experts(x: Tensor, ids: Tensor, shares: Tensor, handle: Tensor) -> Tensor:
     experts: Experts = owner_of(handle)
     return experts._run(x, ids, shares)
-
-
-@_opaque_experts.register_fake
-def _fake_experts(x: Tensor, ids: Tensor, shares: Tensor, handle: Tensor) -> Tensor:
-    return x.new_empty(x.shape)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...ops import lora as specs
 from .batch import Batch
 from .handles import handle_for, owner_of
+from .opaque import opaque
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ class Projection:
     def _add(self, y: Tensor, x: Tensor) -> None:
         if self._batch.is_base_only:
             return
-        pool, rows = self.pool, x.flatten(0, -2).to(self._dtype)
-        columns = y.view(-1, y.shape[-1])[:, : self._width]
+        pool, rows = self.pool, x if x.dim() == 2 and x.dtype == self._dtype else x.flatten(0, -2).to(self._dtype)
+        columns = y if y.shape[1:] == (self._width,) else y.view(-1, y.shape[-1])[:, : self._width]
         # A router's output may be wider than its adapters' dtype.
         total = columns if y.dtype == self._dtype else rows.new_zeros(columns.shape)
         with self._batch.mode():
@@ -88,17 +89,12 @@ class Projection:
             columns += total
 
 
-@torch.library.custom_op("opweave_serving::linear", mutates_args=())
+@opaque("linear", fake=lambda x, bias, width, handle: x.new_empty(*x.shape[:-1], width))
 def _opaque_linear(x: Tensor, bias: Tensor | None, width: int, handle: Tensor) -> Tensor:
     projection: Projection = owner_of(handle)
     return projection._linear(x, bias)
 
 
-@_opaque_linear.register_fake
-def _fake_linear(x: Tensor, bias: Tensor | None, width: int, handle: Tensor) -> Tensor:
-    return x.new_empty(*x.shape[:-1], width)
-
-
-@torch.library.custom_op("opweave_serving::add", mutates_args=("y",))
+@opaque("add", mutates=("y",))
 def _opaque_add(y: Tensor, x: Tensor, handle: Tensor) -> None:
     owner_of(handle)._add(y, x)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...ops import lora as specs
 from ..serving.batch import Batch
 from ..serving.handles import owner_of
+from ..serving.opaque import opaque
 
 
 class Halves:
@@ -53,7 +54,7 @@ class Halves:
         self.add_expand(y, h, lora_b_stacked, output_slices, **keywords)
 
 
-@torch.library.custom_op("opweave_serving::shrink", mutates_args=("h",))
+@opaque("shrink", mutates=("h",))
 def _shrink(h: Tensor, x: Tensor, a: list[Tensor], scale: float, handle: Tensor) -> None:
     batch: Batch = owner_of(handle)
     if not batch.is_base_only:
@@ -62,7 +63,7 @@ def _shrink(h: Tensor, x: Tensor, a: list[Tensor], scale: float, handle: Tensor)
                 specs.bgmv_shrink(x.flatten(0, -2), weights, part, batch.rows, scale)
 
 
-@torch.library.custom_op("opweave_serving::expand", mutates_args=("y",))
+@opaque("expand", mutates=("y",))
 def _expand(y: Tensor, h: Tensor, b: list[Tensor], start: int, adds: bool, handle: Tensor) -> None:
     batch: Batch = owner_of(handle)
     if not batch.is_base_only:

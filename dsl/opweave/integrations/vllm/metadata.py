@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
@@ -27,7 +28,7 @@ class _OnTheCpu:
         self._wrapper, self._uploads = wrapper, list[tuple[Tensor, Tensor]]()
         # The copy is shallow, so both have the same list of lengths.
         self._copy = self._copied(wrapper, list(vars(wrapper)))
-        self._copy.device = torch.device("cpu")
+        self._copy.device, self._copy._update_base_metadata = torch.device("cpu"), self._convert_each_adapter_once
         for name in ("token_mapping_meta", "prompt_mapping_meta"):
             meta = getattr(wrapper, name)
             setattr(self._copy, name, self._copied(meta, [field.name for field in fields(meta)]))
@@ -39,6 +40,14 @@ class _OnTheCpu:
                 setattr(copied, name, source := tensor.to("cpu", copy=True))
                 self._uploads.append((tensor, source))
         return copied
+
+    def _convert_each_adapter_once(self, mapping: Any, *arguments: Any) -> None:
+        """vLLM looks up each token's slot in a Python loop, which takes milliseconds for a prefill."""
+        twin, count = self._copy, len(mapping.index_mapping)
+        adapters, of_tokens = np.unique(np.fromiter(mapping.index_mapping, np.int64, count), return_inverse=True)
+        PunicaWrapperGPU._update_base_metadata(twin, replace(mapping, index_mapping=adapters.tolist()), *arguments)
+        for at, indices in ((0, twin._token_lora_indices), (3, twin._embeddings_indices)):
+            indices[:count], twin.indices_len[at] = indices.index_select(0, torch.from_numpy(of_tokens)), count
 
     def update(self, *arguments: Any, **keywords: Any) -> None:
         self._copy.update_metadata(*arguments, **keywords)
