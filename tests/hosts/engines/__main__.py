@@ -20,7 +20,7 @@ def _parsed(words):
     add("--engines", nargs="+", choices=SETTINGS, help="those of one run; by default a run for each of the host's own")
     add("--results", type=Path, default=Path("build/engines/results"), help="each run gets a folder in it")
     add("--report", action="store_true", help="print the kept runs, and run nothing")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=5)
     add("--seconds", type=float, default=1800, help="after which a run gives up on its engines")
     add("--options", type=json.loads, default={}, help="a JSON object of further arguments for the host's engine")
     add("--tiny", action="store_true", help="tiny models and batches, which run on a CPU too")

@@ -1,7 +1,7 @@
 """What must hold for an engine's figures to count."""
 
 import re
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import torch
 
@@ -32,16 +32,27 @@ def start_line(name, case, log):
     return line
 
 
-def distances(case, checkpoint, batches):
-    """Mean distances from the reference's logprobs. Each batch is a list of an adapter, tokens and logprobs.
+def distances(case, checkpoint, answers):
+    """Each engine's mean distances from the reference's logprobs, which one pass over the checkpoint gives for all.
 
-    The reference also scores the last batch with the wrong adapters, which shows what a fault would look like.
+    An engine's answers are batches, and a batch is a list of an adapter, tokens and logprobs. The reference also scores
+    the last batch with the wrong adapters, which shows what a fault would look like.
     """
-    adapters, sequences, logprobs = zip(*(answer for batch in (*batches, batches[-1]) for answer in batch))
+    rows = {name: [*chain(*batches), *_with_wrong_adapters(case, batches[-1])] for name, batches in answers.items()}
+    if not rows:
+        return {}
+    adapters, sequences, logprobs = zip(*chain(*rows.values()))
+    errors = (torch.tensor(logprobs) - reference.logprobs(checkpoint, sequences, adapters)).abs()
+    shares = errors.split([len(own) for own in rows.values()])
+    return {name: _means(share, answers[name], case.load.checked[0]) for name, share in zip(rows, shares)}
+
+
+def _with_wrong_adapters(case, batch):
+    return [(0 if adapter is None else (adapter + 1) % case.load.adapters, *rest) for adapter, *rest in batch]
+
+
+def _means(errors, batches, prompt):
     ends = [0, *accumulate(map(len, batches))]
-    wrong = [0 if adapter is None else (adapter + 1) % case.load.adapters for adapter in adapters[ends[-1] :]]
-    expected = reference.logprobs(checkpoint, sequences, [*adapters[: ends[-1]], *wrong])
-    errors, prompt = (torch.tensor(logprobs) - expected).abs(), case.load.checked[0]
     # The prompt's pass also gives the first token of the answer.
     phases = {"prompt": errors[: ends[-1], :prompt], "decode": errors[: ends[-1], prompt:]}
     parts = [phase[start:end].mean() for phase in phases.values() for start, end in pairwise(ends)]

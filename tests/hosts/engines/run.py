@@ -53,11 +53,11 @@ class Run:
                 self._in_turns(lambda engine: self._rates(engine, steps=1), "the warm-up")
                 for _ in range(rounds):
                     self._in_turns(self._time, "a round")
-            for name, batches in answers.items():
+            for name, found in checks.distances(self._case, checkpoint, answers).items():
+                self._engines[name]["distances"] = found
                 with self._failures_of(name):
-                    self._engines[name]["distances"] = found = checks.distances(self._case, checkpoint, batches)
                     checks.require_near(found)
-                self._finished(f"the reference for {name}")
+            self._finished("the reference")
         torch.cuda.empty_cache()
 
     def _in_turns(self, work, stage):
