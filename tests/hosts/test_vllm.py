@@ -17,7 +17,7 @@ from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 from vllm.model_executor.layers import linear
 
 import opweave
-from block import Block, assert_right, rows_of, signed
+from block import Block, assert_right, rows_of
 from checks import check, child, output_of, programs_compiled, programs_used, report_in
 from opweave.integrations.vllm import register
 from opweave.integrations.vllm.routing import Routing
@@ -93,31 +93,6 @@ def test_a_wrapper_gets_the_hosts_metadata_without_waiting_for_the_gpu():
     with behind_a_long_kernel():
         update(ours, batches[:2])
     assert_alike()
-
-
-def test_the_logits_get_lora_only_for_an_adapter_that_has_some(host, block):
-    server, x = host.Server(block, slots=2, rank=16, ends=True), signed(2, block.hidden)
-    plain, other, with_head = block.adapter(8), block.adapter(4), block.adapter(16, 2, ["lm_head", "q_proj"])
-    # The last batch's second adapter takes the slot of the one with a head.
-    for adapters in ([plain, None], [plain, with_head], [plain, plain], [None, with_head], [plain, other]):
-        server.select([(adapter, 3) for adapter in adapters])
-        with mock.patch.object(server.wrapper, "add_lora_logits", wraps=server.wrapper.add_lora_logits) as added:
-            assert_right(server.logits(x), block.product("lm_head", x, adapters))
-        assert added.called == (with_head in adapters)
-
-
-@pytest.mark.usefixtures("gpu")
-def test_captured_logits_follow_a_later_adapter_with_a_head(host, block):
-    server, x = host.Server(block, slots=1, rank=16, ends=True), signed(1, block.hidden)
-    plain, with_head, graph = block.adapter(8), block.adapter(16, 2, ["lm_head"]), torch.cuda.CUDAGraph()
-    server.select([(with_head, 1)])
-    server.logits(x)  # Triton cannot compile in a capture
-    server.select([(plain, 1)])
-    with torch.cuda.graph(graph):
-        logits = server.logits(x)
-    server.select([(with_head, 1)])
-    graph.replay()
-    assert_right(logits, block.product("lm_head", x, [with_head]))
 
 
 def test_the_language_models_first_batch_compiles_for_the_tower_too(host, block):

@@ -13,7 +13,7 @@ from vllm.model_executor.layers import linear
 
 from ..serving.projection import Pool, Projection, can_fuse, make_rank_major
 from ..serving.variants import Layer, Sharded, Whole
-from . import experts, head
+from . import experts
 from .halves import Halves
 from .routing import Routing
 
@@ -88,15 +88,7 @@ def hook_layers() -> None:
         routing = Routing.of(punica_wrapper, slots=len(layer.w2_lora_a_stacked[0]))
         routing.uncompiled.append(experts.take_over(layer, routing.batch))
 
-    set_head_mapping = layers.LogitsProcessorWithLoRA.set_mapping
-
-    @wraps(set_head_mapping)
-    def adopting_head(layer: Any, punica_wrapper: Any) -> None:
-        set_head_mapping(layer, punica_wrapper)
-        head.take_over(layer, punica_wrapper)
-
     BaseLinearLayerWithLoRA.set_mapping, layers.FusedMoEWithLoRA.set_mapping = adopting, adopting_experts
-    layers.LogitsProcessorWithLoRA.set_mapping = adopting_head
 
 
 def _adopt(layer: Any, wrapper: Any) -> None:

@@ -22,7 +22,6 @@ class Routing:
     def __init__(self, wrapper: Any, slots: int) -> None:
         self.batch = Batch(is_invariant=bool(envs.VLLM_BATCH_INVARIANT))
         self.uncompiled: list[Layer] = []
-        self.sampled_slots: set[int] = set()  # of the rows that get logits
         indices = wrapper._token_lora_indices
         self._plan = route(indices[:0], slots, capacity=len(indices))
         self.batch.follow(self._plan)
@@ -37,14 +36,12 @@ class Routing:
         routing: Routing = wrapper.opweave_routing
         return routing
 
-    def _update(self, mapping: Any, lora_index_to_id: list[int | None], *arguments: Any, **keywords: Any) -> None:
-        self._update_wrapper(mapping, lora_index_to_id, *arguments, **keywords)
+    def _update(self, mapping: Any, *arguments: Any, **keywords: Any) -> None:
+        self._update_wrapper(mapping, *arguments, **keywords)
         if self.uncompiled:  # the first batch, so every layer is known and no graph is captured yet
             self._compile_for_all_wrappers()
         self._plan.update(self._wrapper.token_lora_indices)
         self.batch.is_base_only = not any(adapter > 0 for adapter in mapping.index_mapping)
-        sampled = set(mapping.prompt_mapping)
-        self.sampled_slots = {slot for slot, adapter in enumerate(lora_index_to_id) if adapter in sampled}
 
     def _compile_for_all_wrappers(self) -> None:
         """A tower and a connector have their own, which get no batch until a request brings an image."""
