@@ -19,9 +19,11 @@ ATTENTION = BUILT_IN["cached_attention"]
 EVERYTHING = {**GIVEN, "attention_bias": "given", "head_sink": "given", "position_ids": "given", "softcap": 30.0}
 CASES = [
     ("sm_90a", Case(ATTENTION, **GIVEN)),
-    ("sm_90a", Case(ATTENTION, **GIVEN, S=512, D=256)),
-    ("sm_90a", Case(ATTENTION, **EVERYTHING, S=512, D=80, PAIRS=8, F="f16", query="odd")),
-    ("sm_90a", Case(perceptron, M=4096)),
+    pytest.param("sm_90a", Case(ATTENTION, **GIVEN, S=512, D=256), marks=pytest.mark.slow),
+    pytest.param(
+        "sm_90a", Case(ATTENTION, **EVERYTHING, S=512, D=80, PAIRS=8, F="f16", query="odd"), marks=pytest.mark.slow
+    ),
+    pytest.param("sm_90a", Case(perceptron, M=4096), marks=pytest.mark.slow),
     ("sm_90a", Case(banded)),
     ("sm_90a", Case(quantized_cache)),
     ("sm_90a", Case(paged_attention)),

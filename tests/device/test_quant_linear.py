@@ -82,7 +82,7 @@ def with_adapters(device, kind, tokens, width=256, slices=(64, 32)):
     assert_rounded(y, lora_linear_oracle(x, dense, a, b, slots, slices, **options))
 
 
-@pytest.mark.parametrize("kind", ["int4 act-order", "fp8 rows"])
+@pytest.mark.parametrize("kind", [pytest.param("int4 act-order", marks=pytest.mark.slow), "fp8 rows"])
 def test_lora_linear(any_form, kind):
     with_adapters(any_form, kind, 7)
 
